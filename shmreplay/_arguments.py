@@ -1,0 +1,68 @@
+"""Checks on options, and the wording that their errors share."""
+
+import difflib
+import math
+import numbers
+import operator
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+_SHORT.maxlevel = 3
+
+
+def brief(value: object) -> str:
+    """A repr that is fit for a message, however large the value."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an integer of {value.bit_length()} bits"
+    return _SHORT.repr(value)
+
+
+def integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    """`value` as an int within bounds. Whole floats pass, since people write 1e6."""
+    if type(value) is not int:
+        if isinstance(value, float | np.floating) and math.isfinite(value) and value == int(value):
+            value = int(value)
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name}: expected a whole number, got {brief(value)}")
+        value = operator.index(value)
+    if not least <= value <= most:
+        raise ValueError(f"{name}: expected {least} to {most:,}, got {brief(value)}")
+    return int(value)
+
+
+def real(name: str, value: Any, least: float, most: float = 1e300) -> float:
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_real:
+        raise TypeError(f"{name}: expected a number, got {brief(value)}")
+    if not least <= value <= most:
+        bounds = f"{least:g} to {most:g}" if most < 1e300 else f"a finite number >= {least:g}"
+        raise ValueError(f"{name}: expected {bounds}, got {brief(value)}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name}: expected True or False, got {brief(value)}")
+    return bool(value)
+
+
+def suggestion(unknown: object, known: Iterable[object]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    names = [str(name) for name in known]
+    nearest = difflib.get_close_matches(str(unknown)[:256], names, n=1)
+    if nearest:
+        return f"did you mean {nearest[0]!r}?"
+    return "expected " + (", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20) or "none")
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"

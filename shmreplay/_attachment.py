@@ -1,0 +1,123 @@
+"""One handle's descriptors on a segment, kept right across fork and closed at exit."""
+
+import contextlib
+import os
+import secrets
+import threading
+import time
+
+from . import _core
+from ._header import read_identity
+from ._names import Place, opened, remove, remove_if_abandoned
+
+_open: set["Attachment"] = set()
+_no_fork = threading.RLock()  # held while a descriptor exists that `_open` does not know
+_exit_hook_pid = 0
+
+
+def _reopen(fd: int) -> int:
+    """A new open file description, which shares no locks with `fd`. Works without the name."""
+    return os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
+
+
+class Attachment:
+    """`fd` is mapped and probed through; `lock_fd` holds our locks; see `close`.
+
+    They are two because a mapping keeps its descriptor's locks alive, in forked children too.
+    """
+
+    def __init__(self, place: Place, *, new: bool) -> None:
+        self.place = place
+        self.core: _core.Seats | None = None
+        self.mapping: _core.Mapping | None = None
+        self.identity: bytes | None = None
+        self.removes = new  # whether closing may remove the name; not for mere onlookers
+        self.forks = 0  # holds and writers from before a fork belong to the parent
+        with _no_fork:
+            _close_all_at_exit()
+            self.fd = place.open(new=new)
+            try:
+                self.lock_fd = _reopen(self.fd)
+            except OSError:
+                os.close(self.fd)
+                raise
+            _open.add(self)
+
+    def enter(self) -> bool:
+        """Keeps the name alive. False if it has been removed, or is about to be."""
+        present = _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.SHARED)
+        return present and self.place.leads_to(self.fd)
+
+    def close(self) -> None:
+        while self.core is not None and not self.core.close():
+            time.sleep(0.001)  # another thread is in a copy or a sleep, both short
+        with _no_fork:
+            if self not in _open:
+                return
+            try:
+                # Of two that leave at once, each lets go before it looks, so one finds itself last.
+                _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.UNLOCKED)
+                if self.removes:
+                    with contextlib.suppress(OSError):
+                        remove_if_abandoned(self.place, self.lock_fd)
+            finally:
+                _open.remove(self)
+                self.mapping = None
+                os.close(self.lock_fd)
+                os.close(self.fd)
+
+    def unlink(self) -> None:
+        with _no_fork:  # our threads share lock_fd, so the guard byte cannot keep them apart
+            if self in _open:
+                remove(self.place, self.lock_fd)
+                return
+        # The inode's number may have been reused since we closed, so compare what never is.
+        with contextlib.suppress(FileNotFoundError), opened(self.place) as fd:
+            if read_identity(fd) == self.identity:
+                remove(self.place, fd)
+
+    def _after_fork(self) -> None:
+        """Lets go of the parent's locks. The child takes a seat when it first uses the handle."""
+        os.close(self.lock_fd)  # first, so that there is a descriptor to spare
+        fresh = _reopen(self.fd)
+        if fresh != self.lock_fd:
+            os.dup2(fresh, self.lock_fd, inheritable=False)
+            os.close(fresh)
+        self.forks += 1
+        if self.core is not None:
+            self.core.disown()
+            self.core.seed(secrets.randbits(64))
+
+
+def _close_all() -> None:
+    for attachment in list(_open):
+        attachment.close()
+
+
+def _close_all_at_exit(*, again: bool = False) -> None:
+    """Uses multiprocessing's exit hook, because its children skip `atexit`.
+
+    A negative priority runs after daemon children are ended, so the parent is the last one out.
+    """
+    global _exit_hook_pid
+    if _exit_hook_pid == os.getpid() and not again:
+        return
+    from multiprocessing import util
+
+    if not _exit_hook_pid:  # a new child process starts by forgetting its hooks
+        util.register_after_fork(_close_all_at_exit, lambda register: register(again=True))
+    _exit_hook_pid = os.getpid()
+    util.Finalize(None, _close_all, exitpriority=-100)
+
+
+def _in_child() -> None:
+    _no_fork.release()
+    for attachment in list(_open):
+        attachment._after_fork()
+    if _open:
+        _close_all_at_exit()
+
+
+os.register_at_fork(
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_in_child
+)

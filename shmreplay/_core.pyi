@@ -1,0 +1,193 @@
+"""The C core. Its sources are in csrc/, and csrc/layout.h explains the constants."""
+
+from collections.abc import Mapping as _Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Array = NDArray[Any]
+_Int64 = NDArray[np.int64]
+_UInt32 = NDArray[np.uint32]
+_DType = np.dtype[Any]
+
+LAYOUT_VERSION: int
+SEATS: int
+SEATS_END: int
+MAX_CAPACITY: int
+PRESENCE_BYTE: int
+GUARD_BYTE: int
+UNLOCKED: int
+SHARED: int
+EXCLUSIVE: int
+BATCHED: int
+LIMITED: int
+OPENING: int
+FIRST: int
+LAST: int
+EACH: int
+BEFORE: int
+AFTER: int
+RETURN: int
+DISCOUNT: int
+TRUNCATED: int
+MASK: int
+COUNTED: int
+COUNT_SHIFT: int
+GIVEN: int
+LINK_CUT: int
+ROW_BYTES: int
+STEP_BYTES: int
+ID_AT: int
+PREVIOUS_AT: int
+NEXT_AT: int
+WRITER_AT: int
+INDEX_AT: int
+REWARD_AT: int
+TERMINATED_AT: int
+TRUNCATED_AT: int
+
+def byte_lock(fd: int, byte: int, kind: int, /) -> bool: ...
+def byte_is_locked(fd: int, byte: int, /) -> bool: ...
+def index_bytes(capacity: int, prioritized: bool, /) -> int:
+    """The bytes of a ring's body that come before its rows."""
+
+def cast(to: _Array, source: _Array, /) -> int:
+    """Converts, and returns how many numbers came before the first that does not fit."""
+
+class Mapping:
+    """A whole file, mapped until the last reference goes. Supports the buffer protocol."""
+
+    def __new__(cls, fd: int, size: int, /) -> Self: ...
+    def use_huge_pages(self) -> None: ...
+
+class Seats:
+    """A handle's seat. Methods that need it take it, and raise `ClosedError` once closed."""
+
+    def __new__(cls, mapping: Mapping, lock_fd: int, probe_fd: int, /) -> Self: ...
+    def join(self) -> None:
+        """Takes a seat if need be, and cleans up after everyone who has died."""
+    def close(self) -> bool:
+        """False while another thread is inside a call: try again."""
+    def disown(self) -> None: ...
+    def seed(self, seed: int, /) -> None: ...
+    def random(self) -> int: ...
+    def token(self, serial: int, /) -> int: ...
+    def is_alive(self, token: int, /) -> bool: ...
+    def counters(self) -> _Int64:
+        """`_handle.Seat`'s fields for each seat ever used, flat. Needs no seat."""
+    def count(self, added: int, sampled: int, /) -> None: ...
+    def set_shut_down(self, flag: bool, /) -> None: ...
+    def is_shut_down(self) -> bool: ...
+    def require_open(self) -> None: ...
+    def require_writable(self) -> None: ...
+    def arm_bell(self) -> int: ...
+    def await_bell(self, armed: int, seconds: float, /) -> None: ...
+    def load(self, offset: int, /) -> int: ...
+    def swap(self, offset: int, expected: int, value: int, /) -> bool:
+        """Compare-and-swap on a word of the segment. Wakes sleepers."""
+    def fetch_add(self, offset: int, amount: int, /) -> int: ...
+
+class Form:
+    """How arguments become columns, each (offset, stored dtype, shape, frames in a value)."""
+
+    def __new__(
+        cls,
+        names: tuple[str, ...],
+        structures: tuple[Any, ...],
+        columns: tuple[tuple[int, _DType, tuple[int, ...], int], ...],
+        /,
+    ) -> Self: ...
+
+class Plan:
+    """How a window becomes outputs, each (role, offset, stored, dtype, shape, of partner)."""
+
+    def __new__(
+        cls,
+        outputs: tuple[tuple[int, int, _DType, _DType, tuple[int, ...], bool], ...],
+        stack: int,
+        burn_in: int,
+        steps: int,
+        stride: int,
+        may_end_early: bool,
+        timeline: bool,
+        across_episodes: bool,
+        gamma: float,
+        /,
+    ) -> Self: ...
+    def batch(self, n: int, reuse: list[_Array] | None, /) -> list[_Array]:
+        """The outputs, ids, weights and probabilities, with every id -1: still to fill."""
+
+class Ring(Seats):
+    def __new__(
+        cls,
+        mapping: Mapping,
+        lock_fd: int,
+        probe_fd: int,
+        head_at: int,
+        rows_at: int,
+        capacity: int,
+        stride: int,
+        episodes: bool,
+        alpha: float,  # negative for uniform
+        eps: float,
+        limiter: tuple[Any, ...],
+        /,
+    ) -> Self: ...
+    def write(
+        self,
+        form: Form,
+        values: tuple[Any, ...],
+        named: _Mapping[str, Any],
+        mode: int,
+        leaf_values: _UInt32 | None,
+        chains: _Int64 | None,
+        lanes: _Int64 | None,
+        /,
+    ) -> Any:
+        """The id or ids; (ids, how many) if slots ran out; None if nothing was written."""
+    def update(
+        self, form: Form, values: tuple[Any, ...], named: _Mapping[str, Any], ids: _Int64, /
+    ) -> int: ...
+    def sample(
+        self,
+        plan: Plan,
+        batch: list[_Array],
+        gaps: _Int64 | None,
+        beta: float,
+        replace: bool,
+        counts: bool,
+        /,
+    ) -> int:
+        """Returns the positions left unfilled. With none, sets the weights and counts the batch."""
+    def read(self, plan: Plan, batch: list[_Array], gaps: _Int64 | None, ids: _Int64, /) -> int: ...
+    def size(self) -> int:
+        """Also recovers processes that died in the middle of something."""
+    def glance(self) -> int:
+        """The size, without a seat and without changing anything."""
+    def span(self) -> tuple[int, int, int]:
+        """The ids from first to end cover every slot in use. None was skipped from the third on."""
+    def stored_ids(self) -> _Int64:
+        """The id in each slot of the span, or -1."""
+    def stamps(self, ids: _Int64, /) -> _Int64:
+        """0 for a row that is not stored."""
+    def leaf_values(self, ids: _Int64, /) -> _UInt32: ...
+    def total_mass(self) -> float: ...
+    def encode_priorities(self, priorities: NDArray[np.float64], /) -> _UInt32 | int:
+        """Leaf values, or the index of the first priority that is refused."""
+    def update_priorities(self, ids: _Int64, leaf_values: _UInt32, /) -> int: ...
+    def clear(self) -> None: ...
+    def may_add(self, n: int, /) -> bool: ...
+    def may_sample(self, n: int, /) -> bool: ...
+    def hold(self, n: int, /) -> int:
+        """The first of n held slots, or a negative number."""
+    def release(self, first: int, n: int, /) -> None: ...
+    def begin_deferring(self) -> None: ...
+    def end_chains(self, chains: _Int64, deferring: bool, /) -> None: ...
+    def check(self) -> tuple[str, int] | None: ...
+
+class Adder:
+    def add(
+        self, /, *values: Any, priority: Any = None, timeout: float | None = None, **named: Any
+    ) -> int: ...
+    def _bind(self, ring: Ring, form: Form, /) -> None: ...

@@ -1,0 +1,21 @@
+"""The library's own exceptions."""
+
+
+class ShmReplayError(Exception):
+    """The base of every exception that shmreplay defines."""
+
+
+class EmptyError(ShmReplayError):
+    """There is too little to draw from. The message says what is missing."""
+
+
+class ClosedError(ShmReplayError):
+    """The handle was closed, or `shutdown()` was called in some process."""
+
+
+class FormatError(ShmReplayError, ValueError):
+    """A segment or file is foreign, cut short, damaged, or from a newer version."""
+
+
+class InvariantError(ShmReplayError):
+    """`check()` found a broken invariant, which the message names."""

@@ -1,0 +1,137 @@
+"""What every shared object has: a name, a lifetime, and a way into other processes."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from . import _core, _segment
+from ._arguments import flag, integer
+from ._names import Name, sweep
+from ._segment import Blueprint, Parser, Segment
+
+
+class Seat(NamedTuple):
+    """One row of the seat table. The counts include the seat's earlier owners."""
+
+    alive: int
+    pid: int
+    generation: int
+    added: int
+    sampled: int
+    updated: int
+    stale_updates: int
+    recovered: int
+
+
+def read_seats(core: _core.Seats) -> list[Seat]:
+    return [Seat(*row) for row in core.counters().reshape(-1, len(Seat._fields)).tolist()]
+
+
+def totals(segment: Segment) -> dict[str, int]:
+    seats = read_seats(segment.core)
+    return {
+        **{key: sum(getattr(seat, key) for seat in seats) for key in Seat._fields[3:]},
+        "processes": len({seat.pid for seat in seats if seat.alive}),
+        "handles": sum(seat.alive for seat in seats),
+        "nbytes": segment.header.total_bytes,
+    }
+
+
+class Handle:
+    """One process's hold on a segment. Subclasses give `_parsers`, and set up in `_open`."""
+
+    _parsers: ClassVar[dict[str, Parser]]
+    _segment: Segment
+    _name: str
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        kind = type(self).__name__
+        raise TypeError(f"use {kind}.create(...) or {kind}.attach(name)")
+
+    def _open(self) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _over(cls, segment: Segment, name: Name, seed: int | None) -> Self:
+        self = cls.__new__(cls)
+        self._segment, self._name = segment, name.name
+        weakref.finalize(self, segment.attachment.close).atexit = False  # it has its own hook
+        if seed is not None:
+            segment.core.seed(int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]))
+        self._open()
+        return self
+
+    @classmethod
+    @contextlib.contextmanager
+    def _creating(
+        cls,
+        blueprint: Blueprint,
+        name: str | None,
+        persist: bool,
+        exist_ok: bool,
+        seed: int | None = None,
+    ) -> Iterator[Self]:
+        """Until the block ends nobody can attach, and an error in it leaves nothing behind."""
+        seed, persist, exist_ok = _seed(seed), flag("persist", persist), flag("exist_ok", exist_ok)
+        place = Name.automatic() if name is None else Name.of(name)
+        sweep(automatic_only=True)
+        segment = _segment.create(
+            place, blueprint, persist=persist, exist_ok=exist_ok, automatic=name is None
+        )
+        try:
+            yield cls._over(segment, place, seed)
+            if not segment.ready:
+                segment.mark_ready()
+        except BaseException:
+            segment.attachment.close()
+            raise
+
+    @classmethod
+    def attach(cls, name: str, *, timeout: float | None = 0, seed: int | None = None) -> Self:
+        """Open what another process created, waiting up to `timeout` seconds for it to appear.
+
+        Raises `FileNotFoundError` if it does not. `seed` makes this handle's draws repeatable.
+        """
+        place, seed = Name.of(name), _seed(seed)
+        return cls._over(_segment.attach(place, cls._parsers, timeout), place, seed)
+
+    @property
+    def name(self) -> str:
+        """What other processes pass to `attach`."""
+        return self._name
+
+    def shutdown(self) -> None:
+        """Make every wait and write, in every process, raise `ClosedError`. Reads still work."""
+        self._segment.core.set_shut_down(True)
+
+    def close(self) -> None:
+        """Detach this handle. The last one to close removes the name, unless it is persistent.
+
+        Garbage collection and interpreter exit do the same.
+        """
+        self._segment.attachment.close()
+
+    def unlink(self) -> None:
+        """Remove the name now. Open handles keep working; the memory goes with the last."""
+        self._segment.attachment.unlink()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._segment.core.require_open()
+        return type(self).attach, (self._name,)
+
+    def __repr__(self) -> str:
+        closed = " (closed)" if self._segment.attachment.mapping is None else ""
+        return f"<{type(self).__name__} {self._name!r}{closed}>"
+
+
+def _seed(seed: int | None) -> int | None:
+    return None if seed is None else integer("seed", seed, 0, 2**128)

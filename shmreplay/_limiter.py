@@ -1,0 +1,39 @@
+"""`RateLimiter`: the option that keeps collectors and learners in step. The core enforces it."""
+
+from dataclasses import dataclass
+
+from ._arguments import integer, real
+
+
+@dataclass(frozen=True)
+class RateLimiter:
+    """Keeps rows sampled in proportion to rows added, by blocking whichever side is ahead.
+
+    Adding is free until `min_size` rows are stored, and sampling waits for that. From there,
+    `(added - min_size) * samples_per_insert - sampled` stays within `tolerance` of 0, give or take
+    one call for each thread. Pass it as `create(limiter=...)`.
+    """
+
+    samples_per_insert: float
+    min_size: int
+    tolerance: float
+
+    def __post_init__(self) -> None:
+        ratio = real("samples_per_insert", self.samples_per_insert, 1e-9, 1e9)
+        vars(self).update(
+            samples_per_insert=ratio,
+            min_size=integer("min_size", self.min_size, 1),
+            tolerance=real("tolerance", self.tolerance, 0),
+        )
+        require_room(self, inserts=1, samples=1)
+
+
+def require_room(limiter: RateLimiter, *, inserts: int, samples: int) -> None:
+    """Refuses batches that could never pass through the limiter's window."""
+    needed = (inserts * limiter.samples_per_insert + samples) / 2
+    if needed > limiter.tolerance:
+        raise ValueError(
+            f"the rate limiter needs a tolerance of at least {needed:g} to add {inserts} and "
+            f"sample {samples} at a time, and has {limiter.tolerance:g}; raise it, or use smaller "
+            "batches"
+        )

@@ -1,0 +1,44 @@
+"""Between users' priorities and the values that the tree's leaves hold."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core
+from ._values import as_array
+
+LeafValues = NDArray[np.uint32]
+
+
+def encode(ring: _core.Ring, priorities: Any) -> LeafValues:
+    """Checked leaf values: a vector, or with no axis one value for every row."""
+    array = (
+        priorities
+        if type(priorities) is np.ndarray and priorities.dtype.char in "fd"
+        else as_array(priorities, "priority")
+    )
+    if array.ndim > 1:
+        if array.shape[1:] != (1,):
+            raise ValueError(f"priority: expected shape (n,), got {array.shape}")
+        array = array[:, 0]
+    values = ring.encode_priorities(array.astype(np.float64, order="C"))
+    if isinstance(values, int):
+        bad = float(array.flat[values])
+        if 0 <= bad < np.inf:
+            raise ValueError(f"priority: {bad:g} ** alpha is beyond float32; scale priorities down")
+        where = f" (at index {values})" if array.ndim else ""
+        raise ValueError(f"priority: expected finite numbers >= 0, got {bad}{where}")
+    return values
+
+
+def one_each(values: LeafValues, rows: int) -> LeafValues:
+    if not values.ndim:
+        return np.full(rows, values)
+    if len(values) != rows:
+        raise ValueError(f"priority: expected {rows} values, one for each row, got {len(values)}")
+    return values
+
+
+def masses(values: LeafValues) -> NDArray[np.float64]:
+    return (values & np.uint32(_core.GIVEN - 1)).view(np.float32).astype(np.float64)

@@ -1,0 +1,169 @@
+"""A tree of named fields, and the check of a call's arguments against it."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ._arguments import brief, suggestion
+from ._field import Field, stored_dtype
+from ._nesting import Nesting
+from ._values import Array, fit
+
+MAX_FIELDS = 1024
+MAX_NESTING = 16
+MAX_NAME_LENGTH = 255
+RESERVED = ("priority", "timeout", "ids")
+
+Path = tuple[str | int, ...]
+
+
+def label(path: Path) -> str:
+    return "field " + brief(".".join(map(str, path)))
+
+
+class Schema(Nesting):
+    """Fields under names, nested in dicts and tuples. `leaves` lists them depth first."""
+
+    def __init__(self, fields: Any) -> None:
+        self.leaves: dict[Path, Field] = {}
+        fields = _from_space(fields, ()) if _is_space(fields) else fields
+        if not isinstance(fields, Mapping):
+            raise TypeError(f"fields: expected a dict of names and fields, got {brief(fields)}")
+        super().__init__(self._adopt(fields, ()))
+        for name in self.names:
+            if name in RESERVED or name.startswith("_"):
+                raise ValueError(
+                    f"{label((name,))}: {', '.join(RESERVED)} and names that start with '_' are "
+                    "kept for keyword arguments; choose another name"
+                )
+
+    def _adopt(self, node: Any, path: Path) -> Any:
+        if len(path) > MAX_NESTING:
+            raise ValueError(f"{label(path)}: expected at most {MAX_NESTING} levels of nesting")
+        node = _from_space(node, path) if _is_space(node) else node
+        if isinstance(node, Field):
+            if len(self.leaves) == MAX_FIELDS:
+                raise ValueError(f"expected at most {MAX_FIELDS} fields; join some into one array")
+            self.leaves[path] = node
+            return None
+        if isinstance(node, Mapping) and node:
+            return {_name(key): self._adopt(child, (*path, key)) for key, child in node.items()}
+        if isinstance(node, tuple) and node and not isinstance(node[0], int):
+            return tuple(self._adopt(child, (*path, i)) for i, child in enumerate(node))
+        if isinstance(node, Mapping):
+            raise ValueError(f"{label(path) if path else 'fields'}: expected at least one field")
+        raise TypeError(
+            f"{label(path)}: expected a Field, a gymnasium space or a dict of them, got "
+            f"{brief(node)}; write Field(shape, dtype), or Field.like(example)"
+        )
+
+    def tree(self, change: Callable[[Path, Field], Any] = lambda _, field: field) -> dict[str, Any]:
+        return self.nest(change(path, field) for path, field in self.leaves.items())
+
+    def part(self, values: Mapping[str, Any]) -> "Schema":
+        """The fields that `values` names."""
+        return Schema(_part(self.tree(), values, ()))
+
+    def convert(
+        self, positional: Sequence[Any], named: Mapping[str, Any], batched: bool, hint: str = ""
+    ) -> list[Array]:
+        """A call's arguments as one exact array for each leaf, with equal leading axes."""
+        if len(positional) > len(self.names):
+            raise TypeError(f"expected {len(self.names)} values, got {len(positional)}")
+        values = dict(zip(self.names, positional, strict=False))
+        if twice := values.keys() & named.keys():
+            raise TypeError(f"{label((twice.pop(),))} was given both by position and by name")
+        leaves = list(flatten(self.structure, {**values, **named}))
+        arrays = [
+            fit(value, field.shape, stored_dtype(field), label(path), batched, hint)
+            for (path, field), value in zip(self.leaves.items(), leaves, strict=True)
+        ]
+        for path, array in zip(self.leaves, arrays, strict=True):
+            if len(array) != len(arrays[0]):
+                raise ValueError(
+                    f"{label(path)}: expected {len(arrays[0])} rows, as in "
+                    f"{label(next(iter(self.leaves)))}, got {len(array)}"
+                )
+        return arrays
+
+    def to_json(self) -> Any:
+        return _to_json(self.tree())
+
+    @staticmethod
+    def from_json(document: Any) -> "Schema":
+        return Schema(_from_json(document))
+
+
+def _name(key: Any) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"expected a field's name to be a string, got {brief(key)}")
+    if len(key) > MAX_NAME_LENGTH:
+        raise ValueError(f"{label((key,))}: expected at most {MAX_NAME_LENGTH} characters")
+    return sys.intern(str(key))  # so that the core can match keywords by identity
+
+
+def _is_space(node: Any) -> bool:
+    gymnasium = sys.modules.get("gymnasium")
+    return gymnasium is not None and isinstance(node, gymnasium.Space)
+
+
+def _from_space(space: Any, path: Path) -> Any:
+    spaces = sys.modules["gymnasium"].spaces
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return space.spaces
+    if space.shape is None or space.dtype is None:
+        raise TypeError(f"{label(path)}: expected a space of fixed shape, got {brief(space)}")
+    return Field(space.shape, space.dtype)
+
+
+def _require_known(known: Mapping[str, Any], values: Any, path: Path) -> None:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{label(path)}: expected a dict of {list(known)}, got {brief(values)}")
+    for key in values:
+        if key not in known:
+            raise TypeError(f"unknown {label((*path, key))}; {suggestion(key, known)}")
+
+
+def flatten(structure: Any, value: Any, path: Path = ()) -> Iterator[Any]:
+    """The parts of `value` that stand where `structure` has its fields."""
+    if structure is None:
+        yield value
+    elif isinstance(structure, dict):
+        _require_known(structure, value, path)
+        for key, child in structure.items():
+            if key not in value:
+                raise TypeError(f"{label((*path, key))} is missing")
+            yield from flatten(child, value[key], (*path, key))
+    elif isinstance(value, tuple | list) and len(value) == len(structure):
+        for i, child in enumerate(structure):
+            yield from flatten(child, value[i], (*path, i))
+    else:
+        raise TypeError(f"{label(path)}: expected a tuple of {len(structure)}, got {brief(value)}")
+
+
+def _part(node: Any, values: Any, path: Path) -> Any:
+    if not isinstance(node, dict):
+        return node
+    _require_known(node, values, path)
+    return {key: _part(node[key], values[key], (*path, key)) for key in node if key in values}
+
+
+def _to_json(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {"dict": [[key, _to_json(child)] for key, child in node.items()]}
+    if isinstance(node, tuple):
+        return {"tuple": [_to_json(child) for child in node]}
+    document = {"shape": list(node.shape), "dtype": node.dtype.name}
+    if node.store_as is not None:
+        document["store_as"] = node.store_as.name
+    if node.compress:
+        document.update(compress=node.compress, ratio=node.ratio)
+    return document
+
+
+def _from_json(node: Any) -> Any:
+    if "dict" in node:
+        return {key: _from_json(child) for key, child in node["dict"]}
+    if "tuple" in node:
+        return tuple(_from_json(child) for child in node["tuple"])
+    return Field(**node)

@@ -1,0 +1,238 @@
+#include "sample.h"
+
+#include <float.h>
+#include <math.h>
+
+#include "faults.h"
+#include "linux.h"
+#include "random.h"
+
+enum { AHEAD = 16, GROUP_BYTES = 256 << 10, MAX_LEFT_OUT = 4096, PATROL = 10 * MILLISECOND };
+
+/* A group of windows being read. */
+struct reader {
+    struct ring *ring;
+    struct request *request;
+    i64 floor;
+    size_t group, visits;
+    struct walk walks[MAX_GROUP], partners[MAX_GROUP];
+    struct visit *paths;
+    size_t *pending, unfilled; /* positions */
+};
+
+static bool reader_open(struct reader *reader, struct ring *ring, struct request *request) {
+    size_t group = GROUP_BYTES / (request->plan->bytes + 1), length = path_length(request->plan);
+    reader->ring = ring;
+    reader->request = request;
+    reader->floor = ring_floor(ring);
+    reader->group = group = group < 4 ? 4 : group > MAX_GROUP ? MAX_GROUP : group;
+    reader->visits = reader->unfilled = 0;
+    reader->paths = malloc(2 * group * length * sizeof(struct visit) + request->n * sizeof(size_t));
+    if (!reader->paths) return false;
+    for (size_t i = 0; i < group; i++) {
+        reader->walks[i].path = reader->paths + i * length;
+        reader->partners[i].path = reader->paths + (group + i) * length;
+    }
+    reader->pending = (size_t *)(reader->paths + 2 * group * length);
+    for (size_t position = 0; position < request->n; position++)
+        if (request->ids[position] < 0) reader->pending[reader->unfilled++] = position;
+    return true;
+}
+
+/* Walks, copies and validates n started walks. */
+static void read_group(struct reader *reader, size_t n) {
+    const struct request *request = reader->request;
+    const struct plan *plan = request->plan;
+    struct walk *walks = reader->walks, *partners = reader->partners;
+    if (plan->stack) reader->visits += walk_windows(reader->ring, plan, reader->floor, n, walks);
+    if (request->gaps)
+        reader->visits +=
+            walk_to_partners(reader->ring, plan, reader->floor, n, walks, request->gaps, partners);
+    FAULT("read: stamps taken");
+    for (size_t i = 0; i < plan->outputs; i++) {
+        const struct output *output = &plan->output[i];
+        copy_windows(plan, output, request->data[i], n, output->of_partner ? partners : walks);
+    }
+    for (size_t i = 0; i < n; i++) {
+        if (!walks[i].ok) continue;
+        walks[i].ok = walk_unchanged(plan, &walks[i]);
+        /* Writers are quick for this ring: be exposed to them for less time. */
+        if (!walks[i].ok && reader->group > 1) reader->group /= 2;
+        if (request->gaps && partners[i].ok) partners[i].ok = walk_unchanged(plan, &partners[i]);
+    }
+}
+
+static inline bool was_read(const struct reader *reader, size_t i) {
+    return reader->walks[i].ok && (!reader->request->gaps || reader->partners[i].ok);
+}
+
+i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted) {
+    struct reader reader;
+    if (!reader_open(&reader, ring, request)) return -1;
+    size_t filled = 0;
+    for (size_t next = 0; next < reader.unfilled;) {
+        size_t n = 0;
+        for (; next < reader.unfilled && n < reader.group; next++) {
+            if (next + AHEAD < reader.unfilled)
+                prefetch_row(ring, slot_of(ring, wanted[reader.pending[next + AHEAD]]));
+            struct walk *walk = &reader.walks[n];
+            i64 id = wanted[walk->position = reader.pending[next]];
+            n += walk_start(ring, request->plan, reader.floor, slot_of(ring, id), walk) &&
+                 walk->id == id;
+        }
+        read_group(&reader, n);
+        for (size_t i = 0; i < n; i++)
+            if (was_read(&reader, i))
+                filled++, request->ids[reader.walks[i].position] = reader.walks[i].id;
+    }
+    free(reader.paths);
+    return (i64)(reader.unfilled - filled);
+}
+
+/* Slots drawn but not yet tried. */
+struct queue {
+    struct pick picks[MAX_DESCENTS];
+    size_t next, n;
+    double size, total;  /* of the ring: its length, and its mass */
+    double heavy;        /* a rejected row with this mass is worth leaving out */
+    struct set left_out; /* or it might be drawn again and again */
+};
+
+static bool draw_uniformly(const struct ring *ring, struct queue *queue, u64 *random) {
+    i64 first;
+    u64 span = ring_span(ring, &first), start = slot_of(ring, first);
+    for (size_t i = 0; i < queue->n; i++) {
+        u64 slot = start + random_below(random, span);
+        queue->picks[i].slot = slot < ring->capacity ? slot : slot - ring->capacity;
+    }
+    return span;
+}
+
+static bool draw_by_mass(struct ring *ring, struct queue *queue, u64 *random) {
+    struct tree spare;
+    const struct tree *tree = tree_acquire(ring, &spare);
+    if (!tree) return false;
+    queue->total = tree_total(tree);
+    if (load_relaxed(&ring->head->top_priority) != tree_top(tree))
+        store_relaxed(&ring->head->top_priority, tree_top(tree));
+    tree_leave_out(tree, &queue->left_out);
+    double total = tree_total(tree);
+    queue->heavy = 8 * total / queue->size;
+    if (total > 0) tree_descend(tree, &queue->left_out, random, queue->n, queue->picks);
+    FAULT("sample: drawn");
+    tree_release(ring, tree, &spare);
+    return total > 0;
+}
+
+static bool refill(struct ring *ring, struct queue *queue, size_t wanted, u64 *random) {
+    /* Picks go stale as writers lap the ring, so a small ring gets few at a time. */
+    size_t most = ring->capacity / 4 + 8 < MAX_DESCENTS ? ring->capacity / 4 + 8 : MAX_DESCENTS;
+    queue->next = 0;
+    queue->n = wanted < most ? wanted : most;
+    if (!(ring->tree.leaves ? draw_by_mass(ring, queue, random)
+                            : draw_uniformly(ring, queue, random)))
+        return false;
+    for (size_t i = 0; i < queue->n && i < AHEAD; i++) prefetch_row(ring, queue->picks[i].slot);
+    return true;
+}
+
+static void reject(const struct ring *ring, struct queue *queue, struct pick pick) {
+    if (ring->tree.leaves && pick.leaf && leaf_mass(pick.leaf) >= queue->heavy)
+        set_add(&queue->left_out, pick_key(pick));
+}
+
+/* Starts walks at queued picks, one for each of the first pending positions. */
+static size_t start_group(struct reader *reader, struct queue *queue, const struct set *chosen,
+                          struct pick *picks) {
+    const struct ring *ring = reader->ring;
+    size_t n = 0, wanted = reader->group < reader->unfilled ? reader->group : reader->unfilled;
+    for (; n < wanted && queue->next < queue->n; queue->next++, reader->visits++) {
+        if (queue->next + AHEAD < queue->n)
+            prefetch_row(ring, queue->picks[queue->next + AHEAD].slot);
+        struct pick pick = picks[n] = queue->picks[queue->next];
+        struct walk *walk = &reader->walks[n];
+        walk->position = reader->pending[n];
+        bool good =
+            walk_start(ring, reader->request->plan, reader->floor, pick.slot, walk) &&
+            !set_has(chosen, (u64)walk->id) &&
+            (!ring->tree.leaves || (pick.leaf && leaf_has_lap(pick.leaf, lap_of(ring, walk->id))));
+        if (good) n++;
+        else reject(ring, queue, pick);
+    }
+    return n;
+}
+
+/* Accepts the windows that were read, and puts the other positions back. */
+static void settle_group(struct reader *reader, struct queue *queue, struct set *chosen,
+                         const struct pick *picks, size_t n) {
+    struct request *request = reader->request;
+    size_t failed[MAX_GROUP], failures = 0;
+    double per_mass = 1 / (reader->ring->tree.leaves ? queue->total : queue->size);
+    for (size_t i = 0; i < n; i++) {
+        const struct walk *walk = &reader->walks[i];
+        if (was_read(reader, i) && (request->replace || set_add(chosen, (u64)walk->id))) {
+            double share =
+                reader->ring->tree.leaves ? leaf_mass(picks[i].leaf) * per_mass : per_mass;
+            request->ids[walk->position] = walk->id;
+            request->probabilities[walk->position] = share > 1         ? 1
+                                                     : share > FLT_MIN ? (float)share
+                                                                       : FLT_MIN;
+            continue;
+        }
+        failed[failures++] = walk->position;
+        if (!walk->ok) reject(reader->ring, queue, picks[i]); /* another gap may suit the rest */
+    }
+    reader->pending += n - failures;
+    reader->unfilled -= n - failures;
+    memcpy(reader->pending, failed, failures * sizeof *failed);
+}
+
+/* A process that died in mid-write may have left the tree behind its leaves. */
+static void patrol_now_and_then(struct ring *ring) {
+    i64 now = clock_now();
+    if (now < load_relaxed(&ring->next_patrol)) return;
+    store_relaxed(&ring->next_patrol, now + PATROL);
+    seats_patrol(ring->seats, false);
+}
+
+i64 sample_fill(struct ring *ring, struct request *request) {
+    patrol_now_and_then(ring);
+    struct reader reader;
+    if (!reader_open(&reader, ring, request)) return -1;
+    struct set chosen = {.limit = request->n};
+    for (size_t position = 0; !request->replace && position < request->n; position++)
+        if (request->ids[position] >= 0) set_add(&chosen, (u64)request->ids[position]);
+
+    struct queue queue;
+    i64 size = ring_size(ring);
+    queue.next = queue.n = 0;
+    queue.size = queue.total = (double)(size ? size : 1);
+    queue.left_out = (struct set){.limit = request->n + MAX_LEFT_OUT};
+    size_t asked = reader.unfilled, drawn = 0, work = asked * path_length(request->plan);
+    for (size_t i = 0; request->gaps && i < asked; i++)
+        work += (u32)request->gaps[reader.pending[i]];
+    size_t budget = size ? 32 * work + 4 * (size_t)size + 4096 : 0;
+
+    while (reader.unfilled && reader.visits < budget) {
+        if (queue.next == queue.n) {
+            size_t draws_each = 1 + drawn / (asked - reader.unfilled + 1);
+            if (!refill(ring, &queue, reader.unfilled * draws_each, &request->random)) break;
+            drawn += queue.n;
+            reader.visits += 8 * queue.left_out.count;
+        }
+        struct pick picks[MAX_GROUP];
+        size_t n = start_group(&reader, &queue, &chosen, picks);
+        read_group(&reader, n);
+        settle_group(&reader, &queue, &chosen, picks, n);
+    }
+    set_free(&chosen);
+    set_free(&queue.left_out);
+    free(reader.paths);
+    return (i64)reader.unfilled;
+}
+
+void sample_weigh(size_t n, const float *probabilities, double beta, float *weights) {
+    float least = 1;
+    for (size_t i = 0; i < n; i++) least = probabilities[i] < least ? probabilities[i] : least;
+    for (size_t i = 0; i < n; i++) weights[i] = powf(least / probabilities[i], (float)beta);
+}
