@@ -1,0 +1,154 @@
+"""Ape-X on CartPole: collector processes fill one shared buffer while a double DQN learns from it.
+
+Exits 0 once the greedy policy averages 475 over 20 episodes, and 1 if time runs out first.
+"""
+
+import argparse
+import contextlib
+import copy
+import multiprocessing
+import signal
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from shmreplay import ClosedError, Field, RateLimiter, ReplayBuffer, SharedWeights
+
+GAMMA, BATCH_SIZE, CHUNK = 0.99, 128, 32
+GOAL, EPISODES, BEST_RETURN = 475, 20, 500
+
+
+def make_network():
+    layers = nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
+    return nn.Sequential(*layers)
+
+
+@torch.no_grad()
+def greedy(network, obs):
+    return network(torch.from_numpy(obs)).argmax().item()
+
+
+def td_error(network, target, batch):
+    """Double DQN: the online network picks the next action, and the target network values it."""
+    with torch.no_grad():
+        best = network(batch["next_obs"]).argmax(1, keepdim=True)
+        future = target(batch["next_obs"]).gather(1, best)[:, 0]
+    q = network(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
+    return batch["reward"] + GAMMA * ~batch["terminated"] * future - q
+
+
+def collect(buffer, weights, epsilon, seed):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the learner stops us, through shutdown()
+    torch.set_num_threads(1)
+    env, network, rng = gym.make("CartPole-v1"), make_network(), np.random.default_rng(seed)
+    obs, _ = env.reset(seed=seed)
+    with contextlib.suppress(ClosedError):
+        while True:
+            weights.pull(network)
+            steps = []
+            for _ in range(CHUNK):
+                action = rng.integers(2) if rng.random() < epsilon else greedy(network, obs)
+                next_obs, reward, terminated, truncated, _ = env.step(action)
+                steps.append((obs, action, np.float32(reward), next_obs, terminated))
+                obs = env.reset()[0] if terminated or truncated else next_obs
+            columns = (torch.from_numpy(np.array(column)) for column in zip(*steps, strict=True))
+            chunk = dict(zip(buffer.fields, columns, strict=True))
+            buffer.extend(**chunk, priority=td_error(network, network, chunk).abs())
+
+
+def evaluate(network, env):
+    """The greedy policy's mean return. Stops early once the goal is out of reach."""
+    returns = []
+    while len(returns) < EPISODES:
+        obs, total, done = env.reset()[0], 0.0, False
+        while not done:
+            obs, reward, terminated, truncated, _ = env.step(greedy(network, obs))
+            total, done = total + reward, terminated or truncated
+        returns.append(total)
+        if sum(returns) + BEST_RETURN * (EPISODES - len(returns)) < GOAL * EPISODES:
+            break
+    return np.mean(returns)
+
+
+def learn(buffer, weights, network, args, curve):
+    target, env = copy.deepcopy(network), gym.make("CartPole-v1")
+    optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
+    env.reset(seed=args.seed + 999)
+    buffer.wait_for(1000, timeout=60)
+    start, updates, added = time.monotonic(), 0, buffer.stats()["added"]
+    while time.monotonic() - start < args.seconds:
+        batch = buffer.sample(BATCH_SIZE, beta=0.4, device="cpu", timeout=60)
+        error = td_error(network, target, batch)
+        optimizer.zero_grad()
+        (batch.weights * error.square()).mean().backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 10)
+        optimizer.step()
+        buffer.update_priorities(batch.ids, error.abs())
+        updates += 1
+        if updates % 10 == 0:
+            weights.publish(network)
+        if updates % 50 == 0:
+            target.load_state_dict(network.state_dict())
+        if updates % 200 == 0:
+            score, seconds = evaluate(network, env), time.monotonic() - start
+            steps = buffer.stats()["added"] - added
+            curve.append((seconds, score))
+            rates = f"{steps / seconds:6.0f} steps/s {updates / seconds:5.0f} updates/s"
+            print(f"\r{seconds:5.1f} s {rates}  return {score:5.1f}", end="", flush=True)
+            if score >= GOAL:
+                return True
+    return False
+
+
+def plot(curve, path):
+    from matplotlib.figure import Figure
+
+    axes = Figure().subplots(subplot_kw={"xlabel": "seconds", "ylabel": "greedy return"})
+    axes.plot(*zip(*curve, strict=True))
+    axes.figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--collectors", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=300, help="give up after this long")
+    parser.add_argument("--plot", metavar="PNG", help="draw the learning curve in this file")
+    args = parser.parse_args()
+
+    torch.set_num_threads(1)
+    torch.manual_seed(args.seed)
+    env, network, curve = gym.make("CartPole-v1"), make_network(), []
+    fields = {
+        "obs": env.observation_space,
+        "action": env.action_space,
+        "reward": Field(),
+        "next_obs": env.observation_space,
+        "terminated": Field((), "bool"),
+    }
+    limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
+    buffer = ReplayBuffer.create(fields, 100_000, alpha=0.6, limiter=limiter, seed=args.seed)
+    weights = SharedWeights.create(network)
+    context = multiprocessing.get_context("fork")
+    for i, epsilon in enumerate(np.geomspace(0.4, 0.05, args.collectors)):
+        arguments = (buffer, weights, epsilon, 1000 * args.seed + i)
+        context.Process(target=collect, args=arguments, daemon=True).start()
+    try:
+        solved = learn(buffer, weights, network, args, curve)
+        print("\nsolved" if solved else "\nout of time")
+        return 0 if solved else 1
+    except KeyboardInterrupt:
+        print("\ninterrupted")
+        return 130
+    finally:
+        buffer.shutdown()
+        if args.plot:
+            plot(curve, args.plot)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
