@@ -5,7 +5,9 @@ from ._errors import ClosedError, EmptyError, FormatError, InvariantError, ShmRe
 from ._field import Field
 from ._limiter import RateLimiter
 from ._replay import ReplayBuffer
+from ._trajectory import TrajectoryBuffer
 from ._weights import SharedWeights
+from ._writers import VectorWriter, Writer
 from ._zero_copy import Draw
 
 __all__ = [
@@ -20,4 +22,7 @@ __all__ = [
     "ReplayBuffer",
     "SharedWeights",
     "ShmReplayError",
+    "TrajectoryBuffer",
+    "VectorWriter",
+    "Writer",
 ]

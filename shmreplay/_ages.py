@@ -6,10 +6,19 @@ import numpy as np
 
 from . import _core
 from ._arguments import brief
+from ._batch import Batch
 from ._recipe import IDS, Recipe
 from ._sampler import Sampler, survivors
 from ._scan import Ids, stored_ids
 from ._values import Array, as_array
+
+
+def read(sampler: Sampler, recipe: Recipe, key: Any) -> Batch:
+    if isinstance(key, slice):
+        return sampler.batch(recipe, _read_slice(sampler, recipe, key))
+    ages = _as_ages(key)
+    batch = sampler.batch(recipe, _read_ages(sampler, recipe, ages.reshape(-1)))
+    return batch if ages.ndim else recipe.batch([array[0] for array in batch._arrays])
 
 
 def _ids_by_age(ring: _core.Ring, scan: bool) -> range | Ids:
@@ -20,14 +29,14 @@ def _ids_by_age(ring: _core.Ring, scan: bool) -> range | Ids:
     return stored_ids(ring)
 
 
-def read_slice(sampler: Sampler, recipe: Recipe, key: slice) -> list[Array]:
+def _read_slice(sampler: Sampler, recipe: Recipe, key: slice) -> list[Array]:
     """Rows that writers evict meanwhile are left out."""
     ids = _ids_by_age(sampler.ring, scan=False)[key]
     ids = np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids.copy()
     return survivors(sampler.read(recipe, ids))
 
 
-def as_ages(key: Any) -> Array:
+def _as_ages(key: Any) -> Array:
     ages = None if isinstance(key, str | tuple) else as_array(key, "index")
     if ages is None or ages.ndim > 1 or (ages.size and ages.dtype.kind not in "iu"):
         raise TypeError(
@@ -37,7 +46,7 @@ def as_ages(key: Any) -> Array:
     return ages
 
 
-def read_ages(sampler: Sampler, recipe: Recipe, ages: Array) -> list[Array]:
+def _read_ages(sampler: Sampler, recipe: Recipe, ages: Array) -> list[Array]:
     """Writers evict the oldest rows as we reach for them, so each retry reaches a little newer."""
     margin = 0
     for attempt in range(64):

@@ -21,7 +21,7 @@ class RingBuffer(Handle):
         self._sampler = Sampler(self._ring, self._layout, self._scan)
 
     @staticmethod
-    def _scan(ring: _core.Ring, recipe: Recipe) -> Candidates:
+    def _scan(sampler: Sampler, recipe: Recipe) -> Candidates:
         raise NotImplementedError
 
     @property

@@ -12,7 +12,7 @@ from ._arguments import brief, integer, real
 from ._field import Field, stored_dtype
 from ._header import round_up
 from ._limiter import RateLimiter, require_room
-from ._schema import Path, Schema, label
+from ._schema import Path, Schema, label, with_extras
 from ._values import Array
 
 MAX_STACK = 1024
@@ -47,6 +47,18 @@ class Column:
 
 
 STAMP, ID = Column.word(0), Column.word(_core.ID_AT)
+
+
+def episode_schema(observation: Any, action: Any, extras: Any) -> Schema:
+    flag = Field((), "bool")
+    fixed = {
+        "obs": observation,
+        "action": action,
+        "reward": Field(),
+        "terminated": flag,
+        "truncated": flag,
+    }
+    return with_extras(fixed, extras, ("next_obs", "discount", "mask", "info"))
 
 
 class RingLayout:
@@ -144,6 +156,11 @@ class RingLayout:
     def parse(description: dict[str, Any]) -> "RingLayout":
         options = dict(description)
         schema, limiter = Schema.from_json(options.pop("fields")), options.pop("limiter")
+        if "frame_stack" in options:
+            tree = schema.tree()
+            schema = episode_schema(
+                tree["obs"], tree["action"], {name: tree[name] for name in schema.names[5:]}
+            )
         return RingLayout(
             schema, limiter=None if limiter is None else RateLimiter(**limiter), **options
         )

@@ -12,10 +12,11 @@ from ._buffer import RingBuffer
 from ._inlet import Inlet
 from ._layout import RingLayout
 from ._limiter import RateLimiter
-from ._recipe import IDS, PROBABILITIES, Recipe, rows_recipe
+from ._recipe import Recipe, rows_recipe
+from ._sampler import Sampler
 from ._scan import Candidates, all_rows
 from ._schema import Schema
-from ._values import Array, as_ids
+from ._values import as_ids
 from ._zero_copy import Draw, ZeroCopy
 
 _ONE, _MANY = _core.LIMITED, _core.LIMITED | _core.BATCHED
@@ -65,8 +66,8 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         self._bind(self._ring, self._inlet.form)
 
     @staticmethod
-    def _scan(ring: _core.Ring, recipe: Recipe) -> Candidates:
-        return all_rows(ring)
+    def _scan(sampler: Sampler, recipe: Recipe) -> Candidates:
+        return all_rows(sampler.ring)
 
     def _add_slowly(
         self, /, *values: Any, priority: Any = None, timeout: float | None = None, **named: Any
@@ -113,28 +114,13 @@ class ReplayBuffer(RingBuffer, _core.Adder):
             self._recipe, batch_size, beta, replace, partial, device, out, timeout
         )
 
-    def get(self, ids: Any) -> Batch:
-        """Copy the rows with these ids. Raises `KeyError` if one is gone."""
-        ids = as_ids(ids)
-        arrays = self._sampler.read(self._recipe, ids)
-        gone = ids[arrays[IDS] < 0]
-        if len(gone):
-            raise KeyError(
-                f"{len(gone)} of these rows are not stored, the first being id {gone[0]}"
-            )
-        return self._batch(arrays)
+    def get(self, ids: Any, *, partial: bool = False, device: Any = None) -> Batch:
+        """Copy the rows with these ids. One that is gone raises `KeyError`, unless `partial`."""
+        return self._sampler.get(self._recipe, ids, partial, device)
 
     def __getitem__(self, key: Any) -> Batch:
         """Copy rows by age, oldest first. An int gives one row, without the leading axis."""
-        if isinstance(key, slice):
-            return self._batch(_ages.read_slice(self._sampler, self._recipe, key))
-        ages = _ages.as_ages(key)
-        batch = self._batch(_ages.read_ages(self._sampler, self._recipe, ages.reshape(-1)))
-        return batch if ages.ndim else self._recipe.batch([array[0] for array in batch._arrays])
-
-    def _batch(self, arrays: list[Array]) -> Batch:
-        arrays[PROBABILITIES][:] = self._sampler.probabilities(arrays[IDS])
-        return self._recipe.batch(arrays)
+        return _ages.read(self._sampler, self._recipe, key)
 
     def update(self, /, ids: Any, **values: Any) -> int:
         """Rewrite some fields of stored rows, and return how many rows changed.
@@ -144,9 +130,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         if not values:
             raise TypeError("update() needs at least one field, as in update(ids, reward=...)")
         ids, part = as_ids(ids), self._layout.schema.part(values)
-        leaves = part.convert((), values, batched=True)
-        if len(leaves[0]) != len(ids):
-            raise ValueError(f"expected {len(ids)} rows, one for each id, got {len(leaves[0])}")
+        leaves = part.convert((), values, True, rows=len(ids), rows_of="one for each id")
         return Inlet(self._ring, self._layout, part).update(ids, leaves)
 
     def arrays(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ._layout import RingLayout
 from ._limiter import require_room
 from ._recipe import IDS, PROBABILITIES, WEIGHTS, Recipe
 from ._scan import Candidates, Ids, choose
-from ._values import Array
+from ._values import Array, as_ids
 from ._waiting import Deadline, wait
 
 _PATIENCE = 1.0  # for rows that are stored, but being rewritten at this moment
@@ -24,7 +24,7 @@ _PATIENCE = 1.0  # for rows that are stored, but being rewritten at this moment
 
 class Sampler:
     def __init__(
-        self, ring: _core.Ring, layout: RingLayout, scan: Callable[[_core.Ring, Recipe], Candidates]
+        self, ring: _core.Ring, layout: RingLayout, scan: Callable[["Sampler", Recipe], Candidates]
     ) -> None:
         self.ring, self.layout, self._scan = ring, layout, scan
 
@@ -127,7 +127,7 @@ class Sampler:
         deadline = Deadline(_PATIENCE)
         for attempt in itertools.count():
             size = self.ring.size()
-            found = self._scan(self.ring, recipe)
+            found = self._scan(self, recipe)
             short = self._read_exactly(recipe, arrays, found, replace, gap_range, gaps)
             if not self.ring.sample(recipe.plan, arrays, gaps, beta, replace, True):
                 return arrays
@@ -206,6 +206,19 @@ class Sampler:
         arrays[WEIGHTS][:] = 1
         arrays[PROBABILITIES][:] = 0
         return arrays
+
+    def get(self, recipe: Recipe, ids: Any, partial: bool, device: Any) -> Batch:
+        ids = as_ids(ids)
+        arrays = self.read(recipe, ids)
+        gone = ids[arrays[IDS] < 0]
+        if len(gone) and not partial:
+            raise KeyError(f"id {gone[0]} is not stored whole ({len(gone)} of these are not)")
+        return self.batch(recipe, survivors(arrays), device)
+
+    def batch(self, recipe: Recipe, arrays: list[Array], device: Any = None) -> Batch:
+        """From what `read` returned."""
+        arrays[PROBABILITIES][:] = self.probabilities(arrays[IDS])
+        return recipe.batch(to_device(arrays, device))
 
 
 def survivors(arrays: list[Array]) -> list[Array]:

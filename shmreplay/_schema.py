@@ -1,5 +1,6 @@
 """A tree of named fields, and the check of a call's arguments against it."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -65,26 +66,35 @@ class Schema(Nesting):
         return Schema(_part(self.tree(), values, ()))
 
     def convert(
-        self, positional: Sequence[Any], named: Mapping[str, Any], batched: bool, hint: str = ""
+        self,
+        positional: Sequence[Any],
+        named: Mapping[str, Any],
+        batched: bool,
+        hint: str = "",
+        *,
+        rows: int | None = None,
+        rows_of: str = "as in the first field",
     ) -> list[Array]:
-        """A call's arguments as one exact array for each leaf, with equal leading axes."""
+        """A call's arguments as one exact array for each leaf, with equal leading axes.
+
+        `hint` ends the error for one row given where several were due, or the reverse.
+        """
         if len(positional) > len(self.names):
             raise TypeError(f"expected {len(self.names)} values, got {len(positional)}")
         values = dict(zip(self.names, positional, strict=False))
         if twice := values.keys() & named.keys():
             raise TypeError(f"{label((twice.pop(),))} was given both by position and by name")
-        leaves = list(flatten(self.structure, {**values, **named}))
-        arrays = [
-            fit(value, field.shape, stored_dtype(field), label(path), batched, hint)
-            for (path, field), value in zip(self.leaves.items(), leaves, strict=True)
-        ]
-        for path, array in zip(self.leaves, arrays, strict=True):
-            if len(array) != len(arrays[0]):
-                raise ValueError(
-                    f"{label(path)}: expected {len(arrays[0])} rows, as in "
-                    f"{label(next(iter(self.leaves)))}, got {len(array)}"
-                )
+        leaves, arrays = list(flatten(self.structure, {**values, **named})), []
+        for (shape, dtype, name), value in zip(self._targets, leaves, strict=True):
+            arrays.append(array := fit(value, shape, dtype, name, batched, hint))
+            rows = len(array) if rows is None else rows
+            if len(array) != rows:
+                raise ValueError(f"{name}: expected {rows} rows, {rows_of}, got {len(array)}")
         return arrays
+
+    @functools.cached_property
+    def _targets(self) -> list[tuple[tuple[int, ...], Any, str]]:
+        return [(f.shape, stored_dtype(f), label(path)) for path, f in self.leaves.items()]
 
     def to_json(self) -> Any:
         return _to_json(self.tree())
@@ -92,6 +102,16 @@ class Schema(Nesting):
     @staticmethod
     def from_json(document: Any) -> "Schema":
         return Schema(_from_json(document))
+
+
+def with_extras(fixed: dict[str, Any], extras: Any, taken: Sequence[str]) -> Schema:
+    """The schema of a buffer that has fields of its own, and batches or keywords named `taken`."""
+    if not isinstance(extras, Mapping | None):
+        raise TypeError(f"extras: expected a dict of names and fields, got {brief(extras)}")
+    for name in extras or ():
+        if name in fixed or name in taken:
+            raise ValueError(f"extras: this buffer already uses {name!r}; choose another name")
+    return Schema({**fixed, **(extras or {})})
 
 
 def _name(key: Any) -> str:

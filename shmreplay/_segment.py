@@ -80,8 +80,11 @@ def _map(attachment: Attachment, header: Header, blueprint: Blueprint, *, ready:
 def parse_description(text: str | bytes, parsers: Mapping[str, Parser], what: str) -> Blueprint:
     try:
         description = json.loads(text)
-        kind = description.pop("kind")
-        blueprint = parsers[kind](description) if kind in parsers else None
+        kind = description["kind"]
+        options = {key: value for key, value in description.items() if key != "kind"}
+        blueprint = parsers[kind](options) if kind in parsers else None
+        if blueprint and blueprint.describe() != description:
+            raise ValueError("it is not as this library writes it")
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise FormatError(f"{what} is damaged: its description is invalid ({error})") from None
     if blueprint is None:

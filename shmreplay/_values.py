@@ -94,7 +94,8 @@ def fit(
     hint: str = "",
 ) -> Array:
     """`value` with exactly this shape and dtype after a leading axis, which is 1 unless batched."""
-    given = as_array(value, label, exact=dtype.kind != "f")
+    plain = type(value) is np.ndarray and value.dtype == dtype
+    given = value if plain else as_array(value, label, exact=dtype.kind != "f")
     found = given.shape[1:] if batched else given.shape
     if (batched and not given.ndim) or (found != shape and {found, shape} != {(), (1,)}):
         expected = str(("n", *shape)).replace("'", "") if batched else shape

@@ -14,7 +14,8 @@ struct reader {
     struct ring *ring;
     struct request *request;
     i64 floor;
-    size_t group, visits;
+    size_t group;
+    size_t visits, budget; /* rows looked at, and how many we can afford: each success earns more */
     struct walk walks[MAX_GROUP], partners[MAX_GROUP];
     struct visit *paths;
     size_t *pending, unfilled; /* positions */
@@ -173,6 +174,8 @@ static void settle_group(struct reader *reader, struct queue *queue, struct set 
         if (was_read(reader, i) && (request->replace || set_add(chosen, (u64)walk->id))) {
             double share =
                 reader->ring->tree.leaves ? leaf_mass(picks[i].leaf) * per_mass : per_mass;
+            size_t gap = request->gaps ? (u32)request->gaps[walk->position] : 0;
+            reader->budget += 32 * (path_length(request->plan) + gap);
             request->ids[walk->position] = walk->id;
             request->probabilities[walk->position] = share > 1         ? 1
                                                      : share > FLT_MIN ? (float)share
@@ -208,12 +211,10 @@ i64 sample_fill(struct ring *ring, struct request *request) {
     queue.next = queue.n = 0;
     queue.size = queue.total = (double)(size ? size : 1);
     queue.left_out = (struct set){.limit = request->n + MAX_LEFT_OUT};
-    size_t asked = reader.unfilled, drawn = 0, work = asked * path_length(request->plan);
-    for (size_t i = 0; request->gaps && i < asked; i++)
-        work += (u32)request->gaps[reader.pending[i]];
-    size_t budget = size ? 32 * work + 4 * (size_t)size + 4096 : 0;
+    size_t asked = reader.unfilled, drawn = 0;
+    reader.budget = size ? 4 * (size_t)size + 4096 : 0;
 
-    while (reader.unfilled && reader.visits < budget) {
+    while (reader.unfilled && reader.visits < reader.budget) {
         if (queue.next == queue.n) {
             size_t draws_each = 1 + drawn / (asked - reader.unfilled + 1);
             if (!refill(ring, &queue, reader.unfilled * draws_each, &request->random)) break;
