@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from shmreplay import ClosedError, Field, RateLimiter, ReplayBuffer, SharedWeights
+from shmreplay import ClosedError, RateLimiter, SharedWeights, TrajectoryBuffer
 
-GAMMA, BATCH_SIZE, CHUNK = 0.99, 128, 32
+N_STEP, BATCH_SIZE, CHUNK = 3, 128, 32
 GOAL, EPISODES, BEST_RETURN = 475, 20, 500
 
 
@@ -38,26 +38,28 @@ def td_error(network, target, batch):
         best = network(batch["next_obs"]).argmax(1, keepdim=True)
         future = target(batch["next_obs"]).gather(1, best)[:, 0]
     q = network(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
-    return batch["reward"] + GAMMA * ~batch["terminated"] * future - q
+    return batch["reward"] + batch["discount"] * future - q
 
 
 def collect(buffer, weights, epsilon, seed):
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the learner stops us, through shutdown()
     torch.set_num_threads(1)
     env, network, rng = gym.make("CartPole-v1"), make_network(), np.random.default_rng(seed)
-    obs, _ = env.reset(seed=seed)
+    writer, ids = buffer.writer(defer_priority=True), []
     with contextlib.suppress(ClosedError):
+        writer.reset(obs := env.reset(seed=seed)[0])
         while True:
             weights.pull(network)
-            steps = []
-            for _ in range(CHUNK):
+            while len(ids) < CHUNK + N_STEP:
                 action = rng.integers(2) if rng.random() < epsilon else greedy(network, obs)
-                next_obs, reward, terminated, truncated, _ = env.step(action)
-                steps.append((obs, action, np.float32(reward), next_obs, terminated))
-                obs = env.reset()[0] if terminated or truncated else next_obs
-            columns = (torch.from_numpy(np.array(column)) for column in zip(*steps, strict=True))
-            chunk = dict(zip(buffer.fields, columns, strict=True))
-            buffer.extend(**chunk, priority=td_error(network, network, chunk).abs())
+                obs, reward, terminated, truncated, _ = env.step(action)
+                ids.append(writer.step(action, obs, reward, terminated, truncated, timeout=60))
+                if terminated or truncated:
+                    writer.reset(obs := env.reset()[0])
+            # These steps have their n successors now. They can be drawn once they have a priority.
+            chunk = buffer.get(ids[:CHUNK], n_step=N_STEP, partial=True, device="cpu")
+            buffer.update_priorities(chunk.ids, td_error(network, network, chunk).abs())
+            del ids[:CHUNK]
 
 
 def evaluate(network, env):
@@ -81,7 +83,7 @@ def learn(buffer, weights, network, args, curve):
     buffer.wait_for(1000, timeout=60)
     start, updates, added = time.monotonic(), 0, buffer.stats()["added"]
     while time.monotonic() - start < args.seconds:
-        batch = buffer.sample(BATCH_SIZE, beta=0.4, device="cpu", timeout=60)
+        batch = buffer.sample(BATCH_SIZE, n_step=N_STEP, beta=0.4, device="cpu", timeout=60)
         error = td_error(network, target, batch)
         optimizer.zero_grad()
         (batch.weights * error.square()).mean().backward()
@@ -123,15 +125,9 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
     env, network, curve = gym.make("CartPole-v1"), make_network(), []
-    fields = {
-        "obs": env.observation_space,
-        "action": env.action_space,
-        "reward": Field(),
-        "next_obs": env.observation_space,
-        "terminated": Field((), "bool"),
-    }
     limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
-    buffer = ReplayBuffer.create(fields, 100_000, alpha=0.6, limiter=limiter, seed=args.seed)
+    spaces = env.observation_space, env.action_space
+    buffer = TrajectoryBuffer.create(*spaces, 100_000, alpha=0.6, limiter=limiter, seed=args.seed)
     weights = SharedWeights.create(network)
     context = multiprocessing.get_context("fork")
     for i, epsilon in enumerate(np.geomspace(0.4, 0.05, args.collectors)):
