@@ -1,10 +1,19 @@
 """A reinforcement-learning replay buffer in named shared memory."""
 
 from ._batch import Batch
-from ._errors import ClosedError, EmptyError, FormatError, InvariantError, ShmReplayError
+from ._errors import (
+    ClosedError,
+    EmptyError,
+    FormatError,
+    InvariantError,
+    ShmReplayError,
+    WriterDiedError,
+)
 from ._field import Field
 from ._limiter import RateLimiter
 from ._replay import ReplayBuffer
+from ._rollout import RolloutBuffer
+from ._rollout_writer import RolloutWriter
 from ._trajectory import TrajectoryBuffer
 from ._weights import SharedWeights
 from ._writers import VectorWriter, Writer
@@ -20,9 +29,12 @@ __all__ = [
     "InvariantError",
     "RateLimiter",
     "ReplayBuffer",
+    "RolloutBuffer",
+    "RolloutWriter",
     "SharedWeights",
     "ShmReplayError",
     "TrajectoryBuffer",
     "VectorWriter",
     "Writer",
+    "WriterDiedError",
 ]

@@ -49,6 +49,7 @@ TRUNCATED_AT: int
 
 def byte_lock(fd: int, byte: int, kind: int, /) -> bool: ...
 def byte_is_locked(fd: int, byte: int, /) -> bool: ...
+def fence() -> None: ...
 def index_bytes(capacity: int, prioritized: bool, /) -> int:
     """The bytes of a ring's body that come before its rows."""
 
@@ -98,6 +99,17 @@ class Form:
         columns: tuple[tuple[int, _DType, tuple[int, ...], int], ...],
         /,
     ) -> Self: ...
+    def scatter(
+        self,
+        block: _Array,
+        values: tuple[Any, ...],
+        named: _Mapping[str, Any],
+        batched: bool,
+        first: int,
+        lanes: _Int64,
+        /,
+    ) -> bool:
+        """Stores row i at `first + lanes[i]` of contiguous columns. False if it needs Python."""
 
 class Plan:
     """How a window becomes outputs, each (role, offset, stored, dtype, shape, of partner)."""

@@ -19,3 +19,14 @@ class FormatError(ShmReplayError, ValueError):
 
 class InvariantError(ShmReplayError):
     """`check()` found a broken invariant, which the message names."""
+
+
+class WriterDiedError(ShmReplayError):
+    """A rollout cannot be completed, because the writer of `lanes` has died or closed."""
+
+    def __init__(self, lanes: list[int]) -> None:
+        super().__init__(lanes)
+        self.lanes = lanes
+
+    def __str__(self) -> str:
+        return f"the writer of lanes {self.lanes} has died or closed; start a new one on them"

@@ -181,6 +181,11 @@ def remove_if_abandoned(place: Place, fd: int, *, automatic_only: bool = False) 
         return alone and _is_disposable(place, fd, automatic_only) and remove(place, fd)
 
 
+def remove_if_unused(place: Place, fd: int) -> bool:
+    with _exclusively(fd, _core.PRESENCE_BYTE) as alone:
+        return alone and remove(place, fd)
+
+
 def sweep(*, automatic_only: bool) -> list[Name]:
     """Removes this user's abandoned segments, and returns their names."""
     removed = []

@@ -173,11 +173,15 @@ def _to_json(node: Any) -> Any:
         return {"dict": [[key, _to_json(child)] for key, child in node.items()]}
     if isinstance(node, tuple):
         return {"tuple": [_to_json(child) for child in node]}
-    document = {"shape": list(node.shape), "dtype": node.dtype.name}
-    if node.store_as is not None:
-        document["store_as"] = node.store_as.name
-    if node.compress:
-        document.update(compress=node.compress, ratio=node.ratio)
+    return field_to_json(node)
+
+
+def field_to_json(field: Field) -> dict[str, Any]:
+    document: dict[str, Any] = {"shape": list(field.shape), "dtype": field.dtype.name}
+    if field.store_as is not None:
+        document["store_as"] = field.store_as.name
+    if field.compress:
+        document.update(compress=field.compress, ratio=field.ratio)
     return document
 
 

@@ -52,10 +52,12 @@ class Segment:
         self.header.mark_ready(self.attachment.fd)
         self.ready = True
 
-    def body(self) -> Array:
+    def body(self, *, writable: bool = True) -> Array:
         """The body's bytes. The array keeps the memory mapped, however long it is kept."""
         mapping: Any = self.attachment.mapping
         self.core.require_open()
+        if not writable:  # over read-only memory, so that the flag cannot be set again
+            mapping = memoryview(mapping).toreadonly()
         return np.frombuffer(mapping, np.uint8, offset=self.header.body_at)
 
 

@@ -51,9 +51,7 @@ class ZeroCopy:
 
     def _columns(self, *, writable: bool) -> list[Array]:
         """Every field of every slot, then the ids."""
-        body = self._segment.body()
-        if not writable:  # over read-only memory, so that the flag cannot be set again
-            body = np.frombuffer(body.data.toreadonly(), np.uint8)
+        body = self._segment.body(writable=writable)
         return [self._layout.view(body, column) for column in (*self._layout.columns.values(), ID)]
 
     def whole(self, device: Any) -> dict[str, Any]:

@@ -121,12 +121,16 @@ struct values {
     alignas(16) char scratch[2048];
 };
 
+bool form_place_positional(const Form *form, PyObject **arguments, PyObject *const *values,
+                           Py_ssize_t n);
 /* Places a keyword among the form's arguments. `hint` is where it probably goes. */
 bool form_place(const Form *form, PyObject **arguments, PyObject *name, PyObject *value,
                 Py_ssize_t hint);
 /* False, with no error set, for anything unusual: Python then converts it or says what is wrong. */
 bool values_take(struct values *values, const Form *form, PyObject **arguments, bool batched,
                  struct source *sources);
+bool values_take_call(struct values *values, const Form *form, PyObject *positional,
+                      PyObject *named, bool batched, struct source *sources);
 void values_copy(const struct values *values, const struct ring *ring, Py_ssize_t first_row,
                  const struct claim *claims, size_t n);
 void values_release(struct values *values);

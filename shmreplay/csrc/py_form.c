@@ -52,11 +52,51 @@ static void form_dealloc(Form *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
+static bool scatter(const struct values *values, char *block, size_t size, size_t first,
+                    const i64 *lanes) {
+    for (Py_ssize_t c = 0; c < values->sources; c++) {
+        const struct column *column = &values->form->column[c];
+        const struct source *source = &values->source[c];
+        if (column->offset > size) return false;
+        size_t bytes = column->bytes, room = bytes ? (size - column->offset) / bytes : 0;
+        for (Py_ssize_t i = 0; bytes && i < values->rows; i++) {
+            size_t row = first + (size_t)lanes[i];
+            if (row >= room) return false;
+            copy_bytes(block + column->offset + row * bytes,
+                       source->numbers.data + i * source->step, bytes);
+        }
+    }
+    return true;
+}
+
+static PyObject *form_scatter(Form *self, PyObject *args) {
+    PyObject *block_array, *positional, *named, *lane_array;
+    int batched;
+    Py_ssize_t first;
+    if (!PyArg_ParseTuple(args, "OOOpnO", &block_array, &positional, &named, &batched, &first,
+                          &lane_array))
+        return NULL;
+    npy_intp size = -1, rows = -1;
+    char *block = array_data(block_array, NPY_UINT8, &size, true);
+    const i64 *lanes = block ? array_data(lane_array, NPY_INT64, &rows, false) : NULL;
+    if (!lanes) return NULL;
+    struct values values;
+    struct source sources[self->columns];
+    if (!values_take_call(&values, self, positional, named, batched, sources)) Py_RETURN_FALSE;
+    bool stored =
+        values.rows == rows && scatter(&values, block, (size_t)size, (size_t)first, lanes);
+    values_release(&values);
+    return PyBool_FromLong(stored);
+}
+
+static PyMethodDef form_methods[] = {METHOD("scatter", form_scatter, METH_VARARGS), {0}};
+
 PyTypeObject FormType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmreplay._core.Form",
     .tp_basicsize = sizeof(Form),
     .tp_new = form_new,
     .tp_dealloc = (destructor)form_dealloc,
+    .tp_methods = form_methods,
 };
 
 bool form_place(const Form *form, PyObject **arguments, PyObject *name, PyObject *value,
@@ -159,6 +199,24 @@ bool values_take(struct values *values, const Form *form, PyObject **arguments, 
     if (good && values->sources == form->columns) return true;
     values_release(values);
     return false;
+}
+
+bool form_place_positional(const Form *form, PyObject **arguments, PyObject *const *values,
+                           Py_ssize_t n) {
+    Py_ssize_t wanted = PyTuple_GET_SIZE(form->names);
+    for (Py_ssize_t i = 0; i < wanted; i++) arguments[i] = i < n ? values[i] : NULL;
+    return n <= wanted;
+}
+
+bool values_take_call(struct values *values, const Form *form, PyObject *positional,
+                      PyObject *named, bool batched, struct source *sources) {
+    if (!PyTuple_Check(positional) || !PyDict_Check(named)) return false;
+    PyObject *arguments[PyTuple_GET_SIZE(form->names)], *name, *value;
+    Py_ssize_t n = PyTuple_GET_SIZE(positional);
+    if (!form_place_positional(form, arguments, &PyTuple_GET_ITEM(positional, 0), n)) return false;
+    for (Py_ssize_t at = 0; PyDict_Next(named, &at, &name, &value);)
+        if (!form_place(form, arguments, name, value, n++)) return false;
+    return values_take(values, form, arguments, batched, sources);
 }
 
 void values_release(struct values *values) {

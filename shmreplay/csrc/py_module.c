@@ -32,7 +32,13 @@ static PyObject *py_index_bytes(PyObject *module, PyObject *args) {
     return PyLong_FromSize_t(sizeof(struct ring_head) + tree_bytes);
 }
 
+static PyObject *py_fence(PyObject *module, PyObject *unused) {
+    atomic_thread_fence(memory_order_seq_cst);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
+    METHOD("fence", py_fence, METH_NOARGS),
     METHOD("byte_lock", py_byte_lock, METH_VARARGS),
     METHOD("byte_is_locked", py_byte_is_locked, METH_VARARGS),
     METHOD("index_bytes", py_index_bytes, METH_VARARGS),

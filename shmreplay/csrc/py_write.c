@@ -49,24 +49,6 @@ static bool form_suits(const Ring *self, PyObject *form) {
            PyErr_Format(PyExc_TypeError, "not a form for this ring");
 }
 
-static bool place_positional(const Form *form, PyObject **arguments, PyObject *const *values,
-                             Py_ssize_t n) {
-    Py_ssize_t wanted = PyTuple_GET_SIZE(form->names);
-    for (Py_ssize_t i = 0; i < wanted; i++) arguments[i] = i < n ? values[i] : NULL;
-    return n <= wanted;
-}
-
-static bool take_call(struct values *values, const Form *form, PyObject *positional,
-                      PyObject *named, bool batched, struct source *sources) {
-    if (!PyTuple_Check(positional) || !PyDict_Check(named)) return false;
-    PyObject *arguments[PyTuple_GET_SIZE(form->names)], *name, *value;
-    Py_ssize_t n = PyTuple_GET_SIZE(positional);
-    if (!place_positional(form, arguments, &PyTuple_GET_ITEM(positional, 0), n)) return false;
-    for (Py_ssize_t at = 0; PyDict_Next(named, &at, &name, &value);)
-        if (!form_place(form, arguments, name, value, n++)) return false;
-    return values_take(values, form, arguments, batched, sources);
-}
-
 static bool parse_chains(struct job *job, PyObject *chains, PyObject *lanes, npy_intp rows) {
     npy_intp words = -1;
     if (!(job->chains = array_data(chains, NPY_INT64, &words, true))) return false;
@@ -108,7 +90,7 @@ PyObject *py_write(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     const Form *form = (Form *)args[0];
     struct values values;
     struct source sources[form->columns];
-    if (!take_call(&values, form, args[1], args[2], mode & BATCHED, sources)) Py_RETURN_NONE;
+    if (!values_take_call(&values, form, args[1], args[2], mode & BATCHED, sources)) Py_RETURN_NONE;
     PyObject *result = write_values(self, &values, mode, args[4], args[5], args[6]);
     values_release(&values);
     return result;
@@ -140,7 +122,7 @@ PyObject *py_update(Ring *self, PyObject *args) {
         return NULL;
     struct values values;
     struct source sources[((Form *)form)->columns];
-    if (!take_call(&values, (Form *)form, positional, named, true, sources))
+    if (!values_take_call(&values, (Form *)form, positional, named, true, sources))
         return PyErr_Format(PyExc_ValueError, "the values do not suit the form");
     PyObject *result = update_rows(self, &values, ids);
     values_release(&values);
@@ -180,7 +162,7 @@ static i64 try_add(Ring *ring, const Form *form, PyObject *const *args, Py_ssize
     PyObject *arguments[PyTuple_GET_SIZE(form->names)];
     struct job job = {.counted = true};
     u32 leaf_value;
-    if (!place_positional(form, arguments, args, nargs)) return -1;
+    if (!form_place_positional(form, arguments, args, nargs)) return -1;
     for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
         PyObject *name = PyTuple_GET_ITEM(keywords, i), *value = args[nargs + i];
         bool last_are_options = nargs + i >= PyTuple_GET_SIZE(form->names);

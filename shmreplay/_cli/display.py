@@ -1,0 +1,139 @@
+"""`ls`, `info` and `top`."""
+
+import argparse
+import itertools
+import json
+import time
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from .._arguments import byte_size, integer, real
+from .._names import Name
+from .report import all_reports, report
+from .text import console, printable, table
+
+_COUNTS = ("added", "sampled", "updated", "stale_updates", "recovered")
+Report = dict[str, Any]
+
+
+def add_commands(commands: Any) -> None:
+    ls = commands.add_parser("ls", help="list the buffers on this machine")
+    ls.add_argument("--json", action="store_true")
+    ls.set_defaults(run=_ls)
+    info = commands.add_parser("info", help="show a buffer's schema, fill, memory and processes")
+    info.add_argument("name")
+    info.add_argument("--json", action="store_true")
+    info.set_defaults(run=_info)
+    top = commands.add_parser("top", help="watch each process's rates, until Ctrl-C")
+    top.add_argument("name", nargs="?", help="default: every buffer in use")
+    top.add_argument("--interval", type=float, default=1, metavar="SECONDS")
+    top.add_argument("--count", type=int, help="stop after this many updates")
+    top.set_defaults(run=_top)
+
+
+def _fill(facts: Report) -> str:
+    return f"{facts['size']:,} / {facts['capacity']:,}" if "size" in facts else "-"
+
+
+def _memory(facts: Report) -> str:
+    return byte_size(facts["nbytes"]) if "nbytes" in facts else "-"
+
+
+def _ls(options: argparse.Namespace) -> None:
+    reports = all_reports()
+    if options.json:
+        details = ("options", "fields", "attached")
+        print(
+            json.dumps(
+                [{k: v for k, v in r.items() if k not in details} for r in reports], indent=2
+            )
+        )
+    elif not reports:
+        print("no buffers")
+    else:
+        rows = [
+            (r["name"], r["kind"] or "-", r["state"], _fill(r), _memory(r), r.get("processes", "-"))
+            for r in reports
+        ]
+        console().print(
+            table(("name", "kind", "state", "fill", "memory", "processes"), rows, left=3)
+        )
+
+
+def _info(options: argparse.Namespace) -> None:
+    facts = report(Name.of(options.name))
+    if options.json:
+        print(json.dumps(facts, indent=2))
+        return
+    state = facts["state"] + ", shut down" * facts.get("shut_down", False)
+    summary = {
+        "name": facts["name"],
+        "kind": facts["kind"] or "-",
+        "state": state,
+        "fill": _fill(facts),
+        "memory": _memory(facts),
+    }
+    summary |= {key: value for key, value in facts.get("options", {}).items() if value is not None}
+    summary |= {key: facts[key] for key in ("persist", "path", *_COUNTS) if key in facts}
+    parts: list[RenderableType] = [table(("", ""), summary.items(), left=2)]
+    if facts["kind"]:
+        fields = [
+            (
+                f["name"],
+                tuple(f["shape"]),
+                f["dtype"],
+                " ".join(f"{k}={v}" for k, v in list(f.items())[3:]),
+            )
+            for f in facts["fields"]
+        ]
+        seats = [
+            (str(s["pid"]), s["seat"], *(s[key] for key in _COUNTS)) for s in facts["attached"]
+        ]
+        parts += ["", table(("field", "shape", "dtype", ""), fields, left=4)]
+        parts += ["", table(("pid", "seat", *_COUNTS), seats) if seats else "nobody is attached"]
+    console().print(Group(*parts))
+
+
+def _top(options: argparse.Namespace) -> None:
+    interval = real("--interval", options.interval, 0.01, 3600)
+    updates = (
+        itertools.count() if options.count is None else range(integer("--count", options.count, 1))
+    )
+
+    def look() -> tuple[float, dict[str, Report]]:
+        reports = [report(Name.of(options.name))] if options.name else all_reports()
+        wanted = [r for r in reports if r["kind"] and (options.name or r["state"] == "in use")]
+        return time.monotonic(), {r["name"]: r for r in wanted}
+
+    (then, before), screen = look(), console()
+    with Live(console=screen, auto_refresh=False) as live:
+        for _ in updates:
+            time.sleep(interval)
+            now, after = look()
+            frame = Group(
+                *(_rates(before.get(name, r), r, now - then) for name, r in after.items())
+            )
+            shown = frame if after else Text("no buffers in use")
+            if screen.is_terminal:
+                live.update(shown, refresh=True)
+            else:
+                screen.print(shown)
+            then, before = now, after
+
+
+def _rates(before: Report, after: Report, seconds: float) -> RenderableType:
+    def per_second(old: Report, new: Report) -> list[int]:
+        return [max(0, round((new[key] - old[key]) / seconds)) for key in _COUNTS[:4]]
+
+    earlier = {seat["seat"]: seat for seat in before["attached"]}
+    rows = [(str(s["pid"]), *per_second(earlier.get(s["seat"], s), s)) for s in after["attached"]]
+    rows.append(("all", *per_second(before, after)))
+    added, sampled = (after[key] - before[key] for key in ("added", "sampled"))
+    ratio = f"{sampled / added:,.2f}" if added > 0 else "-"
+    title = f"{after['name']}  fill {_fill(after)}  replay ratio {ratio}"
+    title += f"  recovered {after['recovered']:,}"
+    headers = ("pid", "added/s", "sampled/s", "updated/s", "stale/s")
+    return Group(Text(printable(title), style="bold"), table(headers, rows), "")

@@ -1,0 +1,76 @@
+"""What can be learned about a segment without taking a seat or keeping it alive."""
+
+import os
+from typing import Any
+
+from .. import _core
+from .._errors import FormatError
+from .._handle import read_seats, totals
+from .._lanes import Lanes, RolloutLayout
+from .._layout import RingLayout
+from .._names import Name, all_names, is_in_use, opened
+from .._schema import field_to_json
+from .._segment import Parser, Segment, look_at
+from .._weights import WeightsLayout
+
+_PARSERS: dict[str, Parser] = {
+    "ReplayBuffer": RingLayout.parse,
+    "TrajectoryBuffer": RingLayout.parse,
+    "RolloutBuffer": RolloutLayout.parse,
+    "SharedWeights": WeightsLayout.parse,
+}
+
+
+def report(name: Name) -> dict[str, Any]:
+    """Raises `FormatError` for what cannot be read, and `OSError` for what is not there."""
+    with look_at(name, _PARSERS) as segment:
+        if segment is not None:
+            return {"name": name.name, **_describe(segment)}
+    with opened(name) as fd:
+        state = "being created" if is_in_use(fd) else "abandoned"
+        return {"name": name.name, "kind": None, "state": state, "nbytes": os.fstat(fd).st_size}
+
+
+def all_reports() -> list[dict[str, Any]]:
+    reports = []
+    for name in all_names():
+        try:
+            reports.append(report(name))
+        except FileNotFoundError:
+            continue  # it went while we looked
+        except (FormatError, OSError) as error:
+            reports.append(
+                {"name": name.name, "kind": None, "state": "unreadable", "error": str(error)}
+            )
+    return reports
+
+
+def _describe(segment: Segment) -> dict[str, Any]:
+    layout, core, persist = segment.blueprint, segment.core, segment.header.persist
+    options = layout.describe()
+    state = (
+        "in use" if is_in_use(segment.attachment.fd) else "persistent" if persist else "abandoned"
+    )
+    facts = {
+        "kind": options.pop("kind"),
+        "state": state,
+        "persist": persist,
+        "shut_down": core.is_shut_down(),
+    }
+    if isinstance(layout, WeightsLayout):
+        fields = [
+            {"name": key, "shape": shape, "dtype": dtype}
+            for key, shape, dtype in options.pop("arrays")
+        ]
+    else:
+        assert isinstance(layout, RingLayout | RolloutLayout)
+        del options["fields"]
+        fields = [
+            {"name": ".".join(map(str, path)), **field_to_json(field)}
+            for path, field in layout.schema.leaves.items()
+        ]
+        size = core.glance() if isinstance(core, _core.Ring) else Lanes(segment).valid_steps()
+        facts |= {"size": size, "capacity": layout.capacity}
+    seats = [{"seat": number, **seat._asdict()} for number, seat in enumerate(read_seats(core))]
+    attached = [seat for seat in seats if seat.pop("alive")]
+    return {**facts, **totals(segment), "options": options, "fields": fields, "attached": attached}
