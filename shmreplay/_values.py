@@ -19,9 +19,11 @@ def as_array(value: Any, label: str, *, exact: bool = False) -> Array:
 
     `exact` is for values bound for an integer: NumPy rounds a list such as [2**53 + 1, 0.0].
     """
-    value = _without_tensors(value)
     try:
+        value = _without_tensors(value)
         array = np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{label}: {error}") from None
     except ValueError:
         raise ValueError(f"{label}: expected a regular array, got {brief(value)}") from None
     if array.dtype.kind == "O" or (array.dtype.kind == "f" and array.dtype.itemsize > 8):

@@ -1,0 +1,95 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+from support import PATIENCE, assert_same, finish
+from torch import nn
+
+from shmreplay import ClosedError, SharedWeights
+
+
+def network():
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    model(torch.randn(5, 3))  # so that its buffers differ from a new one's
+    return model
+
+
+def test_a_module_arrives_with_its_buffers_once_for_each_version():
+    source, target = network(), network()
+    with SharedWeights.create(source) as weights, SharedWeights.attach(weights.name) as guest:
+        parameter = target[0].weight
+        assert guest.pull(target) and not guest.pull(target)
+        assert_same(target.state_dict(), source.state_dict())
+        assert weights.publish(source := network()) == guest.version == 2
+        assert guest.pull(target)
+        assert torch.equal(parameter, source[0].weight) and parameter.requires_grad
+
+
+def test_a_process_without_torch_can_pull_into_arrays(start):
+    source = network()
+
+    def pull():
+        arrays = {key: np.zeros_like(value.numpy()) for key, value in source.state_dict().items()}
+        assert weights.pull(arrays)
+        assert_same(arrays, source.state_dict())
+
+    with SharedWeights.create(source) as weights:
+        weights.pull(network())
+        finish(start(pull))
+
+
+def test_odd_tensors_keep_their_values():
+    source = {
+        "half": torch.randn(3).bfloat16(),
+        "turned": torch.randn(2, 3).T,
+        "one": torch.randn(4, 2)[:1, 1],
+        "none": torch.ones(0),
+    }
+    target = {key: torch.zeros_like(value) for key, value in source.items()}
+    with SharedWeights.create(source) as weights:
+        weights.pull(target)
+    assert all(torch.equal(source[key], target[key]) for key in source)
+
+
+@pytest.mark.parametrize(
+    "change", [{"b": np.zeros(3)}, {"b": np.zeros(2, np.float32)}, {"c": np.zeros(2)}, {"b": None}]
+)
+def test_another_model_is_refused_and_left_untouched(change):
+    model = {
+        key: value
+        for key, value in {"a": np.zeros(2), "b": np.zeros(2), **change}.items()
+        if value is not None
+    }
+    with SharedWeights.create({"a": np.ones(2), "b": np.ones(2)}) as weights:
+        for call in (weights.pull, weights.publish):
+            with pytest.raises(ValueError, match="'[bc]'"):
+                call(model)
+        assert weights.version == 1 and not model["a"].any()
+
+
+def test_a_pull_never_mixes_versions(start, closing):
+    model = {"a": np.zeros(20_000), "b": np.zeros(20_000)}
+    weights = closing(SharedWeights.create(model))
+
+    def publish(offset):
+        for value in range(offset, 10**9, 3):
+            weights.publish({key: np.full(20_000, float(value)) for key in model})
+
+    for offset in range(3):
+        start(publish, offset)
+    pulls, deadline = 0, time.monotonic() + PATIENCE
+    while (pulls < 300 or weights.version < 5000) and time.monotonic() < deadline:
+        pulls += weights.pull(model)
+        assert (model["a"] == model["b"][-1]).all() and (model["b"] == model["a"][0]).all()
+    assert pulls >= 300
+
+
+def test_exist_ok_keeps_what_was_published(name):
+    with SharedWeights.create({"a": np.ones(2)}, name=name) as first:
+        model = {"a": np.zeros(2)}
+        with SharedWeights.create(model, name=name, exist_ok=True) as second:
+            first.shutdown()
+            assert second.pull(model) and model["a"].all()
+            with pytest.raises(ClosedError):
+                second.publish(model)

@@ -1,0 +1,113 @@
+import gc
+
+import numpy as np
+import pytest
+from support import PATIENCE, assert_distributed, blocked, finish, numbers
+
+from shmreplay import EmptyError, ReplayBuffer
+
+
+def test_arrays_tensors_and_views_are_the_segment(start):
+    with numbers(8, 4) as buffer:
+        array, tensor = buffer.arrays()["x"], buffer.tensors()["x"]
+        finish(start(buffer.add, 77))
+        assert array[4] == tensor[4] == 77
+        tensor[0] = 5
+        assert buffer[0]["x"] == 5
+        for device in (None, "cpu"):
+            with buffer.view(3, device=device) as view:
+                assert np.shares_memory(np.asarray(view["x"]), array)
+        with pytest.raises(ValueError):
+            array.flags.writeable = True
+
+
+def test_arrays_outlive_the_handle():
+    buffer = numbers(100_000, 100_000)
+    array, tensor = buffer.arrays()["x"], buffer.tensors()["x"]
+    buffer.close()
+    del buffer
+    gc.collect()
+    assert array.tolist() == tensor.tolist() == list(range(100_000))
+
+
+def test_a_draw_chooses_as_sample_does_and_knows_what_changed():
+    with numbers(8, 12, alpha=1, seed=0) as buffer:
+        buffer.update_priorities(range(4, 12), range(1, 9))
+        draw = buffer.draw(20_000, beta=1)
+        assert_distributed(draw.ids - 4, range(1, 9))
+        np.testing.assert_allclose(draw.weights, 1 / (draw.ids - 3), rtol=1e-5)
+        assert (buffer.arrays()["x"][draw.slots] == draw.ids).all()
+        with buffer.view(4):
+            assert draw.intact().all()
+        buffer.add(0)
+        buffer.update([9], x=[9])
+        assert (draw.intact() == ~np.isin(draw.ids, [4, 9])).all()
+
+
+def test_writers_step_over_a_view_and_age_stays_id_order(start):
+    with numbers(16, 16) as buffer:
+        with buffer.view(5) as view:
+            held = view.ids.tolist()
+            finish(start(buffer.extend, np.full(100, -1)))
+            assert buffer.update(held, x=[0] * 5) == 0
+            assert view["x"].tolist() == held == buffer[:5]["x"].tolist()
+            assert set(held) <= set(buffer.sample(1000).ids)
+            buffer.check()
+        assert len(buffer) == 16 and buffer[0].ids == held[0]
+        buffer.extend(np.full(16, -2))
+        assert (buffer[:]["x"] == -2).all()
+
+
+def test_views_are_neighbours_from_every_place():
+    with numbers(16, 22, seed=0) as buffer:
+        firsts = []
+        for _ in range(1000):
+            with buffer.view(4) as view:
+                assert (np.diff(view["x"]) == 1).all()
+                firsts.append(view.ids[0])
+    assert_distributed(firsts, [6 <= first <= 12 or 16 <= first <= 18 for first in range(22)])
+
+
+def test_at_most_half_the_ring_is_held():
+    def view_one(handle):
+        with handle.view(1) as view:
+            return view.size
+
+    with numbers(8, 8) as buffer, ReplayBuffer.attach(buffer.name) as other:
+        with pytest.raises(ValueError, match="half"), buffer.view(5):
+            pass
+        with buffer.view(4):
+            with pytest.raises(ValueError, match="half"):
+                view_one(buffer)
+            with pytest.raises(TimeoutError), other.view(1, timeout=0.05):
+                pass
+            waiting = blocked(view_one, other)
+        assert waiting.result(PATIENCE) == 1
+
+
+def test_a_view_needs_enough_rows_on_the_cpu():
+    with numbers(8, 2) as buffer:
+        with pytest.raises(EmptyError), buffer.view(3):
+            pass
+        with pytest.raises(ValueError, match="host memory"), buffer.view(1, device="cuda"):
+            pass
+
+
+def test_a_view_is_released_by_an_exception_and_by_close():
+    with numbers(4, 4) as buffer:
+        with pytest.raises(KeyError), buffer.view(2) as view:
+            view["nothing"]
+        guest = ReplayBuffer.attach(buffer.name)
+        with guest.view(2):
+            guest.close()
+            assert buffer.extend(range(4)).tolist() == [4, 5, 6, 7]
+        buffer.check()
+
+
+def test_clear_hides_held_rows_without_changing_them():
+    with numbers(4, 4, alpha=1) as buffer, buffer.view(2) as view:
+        buffer.clear()
+        buffer.extend([7] * 4)
+        assert view["x"].tolist() == view.ids.tolist()
+        assert len(buffer) == 2 and set(buffer.sample(50)["x"]) == {7}
+        buffer.check()
