@@ -81,7 +81,7 @@ def python(code, *args, before=(), check=True, **options):
 
 
 def unshare(*flags):
-    """The prefix that runs a command in new namespaces. Skips the test where that is not allowed."""
+    """The prefix that runs a command in new namespaces. Skips the test if that is forbidden."""
     prefix = ["unshare", *["--map-root-user"] * (os.geteuid() != 0), *flags]
     try:
         subprocess.run([*prefix, "true"], check=True, capture_output=True, timeout=PATIENCE)
@@ -116,3 +116,13 @@ def assert_same(found, expected):
     else:
         assert np.shape(found) == np.shape(expected)
         np.testing.assert_array_equal(found, expected)
+
+
+def atari(game):
+    """The usual preprocessing, and a stack of four frames."""
+    import ale_py
+    import gymnasium as gym
+
+    gym.register_envs(ale_py)
+    env = gym.wrappers.AtariPreprocessing(gym.make(f"ALE/{game}-v5", frameskip=1))
+    return gym.wrappers.FrameStackObservation(env, 4)

@@ -206,17 +206,17 @@ def test_a_bad_argument_is_named(option):
 
 
 def test_a_seed_repeats_and_copies_differ_and_global_state_is_untouched():
-    before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()  # noqa: NPY002
+    def global_state():
+        numpy_state = np.random.get_state()[1].tolist()  # noqa: NPY002
+        return random.getstate(), numpy_state, torch.get_rng_state().tolist()
+
+    before = global_state()
     with numbers(1000, 1000, seed=3) as buffer:
         handles = [buffer, ReplayBuffer.attach(buffer.name, seed=3)]
         handles += [pickle.loads(pickle.dumps(buffer)) for _ in range(2)]
         draws = [tuple(handle.sample(20).ids) for handle in handles]
     assert draws[0] == draws[1] and len(set(draws)) == 3
-    assert before == (
-        random.getstate(),
-        np.random.get_state()[1].tolist(),
-        torch.get_rng_state().tolist(),
-    )
+    assert global_state() == before
 
 
 @pytest.mark.parametrize("key", ["x", 1.5, (0, 1), [[0]], [True], None])

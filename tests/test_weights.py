@@ -21,7 +21,8 @@ def test_a_module_arrives_with_its_buffers_once_for_each_version():
         parameter = target[0].weight
         assert guest.pull(target) and not guest.pull(target)
         assert_same(target.state_dict(), source.state_dict())
-        assert weights.publish(source := network()) == guest.version == 2
+        source = network()
+        assert weights.publish(source) == guest.version == 2
         assert guest.pull(target)
         assert torch.equal(parameter, source[0].weight) and parameter.requires_grad
 

@@ -1,0 +1,94 @@
+"""Kills, and stops, a process at every fault point of every scenario. Run in the test build.
+
+Prints the names of the points that were hit, as JSON.
+"""
+
+import ctypes
+import faulthandler
+import itertools
+import json
+import mmap
+import os
+import signal
+import sys
+import traceback
+
+from scenarios import SCENARIOS
+
+from shmreplay import _core
+
+arm = ctypes.CDLL(_core.__file__).fault_arm
+report = ctypes.c_char.from_buffer(mmap.mmap(-1, 256))
+hit = set()
+
+
+def strike(action, nth, signal_number, prepare=None):
+    """Runs `action` in a child up to its nth fault point. Returns its pid, or None if it has none."""
+    pid = os.fork()
+    if not pid:
+        try:
+            ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: never outlive the driver
+            _kept = prepare and prepare()
+            arm(ctypes.c_long(nth), signal_number, ctypes.byref(report))
+            action()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    _, status = os.waitpid(pid, os.WUNTRACED)
+    if os.WIFEXITED(status):
+        assert os.WEXITSTATUS(status) == 0
+        return None
+    assert os.WIFSTOPPED(status) or os.WTERMSIG(status) == signal.SIGKILL
+    hit.add(ctypes.string_at(ctypes.byref(report)).decode())
+    return pid
+
+
+def trial(make, first_death, nth, signal_number, order):
+    """False once nth is past the last point. With `first_death`, the victim is a recoverer."""
+    with make() as scenario:
+        action = scenario.act
+        if first_death:
+            # A recoverer takes the lowest free seat: the victim's own, or else it must borrow that.
+            if not strike(action, first_death, signal.SIGKILL, scenario.attach if order else None):
+                return None
+            action = scenario.recover
+        pid = strike(action, nth, signal_number)
+        if pid is None:
+            return False
+        try:
+            scenario.carry_on(order, stopped=signal_number == signal.SIGSTOP)
+            if signal_number == signal.SIGSTOP:
+                os.kill(pid, signal.SIGCONT)
+                assert os.waitpid(pid, 0)[1] == 0
+            scenario.verify()
+        except BaseException as error:
+            point = ctypes.string_at(ctypes.byref(report))
+            error.add_note(f"{make}: {signal_number!r} at {point}, {nth=} {first_death=} {order=}")
+            raise
+    return True
+
+
+def sweep(make, first_death=0):
+    """False if `first_death` is past the last point."""
+    for signal_number, order in itertools.product((signal.SIGKILL, signal.SIGSTOP), (0, 1)):
+        for nth in itertools.count(1):
+            signal.alarm(30)
+            outcome = trial(make, first_death, nth, signal_number, order)
+            if outcome is None:
+                return False
+            if not outcome:
+                break
+    return True
+
+
+if __name__ == "__main__":
+    faulthandler.register(signal.SIGALRM, chain=True)  # a hang ends the run, and shows where
+    for make in SCENARIOS:
+        if sys.argv[1] == "once":
+            sweep(make)
+        if sys.argv[1] == "twice" or make is SCENARIOS[0]:
+            for first_death in itertools.count(1):
+                if not sweep(make, first_death):
+                    break
+    print(json.dumps(sorted(hit)))

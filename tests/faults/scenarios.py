@@ -1,0 +1,219 @@
+"""For each protocol: what the victim does, what others must manage meanwhile, and what must hold after."""
+
+import contextlib
+from functools import partial
+
+import numpy as np
+
+from shmreplay import (
+    EmptyError,
+    Field,
+    ReplayBuffer,
+    RolloutBuffer,
+    SharedWeights,
+    TrajectoryBuffer,
+    WriterDiedError,
+)
+
+CAPACITY = 16
+
+
+class Scenario(contextlib.AbstractContextManager):
+    def __init__(self, action):
+        self.act = partial(action, self)
+
+    def attach(self):
+        return type(self.shared).attach(self.shared.name)
+
+    def recover(self):
+        self.attach().close()
+
+    def __exit__(self, *exception):
+        self.shared.close()
+
+
+class Rows(Scenario):
+    def __init__(self, action, rows=CAPACITY + 3, alpha=1, cleared=False):
+        super().__init__(action)
+        self.action, self.alpha, self.acknowledged = action, alpha, {}
+        self.shared = ReplayBuffer.create({"a": Field(), "b": Field()}, CAPACITY, alpha=alpha)
+        if cleared:
+            guest = ReplayBuffer.attach(self.shared.name)
+            guest.extend([0] * 5, [0] * 5)  # counted in the seat that the victim will get
+            guest.clear()
+            guest.close()
+        self.write(rows)
+        self.shared.sample(1)
+        self.shared._ring.arm_bell()  # as a sleeper would
+
+    def write(self, n):
+        for _ in range(n):
+            value = len(self.acknowledged)
+            self.acknowledged[self.shared.add(value, value)] = value
+
+    def read(self):
+        batch = self.shared.sample(32, partial=self.action is Rows.clear)
+        assert (batch["a"] == batch["b"]).all()
+        if self.alpha:
+            self.shared.update_priorities(batch.ids[:2], 2)
+
+    def carry_on(self, order, stopped):
+        """Either a writer or a learner is the first to meet what the victim left."""
+        if order:
+            self.write(CAPACITY + 1)
+        self.read()
+        self.write(2)
+        with (
+            self.shared.view(1, timeout=5)
+            if self.action is not Rows.clear
+            else contextlib.nullcontext()
+        ):
+            self.recover()
+        self.read()
+
+    def verify(self):
+        buffer = self.shared
+        buffer.check()
+        rows, cursor = buffer[:], buffer._ring.span()[1]
+        assert (rows["a"] == rows["b"]).all() and len(buffer) == rows.size
+        due = {i for i in self.acknowledged if i >= cursor - CAPACITY}
+        due -= {17, 18} if self.action is Rows.update else set()  # the slots it was writing
+        assert self.action is Rows.clear or due <= set(rows.ids)
+        self.write(CAPACITY)
+        assert len(buffer) == CAPACITY and (np.diff(buffer[:].ids) == 1).all()
+        with buffer.view(CAPACITY // 2, timeout=0):
+            assert buffer.stats()["handles"] == 1
+        buffer.check()
+
+    def add(self):
+        self.shared.add(-1, -1, priority=self.alpha and 1e6)
+
+    def extend(self):
+        self.shared.extend([-1] * 5, [-1] * 5)
+
+    def sample(self):
+        self.shared.update_priorities([10], [1e6])
+        self.shared.sample(4, replace=False)
+
+    def update_priorities(self):
+        self.shared.update_priorities([5, 17], [1e6, 3])
+
+    def update(self):
+        self.shared.update([17, 18], a=[-1, -1], b=[-1, -1])
+
+    def view(self):
+        with contextlib.suppress(EmptyError), self.shared.view(3) as view:
+            before = view["a"].copy()
+            self.shared.add(-1, -1)
+            assert (view["a"] == before).all()
+
+    def clear(self):
+        self.shared.clear()
+
+
+class Episodes(Scenario):
+    """An observation is two frames, t - 1 and t, and the action that led to it is t."""
+
+    def __init__(self, action):
+        super().__init__(action)
+        self.shared = TrajectoryBuffer.create(
+            Field((2,)), Field(), 2 * CAPACITY, frame_stack=2, alpha=1
+        )
+        self.play(0, 2 * CAPACITY)
+
+    def play(self, t, steps, defer=False):
+        with self.shared.writer(defer) as writer:
+            writer.reset([t - 1, t])
+            for step in range(t + 1, t + 1 + steps):
+                writer.step(step, [step - 1, step], 1, False, False)
+
+    def read(self):
+        batch = self.shared.sample(64, n_step=3, gamma=1)
+        assert (batch["obs"] == batch["action"][:, None] - [2, 1]).all()
+        assert (batch["next_obs"] == batch["obs"] + batch["reward"][:, None]).all()
+
+    def carry_on(self, order, stopped):
+        self.play(100, 2 * CAPACITY if order else 3)
+        self.read()
+
+    def verify(self):
+        """Every stored step that has its frames can be drawn: none stays open or deferred."""
+        self.read()
+        self.shared.check()
+        stored = self.shared.get(range(200), partial=True).ids
+        drawn = self.shared.sample(200, n_step=9, replace=False, partial=True).ids
+        ours = self.shared.get(stored, n_step=9, partial=True).ids
+        assert set(drawn) == set(ours) and len(ours) >= len(stored) - 3
+
+    def steps(self):
+        self.play(1000, 2)
+
+    def deferred_steps(self):
+        self.play(1000, 2, defer=True)
+
+
+class Weights(Scenario):
+    def __init__(self, action):
+        super().__init__(action)
+        self.model = {"a": np.zeros(2), "b": np.zeros(2)}
+        self.shared = SharedWeights.create(self.model)
+
+    def publish(self, value=-1.0):
+        return self.shared.publish({key: np.full(2, value) for key in self.model}, timeout=5)
+
+    def carry_on(self, order, stopped):
+        self.shared.pull(self.model)
+        assert (self.model["a"] == 1 - self.shared.version).all()
+        for value in range(order * 4):
+            self.publish(float(value))
+            assert self.shared.pull(self.model) and (self.model["b"] == value).all()
+
+    def verify(self):
+        self.shared.pull(self.model)
+        assert len({*self.model["a"], *self.model["b"]}) == 1
+        for value in range(3):
+            assert self.publish(float(value)) == self.shared.version
+
+
+class Rollouts(Scenario):
+    def __init__(self, action):
+        super().__init__(action)
+        self.shared = RolloutBuffer.create(Field(), Field(), 3, 1)
+
+    def fill(self, lanes=(0, 1)):
+        with self.shared.writer(lanes, "Disabled") as writer, contextlib.suppress(ValueError):
+            ones = np.ones(len(lanes))
+            writer.add(ones, ones, ones, ones, 0 * ones, value=0 * ones, log_prob=ones)
+            writer.finish(ones)
+
+    def carry_on(self, order, stopped):
+        self.fill([2])
+        try:
+            self.shared.wait_full(timeout=0)
+        except WriterDiedError as error:
+            assert set(error.lanes) <= {0, 1}
+        except TimeoutError:
+            pass  # stopped, or dead before it had claimed anything
+
+    def verify(self):
+        self.fill()
+        self.shared.wait_full(timeout=0)
+        assert (self.shared.arrays()["advantage"] == 1).all()
+
+
+SCENARIOS = [
+    partial(Rows, Rows.add),
+    partial(Rows, Rows.add, rows=3, alpha=None),
+    partial(Rows, Rows.add, rows=3, cleared=True),
+    partial(Rows, Rows.extend),
+    partial(Rows, Rows.sample),
+    partial(Rows, Rows.update_priorities),
+    partial(Rows, Rows.update),
+    partial(Rows, Rows.view),
+    partial(Rows, Rows.clear, rows=3),
+    partial(Rows, Rows.recover),
+    partial(Episodes, Episodes.steps),
+    partial(Episodes, Episodes.deferred_steps),
+    partial(Weights, Weights.publish),
+    partial(Rollouts, Rollouts.fill),
+]

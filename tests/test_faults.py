@@ -1,0 +1,149 @@
+"""Death and suspension at every step, and the evidence that these tests can fail."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from cores import build
+from support import PATIENCE, ROOT
+
+from shmreplay import _core
+
+FAULTS = ROOT / "tests" / "faults"
+SANITIZERS = ("-g", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
+
+
+def with_fault_points(directory, *flags, edits=()):
+    return build(
+        directory, "-DSHMREPLAY_FAULTS", *flags, extra_sources=[FAULTS / "faults.c"], edits=edits
+    )
+
+
+def drive(env, mode, timeout=150):
+    env = {**env, "PYTHONPATH": f"{env['PYTHONPATH']}:{FAULTS}"}
+    command = [sys.executable, FAULTS / "driver.py", mode]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+
+
+def stress(*arguments, env=None, timeout=150):
+    command = [sys.executable, "-m", "shmreplay", "stress", "--json", *arguments]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+    assert result.stdout, result.stderr
+    report = json.loads(result.stdout)
+    assert result.returncode == (0 if report["ok"] else 1)
+    return report
+
+
+def test_others_carry_on_after_a_kill_or_a_stop_at_every_point(tmp_path):
+    result = drive(with_fault_points(tmp_path), "once")
+    assert result.returncode == 0, result.stderr
+    sources = "".join(path.read_text() for path in ROOT.glob("shmreplay/csrc/*.c"))
+    assert set(json.loads(result.stdout)) == set(re.findall(r'FAULT\("(.*?)"\)', sources))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_they_do_too_when_the_recoverer_is_struck_at_every_point_of_every_recovery(tmp_path):
+    result = drive(with_fault_points(tmp_path), "twice", timeout=1700)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_real_core_has_no_fault_points():
+    with open(_core.__file__, "rb") as library:
+        assert b"claim: ids taken" not in library.read()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("csrc/recover.c", "ring_finish_commit(ring, seat);", ""),
+        ("csrc/recover.c", "tree_touch_all(&ring->tree);", "(void)0;"),
+        ("csrc/recover.c", "if (ring->episodes) undefer", "if (!ring) undefer"),
+    ],
+    ids=["no journal replay", "no tree repair", "no undeferring"],
+)
+def test_the_fault_points_expose_a_broken_recovery(edit, tmp_path):
+    result = drive(with_fault_points(tmp_path, edits=[edit]), "once")
+    assert re.search("InvariantError|AssertionError", result.stderr)
+
+
+MODES = {
+    "rows": [],
+    "lapped": ["--capacity", "64", "--row-bytes", "28000", "--uniform"],
+    "trajectories": ["--trajectories", "--capacity", "500"],
+}
+
+
+@pytest.mark.parametrize("faults", [60, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.timeout(1200)
+def test_a_soak_of_random_kills_and_stops(mode, faults):
+    report = stress(
+        *MODES[mode], "--faults", str(faults), "--kills", "200", "--stops", "200", timeout=1100
+    )
+    assert report["violations"] == []
+    assert [report[key] for key in ("hangs", "torn", "lost", "leaked")] == [0, 0, 0, 0]
+    assert report["kills"] + report["stops"] == faults
+    assert report["audited"] == report["acknowledged"] > 0 and report["sampled"] > 0
+
+
+def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
+    edit = ("csrc/ring.h", "return same_count(load_relaxed(&row->stamp), stamp);", "return true;")
+    report = stress(
+        *MODES["lapped"],
+        "--faults",
+        "150",
+        "--kills",
+        "0",
+        "--stops",
+        "500",
+        env=build(tmp_path, edits=[edit]),
+    )
+    assert report["torn"] > 0 and not report["ok"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    env = with_fault_points(tmp_path, *SANITIZERS)
+    env |= {
+        "LD_PRELOAD": f"{runtime} libstdc++.so.6",
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+        "PYTHONMALLOC": "malloc",
+    }
+    names = "values model sampling zero_copy concurrency waiting weights damage episodes episode_model rollout"
+    tests = [ROOT / "tests" / f"test_{name}.py" for name in names.split()]
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--capture=sys", *tests],
+        env=env,
+        check=True,
+        timeout=1000,
+    )
+    result = drive(env, "once", timeout=700)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(not shutil.which("spin"), reason="needs the spin model checker")
+@pytest.mark.parametrize("bug", [None, "NO_STAMP_CHECK", "NO_JOURNAL", "RECOVER_THE_LIVING"])
+def test_the_protocol_model_is_safe_and_each_safeguard_is_needed(bug, tmp_path):
+    command = [
+        "spin",
+        *[f"-D{bug}"] * bool(bug),
+        "-run",
+        "-O1",
+        "-DCOLLAPSE",
+        "-m100000",
+        FAULTS / "ring.pml",
+    ]
+    output = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, timeout=2 * PATIENCE
+    ).stdout
+    assert ("assertion violated" if bug else "errors: 0") in output
+    assert bug or (
+        "Search not completed" not in output and "max search depth too small" not in output
+    )

@@ -1,0 +1,411 @@
+import errno
+import gc
+import itertools
+import multiprocessing
+import os
+import pickle
+import resource
+import signal
+import sys
+
+import numpy as np
+import pytest
+from support import (
+    NUMBER,
+    PATIENCE,
+    blocked,
+    dead,
+    die,
+    eventually,
+    finish,
+    numbers,
+    path_of,
+    python,
+    unshare,
+    with_tmpfs,
+)
+
+import shmreplay
+from shmreplay import (
+    ClosedError,
+    Field,
+    FormatError,
+    ReplayBuffer,
+    RolloutBuffer,
+    SharedWeights,
+    TrajectoryBuffer,
+)
+
+KINDS = {
+    ReplayBuffer: lambda size=4, **options: ReplayBuffer.create(NUMBER, size, **options),
+    TrajectoryBuffer: lambda size=4, **options: TrajectoryBuffer.create(
+        Field(), Field(), size, **options
+    ),
+    RolloutBuffer: lambda size=4, **options: RolloutBuffer.create(
+        Field(), Field(), 2, size, **options
+    ),
+    SharedWeights: lambda size=4, **options: SharedWeights.create({"w": np.ones(size)}, **options),
+}
+every_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+
+
+@every_kind
+def test_the_last_to_close_removes_the_name(kind, name):
+    creator = KINDS[kind](name=name)
+    guest = pickle.loads(pickle.dumps(creator))
+    assert path_of(name).stat().st_mode & 0o777 == 0o600
+    creator.close()
+    creator.close()
+    kind.attach(name).close()
+    del guest  # collection closes too
+    with pytest.raises(FileNotFoundError, match=name):
+        kind.attach(name)
+
+
+@every_kind
+def test_a_persistent_name_stays_until_unlinked(kind, name):
+    KINDS[kind](name=name, persist=True).close()
+    with pytest.raises(FileExistsError, match="persistent"):
+        KINDS[kind](name=name, persist=True)
+    with kind.attach(name) as handle:
+        pass
+    handle.unlink()
+    assert not path_of(name).exists()
+
+
+@every_kind
+def test_create_over_a_live_name_needs_exist_ok_and_the_same_options(kind, name):
+    with KINDS[kind](name=name):
+        with pytest.raises(FileExistsError, match="in use"):
+            KINDS[kind](name=name)
+        KINDS[kind](name=name, exist_ok=True).close()
+        for option in ({"size": 5}, {"persist": True}):
+            with pytest.raises(ValueError, match="exists with another"):
+                KINDS[kind](name=name, exist_ok=True, **option)
+        other = SharedWeights if kind is ReplayBuffer else ReplayBuffer
+        with pytest.raises(FormatError, match=f"is a '{kind.__name__}'"):
+            other.attach(name)
+
+
+def abandon(start, **options):
+    """Returns the name of a buffer of three rows whose only user was killed."""
+    receiver, sender = multiprocessing.Pipe()
+
+    def create_and_die():
+        buffer = numbers(8, 3, **options)
+        sender.send(buffer.name)
+        die()
+
+    dead(start(create_and_die))
+    assert receiver.poll(PATIENCE)
+    return receiver.recv()
+
+
+def test_an_abandoned_buffer_is_recovered_by_attach_and_replaced_by_create(name, start):
+    with ReplayBuffer.attach(abandon(start, name=name)) as recovered:
+        assert recovered[:]["x"].tolist() == [0, 1, 2]
+    with numbers(8, name=abandon(start, name=name), exist_ok=True) as rejoined:
+        assert len(rejoined) == 3
+    with numbers(5, name=abandon(start, name=name)) as replaced:
+        assert len(replaced) == 0
+
+
+def test_create_sweeps_only_abandoned_automatic_names(name, start):
+    with numbers(4) as live:
+        kept = [abandon(start, name=name), abandon(start, persist=True)]
+        swept = abandon(start)
+        numbers(4).close()
+        assert not path_of(swept).exists() and path_of(live.name).exists()
+    for left in kept:
+        path_of(left).unlink()
+
+
+def test_a_stale_handle_spares_its_successor(name):
+    stale = numbers(4, name=name)
+    stale.unlink()
+    with numbers(4, name=name):
+        stale.add(1)
+        stale.unlink()
+        stale.close()
+        stale.unlink()
+        assert path_of(name).exists()
+
+
+def test_rejoining_a_deserted_buffer_lifts_its_shutdown(name):
+    with numbers(4, name=name, persist=True) as buffer:
+        buffer.shutdown()
+    with numbers(4, name=name, persist=True, exist_ok=True) as buffer:
+        buffer.unlink()
+        assert buffer.add(1) == 0
+
+
+ENDINGS = {
+    "return": "",
+    "exception": "raise RuntimeError",
+    "ctrl-c": "os.kill(os.getpid(), signal.SIGINT); time.sleep(60)",
+    "daemon children": """
+        for method in 'fork', 'spawn':
+            get_context(method).Process(target=buffer.wait_for, args=(4,), daemon=True).start()
+        while buffer.stats()['processes'] < 3: time.sleep(0.01)
+    """,
+    "a forked child is last": """
+        get_context('fork').Process(target=lambda: (buffer.add(1), time.sleep(0.3))).start()
+        buffer.wait_for(1); buffer.close()
+    """,
+    "a forkserver child is last": """
+        code = 'buffer.add(1); import time; time.sleep(0.3); time.kept = buffer'
+        get_context('forkserver').Process(target=exec, args=(code, {'buffer': buffer})).start()
+        buffer.wait_for(1); buffer.close()
+    """,
+    "a bare fork is last": """
+        if os.fork(): buffer.wait_for(1); buffer.close(); os.wait()
+        else: buffer.add(1); time.sleep(0.3)
+    """,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_nothing_stays_after_an_exit(ending, name):
+    code = f"""
+        import os, signal, time, shmreplay
+        from multiprocessing import get_context
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        buffer = shmreplay.ReplayBuffer.create({{"x": shmreplay.Field()}}, 4, name={name!r})
+        print(os.path.exists({str(path_of(name))!r}), flush=True)
+        {ENDINGS[ending]}
+    """
+    result = python(code, check=ending not in ("exception", "ctrl-c"))
+    assert result.stdout == "True\n" and not path_of(name).exists()
+
+
+def test_a_guest_leaves_the_buffer_to_the_others_without_a_word():
+    with numbers(4) as buffer:
+        for _ in range(2):
+            code = "import sys, shmreplay; b = shmreplay.ReplayBuffer.attach(sys.argv[1]); b.add(1)"
+            assert python(code, buffer.name).stderr == ""
+        assert len(buffer) == 2
+
+
+def test_attach_waits_for_a_buffer_to_appear(name):
+    with pytest.raises(FileNotFoundError):
+        ReplayBuffer.attach(name, timeout=0.02)
+    attaching = blocked(ReplayBuffer.attach, name, timeout=PATIENCE)
+    with numbers(4, 2, name=name), attaching.result(PATIENCE) as guest:
+        assert len(guest) == 2
+
+
+def test_rival_creators_and_leavers_always_meet_in_one_buffer(name, start):
+    meeting = multiprocessing.Barrier(3, timeout=PATIENCE)
+
+    def rival():
+        for _ in range(100):
+            with ReplayBuffer.create(NUMBER, 8, name=name, exist_ok=True) as buffer:
+                buffer.add(1)
+                meeting.wait()
+                assert buffer.stats()["processes"] == 3
+                meeting.wait()
+
+    finish(*[start(rival) for _ in range(3)])
+    assert not path_of(name).exists()
+
+
+def strike_at_line(action, nth, signal_number):
+    """Runs `action` in a child, up to the nth line of the lifetime code. None if it has fewer."""
+    files = tuple(
+        f"{shmreplay.__path__[0]}/_{m}.py" for m in ("segment", "attachment", "names", "header")
+    )
+    seen = set()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(files):
+            return None
+        if (place := (frame.f_code, frame.f_lineno, frame.f_back.f_lineno)) not in seen:
+            seen.add(place)
+            if len(seen) == nth:
+                os.kill(os.getpid(), signal_number)
+        return trace
+
+    if not (pid := os.fork()):
+        try:
+            sys.settrace(trace)
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitpid(pid, os.WUNTRACED)[1]
+    assert not os.WIFEXITED(status) or status == 0
+    return None if status == 0 else pid
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
+def test_a_creator_may_be_struck_at_any_line(signal_number, name, monkeypatch):
+    monkeypatch.setattr("shmreplay._segment.PATIENCE", 0.01)
+    for nth in itertools.count(1):
+        pid = strike_at_line(
+            lambda: ReplayBuffer.create(NUMBER, 4, name=name).close(), nth, signal_number
+        )
+        if pid is None:
+            break
+        try:
+            with ReplayBuffer.attach(name) as buffer:
+                buffer.add(1)
+                buffer.check()
+        except FileNotFoundError:
+            pass
+        finally:
+            if signal_number == signal.SIGSTOP:
+                os.kill(pid, signal.SIGCONT)
+                assert os.waitpid(pid, 0)[1] == 0
+        numbers(4, 1, name=name).close()
+        assert not path_of(name).exists()
+    assert nth > 100
+
+
+def test_a_guest_stopped_at_any_line_holds_up_no_other():
+    with numbers(4) as buffer:
+        for nth in itertools.count(1):
+            pid = strike_at_line(
+                lambda: ReplayBuffer.attach(buffer.name).close(), nth, signal.SIGSTOP
+            )
+            if pid is None:
+                break
+            try:
+                numbers(4, 1, name=buffer.name, exist_ok=True).close()
+            finally:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+    assert nth > 50
+
+
+def test_a_forked_child_does_not_keep_its_dead_parent_alive(start, closing):
+    buffer, (read, write) = closing(numbers(8, 8)), os.pipe()
+
+    def parent():
+        with buffer.view(4):
+            if not os.fork():
+                os.close(write)
+                os.read(read, 1)  # until the test ends
+                os._exit(0)
+            die()
+
+    try:
+        process = start(parent)
+        eventually(lambda: process.exitcode is not None)
+        eventually(lambda: buffer.stats()["recovered"] == 4)
+    finally:
+        os.close(read)
+        os.close(write)
+
+
+def test_a_forked_child_leaves_its_parents_view_alone(start):
+    with numbers(4, 4) as buffer:
+        holding = buffer.view(2)
+        view = holding.__enter__()
+        finish(start(lambda: (buffer.add(9), holding.__exit__(None, None, None), buffer.close())))
+        buffer.extend([9] * 8)
+        assert view["x"].tolist() == view.ids.tolist()
+        holding.__exit__(None, None, None)
+        buffer.check()
+
+
+def test_life_and_death_are_judged_rightly_across_pid_namespaces(start, closing, tmp_path):
+    buffer, go = closing(numbers(8, 8)), tmp_path / "go"
+    code = """
+        import os, sys, time, shmreplay
+        assert os.getpid() == 1
+        with shmreplay.ReplayBuffer.attach(sys.argv[1]).view(4):
+            for _ in range(6000):
+                if os.path.exists(sys.argv[2]): os._exit(0)
+                time.sleep(0.01)
+    """
+    guest = blocked(
+        python, code, buffer.name, go, before=unshare("--pid", "--fork", "--mount-proc")
+    )
+    eventually(lambda: buffer.stats()["sampled"] == 4)
+    buffer.extend([9] * 20)
+    assert (buffer[:]["x"] < 9).sum() == 4 and buffer.stats()["recovered"] == 0
+    go.touch()
+    guest.result(PATIENCE)
+    buffer.extend([9] * 8)
+    assert (buffer[:]["x"] == 9).all() and buffer.stats()["recovered"] == 4
+
+
+def test_too_little_shared_memory_is_an_error_at_create():
+    code = """
+        import os, shmreplay
+        try: shmreplay.ReplayBuffer.create({"x": shmreplay.Field(250_000)}, 200)
+        except OSError as error: print(error, os.listdir("/dev/shm"))
+    """
+    message = python(code, before=with_tmpfs("/dev/shm", "64m")).stdout
+    assert all(
+        part in message for part in ("needs 200,", "67,10", "bytes free", "--shm-size", "[]")
+    )
+
+
+def test_memory_is_reserved_at_create():
+    with ReplayBuffer.create({"x": Field(1000)}, 1000) as buffer:
+        assert path_of(buffer.name).stat().st_blocks * 512 >= buffer.stats()["nbytes"] > 4_000_000
+    with pytest.raises(OSError, match="bytes free"):
+        ReplayBuffer.create({"x": Field(2**30)}, 2**20)
+
+
+@pytest.mark.parametrize(
+    "bad", ["", "a/b", "/a", "a\0b", "a\nb", "x" * 201, "é" * 101, "\ud800", 7]
+)
+def test_a_bad_name_is_refused(bad):
+    for call in (lambda: numbers(4, name=bad), lambda: ReplayBuffer.attach(bad)):
+        with pytest.raises((TypeError, ValueError), match="name: expected"):
+            call()
+
+
+def test_a_full_seat_table_is_refused_and_a_freed_seat_is_reused(start):
+    def crowd():
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
+        guests = [ReplayBuffer.attach(buffer.name) for _ in range(1023)]
+        with pytest.raises(OSError, match="all 1024 seats") as caught:
+            ReplayBuffer.attach(buffer.name)
+        assert caught.value.errno == errno.EUSERS
+        guests.pop().close()
+        ReplayBuffer.attach(buffer.name).add(1)
+        os._exit(0)
+
+    with numbers(4) as buffer:
+        finish(start(crowd))
+        assert (len(buffer), buffer.stats()["handles"]) == (1, 1)
+
+
+def test_every_use_after_close_is_refused():
+    buffer = numbers(4, 4, alpha=1)
+    draw = buffer.draw(1)
+    buffer.close()
+    calls = {
+        "add": (1,),
+        "extend": ([1],),
+        "sample": (1,),
+        "get": ([0],),
+        "draw": (1,),
+        "wait_for": (1,),
+        "__getitem__": (0,),
+    }
+    calls |= {"update_priorities": ([0], [1]), "__reduce__": ()}
+    calls |= dict.fromkeys(
+        ["__len__", "arrays", "tensors", "stats", "check", "clear", "shutdown"], ()
+    )
+    for method, arguments in calls.items():
+        with pytest.raises(ClosedError, match="closed"):
+            getattr(buffer, method)(*arguments)
+    for call in (draw.intact, lambda: buffer.update([0], x=[1]), buffer.view(1).__enter__):
+        with pytest.raises(ClosedError, match="closed"):
+            call()
+
+
+def test_close_returns_descriptors_and_memory_though_the_handle_is_kept():
+    gc.collect()
+    before = len(os.listdir("/proc/self/fd"))
+    buffer = numbers(4, 4)
+    buffer.close()
+    assert len(os.listdir("/proc/self/fd")) == before
+    with open("/proc/self/maps") as maps:
+        assert buffer.name not in maps.read()
