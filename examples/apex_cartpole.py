@@ -16,10 +16,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from shmreplay import ClosedError, RateLimiter, SharedWeights, TrajectoryBuffer
+from shmreplay import ClosedError, Field, RateLimiter, SharedWeights, TrajectoryBuffer
 
 N_STEP, BATCH_SIZE, CHUNK = 3, 128, 32
 GOAL, EPISODES, BEST_RETURN = 475, 20, 500
+
+
+def make_env():
+    scale = np.float32([1, 1, 12, 2])  # the pole's angle matters most, and is by far the smallest
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs * scale, None)
 
 
 def make_network():
@@ -44,7 +49,7 @@ def td_error(network, target, batch):
 def collect(buffer, weights, epsilon, seed):
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the learner stops us, through shutdown()
     torch.set_num_threads(1)
-    env, network, rng = gym.make("CartPole-v1"), make_network(), np.random.default_rng(seed)
+    env, network, rng = make_env(), make_network(), np.random.default_rng(seed)
     writer, ids = buffer.writer(defer_priority=True), []
     with contextlib.suppress(ClosedError):
         writer.reset(obs := env.reset(seed=seed)[0])
@@ -77,7 +82,7 @@ def evaluate(network, env):
 
 
 def learn(buffer, weights, network, args, curve):
-    target, env = copy.deepcopy(network), gym.make("CartPole-v1")
+    target, env = copy.deepcopy(network), make_env()
     optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
     env.reset(seed=args.seed + 999)
     buffer.wait_for(1000, timeout=60)
@@ -124,9 +129,8 @@ def main():
 
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
-    env, network, curve = gym.make("CartPole-v1"), make_network(), []
+    spaces, network, curve = (Field(4), Field((), "int64")), make_network(), []
     limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
-    spaces = env.observation_space, env.action_space
     buffer = TrajectoryBuffer.create(*spaces, 100_000, alpha=0.6, limiter=limiter, seed=args.seed)
     weights = SharedWeights.create(network)
     context = multiprocessing.get_context("fork")
