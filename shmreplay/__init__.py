@@ -6,6 +6,7 @@ from ._errors import (
     EmptyError,
     FormatError,
     InvariantError,
+    OverrunError,
     ShmReplayError,
     WriterDiedError,
 )
@@ -14,6 +15,8 @@ from ._limiter import RateLimiter
 from ._replay import ReplayBuffer
 from ._rollout import RolloutBuffer
 from ._rollout_writer import RolloutWriter
+from ._storage.playback import read_log
+from ._storage.recorder import Recording
 from ._trajectory import TrajectoryBuffer
 from ._weights import SharedWeights
 from ._writers import VectorWriter, Writer
@@ -27,7 +30,9 @@ __all__ = [
     "Field",
     "FormatError",
     "InvariantError",
+    "OverrunError",
     "RateLimiter",
+    "Recording",
     "ReplayBuffer",
     "RolloutBuffer",
     "RolloutWriter",
@@ -37,4 +42,5 @@ __all__ = [
     "VectorWriter",
     "Writer",
     "WriterDiedError",
+    "read_log",
 ]

@@ -23,7 +23,7 @@ def read(sampler: Sampler, recipe: Recipe, key: Any) -> Batch:
 
 def _ids_by_age(ring: _core.Ring, scan: bool) -> range | Ids:
     """A range, in constant time, unless some id in it was skipped."""
-    first, end, gaps_end = ring.span()
+    first, end, gaps_end, _ = ring.span()
     if not scan and gaps_end <= first and ring.size() == end - first:
         return range(first, end)
     return stored_ids(ring)

@@ -4,11 +4,14 @@ import difflib
 import math
 import numbers
 import operator
+import os
 import reprlib
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+FilePath = str | os.PathLike[str]
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
@@ -49,6 +52,13 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name}: expected True or False, got {brief(value)}")
     return bool(value)
+
+
+def file_path(name: str, value: Any) -> str:
+    """An absolute path with `~` and links resolved, which later changes of directory leave alone."""
+    if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
+        raise TypeError(f"{name}: expected a file's path, got {brief(value)}")
+    return os.path.realpath(os.path.expanduser(os.fsdecode(value)))
 
 
 def suggestion(unknown: object, known: Iterable[object]) -> str:

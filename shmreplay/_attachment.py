@@ -8,7 +8,7 @@ import time
 
 from . import _core
 from ._header import read_identity
-from ._names import Place, opened, remove, remove_if_abandoned
+from ._names import Place, is_in_use, opened, remove, remove_if_abandoned
 
 _open: set["Attachment"] = set()
 _no_fork = threading.RLock()  # held while a descriptor exists that `_open` does not know
@@ -32,6 +32,8 @@ class Attachment:
         self.mapping: _core.Mapping | None = None
         self.identity: bytes | None = None
         self.removes = new  # whether closing may remove the name; not for mere onlookers
+        self.companion: Attachment | None = None  # for a file: the name that leads to it
+        self.before_close = contextlib.ExitStack()
         self.forks = 0  # holds and writers from before a fork belong to the parent
         with _no_fork:
             _close_all_at_exit()
@@ -49,6 +51,14 @@ class Attachment:
         return present and self.place.leads_to(self.fd)
 
     def close(self) -> None:
+        try:
+            self.before_close.close()
+        finally:
+            self._close()
+            if self.companion:
+                self.companion.close()
+
+    def _close(self) -> None:
         while self.core is not None and not self.core.close():
             time.sleep(0.001)  # another thread is in a copy or a sleep, both short
         with _no_fork:
@@ -60,6 +70,8 @@ class Attachment:
                 if self.removes:
                     with contextlib.suppress(OSError):
                         remove_if_abandoned(self.place, self.lock_fd)
+                if self.companion and not is_in_use(self.fd):
+                    os.fsync(self.fd)  # the last to leave a file makes it safe from a power cut
             finally:
                 _open.remove(self)
                 self.mapping = None
@@ -67,6 +79,9 @@ class Attachment:
                 os.close(self.fd)
 
     def unlink(self) -> None:
+        if self.companion:
+            self.companion.unlink()
+            return
         with _no_fork:  # our threads share lock_fd, so the guard byte cannot keep them apart
             if self in _open:
                 remove(self.place, self.lock_fd)
@@ -84,14 +99,16 @@ class Attachment:
             os.dup2(fresh, self.lock_fd, inheritable=False)
             os.close(fresh)
         self.forks += 1
+        self.before_close.pop_all()
         if self.core is not None:
             self.core.disown()
             self.core.seed(secrets.randbits(64))
 
 
 def _close_all() -> None:
-    for attachment in list(_open):
-        attachment.close()
+    with contextlib.ExitStack() as stack:  # so that one failure does not leave the others
+        for attachment in list(_open):
+            stack.callback(attachment.close)
 
 
 def _close_all_at_exit(*, again: bool = False) -> None:

@@ -1,24 +1,96 @@
 """What `ReplayBuffer` and `TrajectoryBuffer` have in common."""
 
-from typing import Any, cast
+from typing import Any, ClassVar, Self, cast
 
 from . import _core, _priorities
-from ._arguments import integer
+from ._arguments import FilePath, file_path, integer
 from ._errors import InvariantError
 from ._handle import Handle, totals
+from ._heap import Heap
 from ._layout import RingLayout
 from ._recipe import Recipe
 from ._sampler import Sampler
 from ._scan import Candidates
+from ._storage import loading
+from ._storage.recorder import Recording
 from ._values import as_ids
 from ._waiting import Deadline, wait
 
 
 class RingBuffer(Handle):
+    _episodes: ClassVar[bool] = False
+
+    @classmethod
+    def open(
+        cls,
+        path: FilePath,
+        *,
+        name: str | None = None,
+        persist: bool = False,
+        seed: int | None = None,
+    ) -> Self:
+        """Reopen a buffer that was created with `path=`, with the options that its file holds."""
+        with cls._creating(None, name, persist, True, seed, file_path("path", path)) as self:
+            return self
+
+    @classmethod
+    def load(
+        cls,
+        source: FilePath | None = None,
+        /,
+        *,
+        capacity: int | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Self:
+        """A new buffer from a checkpoint, a log, or a plain HDF5 or .npz file of equally long arrays.
+
+        Rows keep their ids, order and priorities, and a smaller `capacity` keeps the newest.
+        `options` are `create`'s, and replace those in the file.
+        """
+        if source is None:  # load(path=...); beside a source, `path` is create's option
+            source = options.pop("path", None)
+        return loading.load(cls, source, None, capacity, progress, options)
+
+    @classmethod
+    def from_config(cls, path: FilePath) -> Self:
+        """Create a buffer from a YAML file. Its autosave and log run until this handle closes."""
+        from ._storage import config, services
+
+        return services.start(cls, config.read(path))
+
+    def save(
+        self, path: FilePath, *, compression: str | None = None, progress: bool = False
+    ) -> None:
+        """Write an HDF5 checkpoint while collectors keep writing, and replace `path` atomically.
+
+        `compression` is None, "lzf" or "gzip". `progress` shows a bar on stderr.
+        """
+        from ._storage import checkpoint
+
+        checkpoint.save(self._segment, self._sampler, path, compression, progress)
+
+    def restore(self, path: FilePath, *, progress: bool = False) -> int:
+        """Append the rows of any file that `load` takes, under new ids, and return how many.
+
+        The whole file is verified first. A rate limiter counts the rows but does not block them.
+        """
+        return loading.restore(self._sampler, path, progress)
+
+    def record(self, path: FilePath, *, limit: int | None = None) -> Recording:
+        """For a `with` block: copy rows to a new log as any process adds them, up to `limit`.
+
+        Writers never wait for it. If they overtake it, leaving the block raises `OverrunError`.
+        """
+        return Recording(self, self._sampler, path, limit)
+
     def _open(self) -> None:
         self._ring = cast(_core.Ring, self._segment.core)
         self._layout = cast(RingLayout, self._segment.blueprint)
-        self._sampler = Sampler(self._ring, self._layout, self._scan)
+        self._heap = (
+            Heap(self._segment, self._ring, self._layout) if self._layout.heap_bytes else None
+        )
+        self._sampler = Sampler(self._ring, self._layout, self._heap, self._scan)
 
     @staticmethod
     def _scan(sampler: Sampler, recipe: Recipe) -> Candidates:

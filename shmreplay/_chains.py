@@ -7,9 +7,10 @@ import numpy as np
 
 from . import _core, _priorities
 from ._errors import ClosedError
-from ._field import Field
-from ._inlet import Ids, Inlet
+from ._heap import Heap
+from ._inlet import Ids, Links
 from ._layout import RingLayout
+from ._packed_inlet import inlet_for
 from ._priorities import LeafValues
 from ._schema import Schema, label
 from ._segment import Segment
@@ -23,17 +24,18 @@ _DEFERRED = np.zeros((), np.uint32)
 class EpisodeInlets:
     """What all of one handle's writers share."""
 
-    def __init__(self, segment: Segment, ring: _core.Ring, layout: RingLayout) -> None:
+    def __init__(
+        self, segment: Segment, ring: _core.Ring, layout: RingLayout, heap: Heap | None
+    ) -> None:
         self.attachment, self.ring, self.stack = segment.attachment, ring, layout.frame_stack
         self.serials = itertools.count()
-        self.steps = Inlet(ring, layout, layout.schema)
+        self.steps = inlet_for(ring, layout, heap, layout.schema)
+        self.frames = inlet_for(
+            ring, layout, heap, Schema({"obs": layout.row_schema().tree()["obs"]})
+        )
         tree = layout.schema.tree()
         self.observation = Schema({"obs": tree.pop("obs")})
         self.rest = Schema(tree)
-        frame = self.observation.tree(
-            lambda path, f: Field(layout.row_shape(path, f), f.dtype, store_as=f.store_as)
-        )
-        self.frames = Inlet(ring, layout, Schema(frame), stacks=False)
 
     def require_stacks(self, before: list[Array], after: list[Array]) -> None:
         """Only the newest frame will be stored, so the others must be the ones we have."""
@@ -93,10 +95,9 @@ class Chains:
             for opening, leaf in zip(self._openings, observations, strict=True):
                 opening[lanes] = leaf
             frames = [leaf.reshape(len(leaf) * stack, *leaf.shape[2:]) for leaf in observations]
+        links = Links(self.state, lanes.repeat(stack), np.full(len(lanes) * stack, -1))
         try:
-            self.inlets.frames.write_leaves(
-                frames, _core.OPENING, None, deadline, self.state, lanes.repeat(stack)
-            )
+            self.inlets.frames.write_leaves(frames, 0, None, deadline, links)
         except BaseException:
             self.state[lanes, INDEX] = -1  # a step must not follow part of a stack
             raise
@@ -136,7 +137,9 @@ def add_episode(
         values = None if values is None else _priorities.one_each(values, steps)
         inlets.steps.admit(steps, deadline)
         chains.open([leaf[:1] for leaf in observations], np.zeros(1, np.int64), deadline)
-        return inlets.steps.write_leaves(following + others, 0, values, deadline, chains.state)
+        return inlets.steps.write_leaves(
+            following + others, 0, values, deadline, Links(chains.state)
+        )
     finally:
         chains.close()
 

@@ -22,7 +22,6 @@ SHARED: int
 EXCLUSIVE: int
 BATCHED: int
 LIMITED: int
-OPENING: int
 FIRST: int
 LAST: int
 EACH: int
@@ -61,6 +60,7 @@ class Mapping:
 
     def __new__(cls, fd: int, size: int, /) -> Self: ...
     def use_huge_pages(self) -> None: ...
+    def expect_random(self) -> None: ...
 
 class Seats:
     """A handle's seat. Methods that need it take it, and raise `ClosedError` once closed."""
@@ -153,8 +153,7 @@ class Ring(Seats):
         named: _Mapping[str, Any],
         mode: int,
         leaf_values: _UInt32 | None,
-        chains: _Int64 | None,
-        lanes: _Int64 | None,
+        links: tuple[_Int64, _Int64 | None, _Int64 | None] | None,
         /,
     ) -> Any:
         """The id or ids; (ids, how many) if slots ran out; None if nothing was written."""
@@ -172,15 +171,17 @@ class Ring(Seats):
         /,
     ) -> int:
         """Returns the positions left unfilled. With none, sets the weights and counts the batch."""
-    def read(self, plan: Plan, batch: list[_Array], gaps: _Int64 | None, ids: _Int64, /) -> int: ...
+    def read(
+        self, plan: Plan, batch: list[_Array], gaps: _Int64 | None, ids: _Int64, any_lap: bool, /
+    ) -> int: ...
     def size(self) -> int:
         """Also recovers processes that died in the middle of something."""
     def glance(self) -> int:
         """The size, without a seat and without changing anything."""
-    def span(self) -> tuple[int, int, int]:
-        """The ids from first to end cover every slot in use. None was skipped from the third on."""
-    def stored_ids(self) -> _Int64:
-        """The id in each slot of the span, or -1."""
+    def span(self) -> tuple[int, int, int, int]:
+        """The first and end of ids that cover every slot in use; `gaps_end`; `evicted`."""
+    def occupants(self, ids: _Int64, /) -> _Int64:
+        """The id now in the slot of each of these; -1 for none, -2 if it is being written."""
     def stamps(self, ids: _Int64, /) -> _Int64:
         """0 for a row that is not stored."""
     def leaf_values(self, ids: _Int64, /) -> _UInt32: ...
@@ -189,6 +190,12 @@ class Ring(Seats):
         """Leaf values, or the index of the first priority that is refused."""
     def update_priorities(self, ids: _Int64, leaf_values: _UInt32, /) -> int: ...
     def clear(self) -> None: ...
+    def seek(self, id: int, /) -> None:
+        """Moves the cursor on, in a ring that nobody else can attach yet."""
+    def remove(self, id: int, /) -> bool: ...
+    def evict(self, birth_at: int, oldest_byte: int, /) -> None:
+        """Removes the oldest rows, as long as their word at `birth_at` is below `oldest_byte`."""
+    def default_leaf_value(self) -> int: ...
     def may_add(self, n: int, /) -> bool: ...
     def may_sample(self, n: int, /) -> bool: ...
     def hold(self, n: int, /) -> int:

@@ -30,3 +30,14 @@ class WriterDiedError(ShmReplayError):
 
     def __str__(self) -> str:
         return f"the writer of lanes {self.lanes} has died or closed; start a new one on them"
+
+
+class OverrunError(ShmReplayError):
+    """Writers overtook a recording, whose log lacks `missed` rows."""
+
+    def __init__(self, missed: int) -> None:
+        super().__init__(missed)
+        self.missed = missed
+
+    def __str__(self) -> str:
+        return f"the log missed {self.missed} rows that were evicted first; raise the capacity"

@@ -1,6 +1,7 @@
 """`Field`: the shape and type of one value in a row."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -84,7 +85,9 @@ def _dtype(name: str, spelling: Any) -> np.dtype[Any]:
         spelling = str(spelling).removeprefix("torch.")
     try:
         # NumPy would take None for float64, and lists and commas for structured types.
-        simple = isinstance(spelling, type | np.dtype) or spelling.lstrip("<>=|").isalnum()
+        simple = isinstance(spelling, type | np.dtype) or re.fullmatch(
+            r"[<>=|]?[a-z]+\d{0,3}_?", spelling
+        )
         found = np.dtype(spelling).name if simple else None
     except (TypeError, ValueError, AttributeError, DeprecationWarning):
         found = None

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from . import _core, _segment
-from ._arguments import flag, integer
-from ._names import Name, sweep
-from ._segment import Blueprint, Parser, Segment
+from ._arguments import FilePath, file_path, flag, integer
+from ._names import Name, Place, sweep
+from ._segment import ALIAS, Alias, Blueprint, Parser, Segment
 
 
 class Seat(NamedTuple):
@@ -68,26 +68,40 @@ class Handle:
     @contextlib.contextmanager
     def _creating(
         cls,
-        blueprint: Blueprint,
+        blueprint: Blueprint | None,
         name: str | None,
         persist: bool,
         exist_ok: bool,
         seed: int | None = None,
+        path: FilePath | None = None,
     ) -> Iterator[Self]:
-        """Until the block ends nobody can attach, and an error in it leaves nothing behind."""
+        """Until the block ends nobody can attach, and an error in it leaves nothing behind.
+
+        With a `path`, the name is only an alias of that file; with no blueprint, the file exists.
+        """
         seed, persist, exist_ok = _seed(seed), flag("persist", persist), flag("exist_ok", exist_ok)
         place = Name.automatic() if name is None else Name.of(name)
+        file = None if path is None else Place(file_path("path", path))
         sweep(automatic_only=True)
-        segment = _segment.create(
-            place, blueprint, persist=persist, exist_ok=exist_ok, automatic=name is None
-        )
-        try:
+        first = Alias(file.path) if file else blueprint
+        assert first is not None
+        with contextlib.ExitStack() as undo:
+            segment = named = _segment.create(
+                place, first, persist=persist, exist_ok=exist_ok, automatic=name is None
+            )
+            undo.callback(named.attachment.close)
+            if file:
+                blueprint = blueprint or _segment.blueprint_in(file, cls._parsers)
+                segment = _segment.create(
+                    file, blueprint, persist=True, exist_ok=exist_ok, automatic=False
+                )
+                undo.callback(segment.attachment.close)
+                segment.attachment.companion = named.attachment
             yield cls._over(segment, place, seed)
-            if not segment.ready:
-                segment.mark_ready()
-        except BaseException:
-            segment.attachment.close()
-            raise
+            for made in (segment, named):
+                if not made.ready:
+                    made.mark_ready()
+            undo.pop_all()
 
     @classmethod
     def attach(cls, name: str, *, timeout: float | None = 0, seed: int | None = None) -> Self:
@@ -96,7 +110,12 @@ class Handle:
         Raises `FileNotFoundError` if it does not. `seed` makes this handle's draws repeatable.
         """
         place, seed = Name.of(name), _seed(seed)
-        return cls._over(_segment.attach(place, cls._parsers, timeout), place, seed)
+        segment = named = _segment.attach(place, {**cls._parsers, ALIAS: Alias.parse}, timeout)
+        if isinstance(named.blueprint, Alias):
+            with _segment.closed_on_error(named.attachment):
+                segment = _segment.attach(Place(named.blueprint.path), cls._parsers, 0)
+                segment.attachment.companion = named.attachment
+        return cls._over(segment, place, seed)
 
     @property
     def name(self) -> str:
@@ -115,7 +134,10 @@ class Handle:
         self._segment.attachment.close()
 
     def unlink(self) -> None:
-        """Remove the name now. Open handles keep working; the memory goes with the last."""
+        """Remove the name now. Open handles keep working; the memory goes with the last.
+
+        A file given as `path` stays.
+        """
         self._segment.attachment.unlink()
 
     def __enter__(self) -> Self:

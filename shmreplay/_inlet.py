@@ -1,42 +1,53 @@
 """Writing rows: the core's fast path, and behind it the conversions, errors and waits."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
-from ._layout import RingLayout
+from ._layout import Column, RingLayout
 from ._limiter import require_room
 from ._priorities import LeafValues, one_each
-from ._schema import Schema
+from ._schema import Path, Schema
 from ._values import Array
 from ._waiting import Deadline, wait
 
 Ids = NDArray[np.int64]
 
 
-class Inlet:
-    """Writes the fields in `schema`: all of a row's, or some.
+class Links(NamedTuple):
+    """Where rows go in a ring of episodes. See `struct job` in csrc/py_write.c."""
 
-    With `stacks`, a value is a whole stack of frames, of which the row takes the newest.
+    chains: Ids
+    lanes: Ids | None = None
+    indexes: Ids | None = None
+
+    def part(self, rows: slice) -> "Links":
+        return Links(self.chains, *(None if array is None else array[rows] for array in self[1:]))
+
+
+class Inlet:
+    """Writes the fields in `schema`, each to its column: all of a row's, or some.
+
+    A value that is larger than its column is a stack of frames, of which the row takes the newest.
     """
 
     def __init__(
-        self, ring: _core.Ring, layout: RingLayout, schema: Schema, *, stacks: bool = True
+        self, ring: _core.Ring, layout: RingLayout, schema: Schema, columns: Mapping[Path, Column]
     ) -> None:
         self.ring, self.layout, self.schema = ring, layout, schema
-        columns = tuple(
+        specs = tuple(
             (
-                layout.columns[path].offset,
-                layout.columns[path].stored,
-                field.shape,
-                layout.frames(path) if stacks else 1,
+                columns[path].offset,
+                columns[path].stored,
+                f.shape,
+                1 if f.shape == columns[path].shape else f.shape[0],
             )
-            for path, field in schema.leaves.items()
+            for path, f in schema.leaves.items()
         )
-        self.form = _core.Form(schema.names, tuple(schema.structure.values()), columns)
+        self.form = _core.Form(schema.names, tuple(schema.structure.values()), specs)
 
     def write(
         self,
@@ -45,20 +56,30 @@ class Inlet:
         mode: int,
         priorities: LeafValues | None = None,
         timeout: float | None = None,
-        chains: Ids | None = None,
-        lanes: Ids | None = None,
+        links: Links | None = None,
         hint: str = "",
     ) -> Any:
         """One row's id, or in mode BATCHED an array of ids."""
         deadline = None if timeout is None else Deadline(timeout)
-        result = self.ring.write(self.form, values, named, mode, priorities, chains, lanes)
+        result = self.ring.write(self.form, values, named, mode, priorities, links)
         if result is not None and type(result) is not tuple:
             return result
+        return self.write_slowly(values, named, mode, priorities, deadline, links, hint, result)
+
+    def write_slowly(
+        self,
+        values: tuple[Any, ...],
+        named: Mapping[str, Any],
+        mode: int,
+        priorities: LeafValues | None,
+        deadline: Deadline | None,
+        links: Links | None,
+        hint: str,
+        begun: tuple[Ids, int] | None = None,
+    ) -> Any:
         batched = bool(mode & _core.BATCHED)
         leaves = self.schema.convert(values, named, batched, hint)
-        ids = self.write_leaves(
-            leaves, mode, priorities, deadline or Deadline(None), chains, lanes, result
-        )
+        ids = self.write_leaves(leaves, mode, priorities, deadline or Deadline(None), links, begun)
         return ids if batched else int(ids[0])
 
     def write_leaves(
@@ -67,8 +88,7 @@ class Inlet:
         mode: int,
         priorities: LeafValues | None,
         deadline: Deadline,
-        chains: Ids | None = None,
-        lanes: Ids | None = None,
+        links: Links | None = None,
         begun: tuple[Ids, int] | None = None,
     ) -> Ids:
         """Writes what `Schema.convert` returned, waiting where it must."""
@@ -84,10 +104,9 @@ class Inlet:
                 self.form,
                 (),
                 self.schema.nest(leaf[done:] for leaf in leaves),
-                mode & _core.OPENING | _core.BATCHED,
+                _core.BATCHED,
                 None if priorities is None else priorities[done:],
-                chains,
-                None if lanes is None else lanes[done:],
+                links and links.part(slice(done, None)),
             )
             if result is not None:
                 written = result[0][: result[1]] if isinstance(result, tuple) else result

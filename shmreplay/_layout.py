@@ -17,6 +17,8 @@ from ._values import Array
 
 MAX_STACK = 1024
 MAX_BODY_BYTES = 2**60
+MAX_PACKED_BYTES = 2**30
+HEAP_HEAD = 128
 _CACHE_LINE = 64
 _LARGE = 1024  # fields from this size on start on a cache line, after the small ones
 
@@ -36,6 +38,7 @@ class Column:
     shape: tuple[int, ...]
     stored: np.dtype[Any]
     dtype: np.dtype[Any]
+    packed: "Column | None" = None  # if this is a reference into the heap: what it unpacks to
 
     @staticmethod
     def word(offset: int, dtype: str = "int64") -> "Column":
@@ -47,6 +50,7 @@ class Column:
 
 
 STAMP, ID = Column.word(0), Column.word(_core.ID_AT)
+REFERENCE = Column(0, (2,), ID.dtype, ID.dtype)  # see _heap.py
 
 
 def episode_schema(observation: Any, action: Any, extras: Any) -> Schema:
@@ -84,9 +88,15 @@ class RingLayout:
         self.episodes = frame_stack is not None
         self.frame_stack = integer("frame_stack", frame_stack, 1, MAX_STACK) if self.episodes else 1
         self._check_limiter()
+        # With compressed fields: where in the heap a row's bytes began, which decides its eviction.
+        self.birth = Column.word(
+            round_up(_core.STEP_BYTES, 8) if self.episodes else _core.ROW_BYTES
+        )
         self.columns, self.stride = self._place_columns()
         self.rows_at = _core.index_bytes(self.capacity, self.alpha is not None)
-        self.body_bytes = self.rows_at + self.capacity * self.stride
+        self.heap_at = round_up(self.rows_at + self.capacity * self.stride, 128)
+        self.heap_bytes = self._size_heap()
+        self.body_bytes = self.heap_at + (HEAP_HEAD + self.heap_bytes if self.heap_bytes else 0)
         if self.body_bytes > MAX_BODY_BYTES:
             raise ValueError(
                 f"capacity: {self.capacity:,} rows of {self.stride:,} bytes are too many"
@@ -125,6 +135,12 @@ class RingLayout:
         }
         fixed = _IN_STEP_HEAD if self.episodes else {}
         end = _core.STEP_BYTES if self.episodes else _core.ROW_BYTES
+        for path, field in self.schema.leaves.items():
+            if field.compress:
+                if not 0 < columns[path].nbytes <= MAX_PACKED_BYTES:
+                    raise ValueError(f"{label(path)}: only 1 byte to 1 GiB can be compressed")
+                columns[path] = dataclasses.replace(REFERENCE, packed=columns[path])
+                end = self.birth.offset + 8
         order = sorted(
             columns, key=lambda p: (columns[p].nbytes >= _LARGE, -columns[p].stored.itemsize)
         )
@@ -139,6 +155,22 @@ class RingLayout:
         # A row that starts on a cache line touches one line fewer, which is worth a little padding.
         aligned = round_up(end, _CACHE_LINE)
         return columns, aligned if aligned - end <= aligned // 6 else round_up(end, 8)
+
+    def _size_heap(self) -> int:
+        """Whatever the ratios, a few observations fit even if they do not compress at all."""
+        sizes = [
+            (c.packed.nbytes, self.schema.leaves[path].ratio)
+            for path, c in self.columns.items()
+            if c.packed
+        ]
+        wanted = sum(math.ceil(self.capacity * raw / ratio) for raw, ratio in sizes)
+        return max(wanted, 4 * (self.frame_stack + 1) * sum(raw for raw, _ in sizes))
+
+    def row_schema(self) -> Schema:
+        """The fields as one row keeps them: a frame in place of a stack."""
+        return Schema(
+            self.schema.tree(lambda path, f: dataclasses.replace(f, shape=self.row_shape(path, f)))
+        )
 
     def describe(self) -> dict[str, Any]:
         return {

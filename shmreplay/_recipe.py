@@ -36,6 +36,10 @@ class Output:
     def shape(self) -> tuple[int, ...]:
         return (*self.axes, *self.column.shape)
 
+    def unpacked(self) -> "Output":
+        """As the user gets it."""
+        return Output(self.role, self.column.packed, self.axes) if self.column.packed else self
+
 
 class Recipe(Nesting):
     """`tree` holds an `Output` for each array of the batch, nested as the batch is."""
@@ -48,6 +52,7 @@ class Recipe(Nesting):
             (o.role, o.column.offset, o.column.stored, o.column.dtype, o.shape, o.of_partner)
             for o in self.outputs
         )
+        self.packed = [i for i, output in enumerate(self.outputs) if output.column.packed]
         self.plan = _core.Plan(specs, *self.window)
 
     def empty(self, n: int) -> list[Array]:

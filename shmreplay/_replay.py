@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _ages, _core, _priorities
+from ._arguments import FilePath
 from ._batch import Batch
 from ._buffer import RingBuffer
-from ._inlet import Inlet
 from ._layout import RingLayout
 from ._limiter import RateLimiter
+from ._packed_inlet import inlet_for
 from ._recipe import Recipe, rows_recipe
 from ._sampler import Sampler
 from ._scan import Candidates, all_rows
@@ -43,6 +44,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         limiter: RateLimiter | None = None,
         persist: bool = False,
         exist_ok: bool = False,
+        path: FilePath | None = None,
         seed: int | None = None,
     ) -> Self:
         """Create a buffer and reserve all its memory.
@@ -51,19 +53,21 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         drawn in proportion to `(priority + eps) ** alpha`; without, uniformly. `batch_size` is the
         default for `sample`. `persist` keeps the name after the last handle closes. `exist_ok`
         attaches to an existing buffer with the same options instead of raising `FileExistsError`.
+        `path` puts the rows in that file, which stays, instead of in shared memory.
         """
         layout = RingLayout(
             Schema(fields), capacity, alpha=alpha, eps=eps, batch_size=batch_size, limiter=limiter
         )
-        with cls._creating(layout, name, persist, exist_ok, seed) as self:
+        with cls._creating(layout, name, persist, exist_ok, seed, path) as self:
             return self
 
     def _open(self) -> None:
         super()._open()
-        self._inlet = Inlet(self._ring, self._layout, self._layout.schema)
+        self._inlet = inlet_for(self._ring, self._layout, self._heap, self._layout.schema)
         self._recipe = rows_recipe(self._layout)
         self._zero_copy = ZeroCopy(self._segment, self._sampler)
-        self._bind(self._ring, self._inlet.form)
+        if self._heap is None:
+            self._bind(self._ring, self._inlet.form)
 
     @staticmethod
     def _scan(sampler: Sampler, recipe: Recipe) -> Candidates:
@@ -88,7 +92,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         """
         leaves = None if priority is None else _priorities.encode(self._ring, priority)
         ids: NDArray[np.int64] = self._inlet.write(
-            values, named, _MANY, leaves, timeout, None, None, "; use add() for one row"
+            values, named, _MANY, leaves, timeout, None, "; use add() for one row"
         )
         return ids
 
@@ -131,7 +135,9 @@ class ReplayBuffer(RingBuffer, _core.Adder):
             raise TypeError("update() needs at least one field, as in update(ids, reward=...)")
         ids, part = as_ids(ids), self._layout.schema.part(values)
         leaves = part.convert((), values, True, rows=len(ids), rows_of="one for each id")
-        return Inlet(self._ring, self._layout, part).update(ids, leaves)
+        return inlet_for(self._ring, self._layout, self._heap, part, updates=True).update(
+            ids, leaves
+        )
 
     def arrays(self) -> dict[str, Any]:
         """Every slot, as read-only arrays over the shared memory. They stay valid after `close`.

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ._arguments import brief, integer, real
 from ._batch import Batch, Borrowed
 from ._device import resolve, to_device
 from ._errors import EmptyError
+from ._heap import Heap
 from ._layout import RingLayout
 from ._limiter import require_room
 from ._recipe import IDS, PROBABILITIES, WEIGHTS, Recipe
@@ -24,9 +25,13 @@ _PATIENCE = 1.0  # for rows that are stored, but being rewritten at this moment
 
 class Sampler:
     def __init__(
-        self, ring: _core.Ring, layout: RingLayout, scan: Callable[["Sampler", Recipe], Candidates]
+        self,
+        ring: _core.Ring,
+        layout: RingLayout,
+        heap: Heap | None,
+        scan: Callable[["Sampler", Recipe], Candidates],
     ) -> None:
-        self.ring, self.layout, self._scan = ring, layout, scan
+        self.ring, self.layout, self.heap, self._scan = ring, layout, heap, scan
 
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(self.ring.random())
@@ -101,13 +106,13 @@ class Sampler:
     ) -> Batch:
         targets = out._arrays if n == out.size else [array[:n] for array in out._arrays]
         device = None if isinstance(out.ids, np.ndarray) else out.ids.device
-        if device is None or device.type == "cpu":
+        if not recipe.packed and (device is None or device.type == "cpu"):
             hosts = targets if device is None else [tensor.detach().numpy() for tensor in targets]
             filled = self.fill(recipe, recipe.plan.batch(n, hosts), beta, replace, partial, gaps)
         else:
             filled = self.fill(recipe, recipe.empty(n), beta, replace, partial, gaps)
-            for target, tensor in zip(targets, to_device(filled, "cpu"), strict=True):
-                target[: len(tensor)].copy_(tensor)
+            for target, array in zip(targets, to_device(filled, device and "cpu"), strict=True):
+                target[: len(array)] = array
         size = len(filled[IDS])
         return out if size == out.size else recipe.batch([array[:size] for array in targets])
 
@@ -122,21 +127,50 @@ class Sampler:
     ) -> list[Array]:
         """Fills every position whose id is -1. With `partial`, the arrays may come back shorter."""
         gaps = gap_range and self.rng().integers(*gap_range, len(arrays[IDS]), endpoint=True)
-        if not self.ring.sample(recipe.plan, arrays, gaps, beta, replace, True):
+        if not recipe.packed and not self.ring.sample(
+            recipe.plan, arrays, gaps, beta, replace, True
+        ):
             return arrays
-        deadline = Deadline(_PATIENCE)
-        for attempt in itertools.count():
+        for attempt in _attempts():
+            if self.ring.sample(recipe.plan, arrays, gaps, beta, replace, False):
+                arrays, gaps = self._fill_by_scan(
+                    recipe, arrays, beta, replace, partial, gap_range, gaps
+                )
+            unpacked = self._unpack(recipe, arrays, attempt)
+            if (arrays[IDS] >= 0).all():
+                self.ring.count(0, len(arrays[IDS]))
+                return unpacked
+        raise EmptyError(
+            "compressed rows are overwritten as fast as they are read; lower the ratio"
+        )
+
+    def _unpack(self, recipe: Recipe, arrays: list[Array], attempt: int) -> list[Array]:
+        return (
+            self.heap.unpack(recipe, arrays, tidy=attempt > 0)
+            if self.heap and recipe.packed
+            else arrays
+        )
+
+    def _fill_by_scan(
+        self,
+        recipe: Recipe,
+        arrays: list[Array],
+        beta: float,
+        replace: bool,
+        partial: bool,
+        gap_range: tuple[int, int] | None,
+        gaps: Ids | None,
+    ) -> tuple[list[Array], Ids | None]:
+        for _ in _attempts():
             size = self.ring.size()
             found = self._scan(self, recipe)
             short = self._read_exactly(recipe, arrays, found, replace, gap_range, gaps)
-            if not self.ring.sample(recipe.plan, arrays, gaps, beta, replace, True):
-                return arrays
+            if not self.ring.sample(recipe.plan, arrays, gaps, beta, replace, False):
+                return arrays, gaps
             if short and (partial or found.stored >= size):
                 break
-            if attempt >= 3 and deadline.left() <= 0:
-                found.obstacle = "the others stay in the middle of a write; raise the capacity"
-                break
-            time.sleep(0.001)
+        else:
+            found.obstacle = "the others stay in the middle of a write; raise the capacity"
         filled = arrays[IDS] >= 0
         n = int(filled.sum())
         if not partial:
@@ -145,11 +179,9 @@ class Sampler:
             )
         for array in arrays:
             array[:n] = array[filled]
-        arrays = [array[:n] for array in arrays]
-        self.ring.sample(
-            recipe.plan, arrays, None if gaps is None else gaps[:n], beta, replace, True
-        )
-        return arrays
+        arrays, gaps = [array[:n] for array in arrays], None if gaps is None else gaps[filled]
+        self.ring.sample(recipe.plan, arrays, gaps, beta, replace, False)  # for the weights
+        return arrays, gaps
 
     def _read_exactly(
         self,
@@ -184,7 +216,7 @@ class Sampler:
         wanted = np.full(len(ids), -1)
         wanted[pending] = np.where(picks >= 0, found.ids[picks], -1)
         arrays[PROBABILITIES][pending] = np.clip(shares[picks], np.finfo(np.float32).tiny, 1)
-        self.ring.read(recipe.plan, arrays, gaps, wanted)
+        self.ring.read(recipe.plan, arrays, gaps, wanted, False)
         return bool((picks < 0).any())
 
     def probabilities(self, ids: Ids) -> Array:
@@ -192,20 +224,19 @@ class Sampler:
             return np.full(len(ids), 1 / max(self.ring.size(), 1))
         return _priorities.masses(self.ring.leaf_values(ids)) / (self.ring.total_mass() or 1)
 
-    def read(self, recipe: Recipe, ids: Ids) -> list[Array]:
+    def read(self, recipe: Recipe, ids: Ids, any_lap: bool = False) -> list[Array]:
         """The windows at these ids. Where one is gone, its id comes back as -1."""
         arrays = recipe.empty(len(ids))
-        deadline = None
-        while self.ring.read(recipe.plan, arrays, None, ids) and not recipe.window.stack:
-            deadline = deadline or Deadline(_PATIENCE)
-            self.ring.size()  # which recovers the dead
-            being_updated = self.ring.stamps(ids[arrays[IDS] < 0]).any()
-            if not being_updated or deadline.left() <= 0:
+        arrays[WEIGHTS][:], arrays[PROBABILITIES][:] = 1, 0
+        for attempt in _attempts():
+            self.ring.read(recipe.plan, arrays, None, ids, any_lap)
+            unpacked = self._unpack(recipe, arrays, attempt)
+            missing = ids[arrays[IDS] < 0]
+            # A missing row that is still stored is being updated. Windows have other reasons too.
+            if not len(missing) or recipe.window.stack or not self.ring.stamps(missing).any():
                 break
-            time.sleep(0.0001)
-        arrays[WEIGHTS][:] = 1
-        arrays[PROBABILITIES][:] = 0
-        return arrays
+            self.ring.size()  # which recovers the dead
+        return unpacked
 
     def get(self, recipe: Recipe, ids: Any, partial: bool, device: Any) -> Batch:
         ids = as_ids(ids)
@@ -219,6 +250,17 @@ class Sampler:
         """From what `read` returned."""
         arrays[PROBABILITIES][:] = self.probabilities(arrays[IDS])
         return recipe.batch(to_device(arrays, device))
+
+
+def _attempts() -> Iterator[int]:
+    """Numbers from 0, a moment apart, until patience runs out."""
+    yield 0
+    deadline = Deadline(_PATIENCE)
+    for attempt in itertools.count(1):
+        if attempt > 3 and deadline.left() <= 0:
+            return
+        time.sleep(0.0001 * min(attempt - 1, 10))
+        yield attempt
 
 
 def survivors(arrays: list[Array]) -> list[Array]:
@@ -238,7 +280,7 @@ def _too_few(asked: int, found: int, why: str) -> EmptyError:
 def _require_suitable(out: Any, recipe: Recipe, n: int, device: Any) -> None:
     if not isinstance(out, Batch):
         raise TypeError(f"out: expected a Batch from an earlier call, got {brief(out)}")
-    arrays, outputs = out._arrays, recipe.outputs
+    arrays, outputs = out._arrays, [output.unpacked() for output in recipe.outputs]
     if isinstance(out, Borrowed):
         raise ValueError("out: a view is the buffer's own memory; pass a batch from sample()")
     if tuple(out) != recipe.names or len(arrays) != len(outputs) + 3:

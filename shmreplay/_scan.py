@@ -29,7 +29,7 @@ class Candidates:
 
 def stored_ids(ring: _core.Ring) -> Ids:
     """Oldest first."""
-    ids = ring.stored_ids()
+    ids = ring.occupants(np.arange(*ring.span()[:2]))
     return np.sort(ids[ids >= 0], kind="stable")  # nearly sorted already, which this sort likes
 
 

@@ -20,6 +20,7 @@ from ._names import PATIENCE, Name, Place, is_in_use, remove_if_abandoned
 from ._values import Array
 from ._waiting import Deadline
 
+ALIAS = "Alias"
 _POLL = 0.005
 _CREATOR_PATIENCE = 600.0  # reserving and filling a large segment takes a while
 
@@ -27,7 +28,8 @@ _CREATOR_PATIENCE = 600.0  # reserving and filling a large segment takes a while
 class Blueprint(Protocol):
     """What a body holds: validated options, and the sizes that follow from them."""
 
-    body_bytes: int
+    @property
+    def body_bytes(self) -> int: ...
 
     def describe(self) -> dict[str, Any]:
         """The options as JSON, with the handle's class under "kind"."""
@@ -38,6 +40,28 @@ class Blueprint(Protocol):
 
 
 Parser = Callable[[dict[str, Any]], Blueprint]
+
+
+@dataclass(frozen=True)
+class Alias:
+    """The blueprint of a segment with no body, which gives a name to a segment in a file."""
+
+    path: str
+    body_bytes = 0
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": ALIAS, "path": self.path}
+
+    @staticmethod
+    def parse(description: dict[str, Any]) -> "Alias":
+        if not description["path"].startswith("/") or "\0" in description["path"]:
+            raise ValueError("the path is not absolute")
+        return Alias(description["path"])
+
+    def core(
+        self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int
+    ) -> _core.Seats:
+        return _core.Seats(mapping, lock_fd, probe_fd)
 
 
 @dataclass
@@ -62,7 +86,7 @@ class Segment:
 
 
 @contextlib.contextmanager
-def _closed_on_error(attachment: Attachment) -> Iterator[None]:
+def closed_on_error(attachment: Attachment) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -75,6 +99,8 @@ def _map(attachment: Attachment, header: Header, blueprint: Blueprint, *, ready:
     attachment.mapping = _core.Mapping(attachment.fd, header.total_bytes)
     core = blueprint.core(attachment.mapping, attachment.lock_fd, attachment.fd, header.body_at)
     attachment.core = core
+    if not isinstance(attachment.place, Name):
+        attachment.mapping.expect_random()
     core.seed(secrets.randbits(64))
     return Segment(attachment, header, blueprint, core, ready)
 
@@ -90,7 +116,9 @@ def parse_description(text: str | bytes, parsers: Mapping[str, Parser], what: st
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise FormatError(f"{what} is damaged: its description is invalid ({error})") from None
     if blueprint is None:
-        raise FormatError(f"{what} is a {brief(kind)}, not a {' or '.join(parsers)}")
+        raise FormatError(
+            f"{what} is a {brief(kind)}, not a {' or '.join(k for k in parsers if k != ALIAS)}"
+        )
     return blueprint
 
 
@@ -118,7 +146,7 @@ def attach(place: Place, parsers: Mapping[str, Parser], timeout: float | None) -
         except FileNotFoundError:
             problem, header = "does not exist; `shmreplay ls` lists those that do", None
         else:
-            with _closed_on_error(attachment):
+            with closed_on_error(attachment):
                 header = read_header(attachment.fd, str(place))
                 if header and (
                     segment := _join(attachment, header, _parse(header, parsers, place))
@@ -142,6 +170,13 @@ def look_at(place: Place, parsers: Mapping[str, Parser]) -> Iterator[Segment | N
         )
 
 
+def blueprint_in(place: Place, parsers: Mapping[str, Parser]) -> Blueprint:
+    with look_at(place, parsers) as segment:
+        if segment is None:
+            raise FormatError(f"{place} is empty, or its creation never finished")
+        return segment.blueprint
+
+
 def create(
     place: Place, blueprint: Blueprint, *, persist: bool, exist_ok: bool, automatic: bool
 ) -> Segment:
@@ -157,7 +192,7 @@ def create(
             except FileNotFoundError:
                 time.sleep(_POLL)
                 continue
-        with _closed_on_error(attachment):
+        with closed_on_error(attachment):
             if new:
                 segment = _build(attachment, header, blueprint)
             else:

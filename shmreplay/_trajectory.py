@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _windows
-from ._arguments import brief, flag, integer, real
+from ._arguments import FilePath, brief, flag, integer, real
 from ._autoreset import mode_of
 from ._batch import Batch
 from ._buffer import RingBuffer
@@ -32,6 +32,7 @@ class TrajectoryBuffer(RingBuffer):
     """
 
     _parsers = {"TrajectoryBuffer": RingLayout.parse}  # noqa: RUF012
+    _episodes = True
 
     @classmethod
     def create(
@@ -49,6 +50,7 @@ class TrajectoryBuffer(RingBuffer):
         limiter: RateLimiter | None = None,
         persist: bool = False,
         exist_ok: bool = False,
+        path: FilePath | None = None,
         seed: int | None = None,
     ) -> Self:
         """Create a buffer and reserve all its memory.
@@ -66,13 +68,13 @@ class TrajectoryBuffer(RingBuffer):
             limiter=limiter,
             frame_stack=integer("frame_stack", frame_stack, 1),
         )
-        with cls._creating(layout, name, persist, exist_ok, seed) as self:
+        with cls._creating(layout, name, persist, exist_ok, seed, path) as self:
             return self
 
     def _open(self) -> None:
         super()._open()
         layout = self._layout
-        self._inlets = EpisodeInlets(self._segment, self._ring, layout)
+        self._inlets = EpisodeInlets(self._segment, self._ring, layout, self._heap)
         self._recipe = functools.lru_cache(32, typed=True)(
             lambda make, *options: make(layout, *options)
         )

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from . import _core
 from ._autoreset import NEXT_STEP, SAME_STEP
 from ._chains import INDEX, TAIL, Chains
+from ._inlet import Links
 from ._priorities import one_each
 from ._values import Array, fit
 from ._waiting import Deadline
@@ -19,7 +20,7 @@ class _BaseWriter:
     def __init__(self, owner: object, chains: Chains) -> None:
         self._owner = owner  # keeps the handle open
         self._chains, self._inlets = chains, chains.inlets
-        self._state = chains.state
+        self._state, self._links = chains.state, Links(chains.state)
         # A step needs a closer look up to this index: before a reset, and first in a stack.
         self._watched = 0 if chains.inlets.stack > 1 else -1
 
@@ -76,7 +77,7 @@ class Writer(_BaseWriter):
                 self._inlets.steps.schema.convert(values, extras, False), _ONLY_LANE
             )
         step_id: int = self._inlets.steps.write(
-            values, extras, _core.LIMITED, chains.leaf_values(priority), timeout, self._state
+            values, extras, _core.LIMITED, chains.leaf_values(priority), timeout, self._links
         )
         return step_id
 
@@ -142,7 +143,7 @@ class VectorWriter(_BaseWriter):
 
         ids = np.full(len(self._lanes), -1)
         ids[lanes] = steps.write_leaves(
-            leaves, _core.LIMITED, priorities, deadline, self._state, lanes
+            leaves, _core.LIMITED, priorities, deadline, Links(self._state, lanes)
         )
         if restarted.any():
             chains.open(

@@ -14,6 +14,7 @@ from ._batch import Batch, Borrowed
 from ._device import resolve, to_device
 from ._errors import EmptyError
 from ._layout import ID, STAMP
+from ._nesting import Nesting
 from ._recipe import Output, Recipe
 from ._sampler import Sampler
 from ._segment import Segment
@@ -43,19 +44,30 @@ class Draw:
         return intact
 
 
+def _uncompressed(node: Any) -> Any:
+    """A tree of fields without the compressed ones. A tuple that loses one becomes a dict."""
+    if not isinstance(node, dict | tuple):
+        return None if node.compress else node
+    children = node.items() if isinstance(node, dict) else enumerate(node)
+    kept = {key: left for key, child in children if (left := _uncompressed(child))}
+    return tuple(kept.values()) if isinstance(node, tuple) and len(kept) == len(node) else kept
+
+
 class ZeroCopy:
     def __init__(self, segment: Segment, sampler: Sampler) -> None:
         self._segment, self._sampler = segment, sampler
         self._ring, self._layout = sampler.ring, sampler.layout
+        self._nesting = Nesting(_uncompressed(self._layout.schema.tree()) or {})
         self._viewers: list[tuple[int, int]] = []  # for each open view: forks so far, and thread
 
     def _columns(self, *, writable: bool) -> list[Array]:
-        """Every field of every slot, then the ids."""
+        """Every uncompressed field of every slot, then the ids."""
         body = self._segment.body(writable=writable)
-        return [self._layout.view(body, column) for column in (*self._layout.columns.values(), ID)]
+        plain = [column for column in self._layout.columns.values() if not column.packed]
+        return [self._layout.view(body, column) for column in (*plain, ID)]
 
     def whole(self, device: Any) -> dict[str, Any]:
-        return self._layout.schema.nest(to_device(self._columns(writable=bool(device)), device))
+        return self._nesting.nest(to_device(self._columns(writable=bool(device)), device))
 
     def draw(
         self, owner: object, batch_size: int | None, beta: float, timeout: float | None
@@ -89,7 +101,7 @@ class ZeroCopy:
                 self._sampler.probabilities(held).astype(np.float32),
             ]
             arrays = to_device(arrays, device)
-            yield Borrowed(self._layout.schema.nest(arrays), arrays)
+            yield Borrowed(self._nesting.nest(arrays), arrays)
         finally:
             if viewer[0] == self._segment.attachment.forks:
                 self._ring.release(first, n)
@@ -104,7 +116,7 @@ class ZeroCopy:
             first = ring.hold(n)
             if first >= 0:
                 return True
-            oldest, end, _ = ring.span()
+            oldest, end, *_ = ring.span()
             before_wrap = min(end - oldest, self._layout.capacity - oldest % self._layout.capacity)
             if ring.size() < n or max(before_wrap, end - oldest - before_wrap) < n:
                 raise EmptyError(

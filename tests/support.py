@@ -126,3 +126,51 @@ def atari(game):
     gym.register_envs(ale_py)
     env = gym.wrappers.AtariPreprocessing(gym.make(f"ALE/{game}-v5", frameskip=1))
     return gym.wrappers.FrameStackObservation(env, 4)
+
+
+def strike_at_line(
+    action, nth, signal_number, modules=("_segment", "_attachment", "_names", "_header")
+):
+    """Runs `action` in a child, up to its nth line in these modules. None if it has fewer."""
+    files = tuple(f"shmreplay/{module}.py" for module in modules)
+    seen = set()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(files):
+            return None
+        if (place := (frame.f_code, frame.f_lineno, frame.f_back.f_lineno)) not in seen:
+            seen.add(place)
+            if len(seen) == nth:
+                os.kill(os.getpid(), signal_number)
+        return trace
+
+    if not (pid := os.fork()):
+        try:
+            sys.settrace(trace)
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitpid(pid, os.WUNTRACED)[1]
+    assert not os.WIFEXITED(status) or status == 0
+    return None if status == 0 else pid
+
+
+def record_singly(buffer, env, steps):
+    """Returns each step's id, with its observations as the environment gave them."""
+    seen, writer, obs = {}, buffer.writer(), env.reset(seed=0)[0]
+    env.action_space.seed(0)
+    writer.reset(obs)
+    for _ in range(steps):
+        result = env.step(action := env.action_space.sample())
+        seen[writer.step(action, *result)] = obs, result[0]
+        obs = result[0]
+        if result[2] or result[3]:
+            writer.reset(obs := env.reset()[0])
+    return seen
+
+
+def assert_recorded(buffer, seen):
+    batch = buffer.sample(len(seen), replace=False)
+    for row_id, row in zip(batch.ids, batch.rows(), strict=True):
+        assert_same((row.obs, row.next_obs), seen[row_id])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import FrameStackObservation, TimeLimit
-from support import assert_same, atari
+from support import assert_recorded, assert_same, atari, record_singly
 
 from shmreplay import TrajectoryBuffer
 
@@ -37,26 +37,6 @@ class Counting(gym.Env):
             over and self.episode % 2 == 1,
             {},
         )
-
-
-def record_singly(buffer, env, steps):
-    """Returns each step's id, with its observations as the environment gave them."""
-    seen, writer, obs = {}, buffer.writer(), env.reset(seed=0)[0]
-    env.action_space.seed(0)
-    writer.reset(obs)
-    for _ in range(steps):
-        result = env.step(action := env.action_space.sample())
-        seen[writer.step(action, *result)] = obs, result[0]
-        obs = result[0]
-        if result[2] or result[3]:
-            writer.reset(obs := env.reset()[0])
-    return seen
-
-
-def assert_recorded(buffer, seen):
-    batch = buffer.sample(len(seen), replace=False)
-    for row_id, row in zip(batch.ids, batch.rows(), strict=True):
-        assert_same((row.obs, row.next_obs), seen[row_id])
 
 
 def by_observation(buffer):

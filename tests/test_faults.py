@@ -75,6 +75,7 @@ MODES = {
     "rows": [],
     "lapped": ["--capacity", "64", "--row-bytes", "28000", "--uniform"],
     "trajectories": ["--trajectories", "--capacity", "500"],
+    "compressed": ["--compress", "--capacity", "2000"],
 }
 
 

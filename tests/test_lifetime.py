@@ -6,7 +6,6 @@ import os
 import pickle
 import resource
 import signal
-import sys
 
 import numpy as np
 import pytest
@@ -21,11 +20,11 @@ from support import (
     numbers,
     path_of,
     python,
+    strike_at_line,
     unshare,
     with_tmpfs,
 )
 
-import shmreplay
 from shmreplay import (
     ClosedError,
     Field,
@@ -207,34 +206,6 @@ def test_rival_creators_and_leavers_always_meet_in_one_buffer(name, start):
 
     finish(*[start(rival) for _ in range(3)])
     assert not path_of(name).exists()
-
-
-def strike_at_line(action, nth, signal_number):
-    """Runs `action` in a child, up to the nth line of the lifetime code. None if it has fewer."""
-    files = tuple(
-        f"{shmreplay.__path__[0]}/_{m}.py" for m in ("segment", "attachment", "names", "header")
-    )
-    seen = set()
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(files):
-            return None
-        if (place := (frame.f_code, frame.f_lineno, frame.f_back.f_lineno)) not in seen:
-            seen.add(place)
-            if len(seen) == nth:
-                os.kill(os.getpid(), signal_number)
-        return trace
-
-    if not (pid := os.fork()):
-        try:
-            sys.settrace(trace)
-            action()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    status = os.waitpid(pid, os.WUNTRACED)[1]
-    assert not os.WIFEXITED(status) or status == 0
-    return None if status == 0 else pid
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .._errors import ShmReplayError
-from . import cleanup, display, stress
+from . import cleanup, display, storage, stress
 from .text import printable
 
 
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="shmreplay", description="Inspect, clean up and test shared-memory buffers."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (display, cleanup, stress):
+    for module in (display, cleanup, storage, stress):
         module.add_commands(commands)
     options = parser.parse_args(arguments)
     try:

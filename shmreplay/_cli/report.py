@@ -1,5 +1,6 @@
 """What can be learned about a segment without taking a seat or keeping it alive."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -8,9 +9,9 @@ from .._errors import FormatError
 from .._handle import read_seats, totals
 from .._lanes import Lanes, RolloutLayout
 from .._layout import RingLayout
-from .._names import Name, all_names, is_in_use, opened
+from .._names import Name, Place, all_names, is_in_use, opened
 from .._schema import field_to_json
-from .._segment import Parser, Segment, look_at
+from .._segment import ALIAS, Alias, Parser, Segment, look_at
 from .._weights import WeightsLayout
 
 _PARSERS: dict[str, Parser] = {
@@ -23,7 +24,9 @@ _PARSERS: dict[str, Parser] = {
 
 def report(name: Name) -> dict[str, Any]:
     """Raises `FormatError` for what cannot be read, and `OSError` for what is not there."""
-    with look_at(name, _PARSERS) as segment:
+    with look_at(name, {**_PARSERS, ALIAS: Alias.parse}) as segment:
+        if segment is not None and isinstance(segment.blueprint, Alias):
+            return {"name": name.name, **_describe_file(segment, segment.blueprint.path)}
         if segment is not None:
             return {"name": name.name, **_describe(segment)}
     with opened(name) as fd:
@@ -45,18 +48,25 @@ def all_reports() -> list[dict[str, Any]]:
     return reports
 
 
-def _describe(segment: Segment) -> dict[str, Any]:
-    layout, core, persist = segment.blueprint, segment.core, segment.header.persist
-    options = layout.describe()
-    state = (
-        "in use" if is_in_use(segment.attachment.fd) else "persistent" if persist else "abandoned"
-    )
-    facts = {
-        "kind": options.pop("kind"),
-        "state": state,
+def _lifetime(segment: Segment) -> dict[str, Any]:
+    persist, in_use = segment.header.persist, is_in_use(segment.attachment.fd)
+    return {
+        "state": "in use" if in_use else "persistent" if persist else "abandoned",
         "persist": persist,
-        "shut_down": core.is_shut_down(),
     }
+
+
+def _describe_file(alias: Segment, path: str) -> dict[str, Any]:
+    with contextlib.suppress(FileNotFoundError), look_at(Place(path), _PARSERS) as segment:
+        if segment is not None:
+            return {**_describe(segment), **_lifetime(alias), "path": path}
+    return {"kind": None, **_lifetime(alias), "path": path}
+
+
+def _describe(segment: Segment) -> dict[str, Any]:
+    layout, core = segment.blueprint, segment.core
+    options = layout.describe()
+    facts = {"kind": options.pop("kind"), **_lifetime(segment), "shut_down": core.is_shut_down()}
     if isinstance(layout, WeightsLayout):
         fields = [
             {"name": key, "shape": shape, "dtype": dtype}

@@ -29,6 +29,7 @@ def add_commands(commands: Any) -> None:
     add("--faults", type=int, help="run until this many kills and stops, however long it takes")
     add("--trajectories", action="store_true", help="use a TrajectoryBuffer")
     add("--uniform", action="store_true", help="use no priorities")
+    add("--compress", action="store_true", help="store the payload with LZ4")
     add("--seed", type=int, help="for the choice of faults and rows")
     add("--json", action="store_true", help="print the results as JSON")
     parser.set_defaults(run=_stress)
@@ -52,6 +53,7 @@ def _settings(options: argparse.Namespace) -> Settings:
         faults=None if options.faults is None else integer("--faults", options.faults, 1),
         trajectories=options.trajectories,
         uniform=options.uniform,
+        compress=options.compress,
         seed=secrets.randbits(32) if options.seed is None else options.seed,
     )
 

@@ -33,6 +33,7 @@ class Settings:
     faults: int | None  # run until this many, instead of for `seconds`
     trajectories: bool
     uniform: bool
+    compress: bool
     seed: int
 
 
@@ -107,7 +108,10 @@ class Run:
         )
         kind = Trajectories if settings.trajectories else Rows
         self.workload = kind(
-            settings.capacity, -(-settings.row_bytes // 8), alpha=None if settings.uniform else 0.6
+            settings.capacity,
+            -(-settings.row_bytes // 8),
+            settings.compress,
+            alpha=None if settings.uniform else 0.6,
         )
         self.writers = [
             _Worker(_write, Ledger(settings.capacity + 2 * ROUND)) for _ in range(settings.writers)

@@ -17,6 +17,7 @@ from .ledger import Ledger
 
 ROUND = 64  # the most rows that a writer writes between audits
 _BATCH = 64
+_RATIO = 32  # more than small rows reach, so that the heap evicts rows too
 
 
 @dataclass
@@ -34,9 +35,13 @@ def _mixed(payload: Array, tags: Array) -> Array:
 class Rows:
     payload, tag = "payload", "tag"
 
-    def __init__(self, capacity: int, words: int, **options: Any) -> None:
+    def __init__(self, capacity: int, words: int, compress: bool, **options: Any) -> None:
         self.words = words
-        self.buffer: Any = self._create(Field((words,), "int64"), capacity, options)
+        self.buffer: Any = self._create(
+            Field((words,), "int64", compress="lz4" if compress else None, ratio=_RATIO),
+            capacity,
+            options,
+        )
         self.rows = rows_recipe(self.buffer._layout)
 
     def _create(self, payload: Field, capacity: int, options: dict[str, Any]) -> Any:
@@ -67,16 +72,19 @@ class Rows:
 
     def read_otherwise(self) -> tuple[int, int]:
         """Rows read, and torn, through the other ways to read."""
+        if self.buffer._heap:
+            batch = self.buffer[-8:]
+            return batch.size, self.torn_in(batch)
         with self.buffer.view(max(1, min(8, self.buffer.capacity // 8)), timeout=0) as view:
             before = view["tag"].copy()
             return view.size, self.torn_in(view) + int((view["tag"] != before).sum())
 
     def audit(self, ids: Array, tags: Array, ledger: Ledger) -> None:
-        """An acknowledged row is there, whole, unless the cursor has come round to its slot."""
+        """An acknowledged row is there, whole, unless the cursor has come round, or the heap's."""
         arrays = self.buffer._sampler.read(self.rows, np.ascontiguousarray(ids))
-        cursor, stored = self.buffer._ring.span()[1], self.rows.nest(arrays)
+        (_, cursor, _, evicted_below), stored = self.buffer._ring.span(), self.rows.nest(arrays)
         found = arrays[IDS] >= 0
-        evicted = ~found & (cursor > ids + self.buffer.capacity)
+        evicted = ~found & ((cursor > ids + self.buffer.capacity) | (ids < evicted_below))
         ledger.torn += int(
             (found & ((stored[self.tag] != tags) | _mixed(stored[self.payload], tags))).sum()
         )

@@ -18,7 +18,7 @@
 #include "sample.h"
 
 enum { MAX_DIMS = 20, LONG_COPY = 256 << 10 };
-enum { BATCHED = 1, LIMITED = 2, OPENING = 4 }; /* Ring.write's mode */
+enum { BATCHED = 1, LIMITED = 2 }; /* Ring.write's mode */
 
 #define METHOD(name, function, flags)                                                              \
     { name, (PyCFunction)(void (*)(void))function, flags, NULL }

@@ -21,8 +21,8 @@ static const char *check_links(const struct ring *ring, u64 slot, i64 id, i64 fl
     if (before->writer != step->writer || (load_relaxed(&before->next) & ~LINK_CUT) != id)
         return "linked rows have one writer and name each other";
     bool counted = load_relaxed(&step->row.stamp) & COUNTED;
-    if (counted && step->index != (stamp & COUNTED ? before->index + 1 : 0))
-        return "steps are numbered from the start of their episode";
+    if (counted && stamp & COUNTED && step->index != before->index + 1)
+        return "an episode's steps are numbered in order";
     return NULL;
 }
 

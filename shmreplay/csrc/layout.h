@@ -88,6 +88,7 @@ struct ring_head {
     _Atomic u32 largest_batch;       /* raised by samplers, for the rate limiter */
     alignas(128) _Atomic u32 lock;   /* guards the tree: see lock.c */
     _Atomic i64 gaps_end;            /* ids from here on were all used; raised on a skip */
+    _Atomic i64 evicted;             /* ids below were looked at by ring_evict, which raises it */
 };
 
 /* A stamp: count (48 bits), seat (12), COUNTED (1), state (3). The count rises whenever the row's

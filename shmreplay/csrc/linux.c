@@ -74,6 +74,8 @@ char *memory_map(int fd, size_t size) {
 
 void memory_unmap(char *base, size_t size) { munmap(base, size); }
 
+void memory_expect_random(char *base, size_t size) { madvise(base, size, MADV_RANDOM); }
+
 void memory_use_huge_pages(char *base, size_t size) {
     if (size >= HUGE_PAGE) madvise(base, size / HUGE_PAGE * HUGE_PAGE, MADV_COLLAPSE);
 }

@@ -19,4 +19,5 @@ u32 process_id(void);
 
 char *memory_map(int fd, size_t size); /* NULL, with errno, on failure */
 void memory_unmap(char *base, size_t size);
+void memory_expect_random(char *base, size_t size);  /* no reading ahead in a file */
 void memory_use_huge_pages(char *base, size_t size); /* where the kernel can */

@@ -213,7 +213,9 @@ PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
 
 PyObject *py_read(Ring *self, PyObject *args) {
     PyObject *object, *batch, *gaps, *ids;
-    if (!PyArg_ParseTuple(args, "OOOO", &object, &batch, &gaps, &ids) || !plan_suits(self, object))
+    int any_lap;
+    if (!PyArg_ParseTuple(args, "OOOOp", &object, &batch, &gaps, &ids, &any_lap) ||
+        !plan_suits(self, object))
         return NULL;
     const Plan *plan = (Plan *)object;
     struct request request;
@@ -223,7 +225,7 @@ PyObject *py_read(Ring *self, PyObject *args) {
     const i64 *wanted = array_data(ids, NPY_INT64, &n, false);
     if (!wanted || !seated(&self->base)) return NULL;
     PyThreadState *state = leave_gil(&self->base, effort(&request));
-    i64 unfilled = sample_read(&self->ring, &request, wanted);
+    i64 unfilled = sample_read(&self->ring, &request, wanted, any_lap);
     reenter(&self->base, state);
     return unfilled < 0 ? PyErr_NoMemory() : PyLong_FromLongLong(unfilled);
 }

@@ -67,19 +67,8 @@ static PyObject *py_span(Ring *self, PyObject *unused) {
     if (!seated(&self->base)) return NULL;
     i64 first;
     u64 span = ring_span(&self->ring, &first);
-    return Py_BuildValue("LLL", first, first + (i64)span, (i64)self->ring.head->gaps_end);
-}
-
-static PyObject *py_stored_ids(Ring *self, PyObject *unused) {
-    if (!seated(&self->base)) return NULL;
-    i64 first, *ids;
-    u64 span = ring_span(&self->ring, &first), stamp;
-    PyObject *array = new_vector((npy_intp)span, NPY_INT64, &ids);
-    if (!array || !seated(&self->base)) return Py_XDECREF(array), NULL;
-    i64 floor = ring_floor(&self->ring);
-    for (u64 i = 0; i < span; i++)
-        ids[i] = ring_id_at(&self->ring, slot_of(&self->ring, first + (i64)i), floor, &stamp);
-    return array;
+    return Py_BuildValue("LLLL", first, first + (i64)span, (i64)self->ring.head->gaps_end,
+                         (i64)self->ring.head->evicted);
 }
 
 /* Parses an array of ids and makes an equally long one for the answers. */
@@ -89,6 +78,23 @@ static PyObject *answers_for(Ring *self, PyObject *id_array, const i64 **ids, np
     if (!(*ids = array_data(id_array, NPY_INT64, n, false))) return NULL;
     PyObject *array = new_vector(*n, type, answers);
     if (array && !seated(&self->base)) Py_CLEAR(array);
+    return array;
+}
+
+static PyObject *py_occupants(Ring *self, PyObject *id_array) {
+    const i64 *places;
+    npy_intp n;
+    i64 *ids;
+    PyObject *array = answers_for(self, id_array, &places, &n, NPY_INT64, &ids);
+    if (!array) return NULL;
+    i64 floor = ring_floor(&self->ring);
+    for (npy_intp i = 0; i < n; i++) {
+        if (i + 16 < n)
+            __builtin_prefetch(row_at(&self->ring, slot_of(&self->ring, places[i + 16])));
+        u64 stamp;
+        ids[i] = ring_id_at(&self->ring, slot_of(&self->ring, places[i]), floor, &stamp);
+        if (state_of(stamp) == WRITING) ids[i] = -2;
+    }
     return array;
 }
 
@@ -165,6 +171,33 @@ static PyObject *py_clear(Ring *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_seek(Ring *self, PyObject *args) {
+    i64 id;
+    if (!PyArg_ParseTuple(args, "L", &id) || !may_write(&self->base)) return NULL;
+    ring_seek(&self->ring, id);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_remove(Ring *self, PyObject *args) {
+    i64 id;
+    if (!PyArg_ParseTuple(args, "L", &id) || !seated(&self->base)) return NULL;
+    return PyBool_FromLong(ring_remove(&self->ring, id));
+}
+
+static PyObject *py_evict(Ring *self, PyObject *args) {
+    u64 birth_at;
+    i64 oldest_byte;
+    if (!PyArg_ParseTuple(args, "KL", &birth_at, &oldest_byte) || !may_write(&self->base))
+        return NULL;
+    if (birth_at > self->ring.stride - 8) return PyErr_Format(PyExc_ValueError, "not a column");
+    ring_evict(&self->ring, birth_at, oldest_byte);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_default_leaf_value(Ring *self, PyObject *unused) {
+    return seated(&self->base) ? PyLong_FromUnsignedLong(priority_default(&self->ring)) : NULL;
+}
+
 static PyObject *py_may_add(Ring *self, PyObject *args) {
     i64 n;
     if (!PyArg_ParseTuple(args, "L", &n) || !seated(&self->base)) return NULL;
@@ -226,13 +259,17 @@ static PyMethodDef ring_methods[] = {
     METHOD("size", py_size, METH_NOARGS),
     METHOD("glance", py_glance, METH_NOARGS),
     METHOD("span", py_span, METH_NOARGS),
-    METHOD("stored_ids", py_stored_ids, METH_NOARGS),
+    METHOD("occupants", py_occupants, METH_O),
     METHOD("stamps", py_stamps, METH_O),
     METHOD("leaf_values", py_leaf_values, METH_O),
     METHOD("total_mass", py_total_mass, METH_NOARGS),
     METHOD("encode_priorities", py_encode_priorities, METH_O),
     METHOD("update_priorities", py_update_priorities, METH_VARARGS),
     METHOD("clear", py_clear, METH_NOARGS),
+    METHOD("seek", py_seek, METH_VARARGS),
+    METHOD("remove", py_remove, METH_VARARGS),
+    METHOD("evict", py_evict, METH_VARARGS),
+    METHOD("default_leaf_value", py_default_leaf_value, METH_NOARGS),
     METHOD("may_add", py_may_add, METH_VARARGS),
     METHOD("may_sample", py_may_sample, METH_VARARGS),
     METHOD("hold", py_hold, METH_VARARGS),

@@ -36,14 +36,24 @@ static PyObject *mapping_use_huge_pages(Mapping *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *mapping_expect_random(Mapping *self, PyObject *unused) {
+    memory_expect_random(self->base, self->size);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef mapping_methods[] = {
+    METHOD("use_huge_pages", mapping_use_huge_pages, METH_NOARGS),
+    METHOD("expect_random", mapping_expect_random, METH_NOARGS),
+    {0},
+};
+
 PyTypeObject MappingType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmreplay._core.Mapping",
     .tp_basicsize = sizeof(Mapping),
     .tp_new = mapping_new,
     .tp_dealloc = (destructor)mapping_dealloc,
     .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = (getbufferproc)mapping_get_buffer},
-    .tp_methods =
-        (PyMethodDef[]){METHOD("use_huge_pages", mapping_use_huge_pages, METH_NOARGS), {0}},
+    .tp_methods = mapping_methods,
 };
 
 bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd) {

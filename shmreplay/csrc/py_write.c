@@ -6,9 +6,9 @@ enum { MAX_CHUNK = 1024, CHUNK_BYTES = 8 << 20 };
 struct job {
     const u32 *priorities; /* leaf values, or NULL for the default */
     size_t priority_step;  /* 0: the same for every row */
-    bool counted;
     struct chain *chains;
-    const i64 *lanes; /* each row's chain, or NULL for the first */
+    const i64 *lanes;   /* each row's chain, or NULL for the first */
+    const i64 *indexes; /* in its episode, -1 for an opening row; or NULL to follow the chain */
 };
 
 /* Claimed slots cannot be sampled, so a chunk is a small part of the ring. */
@@ -32,13 +32,17 @@ static inline size_t write_rows(Ring *self, const struct values *values, const s
         PyThreadState *state = leave_gil(&self->base, 2 * n * ring->stride);
         values_copy(values, ring, (Py_ssize_t)done, claims, n);
         reenter(&self->base, state);
+        size_t steps = 0;
         for (size_t i = 0; i < n; i++, done++) {
             u32 value = job->priorities ? job->priorities[done * job->priority_step] : fallback;
             struct chain *chain = job->lanes ? &job->chains[job->lanes[done]] : job->chains;
-            ring_commit(ring, claims[i], job->counted, value, chain);
+            if (job->indexes) chain->index = job->indexes[done];
+            bool counted = !chain || chain->index >= 0;
+            ring_commit(ring, claims[i], counted, value, chain);
+            steps += counted;
             ids[done] = claims[i].id;
         }
-        ring_announce(ring, claims, n, job->counted);
+        ring_announce(ring, claims, n, steps);
     }
     ring_end(ring);
     return done;
@@ -49,7 +53,11 @@ static bool form_suits(const Ring *self, PyObject *form) {
            PyErr_Format(PyExc_TypeError, "not a form for this ring");
 }
 
-static bool parse_chains(struct job *job, PyObject *chains, PyObject *lanes, npy_intp rows) {
+static bool parse_links(struct job *job, PyObject *links, npy_intp rows) {
+    PyObject *chains, *lanes, *indexes;
+    if (!PyArg_UnpackTuple(links, "links", 3, 3, &chains, &lanes, &indexes)) return false;
+    if (indexes != Py_None && !(job->indexes = array_data(indexes, NPY_INT64, &rows, false)))
+        return false;
     npy_intp words = -1;
     if (!(job->chains = array_data(chains, NPY_INT64, &words, true))) return false;
     if (lanes != Py_None && !(job->lanes = array_data(lanes, NPY_INT64, &rows, false)))
@@ -61,15 +69,15 @@ static bool parse_chains(struct job *job, PyObject *chains, PyObject *lanes, npy
 }
 
 static PyObject *write_values(Ring *self, const struct values *values, long mode,
-                              PyObject *priorities, PyObject *chains, PyObject *lanes) {
-    struct job job = {.counted = !(mode & OPENING)};
+                              PyObject *priorities, PyObject *links) {
+    struct job job = {0};
     if (priorities != Py_None) {
         npy_intp n = -1;
         if (!(job.priorities = array_data(priorities, NPY_UINT32, &n, false))) return NULL;
         job.priority_step = PyArray_NDIM((PyArrayObject *)priorities) > 0;
         if (job.priority_step && n != values->rows) Py_RETURN_NONE;
     }
-    if (self->ring.episodes && !parse_chains(&job, chains, lanes, values->rows)) return NULL;
+    if (self->ring.episodes && !parse_links(&job, links, values->rows)) return NULL;
     i64 one, *ids = &one;
     PyObject *result = NULL;
     if (values->batched && !(result = new_vector(values->rows, NPY_INT64, &ids))) return NULL;
@@ -84,14 +92,14 @@ static PyObject *write_values(Ring *self, const struct values *values, long mode
 }
 
 PyObject *py_write(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != 7) return PyErr_Format(PyExc_TypeError, "write() takes 7 arguments");
+    if (nargs != 6) return PyErr_Format(PyExc_TypeError, "write() takes 6 arguments");
     long mode = PyLong_AsLong(args[3]);
     if (mode < 0 || !form_suits(self, args[0])) return NULL;
     const Form *form = (Form *)args[0];
     struct values values;
     struct source sources[form->columns];
     if (!values_take_call(&values, form, args[1], args[2], mode & BATCHED, sources)) Py_RETURN_NONE;
-    PyObject *result = write_values(self, &values, mode, args[4], args[5], args[6]);
+    PyObject *result = write_values(self, &values, mode, args[4], args[5]);
     values_release(&values);
     return result;
 }
@@ -160,7 +168,7 @@ static bool take_option(const struct ring *ring, PyObject *name, PyObject *value
 static i64 try_add(Ring *ring, const Form *form, PyObject *const *args, Py_ssize_t nargs,
                    PyObject *keywords) {
     PyObject *arguments[PyTuple_GET_SIZE(form->names)];
-    struct job job = {.counted = true};
+    struct job job = {0};
     u32 leaf_value;
     if (!form_place_positional(form, arguments, args, nargs)) return -1;
     for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {

@@ -30,6 +30,14 @@ void ring_clear(struct ring *ring) {
     bell_ring(ring->seats->control);
 }
 
+void ring_seek(struct ring *ring, i64 id) {
+    i64 cursor = atomic_load(&ring->head->cursor);
+    if (id <= cursor) return;
+    if (!cursor) atomic_store(&ring->head->floor, id);
+    atomic_store(&ring->head->gaps_end, id);
+    atomic_store(&ring->head->cursor, id);
+}
+
 u64 ring_span(const struct ring *ring, i64 *first) {
     i64 floor = ring_floor(ring), cursor = atomic_load(&ring->head->cursor);
     u64 span = cursor > floor ? (u64)(cursor - floor) : 0;

@@ -71,6 +71,7 @@ i64 ring_size(const struct ring *ring);
 i64 ring_tally(const struct ring *ring); /* ring_size before it is kept within bounds */
 i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp); /* or -1 */
 void ring_clear(struct ring *ring);                                       /* serial */
+void ring_seek(struct ring *ring, i64 id); /* only while nobody else can attach */
 bool ring_may_add(const struct ring *ring, i64 n);
 bool ring_may_sample(const struct ring *ring, u32 n);
 
@@ -80,12 +81,16 @@ static inline void ring_end(struct ring *ring) { count_up(&ring->seats->mine->bu
 size_t ring_claim(struct ring *ring, size_t n, struct claim *claims); /* fewer if none is free */
 void ring_commit(struct ring *ring, struct claim claim, bool counted, u32 value,
                  struct chain *chain);
-void ring_announce(struct ring *ring, const struct claim *claims, size_t n, bool counted);
+void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted);
 bool ring_claim_stored(struct ring *ring, i64 id, struct claim *claim);
 void ring_commit_update(struct ring *ring, struct claim claim);
 void ring_erase(struct ring *ring, struct seat *owner, u64 slot); /* a slot that owner claimed */
 void ring_finish_commit(struct ring *ring, struct seat *owner);
 void ring_end_chain(struct ring *ring, struct chain *chain, bool deferring);
+
+/* evict.c, both serial */
+bool ring_remove(struct ring *ring, i64 id);
+void ring_evict(struct ring *ring, size_t birth_at, i64 oldest_byte);
 
 /* hold.c, both serial */
 i64 ring_hold(struct ring *ring, u64 n, u64 *random); /* the first slot, or -1; see ring_release */

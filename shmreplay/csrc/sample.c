@@ -67,7 +67,7 @@ static inline bool was_read(const struct reader *reader, size_t i) {
     return reader->walks[i].ok && (!reader->request->gaps || reader->partners[i].ok);
 }
 
-i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted) {
+i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, bool any_lap) {
     struct reader reader;
     if (!reader_open(&reader, ring, request)) return -1;
     size_t filled = 0;
@@ -79,7 +79,7 @@ i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted) {
             struct walk *walk = &reader.walks[n];
             i64 id = wanted[walk->position = reader.pending[next]];
             n += walk_start(ring, request->plan, reader.floor, slot_of(ring, id), walk) &&
-                 walk->id == id;
+                 (any_lap || walk->id == id);
         }
         read_group(&reader, n);
         for (size_t i = 0; i < n; i++)

@@ -19,7 +19,7 @@ struct request {
 /* Draws windows, and draws again for those that are incomplete or change while being read, which
  * leaves the distribution over the rest exact. Gives up when a scan would have been cheaper. */
 i64 sample_fill(struct ring *ring, struct request *request);
-/* Reads the windows at these ids, where they are not -1. */
-i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted);
+/* Reads the windows at these ids, where they are not -1; or with `any_lap`, in their slots. */
+i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, bool any_lap);
 
 void sample_weigh(size_t n, const float *probabilities, double beta, float *weights);

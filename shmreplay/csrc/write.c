@@ -154,18 +154,18 @@ void ring_commit(struct ring *ring, struct claim claim, bool counted, u32 value,
 
 /* Tells samplers and sleepers about committed rows. If we die first, recovery dirties the whole
  * tree, and sleepers look again by themselves. */
-void ring_announce(struct ring *ring, const struct claim *claims, size_t n, bool counted) {
+void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted) {
     /* A locked add, because it is also the fence between the leaves and the loads below. */
     if (ring->tree.leaves) {
-        atomic_fetch_add(&ring->seats->mine->added, counted ? n : 0);
+        atomic_fetch_add(&ring->seats->mine->added, counted);
         fence_after_locked_instruction();
         i64 floor = ring_floor(ring);
         for (size_t i = 0; i < n; i++) {
             if (claims[i].id < floor) priority_drop_cleared(ring, claims[i].slot, floor);
             tree_touch(&ring->tree, claims[i].slot);
         }
-    } else if (counted) {
-        count_up(&ring->seats->mine->added, n);
+    } else {
+        count_up(&ring->seats->mine->added, counted);
     }
     FAULT("commit: announced");
     bell_ring(ring->seats->control);

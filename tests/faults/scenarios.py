@@ -111,6 +111,37 @@ class Rows(Scenario):
         self.shared.clear()
 
 
+class Compressed(Scenario):
+    """Rows do not compress, so the heap holds only a few."""
+
+    def __init__(self, action):
+        super().__init__(action)
+        self.shared = ReplayBuffer.create(
+            {"a": Field(), "b": Field((2,), compress="lz4")}, CAPACITY, alpha=1
+        )
+        for value in range(CAPACITY):
+            self.add(value)
+
+    def add(self, value=-1):
+        self.shared.add(value, [value, value + 0.1])
+
+    def read(self):
+        batch = self.shared.sample(32)
+        assert (batch["a"] == batch["b"][:, 0]).all()
+
+    def carry_on(self, order, stopped):
+        for value in range(100, 100 + order * CAPACITY):
+            self.add(value)
+        self.read()
+
+    def verify(self):
+        self.read()
+        for value in range(CAPACITY):
+            self.add(value)
+        assert self.shared[:]["a"].tolist() == list(range(8, 16)) and len(self.shared) == 8
+        self.shared.check()
+
+
 class Episodes(Scenario):
     """An observation is two frames, t - 1 and t, and the action that led to it is t."""
 
@@ -188,12 +219,14 @@ class Rollouts(Scenario):
 
     def carry_on(self, order, stopped):
         self.fill([2])
+        lost = []
         try:
             self.shared.wait_full(timeout=0)
         except WriterDiedError as error:
-            assert set(error.lanes) <= {0, 1}
+            lost = error.lanes
         except TimeoutError:
             pass  # stopped, or dead before it had claimed anything
+        assert set(lost) <= {0, 1}
 
     def verify(self):
         self.fill()
@@ -212,6 +245,7 @@ SCENARIOS = [
     partial(Rows, Rows.view),
     partial(Rows, Rows.clear, rows=3),
     partial(Rows, Rows.recover),
+    partial(Compressed, Compressed.add),
     partial(Episodes, Episodes.steps),
     partial(Episodes, Episodes.deferred_steps),
     partial(Weights, Weights.publish),

@@ -1,0 +1,116 @@
+"""The ring of bytes that holds compressed fields.
+
+A writer takes a stretch with one fetch-and-add on the heap's cursor, evicts the rows whose bytes
+lay there, fills it, and only then writes its row. The row holds a reference: the stretch's position,
+and its length with a checksum. Dying on the way wastes the stretch until the cursor comes round.
+
+A reader copies the bytes, checks that the cursor has not come round, checks the sum, and then
+decompresses. The sum is for a stopped writer that wakes over newer bytes: those rows are dropped.
+"""
+
+import numpy as np
+
+from . import _core
+from ._layout import HEAP_HEAD, ID, Column, RingLayout
+from ._recipe import IDS, Recipe
+from ._segment import Segment
+from ._values import Array
+
+
+class Heap:
+    def __init__(self, segment: Segment, ring: _core.Ring, layout: RingLayout) -> None:
+        from lz4 import block
+        from xxhash import xxh3_64_intdigest
+
+        self._lz4, self._hash = block, xxh3_64_intdigest
+        self._segment, self._ring, self._layout = segment, ring, layout
+        self._cursor = segment.header.body_at + layout.heap_at
+        self.size = layout.heap_bytes
+
+    def _bytes(self) -> memoryview:
+        start = self._layout.heap_at + HEAP_HEAD
+        return self._segment.body().data[start : start + self.size]
+
+    def _seal(self, data: bytes) -> int:
+        return len(data) << 32 | self._hash(data) & 0xFFFFFFFF
+
+    def compress(self, value: Array) -> bytes:
+        """Data that does not shrink is kept as it is, which its length shows."""
+        raw = value.tobytes()
+        packed: bytes = self._lz4.compress(raw, store_size=False)
+        return packed if len(packed) < len(raw) else raw
+
+    def store(self, pieces: list[bytes]) -> tuple[int, Array]:
+        """Returns where they start, and a reference to each. Together they must fit the heap."""
+        data = b"".join(pieces)
+        birth = position = self._ring.fetch_add(self._cursor, len(data))
+        self._ring.evict(self._layout.birth.offset, position + len(data) - self.size)
+        heap, start = self._bytes(), position % self.size
+        first = min(len(data), self.size - start)
+        heap[start : start + first] = data[:first]
+        heap[: len(data) - first] = data[first:]
+        references = []
+        for piece in pieces:
+            references.append((position, self._seal(piece)))
+            position += len(piece)
+        return birth, np.array(references, np.int64)
+
+    def _fetch(self, heap: memoryview, position: int, seal: int, raw: int) -> bytes | None:
+        start, length = position % self.size, seal >> 32
+        if not 0 < length <= raw:
+            return None
+        data = bytes(heap[start : start + length]) + heap[: max(0, start + length - self.size)]
+        if self._seal(data) != seal:
+            return None
+        try:
+            data = data if length == raw else self._lz4.decompress(data, raw)
+        except self._lz4.LZ4BlockError:
+            return None
+        return data if len(data) == raw else None
+
+    def unpack(self, recipe: Recipe, arrays: list[Array], *, tidy: bool) -> list[Array]:
+        """A batch with data in place of references. Where some is gone, the id becomes -1.
+
+        With `tidy`, rows that have lost their bytes are also removed, at the cost of a scan.
+        """
+        unpacked, heap = list(arrays), self._bytes()
+        found = np.flatnonzero(arrays[IDS] >= 0).tolist()
+        fetched: dict[tuple[int, int], bytes | None] = {}  # stacks share most of their frames
+        for i in recipe.packed:
+            output = recipe.outputs[i]
+            column = output.unpacked().column
+            values = np.empty((*arrays[i].shape[:-1], *column.shape), column.stored)
+            references = arrays[i].reshape(len(values), int(np.prod(output.axes)), 2)
+            raw, parts, lost = column.nbytes, references.shape[1], []
+            target = values.reshape(-1).view(np.uint8).data
+            for row, keys in zip(found, references[found].tolist(), strict=True):
+                for at, (position, seal) in enumerate(keys, row * parts):
+                    if (position, seal) not in fetched:
+                        fetched[position, seal] = self._fetch(heap, position, seal, raw)
+                    data = fetched[position, seal] if seal else bytes(raw)  # or it is padding
+                    if data is None:
+                        lost.append(position)
+                        arrays[IDS][row] = -1
+                    else:
+                        target[at * raw : (at + 1) * raw] = data
+            overrun = (references[..., 0] < self._ring.load(self._cursor) - self.size) & (
+                references[..., 1] != 0
+            )
+            overrun[arrays[IDS] < 0] = False
+            arrays[IDS][overrun.any(axis=1)] = -1
+            if tidy:
+                self._remove_rows(output.column, lost + references[overrun, 0].tolist())
+            unpacked[i] = values.astype(column.dtype, copy=False)
+        return unpacked
+
+    def _remove_rows(self, column: Column, positions: list[int]) -> None:
+        if not positions:
+            return
+        body = self._segment.body()
+        ids, held = self._layout.view(body, ID), self._layout.view(body, column)[:, 0]
+        for slot in np.flatnonzero(np.isin(held, positions)).tolist():
+            row_id = int(ids[slot])
+            if (
+                self._ring.stamps(np.array([row_id]))[0] and held[slot] in positions
+            ):  # still that row
+                self._ring.remove(row_id)

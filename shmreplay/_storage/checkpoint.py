@@ -1,0 +1,172 @@
+"""The checkpoint format: HDF5, with a dataset for each field and the rest under `_shmreplay`."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from .._arguments import FilePath, brief, file_path, integer
+from .._errors import FormatError
+from .._handle import totals
+from .._header import MAX_DESCRIPTION_BYTES
+from .._layout import RingLayout
+from .._names import Place
+from .._sampler import Sampler
+from .._scan import Ids
+from .._segment import Segment
+from . import hdf5, table
+from .atomic import replacing
+from .table import Block
+
+VERSION = 1
+GROUP = "_shmreplay"
+COMPRESSIONS = (None, "lzf", "gzip")
+_RETRIES = 100
+
+
+def _escape(key: str | int) -> str:
+    """HDF5 takes any name but "" and ".", without "/" or NUL."""
+    if key in ("", "."):
+        return f"%{key}"
+    return re.sub("[%/\0\ud800-\udfff]", lambda match: f"%{ord(match[0]):04x}", str(key))
+
+
+def _dataset_names(layout: RingLayout) -> list[str]:
+    fields = ["/".join(map(_escape, path)) for path in layout.schema.leaves]
+    return fields + [f"{GROUP}/{note}" for note in table.note_types(layout)]
+
+
+def _snapshot(sampler: Sampler, first: int, end: int, rows: int) -> Iterator[Block]:
+    """Whatever each slot holds when we come to it, so being lapped costs no row."""
+    reader, ring, capacity = table.Reader(sampler), sampler.ring, sampler.layout.capacity
+    for start in range(first, end, rows):
+        places, parts = np.arange(start, min(start + rows, end)), []
+        for retry in range(_RETRIES):  # for slots that are being written at this moment
+            parts.append(reader.read(places, any_lap=True))
+            if len(parts[-1]) == len(places):
+                break
+            places = places[~np.isin(places % capacity, parts[-1].notes["id"] % capacity)]
+            if not len(places := places[ring.occupants(places) != -1]):
+                break
+            ring.size()  # which recovers the dead
+            time.sleep(0.001 * min(retry, 1))
+        yield Block.join(parts).by_id()
+
+
+def save(
+    segment: Segment, sampler: Sampler, path: FilePath, compression: str | None, progress: bool
+) -> None:
+    path, layout = file_path("path", path), sampler.layout
+    if compression not in COMPRESSIONS:
+        raise ValueError(f"compression: expected None, 'lzf' or 'gzip', got {brief(compression)}")
+    sampler.ring.join()
+    if Place(path).leads_to(segment.attachment.fd):
+        raise ValueError(f"path: {path!r} is the buffer itself; save to another file")
+    first, end, *_ = sampler.ring.span()
+    counts, rows = totals(segment), max(1, min(table.block_rows(layout), end - first))
+    with (
+        replacing(path) as draft,
+        # The 1.10 layout has checksums on its own metadata. Whole chunks need no cache.
+        h5py.File(draft, "w", libver=("v110", "v110"), rdcc_nbytes=0, track_order=True) as file,
+        table.progress_bar(progress, "saving", end - first) as advance,
+    ):
+        datasets = [
+            file.create_dataset(
+                name,
+                (0, *shape),
+                dtype,
+                maxshape=(None, *(n or None for n in shape)),
+                chunks=(rows, *(n or 1 for n in shape)),
+                compression=compression,
+                fill_time="never",
+            )
+            for name, (shape, dtype) in zip(
+                _dataset_names(layout), table.specs(layout), strict=True
+            )
+        ]
+        written, checksums = 0, []
+        for block in table.reblock(_snapshot(sampler, first, end, rows), rows):
+            checksums.append(table.checksum(*block.arrays()))
+            for dataset, array in zip(datasets, block.arrays(), strict=True):
+                _append(dataset, written, array, direct=len(block) == rows and not compression)
+            written += len(block)
+            draft.check()
+            advance(len(block))
+        about = {"buffer": layout.describe(), "rows": written, "block_rows": rows}
+        text = json.dumps(about | {key: counts[key] for key in ("added", "sampled")}).encode()
+        group = file[GROUP]
+        group["description"], group["checksums"] = np.bytes_(text), np.array(checksums, np.uint64)
+        group.attrs.update(version=VERSION, checksum=np.uint64(table.checksum(text)))
+
+
+def _append(dataset: Any, at: int, array: Any, direct: bool) -> None:
+    dataset.id.set_extent((at + len(array), *array.shape[1:]))
+    if array.size and direct:
+        dataset.id.write_direct_chunk((at,) + (0,) * (array.ndim - 1), array.data)
+    elif array.size:
+        dataset[at:] = array
+
+
+class Checkpoint(table.Source):
+    sized = True
+
+    def __init__(self, file: Any, what: str) -> None:
+        self.what = what
+
+        def dataset(name: str) -> Any:
+            return hdf5.dataset(hdf5.member(file, name, what), what)
+
+        attributes = hdf5.member(file, GROUP, what).attrs
+        table.require_version(attributes.get("version"), VERSION, what)
+        description = dataset(f"{GROUP}/description")
+        plausible = (
+            description.dtype.kind == "S" and description.nbytes <= 2 * MAX_DESCRIPTION_BYTES
+        )
+        text = bytes(description[()]) if plausible else b""
+        if table.checksum(text) != int(attributes["checksum"]):
+            raise FormatError(f"{what} is damaged: its description fails its checksum")
+        about = json.loads(text)
+        self.layout = table.layout_in(json.dumps(about["buffer"]), what)
+        rows = integer("rows", about["rows"], 0, self.layout.capacity)
+        most = max(1, 64 * table.BLOCK_BYTES // table.row_bytes(self.layout))
+        step = integer("block_rows", about["block_rows"], 1, most)
+        self.counts = (
+            integer("added", about["added"], 0, 2**62),
+            integer("sampled", about["sampled"], 0, 2**62),
+        )
+
+        self._datasets = [dataset(name) for name in _dataset_names(self.layout)]
+        self._specs = table.specs(self.layout)
+        checksums = dataset(f"{GROUP}/checksums")
+        expected = [((rows, *shape), dtype) for shape, dtype in self._specs] + [
+            ((-(-rows // step),), np.uint64)
+        ]
+        for found, (shape, dtype) in zip([*self._datasets, checksums], expected, strict=True):
+            if found.shape != shape or found.dtype != dtype:
+                raise FormatError(
+                    f"{what} is damaged: {found.name!r} should be {np.dtype(dtype)} {shape}"
+                )
+        self._checksums = checksums[:].tolist()
+        self.bounds = np.append(np.arange(0, rows, step), rows)
+
+    def _rows(self, block: int) -> slice:
+        return slice(int(self.bounds[block]), int(self.bounds[block + 1]))
+
+    def ids(self, block: int) -> Ids:
+        with hdf5.reading(self.what):
+            ids: Ids = self._datasets[len(self.layout.columns)][self._rows(block)]
+        return ids
+
+    def read(self, block: int) -> Block:
+        rows = self._rows(block)
+        with hdf5.reading(self.what):
+            arrays = [dataset[rows] for dataset in self._datasets]
+        if table.checksum(*arrays) != self._checksums[block]:
+            raise FormatError(
+                f"{self.what} is damaged: rows {rows.start} to {rows.stop} fail their checksum"
+            )
+        return Block.of(self.layout, arrays)

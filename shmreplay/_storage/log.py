@@ -1,0 +1,79 @@
+"""The log format: a header, then frames that each stand alone, so that a cut costs only the last."""
+
+import json
+import math
+import os
+import struct
+from typing import BinaryIO
+
+import numpy as np
+
+from .._errors import FormatError
+from .._header import MAX_DESCRIPTION_BYTES
+from .._layout import RingLayout
+from .._scan import Ids
+from . import table
+from .table import Block
+
+MAGIC = b"SHMRPLOG"
+VERSION = 1
+_HEADER = struct.Struct("<8sIIQ")  # magic, version, description bytes, their checksum
+_FRAME = struct.Struct("<IIQ")  # rows, their complement, the checksum of the arrays that follow
+
+
+def write_header(file: BinaryIO, layout: RingLayout) -> None:
+    text = json.dumps(layout.describe()).encode()
+    file.write(_HEADER.pack(MAGIC, VERSION, len(text), table.checksum(text)) + text)
+
+
+def write_frame(file: BinaryIO, block: Block) -> None:
+    file.write(_FRAME.pack(len(block), len(block) ^ 0xFFFFFFFF, table.checksum(*block.arrays())))
+    for array in block.arrays():
+        file.write(array.reshape(-1).view(np.uint8).data)
+
+
+class Log(table.Source):
+    def __init__(self, fd: int, what: str) -> None:
+        self._fd, self.what, size = fd, what, os.fstat(fd).st_size
+        _, version, length, checksum = _HEADER.unpack(
+            os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size)
+        )
+        if size >= _HEADER.size:
+            table.require_version(version, VERSION, what)
+        if size < _HEADER.size + length:
+            raise FormatError(f"{what} is cut short or damaged: it ends within its header")
+        text = os.pread(fd, min(length, 2 * MAX_DESCRIPTION_BYTES), _HEADER.size)
+        if table.checksum(text) != checksum:
+            raise FormatError(f"{what} is damaged: its description fails its checksum")
+        self.layout = table.layout_in(text, what)
+        self._specs, row_bytes = table.specs(self.layout), table.row_bytes(self.layout)
+        self._frames: list[tuple[int, int, int]] = []  # where its arrays start, rows, checksum
+        at = _HEADER.size + length
+        while at + _FRAME.size <= size:
+            rows, complement, checksum = _FRAME.unpack(os.pread(fd, _FRAME.size, at))
+            if rows ^ complement != 0xFFFFFFFF or not rows:
+                raise FormatError(
+                    f"{what} is damaged at byte {at}; cut it there to keep what came before"
+                )
+            if at + _FRAME.size + rows * row_bytes > size:
+                break  # the recorder is writing it, or was killed
+            self._frames.append((at + _FRAME.size, rows, checksum))
+            at += _FRAME.size + rows * row_bytes
+        self.bounds = np.cumsum([0, *(rows for _, rows, _ in self._frames)])
+
+    def ids(self, block: int) -> Ids:
+        at, rows, _ = self._frames[block]
+        fields = self._specs[: len(self.layout.columns)]
+        at += rows * sum(math.prod(shape) * dtype.itemsize for shape, dtype in fields)
+        return np.frombuffer(os.pread(self._fd, 8 * rows, at), np.int64)
+
+    def read(self, block: int) -> Block:
+        start, rows, checksum = self._frames[block]
+        arrays, at = [np.empty((rows, *shape), dtype) for shape, dtype in self._specs], start
+        for array in arrays:
+            at += os.preadv(self._fd, [array.reshape(-1).view(np.uint8).data], at)
+        if table.checksum(*arrays) != checksum:
+            raise FormatError(
+                f"{self.what} is damaged at byte {start - _FRAME.size}; cut it there to keep what came before"
+            )
+        return Block.of(self.layout, arrays)

@@ -1,0 +1,71 @@
+"""`read_log`: a log's rows again, in order."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._arguments import FilePath, integer
+from .._batch import Batch
+from .._device import to_device
+from .._nesting import Nesting
+from .sources import Order, open_source
+from .table import Block, Source, reblock
+
+
+def read_log(path: FilePath, batch_size: int, *, device: Any = None) -> Iterator[Batch]:
+    """Yield a log's rows in the order of their ids; the last batch may be smaller.
+
+    A `TrajectoryBuffer`'s log yields its steps: obs, action, reward, terminated, truncated, the
+    extras, and next_obs. It reads any other file that `load` takes, too.
+    """
+    batch_size = integer("batch_size", batch_size, 1)
+    with open_source(path, episodes=None) as source:
+        tree, blocks = source.layout.schema.tree(), Order(source).runs()
+        dtypes = [field.dtype for field in source.layout.schema.leaves.values()]
+        if source.layout.episodes:
+            frames = sum(path[0] == "obs" for path in source.layout.columns)
+            tree, dtypes = {**tree, "next_obs": tree["obs"]}, dtypes + dtypes[:frames]
+            blocks = _steps(source, blocks, frames)
+        nesting = Nesting(tree)
+        for block in reblock(blocks, batch_size):
+            arrays = [
+                array.astype(dtype) for array, dtype in zip(block.fields, dtypes, strict=True)
+            ]
+            arrays += [block.notes["id"].copy(), np.ones(len(block), np.float32)]
+            arrays = to_device([*arrays, arrays[-1] / np.float32(source.bounds[-1])], device)
+            yield Batch(nesting.nest(arrays), arrays)
+
+
+def _steps(source: Source, blocks: Iterator[Block], frames: int) -> Iterator[Block]:
+    """Each step whose observation the file holds, with that first and the next one last."""
+    stack = source.layout.frame_stack
+    recent: dict[int, tuple[int, collections.deque[Any]]] = {}  # by writer: last id, last frames
+    for block in blocks:
+        rows, windows = [], []
+        notes = zip(
+            *(block.notes[key].tolist() for key in ("id", "writer", "previous", "index", "last")),
+            strict=True,
+        )
+        for row, (row_id, writer, previous, index, last) in enumerate(notes):
+            before, history = recent.pop(writer, (None, None))
+            if history is None or before != previous:
+                history = collections.deque(maxlen=stack + 1)
+            history.append([array[row].copy() for array in block.fields[:frames]])
+            if index >= 0 and len(history) > stack:
+                rows.append(row)
+                windows.append(list(history))
+            if not last:
+                recent[writer] = row_id, history
+        if rows:
+            steps = block[rows]
+            seen = [
+                np.array([[frame[i] for frame in window] for window in windows])
+                for i in range(frames)
+            ]
+            now, then = (0, 1) if stack == 1 else (slice(-1), slice(1, None))
+            yield Block(
+                [a[:, now] for a in seen] + steps.fields[frames:] + [a[:, then] for a in seen],
+                steps.notes,
+            )

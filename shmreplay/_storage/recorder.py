@@ -1,0 +1,150 @@
+"""`Recording`: a thread that follows the cursor and copies new rows to a log."""
+
+import errno
+import os
+import threading
+import time
+from typing import Any, Self
+
+import numpy as np
+
+from .._arguments import FilePath, file_path, integer
+from .._errors import OverrunError
+from .._sampler import Sampler
+from . import log, table
+from .atomic import sync_directory
+from .table import Block
+
+_POLL = 0.005
+_GRACE = 1.0  # how long later rows wait, for order's sake, on one that is being written
+_MOST_WAITING_BYTES = 64 << 20
+
+
+class Recording:
+    """Made by `record`. `rows` have been written so far, and `missed` were evicted first."""
+
+    def __init__(self, owner: object, sampler: Sampler, path: FilePath, limit: int | None) -> None:
+        self._owner, self._sampler, self._ring = owner, sampler, sampler.ring
+        self._path = file_path("path", path)
+        self._limit = 2**62 if limit is None else integer("limit", limit, 0, 2**62)
+        self._reader, self._block_rows = table.Reader(sampler), table.block_rows(sampler.layout)
+        self._stop = threading.Event()
+        self._error: BaseException | None = None
+        self._waiting: list[Block] = []  # read, and not yet written
+        # Ids that were not there when we looked, and since when. Some were skipped and never come.
+        self._awaited, self._since = np.empty(0, np.int64), np.empty(0)
+        self.rows = self.missed = 0
+
+    def __enter__(self) -> Self:
+        self._start = self._next = self._ring.span()[1]
+        self._file = open(self._path, "ab")
+        try:
+            if self._file.tell():
+                raise FileExistsError(
+                    errno.EEXIST, "a log is never overwritten; remove it first", self._path
+                )
+            log.write_header(self._file, self._sampler.layout)
+            self._file.flush()
+        except BaseException:
+            self._file.close()
+            raise
+        self._pid, self._thread = os.getpid(), threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._stop.set()
+        self._thread.join()
+        if kind is None and (self._error or self.missed):
+            raise self._error or OverrunError(self.missed)
+
+    def _follow(self) -> None:
+        try:
+            with self._file:
+                while self.rows < self._limit:
+                    stopping = self._stop.is_set()
+                    self._catch_up(stopping)
+                    if stopping:
+                        break
+                    self._stop.wait(_POLL)
+                os.fsync(self._file.fileno())
+            sync_directory(self._path)
+        except BaseException as error:
+            self._error = error
+
+    def _catch_up(self, stopping: bool) -> None:
+        end = self._ring.span()[1]
+        while self.rows < self._limit:
+            self._look_again()
+            if self._next < end:
+                self._read_on(end)
+            self._flush(everything=stopping and self._next >= end)
+            if self._next >= end:
+                return
+
+    def _oldest(self) -> int:
+        first, _, _, evicted = self._ring.span()
+        return max(first, evicted)
+
+    def _take(self, ids: Any) -> Any:
+        """Reads these rows, and returns which of them were there."""
+        block = self._reader.read(ids)
+        self._waiting += [block] if len(block) else []
+        found = (
+            np.isin(ids, block.notes["id"]) if len(block) < len(ids) else np.ones(len(ids), bool)
+        )
+        # An episode that began before us needs its last observation, which counts as no step.
+        for _ in range(self._sampler.layout.frame_stack if self._sampler.layout.episodes else 0):
+            previous = block.notes["previous"]
+            earlier = previous[(previous >= 0) & (previous < self._start)]
+            if not len(earlier):
+                break
+            block = self._reader.read(earlier)
+            block.notes["index"][:] = -1
+            self._waiting += [block] if len(block) else []
+        return found
+
+    def _look_again(self) -> None:
+        if not len(self._awaited):
+            return
+        still = self._awaited >= self._oldest()
+        arrived = np.flatnonzero(self._ring.stamps(self._awaited))
+        if len(arrived):
+            self.missed += int((~self._take(self._awaited[arrived])).sum())
+        still[arrived] = False
+        self._awaited, self._since = self._awaited[still], self._since[still]
+
+    def _read_on(self, end: int) -> None:
+        start = min(max(self._next, self._oldest()), end)
+        self.missed += start - self._next
+        self._next = min(start + self._block_rows, end)
+        ids = np.arange(start, self._next)
+        absent = ids[~self._take(ids)]
+        evicted = absent < self._oldest()
+        self.missed += int(evicted.sum())
+        self._awaited = np.append(self._awaited, absent[~evicted])
+        self._since = np.append(
+            self._since, np.full(len(self._awaited) - len(self._since), time.monotonic())
+        )
+
+    def _flush(self, everything: bool) -> None:
+        recent = self._awaited[self._since > time.monotonic() - _GRACE]
+        room = (
+            sum(map(len, self._waiting))
+            < self._block_rows * _MOST_WAITING_BYTES // table.BLOCK_BYTES
+        )
+        below = recent.min() if len(recent) and room and not everything else self._next
+        if not any(block.notes["id"].min() < below for block in self._waiting):
+            return
+        block = Block.join(self._waiting).by_id()
+        ready = int(np.searchsorted(block.notes["id"], below))
+        self._waiting = [block[ready:]] if ready < len(block) else []
+        ready = min(
+            ready, int(np.searchsorted(np.cumsum(block.steps()), self._limit - self.rows)) + 1
+        )
+        for start in range(0, ready, self._block_rows):
+            log.write_frame(self._file, block[start : min(ready, start + self._block_rows)])
+        self._file.flush()
+        self.rows += int(block.steps()[:ready].sum())

@@ -1,0 +1,30 @@
+/* Removing rows before the cursor comes round, for a ring whose compressed fields lie in a heap
+ * that is overwritten at its own pace. Each removal is a claim and a commit like any other. */
+#include "ring.h"
+
+bool ring_remove(struct ring *ring, i64 id) {
+    struct claim claim;
+    ring_begin(ring);
+    bool claimed = ring_claim_stored(ring, id, &claim);
+    if (claimed) ring_erase(ring, ring->seats->mine, claim.slot);
+    ring_end(ring);
+    return claimed;
+}
+
+/* A row that is passed over, being busy or out of order, is removed by the first to read it. */
+void ring_evict(struct ring *ring, size_t birth_at, i64 oldest_byte) {
+    i64 id, floor = ring_floor(ring), resume = atomic_load(&ring->head->evicted);
+    u64 span = ring_span(ring, &id), stamp;
+    i64 end = id + (i64)span;
+    if (resume > id) id = resume;
+    i64 start = id;
+    for (; id < end; id++) {
+        u64 slot = slot_of(ring, id);
+        i64 stored = ring_id_at(ring, slot, floor, &stamp), birth;
+        if (stored < 0 || stored > id) continue;
+        memcpy(&birth, (char *)row_at(ring, slot) + birth_at, sizeof birth);
+        if (birth >= oldest_byte) break;
+        ring_remove(ring, stored);
+    }
+    if (id > start) raise_to(&ring->head->evicted, id);
+}
