@@ -10,6 +10,7 @@ import multiprocessing
 import signal
 import sys
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -125,13 +126,19 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=300, help="give up after this long")
     parser.add_argument("--plot", metavar="PNG", help="draw the learning curve in this file")
+    parser.add_argument("--resume", type=Path, metavar="DIR", help="start from, and save to, DIR")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
     spaces, network, curve = (Field(4), Field((), "int64")), make_network(), []
     limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
-    buffer = TrajectoryBuffer.create(*spaces, 100_000, alpha=0.6, limiter=limiter, seed=args.seed)
+    if args.resume and (args.resume / "network.pt").exists():
+        buffer = TrajectoryBuffer.load(args.resume / "buffer.h5", seed=args.seed)
+        network.load_state_dict(torch.load(args.resume / "network.pt", weights_only=True))
+        print(f"resumed with {len(buffer)} steps")
+    else:
+        buffer = TrajectoryBuffer.create(*spaces, 10**5, alpha=0.6, limiter=limiter, seed=args.seed)
     weights = SharedWeights.create(network)
     context = multiprocessing.get_context("fork")
     for i, epsilon in enumerate(np.geomspace(0.4, 0.05, args.collectors)):
@@ -146,6 +153,10 @@ def main():
         return 130
     finally:
         buffer.shutdown()
+        if args.resume:
+            args.resume.mkdir(parents=True, exist_ok=True)
+            buffer.save(args.resume / "buffer.h5")
+            torch.save(network.state_dict(), args.resume / "network.pt")
         if args.plot:
             plot(curve, args.plot)
 

@@ -12,6 +12,8 @@ from ._errors import (
 )
 from ._field import Field
 from ._limiter import RateLimiter
+from ._loader import Loader
+from ._mixture import Mixture
 from ._replay import ReplayBuffer
 from ._rollout import RolloutBuffer
 from ._rollout_writer import RolloutWriter
@@ -30,6 +32,8 @@ __all__ = [
     "Field",
     "FormatError",
     "InvariantError",
+    "Loader",
+    "Mixture",
     "OverrunError",
     "RateLimiter",
     "Recording",

@@ -8,6 +8,7 @@ from ._errors import InvariantError
 from ._handle import Handle, totals
 from ._heap import Heap
 from ._layout import RingLayout
+from ._loader import Loader
 from ._recipe import Recipe
 from ._sampler import Sampler
 from ._scan import Candidates
@@ -90,7 +91,7 @@ class RingBuffer(Handle):
         self._heap = (
             Heap(self._segment, self._ring, self._layout) if self._layout.heap_bytes else None
         )
-        self._sampler = Sampler(self._ring, self._layout, self._heap, self._scan)
+        self._sampler = Sampler(self._segment, self._ring, self._layout, self._heap, self._scan)
 
     @staticmethod
     def _scan(sampler: Sampler, recipe: Recipe) -> Candidates:
@@ -118,6 +119,28 @@ class RingBuffer(Handle):
         ids = as_ids(ids)
         values = _priorities.one_each(_priorities.encode(self._ring, priorities), len(ids))
         return self._ring.update_priorities(ids, values)
+
+    def loader(
+        self,
+        batch_size: int | None = None,
+        *,
+        device: Any = None,
+        prefetch: int = 2,
+        **sample_arguments: Any,
+    ) -> Loader:
+        """An endless iterator of batches, which a thread samples up to `prefetch` ahead.
+
+        For episodes, `length=` makes them sequences, and `min_gap=` with `max_gap=` pairs.
+        """
+        kinds = {"length": "sample_sequences", "min_gap": "sample_pairs"} if self._episodes else {}
+        method = next((kinds[key] for key in kinds if key in sample_arguments), "sample")
+        return Loader(
+            getattr(self, method),
+            self._sampler.batch_size(batch_size),
+            device,
+            prefetch,
+            sample_arguments,
+        )
 
     def wait_for(self, size: int, timeout: float | None = None) -> None:
         """Sleep until `len(self) >= size`, or raise `TimeoutError` after `timeout` seconds."""

@@ -24,6 +24,14 @@ def resolve(device: Any) -> "torch.device":
         ) from error
 
 
+def with_index(device: "torch.device") -> "torch.device":
+    """Plain "cuda" means whichever device is current."""
+    import torch
+
+    plain = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if plain else device
+
+
 def to_device(arrays: list[Array], device: Any) -> list[Any]:
     """Tensors on `device`; on the CPU they are the arrays' own memory. None changes nothing."""
     if device is None:
@@ -33,3 +41,22 @@ def to_device(arrays: list[Array], device: Any) -> list[Any]:
     tensors = list(map(torch.from_numpy, arrays))
     target = resolve(device)
     return tensors if target.type == "cpu" else [tensor.to(target) for tensor in tensors]
+
+
+def settle(device: "torch.device | None") -> None:
+    """Before tensors leave the thread that made them: its stream must have finished with them."""
+    if device is not None and device.type == "cuda":
+        import torch
+
+        torch.cuda.current_stream(device).synchronize()
+
+
+def hand_over(batches: Any, device: "torch.device | None") -> None:
+    """In the thread that takes them over: keeps their memory from reuse until its stream is done."""
+    if device is not None and device.type == "cuda":
+        import torch
+
+        stream = torch.cuda.current_stream(device)
+        for batch in batches if isinstance(batches, tuple) else (batches,):
+            for tensor in (*batch._arrays, *([batch.source] if hasattr(batch, "source") else ())):
+                tensor.record_stream(stream)

@@ -1,6 +1,8 @@
 """What every shared object has: a name, a lifetime, and a way into other processes."""
 
 import contextlib
+import errno
+import os
 import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, Self
@@ -9,7 +11,7 @@ import numpy as np
 
 from . import _core, _segment
 from ._arguments import FilePath, file_path, flag, integer
-from ._names import Name, Place, sweep
+from ._names import DIRECTORY, Name, Place, sweep
 from ._segment import ALIAS, Alias, Blueprint, Parser, Segment
 
 
@@ -148,11 +150,27 @@ class Handle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._segment.core.require_open()
-        return type(self).attach, (self._name,)
+        return _reattach, (type(self), self._name, _machine())
 
     def __repr__(self) -> str:
         closed = " (closed)" if self._segment.attachment.mapping is None else ""
         return f"<{type(self).__name__} {self._name!r}{closed}>"
+
+
+def _machine() -> tuple[str, int]:
+    """Equal in two processes if they see the same shared memory."""
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return boot.read(), os.stat(DIRECTORY).st_dev
+
+
+def _reattach(kind: type[Handle], name: str, machine: tuple[str, int]) -> Handle:
+    if machine == _machine():
+        return kind.attach(name)
+    raise FileNotFoundError(
+        errno.ENOENT,
+        f"buffer {name!r} is in the shared memory of another machine or container, or of an earlier boot; "
+        "to span nodes, use shards: shmreplay.ray.ShardedBuffer",
+    )
 
 
 def _seed(seed: int | None) -> int | None:

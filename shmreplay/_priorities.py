@@ -11,18 +11,19 @@ from ._values import as_array
 LeafValues = NDArray[np.uint32]
 
 
-def encode(ring: _core.Ring, priorities: Any) -> LeafValues:
-    """Checked leaf values: a vector, or with no axis one value for every row."""
-    array = (
-        priorities
-        if type(priorities) is np.ndarray and priorities.dtype.char in "fd"
-        else as_array(priorities, "priority")
-    )
+def as_priorities(priorities: Any) -> NDArray[np.float64]:
+    """A vector, or with no axis one priority for every row."""
+    plain = type(priorities) is np.ndarray and priorities.dtype.char in "fd"
+    array = priorities if plain else as_array(priorities, "priority")
     if array.ndim > 1:
         if array.shape[1:] != (1,):
             raise ValueError(f"priority: expected shape (n,), got {array.shape}")
         array = array[:, 0]
-    values = ring.encode_priorities(array.astype(np.float64, order="C"))
+    return array.astype(np.float64, order="C")
+
+
+def encode(ring: _core.Ring, priorities: Any) -> LeafValues:
+    values = ring.encode_priorities(array := as_priorities(priorities))
     if isinstance(values, int):
         bad = float(array.flat[values])
         if 0 <= bad < np.inf:
@@ -32,7 +33,7 @@ def encode(ring: _core.Ring, priorities: Any) -> LeafValues:
     return values
 
 
-def one_each(values: LeafValues, rows: int) -> LeafValues:
+def one_each(values: NDArray[Any], rows: int) -> NDArray[Any]:
     if not values.ndim:
         return np.full(rows, values)
     if len(values) != rows:

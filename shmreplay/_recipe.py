@@ -1,5 +1,6 @@
 """What one kind of read returns: the core's plan for it, and how its arrays become a batch."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ class Recipe(Nesting):
             for o in self.outputs
         )
         self.packed = [i for i, output in enumerate(self.outputs) if output.column.packed]
+        self.nbytes = sum(math.prod(o.axes) * o.column.nbytes for o in self.outputs)
         self.plan = _core.Plan(specs, *self.window)
 
     def empty(self, n: int) -> list[Array]:

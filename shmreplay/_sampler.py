@@ -3,35 +3,43 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _core, _priorities
 from ._arguments import brief, integer, real
 from ._batch import Batch, Borrowed
-from ._device import resolve, to_device
+from ._device import resolve, to_device, with_index
 from ._errors import EmptyError
 from ._heap import Heap
 from ._layout import RingLayout
 from ._limiter import require_room
 from ._recipe import IDS, PROBABILITIES, WEIGHTS, Recipe
 from ._scan import Candidates, Ids, choose
+from ._segment import Segment
 from ._values import Array, as_ids
 from ._waiting import Deadline, wait
 
+if TYPE_CHECKING:
+    from ._feed import Feed
+
+FED_DEVICES = ("cuda",)
 _PATIENCE = 1.0  # for rows that are stored, but being rewritten at this moment
 
 
 class Sampler:
     def __init__(
         self,
+        segment: Segment,
         ring: _core.Ring,
         layout: RingLayout,
         heap: Heap | None,
         scan: Callable[["Sampler", Recipe], Candidates],
     ) -> None:
         self.ring, self.layout, self.heap, self._scan = ring, layout, heap, scan
+        self._segment = segment
+        self._feeds: dict[Any, Feed] = {}
 
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(self.ring.random())
@@ -81,10 +89,33 @@ class Sampler:
             n = self._available(n, replace, partial)
         if out is not None:
             return self._sample_into(out, recipe, n, beta, replace, partial, gaps)
+        if device is not None and device.type in FED_DEVICES:
+            return recipe.batch(
+                self._feed(device).sample(
+                    recipe,
+                    n,
+                    lambda kind, arrays, counts: self.fill(
+                        kind, arrays, beta, replace, partial, gaps, counts
+                    ),
+                )
+            )
         arrays = self.fill(recipe, recipe.plan.batch(n, None), beta, replace, partial, gaps)
         if device is not None:
             arrays = to_device(arrays, device)
         return Batch(recipe.nest(arrays), arrays)
+
+    def _feed(self, device: Any) -> "Feed":
+        from . import _bus, _feed
+
+        device = with_index(device)
+        self.ring.require_open()
+        if feed := self._feeds.get(device):
+            return feed
+        bus = (_bus.CudaBus if device.type == "cuda" else _bus.Bus)(
+            device, self._segment, self.layout
+        )
+        self._segment.attachment.before_close.callback(self._feeds.clear)
+        return self._feeds.setdefault(device, _feed.Feed(bus, self.ring, self.layout.capacity))
 
     def _available(self, n: int, replace: bool, partial: bool) -> int:
         size = self.ring.size()
@@ -124,11 +155,12 @@ class Sampler:
         replace: bool,
         partial: bool,
         gap_range: tuple[int, int] | None,
+        counts: bool = True,
     ) -> list[Array]:
         """Fills every position whose id is -1. With `partial`, the arrays may come back shorter."""
         gaps = gap_range and self.rng().integers(*gap_range, len(arrays[IDS]), endpoint=True)
         if not recipe.packed and not self.ring.sample(
-            recipe.plan, arrays, gaps, beta, replace, True
+            recipe.plan, arrays, gaps, beta, replace, counts
         ):
             return arrays
         for attempt in _attempts():
@@ -138,7 +170,7 @@ class Sampler:
                 )
             unpacked = self._unpack(recipe, arrays, attempt)
             if (arrays[IDS] >= 0).all():
-                self.ring.count(0, len(arrays[IDS]))
+                self.ring.count(0, counts * len(arrays[IDS]))
                 return unpacked
         raise EmptyError(
             "compressed rows are overwritten as fast as they are read; lower the ratio"

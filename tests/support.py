@@ -1,6 +1,7 @@
 """Small helpers that several test files share."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -174,3 +175,17 @@ def assert_recorded(buffer, seen):
     batch = buffer.sample(len(seen), replace=False)
     for row_id, row in zip(batch.ids, batch.rows(), strict=True):
         assert_same((row.obs, row.next_obs), seen[row_id])
+
+
+def on_loopback():
+    """The prefix that gives a command a network of its own, and ends its processes with it."""
+    script = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$@"'
+    if not shutil.which("ip"):
+        pytest.skip("needs iproute2")
+    return [
+        *unshare("--net", "--pid", "--fork", "--mount-proc", "--kill-child"),
+        "sh",
+        "-c",
+        script,
+        "sh",
+    ]

@@ -1,0 +1,1 @@
+"""`shmreplay.ray`. Ray does all placement, transport and restarting."""

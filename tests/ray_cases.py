@@ -1,0 +1,141 @@
+"""Run by test_ray.py. The last test takes a node away."""
+
+import os
+import signal
+
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+
+import numpy as np
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from support import NUMBER, PATIENCE, assert_distributed, eventually, numbers
+
+from shmreplay import ClosedError, EmptyError, Field
+from shmreplay.ray import ShardedBuffer
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    node = {
+        "num_cpus": 1,
+        "object_store_memory": 10**8,
+        "node_ip_address": "127.0.0.1",
+        "plasma_directory": "/tmp",
+    }
+    cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    cluster.add_node(**node)
+    ray.init(cluster.address, _node_ip_address="127.0.0.1")
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def on(node, function, *arguments):
+    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+    return ray.get(
+        ray.remote(function).options(scheduling_strategy=strategy).remote(*arguments),
+        timeout=PATIENCE,
+    )
+
+
+def filled(**options):
+    """Rows 0 to 9 on this node and 10 to 39 on the other, each with priority x + 1."""
+    buffer = ShardedBuffer.create(NUMBER, 100, seed=0, **options)
+    for node, xs in zip(buffer._nodes, (np.arange(10), np.arange(10, 40)), strict=True):
+        on(
+            node,
+            lambda b, xs: b.local().extend(xs, priority=xs + 1 if options else None),
+            buffer,
+            xs,
+        )
+    return buffer
+
+
+def test_a_plain_handle_works_in_tasks_and_actors(cluster):
+    class Collector:
+        def __init__(self, buffer):
+            self.buffer = buffer
+
+        def add(self, x):
+            return self.buffer.add(x)
+
+    with numbers(8) as buffer:
+        on(ray.get_runtime_context().get_node_id(), lambda b: b.add(1), buffer)
+        actor = ray.remote(Collector).remote(buffer)
+        ray.get(actor.add.remote(2), timeout=PATIENCE)
+        assert buffer[:]["x"].tolist() == [1, 2]
+        buffer.unlink()
+
+
+def test_the_distribution_and_weights_are_those_of_one_buffer(cluster):
+    with filled(alpha=1, eps=0) as buffer:
+        masses = np.arange(1.0, 41)
+        for _ in range(2):
+            batch = buffer.sample(30_000, beta=0.5)
+            assert_distributed(batch["x"], masses)
+            assert_distributed(
+                np.concatenate([buffer.sample(8)["x"] for _ in range(300)]) // 10,
+                masses.reshape(4, 10).sum(1),
+            )
+            shares = masses[batch["x"]] / masses.sum()
+            np.testing.assert_allclose(batch.probabilities, shares, rtol=1e-5)
+            np.testing.assert_allclose(batch.weights, (shares.min() / shares) ** 0.5, rtol=1e-5)
+            masses = np.where(masses <= 10, 100, 2.0)
+            buffer.update_priorities(batch.ids, masses[batch["x"]])
+        remote = on(buffer._nodes[1], lambda b: dict(next(b.loader(5000))), buffer)
+        assert_distributed(remote["x"], np.where(np.arange(40) < 10, 2, 100))
+
+
+def test_uniform_shards_are_weighed_by_size_and_survive_save_and_load(cluster, tmp_path):
+    with filled() as buffer:
+        buffer.save(tmp_path / "saved")
+        buffer.shutdown()
+        with pytest.raises(ClosedError):
+            buffer.wait_for(99)
+    with ShardedBuffer.load(tmp_path / "saved") as loaded:
+        assert_distributed(loaded.sample(20_000)["x"], np.ones(40))
+    (tmp_path / "saved" / "shard-0000.h5").unlink()
+    with ShardedBuffer.load(tmp_path / "saved") as loaded:
+        assert (len(loaded), loaded.stats()["shards"]) == (30, 2)
+
+
+def test_trajectories_and_errors_cross_nodes(cluster):
+    with pytest.raises(ValueError, match="capacity"):
+        ShardedBuffer.create(NUMBER, 0)
+    with ShardedBuffer.create_trajectories(Field(), Field(), 50) as buffer:
+        with pytest.raises(EmptyError):
+            buffer.sample(1)
+        on(
+            buffer._nodes[1],
+            lambda b: b.local().add_episode(range(5), range(4), [1] * 4, terminated=True),
+            buffer,
+        )
+        buffer.wait_for(4, PATIENCE)
+        batch = buffer.sample(50, n_step=9, gamma=1, device="cpu")
+        assert (batch["reward"] == 4 - batch["obs"]).all()
+        assert buffer.sample(5, length=4)["obs"].tolist() == [[0, 1, 2, 3]] * 5
+
+
+def test_a_killed_actor_is_restarted_with_its_rows(cluster):
+    with filled() as buffer:
+        os.kill(
+            ray.get(buffer._actors[1].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL
+        )
+        eventually(lambda: len(buffer) == 40)
+        assert buffer.lost == []
+
+
+def test_the_learner_carries_on_when_a_node_is_lost_and_says_so(cluster):
+    with filled(alpha=1, name="doomed") as buffer:
+        before = buffer.sample(100)
+        cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+        with pytest.warns(RuntimeWarning) as caught:
+            eventually(lambda: buffer.sample(8) and buffer.lost)
+        assert "is lost" in str(caught[-1].message) and buffer.lost == [buffer._nodes[1]]
+        buffer.update_priorities(before.ids, before["x"] + 1)
+        assert_distributed(buffer.sample(10_000)["x"], range(1, 11))
+    os.unlink("/dev/shm/shmreplay.doomed.1")  # a real node would have taken its memory along

@@ -1,0 +1,90 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import PATIENCE, ROOT, eventually, on_loopback
+
+from shmreplay._cli.report import all_reports
+
+
+def command(example, *arguments):
+    return [sys.executable, ROOT / "examples" / f"{example}.py", *map(str, arguments)]
+
+
+def run(example, *arguments, status=0, before=(), timeout=170):
+    result = subprocess.run(
+        [*before, *command(example, *arguments)], capture_output=True, text=True, timeout=timeout
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    "example", ["apex_cartpole", "ppo_cartpole", "recurrent_burn_in", "sac_pendulum"]
+)
+def test_it_learns_its_task(example):
+    assert re.search("solved|100 of 100|return -", run(example, timeout=390).splitlines()[-1])
+
+
+def test_apex_stops_cleanly_on_ctrl_c_and_resumes(tmp_path):
+    options = "--resume", tmp_path, "--plot", tmp_path / "curve.png"
+    arguments = ["env", "--default-signal", *command("apex_cartpole", *options)]
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+    ) as apex:
+        try:
+            eventually(
+                lambda: any(
+                    r.get("sampled") and apex.pid in [s["pid"] for s in r["attached"]]
+                    for r in all_reports()
+                )
+            )
+            os.killpg(apex.pid, signal.SIGINT)  # as a terminal does
+            output, errors = apex.communicate(timeout=PATIENCE)
+        finally:
+            apex.kill()
+    assert (apex.returncode, b"Traceback" in errors) == (130, False) and b"interrupted" in output
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert re.match(
+        r"resumed with \d{4,} steps",
+        run("apex_cartpole", "--resume", tmp_path, "--seconds", 0, status=1),
+    )
+
+
+def test_a_restarted_learner_rejoins():
+    *starts, stored, added = map(int, re.findall(r"(\d+) (?:rows|added)", run("rejoin")))
+    assert 100 <= starts[1] < starts[2] < stored == added
+
+
+def test_relabelling_improves_the_rows():
+    before, after = map(float, re.findall(r"\d\.\d+", run("relabel")))
+    assert after < before / 5
+
+
+@pytest.mark.slow
+def test_atari_trains_for_a_bounded_number_of_steps():
+    output = run(
+        "apex_atari",
+        "--steps",
+        700,
+        "--warm-up",
+        200,
+        "--capacity",
+        2000,
+        "--batch-size",
+        32,
+        "--collectors",
+        1,
+    )
+    assert int(re.findall(r"(\d+) steps,", output)[-1]) >= 700
+
+
+@pytest.mark.slow
+def test_ray_runs_on_two_local_nodes():
+    assert "on 2 shards" in run("apex_ray", "--seconds", 3, before=on_loopback())
