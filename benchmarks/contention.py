@@ -26,7 +26,7 @@ def _learn(buffer, n, tally):
     errors = np.random.default_rng(0).random(n)
     while not tally[0]:
         batch = buffer.sample(n)
-        buffer.update_priorities(batch["indexes"] if "indexes" in batch else batch.ids, errors)
+        buffer.update_priorities(batch["indexes"] if isinstance(batch, dict) else batch.ids, errors)
         tally[1] += 1
 
 

@@ -50,13 +50,16 @@ class Place:
     def remedy(self) -> str:
         return "free some space, or lower the capacity"
 
+    def _allocate(self, fd: int, size: int) -> None:
+        os.posix_fallocate(fd, 0, size)
+
     def reserve(self, fd: int, size: int) -> None:
         """Allocates every page now: a sparse file would fail later, with SIGBUS."""
         space = os.fstatvfs(fd)
         free = space.f_bavail * space.f_frsize
         try:
             if size <= free or (not space.f_blocks and size < 2**63):  # no blocks: no limit
-                os.posix_fallocate(fd, 0, size)
+                self._allocate(fd, size)
                 return
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG):
@@ -113,6 +116,12 @@ class Name(Place):
     def unlink(self) -> None:
         with self._translated(errno.ENOENT):
             posix_ipc.unlink_shared_memory(f"/{PREFIX}{self.name}")
+
+    def _allocate(self, fd: int, size: int) -> None:
+        """In huge pages where possible, which spare random reads most of their TLB misses."""
+        os.ftruncate(fd, size)
+        _core.Mapping(fd, size).use_huge_pages()
+        super()._allocate(fd, size)
 
     def remedy(self) -> str:
         return (

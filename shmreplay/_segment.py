@@ -210,8 +210,6 @@ def _build(attachment: Attachment, header: Header, blueprint: Blueprint) -> Segm
     header.write(attachment.fd)
     attachment.place.reserve(attachment.fd, header.total_bytes)
     segment = _map(attachment, header, blueprint, ready=False)
-    if isinstance(attachment.place, Name) and attachment.mapping:
-        attachment.mapping.use_huge_pages()
     segment.core.join()
     return segment
 

@@ -86,7 +86,8 @@ struct numbers {
         double real;
     } scalar;
 };
-bool numbers_of(PyObject *value, struct numbers *numbers); /* false sets no error */
+bool numbers_of(PyObject *value, struct numbers *numbers);        /* false sets no error */
+bool numbers_of_tensor(PyObject *value, struct numbers *numbers); /* in py_tensors.c */
 PyObject *py_cast(PyObject *module, PyObject *args);
 
 /* py_form.c: how a call's arguments become a row's columns */

@@ -10,6 +10,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
+#endif
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* Linux 6.1; older kernels refuse it, which is harmless */
 #endif
@@ -76,6 +79,11 @@ void memory_unmap(char *base, size_t size) { munmap(base, size); }
 
 void memory_expect_random(char *base, size_t size) { madvise(base, size, MADV_RANDOM); }
 
+/* Collapsing needs one page to be there, and copies those that are: so do it while the rest is a
+ * hole. Populating reports a full file system, where touching the page would raise SIGBUS. */
 void memory_use_huge_pages(char *base, size_t size) {
-    if (size >= HUGE_PAGE) madvise(base, size / HUGE_PAGE * HUGE_PAGE, MADV_COLLAPSE);
+    for (size_t at = 0; at + HUGE_PAGE <= size; at += HUGE_PAGE)
+        if (madvise(base + at, 1, MADV_POPULATE_WRITE) ||
+            madvise(base + at, HUGE_PAGE, MADV_COLLAPSE))
+            return;
 }

@@ -94,7 +94,8 @@ bool numbers_of(PyObject *value, struct numbers *numbers) {
     numbers->data = (const char *)&numbers->scalar;
     numbers->ndim = 0;
     numbers->shape = NULL;
-    return (numbers->type = take_scalar(value, numbers)) != NO_TYPE;
+    return (numbers->type = take_scalar(value, numbers)) != NO_TYPE ||
+           numbers_of_tensor(value, numbers);
 }
 
 PyObject *py_cast(PyObject *module, PyObject *args) {

@@ -3,6 +3,14 @@
 #include "faults.h"
 #include "random.h"
 
+/* Compiled twice, and chosen when the library is loaded. Both do the same sums in the same order.
+ */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(SHMREPLAY_NO_AVX2)
+#define VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORIZED
+#endif
+
 enum { FOLD_BATCH = 256, AHEAD = 12 };
 static const struct set NOTHING;
 
@@ -51,33 +59,50 @@ static void prefetch_family(const void *first) {
     __builtin_prefetch((const char *)first + 64);
 }
 
-static inline void read_block(const struct tree *tree, u64 block, const struct set *left_out,
-                              u64 *leaves, double *masses) {
-    for (int i = 0; i < FAN_OUT; i++) leaves[i] = load_relaxed(&tree->leaves[block * FAN_OUT + i]);
+/* One wide read rather than sixteen atomic ones: it takes only each leaf's low half, which no
+ * processor tears. Returns the largest value. */
+static inline u32 read_block(const struct tree *tree, u64 block, const struct set *left_out,
+                             double *masses) {
+    u64 leaves[FAN_OUT];
+    memcpy(leaves, (const void *)&tree->leaves[block * FAN_OUT], sizeof leaves);
     for (int i = 0; left_out->count && i < FAN_OUT; i++)
         if (set_has(left_out, pick_key((struct pick){block * FAN_OUT + i, leaves[i]})))
             leaves[i] = 0;
-    for (int i = 0; i < FAN_OUT; i++) masses[i] = leaf_mass(leaves[i]);
+    union {
+        u32 bits[FAN_OUT];
+        float masses[FAN_OUT];
+    } values;
+    u32 top = 0;
+#pragma GCC unroll 1 /* a loop is vectorized; its unrolled form is not */
+    for (int i = 0; i < FAN_OUT; i++) {
+        top = (u32)leaves[i] > top ? (u32)leaves[i] : top;
+        values.bits[i] = (u32)leaves[i] & ~GIVEN;
+    }
+    for (int i = 0; i < FAN_OUT; i++) masses[i] = values.masses[i];
+    return top;
+}
+
+/* A family is taken as a square of four by four, whose columns one vector addition sums. */
+static inline void sum_columns(const double *masses, double *columns) {
+#pragma GCC unroll 1
+    for (int i = 0; i < 4; i++)
+        columns[i] = (masses[i] + masses[i + 4]) + (masses[i + 8] + masses[i + 12]);
 }
 
 static inline double sum_family(const double *masses) {
-    double lanes[4];
-    for (int i = 0; i < 4; i++)
-        lanes[i] = (masses[i] + masses[i + 4]) + (masses[i + 8] + masses[i + 12]);
-    return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+    double columns[4];
+    sum_columns(masses, columns);
+    return (columns[0] + columns[2]) + (columns[1] + columns[3]);
 }
 
 /* Recomputes these blocks and their ancestors, using `nodes` as scratch. */
-static void recompute(const struct tree *tree, u64 *nodes, size_t n, const struct set *left_out) {
+VECTORIZED static void recompute(const struct tree *tree, u64 *nodes, size_t n,
+                                 const struct set *left_out) {
     for (size_t i = 0; i < n; i++) {
         if (i + AHEAD < n) prefetch_family(&tree->leaves[nodes[i + AHEAD] * FAN_OUT]);
-        u64 leaves[FAN_OUT];
         double masses[FAN_OUT];
-        read_block(tree, nodes[i], left_out, leaves, masses);
-        u32 top = 0;
-        for (int j = 0; j < FAN_OUT; j++) top = (u32)leaves[j] > top ? (u32)leaves[j] : top;
+        tree->tops[0][nodes[i]] = read_block(tree, nodes[i], left_out, masses);
         tree->sums[0][nodes[i]] = sum_family(masses);
-        tree->tops[0][nodes[i]] = top;
     }
     FAULT("tree: blocks recomputed");
     for (int level = 1; level < tree->levels; level++) {
@@ -92,6 +117,7 @@ static void recompute(const struct tree *tree, u64 *nodes, size_t n, const struc
         for (size_t i = 0; i < n; i++) {
             const u32 *tops = tree->tops[level - 1] + nodes[i] * FAN_OUT;
             u32 top = 0;
+#pragma GCC unroll 1
             for (int j = 0; j < FAN_OUT; j++) top = tops[j] > top ? tops[j] : top;
             tree->sums[level][nodes[i]] = sum_family(tree->sums[level - 1] + nodes[i] * FAN_OUT);
             tree->tops[level][nodes[i]] = top;
@@ -153,23 +179,26 @@ bool tree_same_nodes(const struct tree *tree, const struct tree *other) {
     return !memcmp(tree->sums[0], other->sums[0], place_nodes(&measured, NULL));
 }
 
-/* The child in whose stretch `target` falls, and what is left of the target. Without branches,
- * since no predictor could learn them. */
+/* Which of four masses, `step` apart, the target falls in; it is left as the rest. Without
+ * branches, since no predictor could learn them. */
+static inline u64 choose_of_four(const double *masses, int step, double *target) {
+    double one = masses[0], two = one + masses[step], three = two + masses[2 * step];
+    double starts[] = {0, one, two, three};
+    u64 chosen = (u64)(one <= *target) + (two <= *target) + (three <= *target);
+    *target -= starts[chosen];
+    return chosen;
+}
+
 static inline u64 choose_child(const double *masses, double *target) {
-    double starts[FAN_OUT], end = 0;
-    u64 child = 0;
-    starts[0] = 0;
-    for (int i = 1; i < FAN_OUT; i++) {
-        starts[i] = end += masses[i - 1];
-        child += end <= *target;
-    }
-    *target -= starts[child];
-    return child;
+    double columns[4];
+    sum_columns(masses, columns);
+    u64 column = choose_of_four(columns, 1, target);
+    return column + 4 * choose_of_four(masses + column, 4, target);
 }
 
 /* The whole batch goes down a level at a time, so that its cache misses overlap. */
-void tree_descend(const struct tree *tree, const struct set *left_out, u64 *random, size_t n,
-                  struct pick *picks) {
+VECTORIZED void tree_descend(const struct tree *tree, const struct set *left_out, u64 *random,
+                             size_t n, struct pick *picks) {
     double targets[MAX_DESCENTS];
     u64 nodes[MAX_DESCENTS];
     for (size_t i = 0; i < n; i++) {
@@ -187,13 +216,13 @@ void tree_descend(const struct tree *tree, const struct set *left_out, u64 *rand
         }
     }
     for (size_t i = 0; i < n; i++) {
-        u64 leaves[FAN_OUT];
         double masses[FAN_OUT];
-        read_block(tree, nodes[i], left_out, leaves, masses);
+        read_block(tree, nodes[i], left_out, masses);
         /* Leaves may have changed since the fold, so draw afresh from what they are now. */
         double target = random_fraction(random) * sum_family(masses);
         u64 child = choose_child(masses, &target), slot = nodes[i] * FAN_OUT + child;
-        bool hit = slot < tree->capacity && masses[child] > 0;
-        picks[i] = hit ? (struct pick){slot, leaves[child]} : (struct pick){0, 0};
+        u64 leaf = load_relaxed(&tree->leaves[slot]);
+        bool hit = slot < tree->capacity && masses[child] > 0 && leaf_mass(leaf) > 0;
+        picks[i] = hit ? (struct pick){slot, leaf} : (struct pick){0, 0};
     }
 }
