@@ -48,6 +48,9 @@ TRUNCATED_AT: int
 
 def byte_lock(fd: int, byte: int, kind: int, /) -> bool: ...
 def byte_is_locked(fd: int, byte: int, /) -> bool: ...
+def sum_backwards(sums: _Array, stops: _Array, lanes: int, decay: float, /) -> None:
+    """For [steps, lanes], last step first: `sums[t] += decay * sums[t + 1]` unless `stops[t]`."""
+
 def fence() -> None: ...
 def index_bytes(capacity: int, prioritized: bool, /) -> int:
     """The bytes of a ring's body that come before its rows."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from . import _core
 from ._values import Array
 
 
@@ -23,13 +24,12 @@ def estimate(
     if final_value is not None:
         following = np.where(truncated, final_value, following)
     following[terminated] = 0
-    stops = terminated | truncated
+    stops = np.ascontiguousarray(terminated | truncated)
     stops[-1:] = True
-    # Both follow x[t] = a[t] + decay * x[t + 1] within an episode, so one loop serves the two.
-    sums = np.stack(
-        [reward + gamma * following - value, reward + gamma * np.where(stops, following, 0)], axis=1
-    )
-    decays = np.array([[gamma * gae_lambda], [gamma]]) * ~stops[:, None]
-    for earlier, decay, later in zip(sums[-2::-1], decays[-2::-1], sums[:0:-1], strict=False):
-        earlier += decay * later
-    return sums[:, 0], sums[:, 1]
+    following *= gamma
+    advantage = np.subtract(following + reward, value, order="C")
+    following[~stops] = 0
+    reward_to_go = np.add(following, reward, order="C")
+    _core.sum_backwards(advantage, stops, len(last_value), gamma * gae_lambda)
+    _core.sum_backwards(reward_to_go, stops, len(last_value), gamma)
+    return advantage, reward_to_go

@@ -27,6 +27,9 @@ class RolloutWriter:
         self._owner, self._shared, self._layout = owner, shared, shared.layout
         self._next_step = parse_mode(autoreset_mode) == NEXT_STEP
         self._lanes, self._batched = _parse_lanes(lanes, self._layout.num_envs)
+        first, count = int(self._lanes[0]), len(self._lanes)
+        adjacent = (self._lanes == np.arange(first, first + count)).all()
+        self._index = slice(first, first + count) if adjacent else self._lanes  # a slice is quicker
         added, offsets = self._layout.added, self._layout.offsets
         columns = tuple((offsets[path], f.dtype, f.shape, 1) for path, f in added.leaves.items())
         self._form = _core.Form(added.names, tuple(added.structure.values()), columns)
@@ -94,7 +97,7 @@ class RolloutWriter:
             )
             for column, leaf in zip(self._columns, leaves, strict=False):
                 column[step, lanes] = leaf
-        if not self._next_step and np.count_nonzero(self._block["truncated"][step].take(lanes)):
+        if not self._next_step and np.count_nonzero(self._block["truncated"][step, self._index]):
             if final_value is None:
                 raise ValueError(
                     "a lane is truncated; pass final_value, the value of its last observation"
@@ -109,7 +112,7 @@ class RolloutWriter:
         """
         self._require_unfinished()
         last_value = self._per_lane("last_value", last_value)
-        block, lanes, steps = self._block, self._lanes, self._steps
+        block, lanes, steps = self._block, self._index, self._steps
         reward, value, terminated, truncated = (
             block[name][:steps, lanes] for name in ("reward", "value", "terminated", "truncated")
         )
@@ -135,7 +138,7 @@ class RolloutWriter:
             column[steps:, lanes] = 0
         self._finished = True
         self._shared.core.count(int(valid.sum()), 0)
-        self._shared.mark(lanes.tolist(), self._round)
+        self._shared.mark(self._lanes.tolist(), self._round)
 
     def wait_reset(self, timeout: float | None = None) -> None:
         """Sleep until the lanes are to be filled again. Pull new weights after this.

@@ -37,7 +37,21 @@ static PyObject *py_fence(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_sum_backwards(PyObject *module, PyObject *args) {
+    PyObject *sum_array, *stop_array;
+    npy_intp lanes, n = -1;
+    double decay;
+    if (!PyArg_ParseTuple(args, "OOnd", &sum_array, &stop_array, &lanes, &decay)) return NULL;
+    double *sums = array_data(sum_array, NPY_FLOAT64, &n, true);
+    const npy_bool *stops = sums ? array_data(stop_array, NPY_BOOL, &n, false) : NULL;
+    if (!stops) return NULL;
+    for (npy_intp i = n - lanes; lanes > 0 && i-- > 0;)
+        if (!stops[i]) sums[i] += decay * sums[i + lanes];
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
+    METHOD("sum_backwards", py_sum_backwards, METH_VARARGS),
     METHOD("fence", py_fence, METH_NOARGS),
     METHOD("byte_lock", py_byte_lock, METH_VARARGS),
     METHOD("byte_is_locked", py_byte_is_locked, METH_VARARGS),

@@ -7,7 +7,13 @@
 #include "linux.h"
 #include "random.h"
 
-enum { AHEAD = 16, GROUP_BYTES = 256 << 10, MAX_LEFT_OUT = 4096, PATROL = 10 * MILLISECOND };
+enum {
+    AHEAD = 12,
+    MIN_GROUP = 4,
+    GROUP_BYTES = 256 << 10,
+    MAX_LEFT_OUT = 4096,
+    PATROL = 10 * MILLISECOND
+};
 
 /* A group of windows being read. */
 struct reader {
@@ -26,7 +32,9 @@ static bool reader_open(struct reader *reader, struct ring *ring, struct request
     reader->ring = ring;
     reader->request = request;
     reader->floor = ring_floor(ring);
-    reader->group = group = group < 4 ? 4 : group > MAX_GROUP ? MAX_GROUP : group;
+    /* Plain rows have no walks to overlap. In small groups, copying overlaps the next misses. */
+    if (group < MIN_GROUP || !request->plan->stack) group = MIN_GROUP;
+    reader->group = group = group < MAX_GROUP ? group : MAX_GROUP;
     reader->visits = reader->unfilled = 0;
     reader->paths = malloc(2 * group * length * sizeof(struct visit) + request->n * sizeof(size_t));
     if (!reader->paths) return false;

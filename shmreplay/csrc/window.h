@@ -67,7 +67,7 @@ static inline void prefetch_row(const struct ring *ring, u64 slot) {
     const char *row = (const char *)row_at(ring, slot);
     u64 bytes = ring->stride < 256 ? ring->stride : 256;
     for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
-    __builtin_prefetch(row + bytes - 1);
+    if (ring->stride % 64) __builtin_prefetch(row + bytes - 1);
 }
 
 /* Starts a walk at whatever row the slot holds. */
