@@ -8,7 +8,9 @@
 
 bool priority_value(const struct ring *ring, double priority, u32 *value) {
     if (!(priority >= 0 && priority <= DBL_MAX)) return false;
-    double base = priority + ring->eps, exact = pow(base, ring->alpha);
+    double base = priority + ring->eps;
+    bool ordinary = base > 1e-12 && base < 1e12 && ring->alpha <= 1; /* powf is twice as fast */
+    double exact = ordinary ? powf((float)base, (float)ring->alpha) : pow(base, ring->alpha);
     if (!(exact <= FLT_MAX)) return false;
     float mass = base > 0 && exact < FLT_MIN ? FLT_MIN : (float)exact; /* small is not never */
     memcpy(value, &mass, sizeof mass);
