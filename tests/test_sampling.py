@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import NUMBER, assert_distributed, assert_same, numbers
+from cores import build
+from support import NUMBER, assert_distributed, assert_same, numbers, python
 
 from shmreplay import EmptyError, Field, ReplayBuffer
 
@@ -234,3 +235,14 @@ def test_update_rewrites_only_the_named_fields():
             with pytest.raises((TypeError, ValueError)):
                 buffer.update([0], **bad)
         assert_same(buffer[:], {"a": [1, 1], "inner": {"b": [2, 2], "c": [3, 7]}})
+
+
+def test_the_portable_and_the_vector_code_draw_the_same(tmp_path):
+    code = """
+        import numpy, shmreplay
+        buffer = shmreplay.ReplayBuffer.create({"x": shmreplay.Field()}, 70_000, alpha=0.6, seed=0)
+        buffer.extend(numpy.zeros(70_000), priority=numpy.random.default_rng(0).lognormal(0, 5, 70_000))
+        batch = buffer.sample(5000)
+        print(batch.ids.tolist(), batch.probabilities.tolist())
+    """
+    assert python(code).stdout == python(code, env=build(tmp_path, "-DSHMREPLAY_NO_AVX2")).stdout
