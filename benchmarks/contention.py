@@ -32,7 +32,7 @@ def _learn(buffer, n, tally):
 
 @contextlib.contextmanager
 def _running(jobs):
-    """Yields each job's stop flag and count. They are asked to stop, since a kill would hang cpprb."""
+    """Yields each job's stop flag and count. They are not killed: that would hang cpprb."""
     tallies = [memoryview(mmap.mmap(-1, 16)).cast("q") for _ in jobs]
     context = multiprocessing.get_context("fork")
     processes = [

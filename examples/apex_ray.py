@@ -1,4 +1,4 @@
-"""Ape-X across a Ray cluster: collectors write to their own node's shard, and the learner samples all.
+"""Ape-X across a Ray cluster: collectors write to their node's shard; the learner samples all.
 
 With --address it joins that cluster. Without, it starts two nodes on this machine's loopback.
 """
@@ -14,7 +14,7 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 # Read when Ray is imported: without it, local nodes would listen on every interface.
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", str(int("--address" in str(sys.argv))))
 
-import apex_cartpole as apex  # the network, loss and evaluation are those of the one-machine example
+import apex_cartpole as apex  # the one-machine example's network, loss and evaluation
 import numpy as np
 import ray
 import torch
@@ -77,9 +77,7 @@ def learn(buffer, collectors, seconds):
                     running[collector] = collector.collect.remote(weights, 200)
         if updates % 200 == 0:
             score, stats = apex.evaluate(network, env), buffer.stats()
-            print(
-                f"{updates} updates, {stats['added']} steps on {stats['shards']} shards, return {score:.0f}"
-            )
+            print(f"{stats['added']} steps on {stats['shards']} shards, return {score:.0f}")
             if score >= apex.GOAL or time.monotonic() - start > seconds:
                 return
 

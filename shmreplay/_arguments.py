@@ -55,7 +55,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def file_path(name: str, value: Any) -> str:
-    """An absolute path with `~` and links resolved, which later changes of directory leave alone."""
+    """An absolute path with `~` and links resolved, which a change of directory leaves alone."""
     if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
         raise TypeError(f"{name}: expected a file's path, got {brief(value)}")
     return os.path.realpath(os.path.expanduser(os.fsdecode(value)))

@@ -44,7 +44,7 @@ class RingBuffer(Handle):
         progress: bool = False,
         **options: Any,
     ) -> Self:
-        """A new buffer from a checkpoint, a log, or a plain HDF5 or .npz file of equally long arrays.
+        """A new buffer from a checkpoint, a log, or an HDF5 or .npz file of equally long arrays.
 
         Rows keep their ids, order and priorities, and a smaller `capacity` keeps the newest.
         `options` are `create`'s, and replace those in the file.

@@ -52,7 +52,7 @@ def settle(device: "torch.device | None") -> None:
 
 
 def hand_over(batches: Any, device: "torch.device | None") -> None:
-    """In the thread that takes them over: keeps their memory from reuse until its stream is done."""
+    """In the thread that takes them over: no reuse of their memory until its stream is done."""
     if device is not None and device.type == "cuda":
         import torch
 

@@ -1,8 +1,7 @@
-"""Sampling onto a device: it reads a large batch out of the ring itself, and is sent a small one."""
+"""Sampling onto a device: it reads a large batch out of the ring, and is sent a small one."""
 
 import dataclasses
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 
 from . import _core
 from ._bus import Bus, Parcel, Spec, torch_dtype
+from ._filling import Filling
 from ._layout import ID, Column
 from ._recipe import IDS, Output, Recipe
 from ._values import Array
@@ -18,9 +18,6 @@ DIRECT_BYTES = 256 << 10
 _HEAD = Column(0, (2,), ID.dtype, ID.dtype)  # a row's stamp and id
 _COMPUTED = (_core.RETURN, _core.DISCOUNT, _core.TRUNCATED, _core.MASK)
 _TRAILERS: list[Spec] = [((), np.dtype(dtype)) for dtype in ("int64", "float32", "float32")]
-
-# Fills the positions whose id is -1, for any recipe; the flag says whether to count the batch.
-Fill = Callable[[Recipe, list[Array], bool], list[Array]]
 
 
 class _Located:
@@ -42,7 +39,7 @@ class Feed:
         self._bus, self._ring, self._capacity = bus, ring, capacity
         self._located: weakref.WeakKeyDictionary[Recipe, _Located] = weakref.WeakKeyDictionary()
 
-    def sample(self, recipe: Recipe, n: int, fill: Fill) -> list[torch.Tensor]:
+    def sample(self, recipe: Recipe, n: int, fill: Filling) -> list[torch.Tensor]:
         large = n * recipe.nbytes >= DIRECT_BYTES and all(o.column.nbytes for o in recipe.outputs)
         slots = self._bus.slots() if large and not recipe.packed else None
         if slots is not None:
@@ -52,17 +49,17 @@ class Feed:
             return results
         specs = [(output.shape, output.column.dtype) for output in recipe.outputs] + _TRAILERS
         parcel = Parcel(self._bus, [((n, *shape), dtype) for shape, dtype in specs])
-        arrays = fill(recipe, recipe.plan.batch(n, parcel.arrays), True)
+        arrays = fill(recipe, recipe.plan.batch(n, parcel.arrays))
         return parcel.send() if arrays is parcel.arrays else self._bus.send(arrays)
 
     def _read_directly(
-        self, recipe: Recipe, n: int, fill: Fill, slots: torch.Tensor
+        self, recipe: Recipe, n: int, fill: Filling, slots: torch.Tensor
     ) -> list[torch.Tensor]:
         """The CPU draws, the device copies, and the CPU then checks the stamps, as for any read."""
         if recipe not in self._located:
             self._located[recipe] = _Located(recipe)
         located = self._located[recipe]
-        drawn = fill(located.recipe, located.recipe.empty(n), True)
+        drawn = fill(located.recipe, located.recipe.empty(n))
         heads = drawn[: located.heads]
         stamps, ids = np.concatenate([head.reshape(-1, 2) for head in heads]).T.copy()
         wanted, places = self._distinct(ids % self._capacity, stamps != 0, heads, recipe)
@@ -100,7 +97,7 @@ class Feed:
     def _replace(
         self,
         recipe: Recipe,
-        fill: Fill,
+        fill: Filling,
         results: list[torch.Tensor],
         trailers: list[Array],
         spoiled: Array,
@@ -109,9 +106,9 @@ class Feed:
         arrays = recipe.empty(len(spoiled))  # the pages that stay untouched cost nothing
         for array, trailer in zip(arrays[IDS:], trailers, strict=True):
             array[~spoiled] = trailer[~spoiled]
-        filled = fill(recipe, arrays, False)
+        filled = fill(recipe, arrays, counts=False)
         if filled is not arrays:  # a partial batch, closed up: start again on the CPU
-            return self._bus.send(fill(recipe, recipe.empty(len(spoiled)), False))
+            return self._bus.send(fill(recipe, recipe.empty(len(spoiled)), counts=False))
         positions = np.flatnonzero(spoiled)
         index, *sent = self._bus.send(
             [positions, *(a[positions] for a in arrays[:IDS]), *arrays[IDS:]]

@@ -42,7 +42,26 @@ def totals(segment: Segment) -> dict[str, int]:
     }
 
 
-class Handle:
+class Closing:
+    """A `with` block closes it."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class StaysInProcess(Closing):
+    def __reduce__(self) -> Any:
+        kind = type(self).__name__
+        raise TypeError(f"a {kind} stays in its process; send the buffer, and make one there")
+
+
+class Handle(Closing):
     """One process's hold on a segment. Subclasses give `_parsers`, and set up in `_open`."""
 
     _parsers: ClassVar[dict[str, Parser]]
@@ -142,12 +161,6 @@ class Handle:
         """
         self._segment.attachment.unlink()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def __reduce__(self) -> tuple[Any, ...]:
         self._segment.core.require_open()
         return _reattach, (type(self), self._name, _machine())
@@ -168,7 +181,7 @@ def _reattach(kind: type[Handle], name: str, machine: tuple[str, int]) -> Handle
         return kind.attach(name)
     raise FileNotFoundError(
         errno.ENOENT,
-        f"buffer {name!r} is in the shared memory of another machine or container, or of an earlier boot; "
+        f"buffer {name!r} is in the shared memory of another machine or container; "
         "to span nodes, use shards: shmreplay.ray.ShardedBuffer",
     )
 

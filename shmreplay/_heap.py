@@ -1,8 +1,8 @@
 """The ring of bytes that holds compressed fields.
 
 A writer takes a stretch with one fetch-and-add on the heap's cursor, evicts the rows whose bytes
-lay there, fills it, and only then writes its row. The row holds a reference: the stretch's position,
-and its length with a checksum. Dying on the way wastes the stretch until the cursor comes round.
+lay there, fills it, and only then writes its row. The row holds a reference: their position,
+and their length with a checksum. Dying on the way wastes the stretch until the cursor comes round.
 
 A reader copies the bytes, checks that the cursor has not come round, checks the sum, and then
 decompresses. The sum is for a stopped writer that wakes over newer bytes: those rows are dropped.

@@ -47,7 +47,7 @@ class Inlet:
             )
             for path, f in schema.leaves.items()
         )
-        self.form = _core.Form(schema.names, tuple(schema.structure.values()), specs)
+        self.form: Any = _core.Form(schema.names, tuple(schema.structure.values()), specs)
 
     def write(
         self,
@@ -61,22 +61,9 @@ class Inlet:
     ) -> Any:
         """One row's id, or in mode BATCHED an array of ids."""
         deadline = None if timeout is None else Deadline(timeout)
-        result = self.ring.write(self.form, values, named, mode, priorities, links)
-        if result is not None and type(result) is not tuple:
-            return result
-        return self.write_slowly(values, named, mode, priorities, deadline, links, hint, result)
-
-    def write_slowly(
-        self,
-        values: tuple[Any, ...],
-        named: Mapping[str, Any],
-        mode: int,
-        priorities: LeafValues | None,
-        deadline: Deadline | None,
-        links: Links | None,
-        hint: str,
-        begun: tuple[Ids, int] | None = None,
-    ) -> Any:
+        begun = self.form and self.ring.write(self.form, values, named, mode, priorities, links)
+        if begun is not None and type(begun) is not tuple:
+            return begun  # and finished
         batched = bool(mode & _core.BATCHED)
         leaves = self.schema.convert(values, named, batched, hint)
         ids = self.write_leaves(leaves, mode, priorities, deadline or Deadline(None), links, begun)

@@ -4,17 +4,18 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 from ._arguments import integer
 from ._device import hand_over, resolve, settle, with_index
 from ._errors import ClosedError
+from ._handle import StaysInProcess
 from ._waiting import Deadline
 
 _SLICE = 0.05  # of a wait for the rate limiter, after which the thread sees whether to stop
 
 
-class Loader(Iterator[Any]):
+class Loader(StaysInProcess, Iterator[Any]):
     """An endless iterator of batches, each with memory of its own. Made by `loader`.
 
     An error in sampling is raised in its turn, and ends it. So do `close`, the end of a `with`
@@ -78,12 +79,6 @@ class Loader(Iterator[Any]):
             self._stop.set()
             self._orders.put(None)
             self._results.put(StopIteration())  # for a consumer that is waiting in another thread
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _produce(

@@ -60,7 +60,7 @@ class Mixture:
         timeout: float | None = None,
         **sample_arguments: Any,
     ) -> MixedBatch:
-        """Each buffer's rows in turn. The arguments are those of the buffers' `sample`, but for `out`.
+        """Each buffer's rows in turn. It takes the buffers' `sample` arguments, but no `out`.
 
         A row's weight corrects for priorities within its own buffer, and not for the shares.
         """
@@ -138,5 +138,5 @@ def _require_alike(first: RingBuffer, other: RingBuffer) -> None:
     for path in ours | theirs:
         if ours.get(path) != theirs.get(path):
             raise ValueError(
-                f"{label(path)}: {first!r} has {ours.get(path)}, and {other!r} has {theirs.get(path)}"
+                f"{label(path)}: {first!r} has {ours.get(path)}, {other!r} has {theirs.get(path)}"
             )

@@ -1,6 +1,6 @@
 """Writing rows that have compressed fields: bytes go to the heap, and references to the row."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class PackedInlet(Inlet):
         self, ring: _core.Ring, layout: RingLayout, heap: Heap, schema: Schema, updates: bool
     ) -> None:
         self.ring, self.layout, self.schema, self._heap = ring, layout, schema, heap
+        self.form = None  # there is no fast path
         columns = [layout.columns[path] for path in schema.leaves]
         self._packed = {i: column.packed for i, column in enumerate(columns) if column.packed}
         fields = [
@@ -49,18 +50,6 @@ class PackedInlet(Inlet):
         self._rows = Inlet(
             ring, layout, Schema({str(i): f for i, f in enumerate(fields)}), by_number
         )
-
-    def write(
-        self,
-        values: tuple[Any, ...],
-        named: Mapping[str, Any],
-        mode: int,
-        priorities: LeafValues | None = None,
-        timeout: float | None = None,
-        links: Links | None = None,
-        hint: str = "",
-    ) -> Any:
-        return self.write_slowly(values, named, mode, priorities, Deadline(timeout), links, hint)
 
     def write_leaves(
         self,
@@ -88,7 +77,7 @@ class PackedInlet(Inlet):
         return sum(self._rows.update(ids[rows], stored) for rows, stored in self._store(leaves))
 
     def _store(self, leaves: list[Array]) -> Iterator[tuple[slice, list[Array]]]:
-        """Fills the heap a little at a time, and yields what those rows hold, ending with births."""
+        """Fills the heap a little at a time, and yields what those rows hold, births last."""
         self.ring.require_writable()
         count, pieces, size, start = len(leaves[0]), [], 0, 0
         for row in range(count):

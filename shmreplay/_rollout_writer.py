@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ._arguments import brief, integer
 from ._autoreset import NEXT_STEP, parse_mode
 from ._errors import ClosedError
 from ._gae import estimate
+from ._handle import StaysInProcess
 from ._lanes import Lanes
 from ._values import Array, as_ids, fit
 from ._waiting import Deadline, wait
@@ -18,7 +19,7 @@ from ._waiting import Deadline, wait
 _serials = itertools.count()
 
 
-class RolloutWriter:
+class RolloutWriter(StaysInProcess):
     """Fills some lanes, from one thread at a time. Made by `RolloutBuffer.writer`."""
 
     _forks: int | None = None  # as of claiming the lanes; None when closed
@@ -168,15 +169,6 @@ class RolloutWriter:
 
     def __del__(self) -> None:
         self.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a writer stays in its process; send the buffer, and make a writer there")
 
 
 def _parse_lanes(lanes: Any, count: int) -> tuple[Array, bool]:

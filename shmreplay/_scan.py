@@ -20,11 +20,10 @@ class Candidates:
     ids: Ids
     stored: int  # rows or steps that the scan saw, drawable or not
     obstacle: str  # why the others cannot be drawn
-    reach: Ids | None = None  # for pairs: the largest gap that each can span
+    reach: Ids  # for pairs: the largest gap that each can span
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
-        self.ids = self.ids[wanted]
-        self.reach = None if self.reach is None else self.reach[wanted]
+        self.ids, self.reach = self.ids[wanted], self.reach[wanted]
 
 
 def stored_ids(ring: _core.Ring) -> Ids:
@@ -35,7 +34,7 @@ def stored_ids(ring: _core.Ring) -> Ids:
 
 def all_rows(ring: _core.Ring) -> Candidates:
     ids = stored_ids(ring)
-    return Candidates(ids, len(ids), "no more are stored")
+    return Candidates(ids, len(ids), "no more are stored", np.zeros_like(ids))
 
 
 def choose(

@@ -1,14 +1,16 @@
-"""The one way in which anything in this library waits."""
+"""The ways in which this library waits."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from . import _core
 from ._arguments import real
 
 _LOOK_AGAIN = 0.05  # whoever should wake us may have died
 _LONGEST_PAUSE = 0.001
+_PATIENCE = 1.0
 
 
 class Deadline:
@@ -41,3 +43,14 @@ def wait(core: _core.Seats, ready: Callable[[], object], deadline: Deadline, wha
         # Woken in vain. Arming again at once would cost a busy writer a system call on each add.
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def attempts() -> Iterator[int]:
+    """For rows that are being rewritten: numbers from 0, a moment apart, until patience ends."""
+    yield 0
+    deadline = Deadline(_PATIENCE)
+    for attempt in itertools.count(1):
+        if attempt > 3 and deadline.left() <= 0:
+            return
+        time.sleep(0.0001 * min(attempt - 1, 10))
+        yield attempt

@@ -1,6 +1,6 @@
 """`Writer` and `VectorWriter`: from an environment's results to a `TrajectoryBuffer`."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from . import _core
 from ._autoreset import NEXT_STEP, SAME_STEP
 from ._chains import INDEX, TAIL, Chains
+from ._handle import StaysInProcess
 from ._inlet import Links
 from ._priorities import one_each
 from ._values import Array, fit
@@ -16,7 +17,7 @@ from ._waiting import Deadline
 _ONLY_LANE = np.zeros(1, np.int64)
 
 
-class _BaseWriter:
+class _BaseWriter(StaysInProcess):
     def __init__(self, owner: object, chains: Chains) -> None:
         self._owner = owner  # keeps the handle open
         self._chains, self._inlets = chains, chains.inlets
@@ -30,15 +31,6 @@ class _BaseWriter:
         Garbage collection, closing the buffer, and the death of this process do the same.
         """
         self._chains.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a writer stays in its process; send the buffer, and make a writer there")
 
 
 class Writer(_BaseWriter):

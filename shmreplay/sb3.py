@@ -15,9 +15,11 @@ from ._errors import EmptyError
 from ._field import Field
 from ._nesting import leaves_of, map_leaves
 from ._replay import ReplayBuffer
+from ._storage.table import require_version
 from ._trajectory import TrajectoryBuffer
 
 __all__ = ["SharedReplayBuffer"]
+_PICKLE_VERSION = 1
 
 
 class SharedReplayBuffer(_buffers.ReplayBuffer):
@@ -178,7 +180,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        """`save_replay_buffer` pickles this object, so the pickle holds a checkpoint of the rows."""
+        """`save_replay_buffer` pickles this object, so the pickle holds a checkpoint."""
         state = {
             k: v
             for k, v in vars(self).items()
@@ -191,9 +193,10 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
                 self.shared._segment.header.identity,
                 file.read_bytes(),
             )
-        return {**state, "_saved": saved}
+        return {**state, "_version": _PICKLE_VERSION, "_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        require_version(state.pop("_version"), _PICKLE_VERSION, "this pickled buffer")
         episodes, identity, checkpoint = state.pop("_saved")
         vars(self).update(state)
         kind = TrajectoryBuffer if episodes else ReplayBuffer
@@ -207,12 +210,12 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
                     shared.restore(file)
                 else:
                     shared = kind.load(file, seed=_seed())
-                    message = f"{self._fixed_name!r} is still running, so its copy is named {shared.name!r}"
+                    message = f"{self._fixed_name!r} is still running; this copy is {shared.name!r}"
                     warnings.warn(message, stacklevel=2)
         self._use(shared)
 
 
 def _seed() -> int:
-    """Follows the algorithm's `seed`, which it gives to NumPy's global generator, without drawing."""
+    """Follows the algorithm's `seed` through NumPy's global generator, without drawing from it."""
     _, key, position, *_ = np.random.get_state()  # noqa: NPY002
     return hash((*np.asarray(key).tolist(), position)) % 2**64

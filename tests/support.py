@@ -1,6 +1,7 @@
 """Small helpers that several test files share."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -189,3 +190,10 @@ def on_loopback():
         script,
         "sh",
     ]
+
+
+def snippets(page, language="python"):
+    """A page's fenced code; for the page of idioms, then the last cell of each table row too."""
+    text = page.read_text()
+    cells = re.findall(r"(?m)\| `([^`]*)` \|$", text) if page.stem == "migrating" else []
+    return "\n".join(re.findall(f"```{language}\n(.*?)```", text, re.DOTALL) + cells)

@@ -99,8 +99,9 @@ def test_a_new_process_resumes_exactly(file):
     code = """
         import sys, shmreplay
         buffer = shmreplay.ReplayBuffer.load(path=sys.argv[1])
-        rows = buffer.add(13), buffer[:], buffer.stats()
-        print([rows[0], rows[1]["x"].tolist(), (rows[1].probabilities * 43).round().tolist(), rows[2]["added"], rows[2]["sampled"]])
+        new_id, rows, stats = buffer.add(13), buffer[:], buffer.stats()
+        priorities = (rows.probabilities * 43).round().tolist()
+        print([new_id, rows["x"].tolist(), priorities, stats["added"], stats["sampled"]])
     """
     assert json.loads(python(code, file).stdout) == [
         13,
@@ -340,14 +341,14 @@ def test_files_of_each_format_version_still_open(tmp_path):
 PEAK = """
     import sys, threading, time, h5py, numpy, shmreplay
     def private():
-        return int(next(l for l in open("/proc/self/status") if l.startswith("RssAnon")).split()[1]) * 1024
+        return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) * 1024
     def watch():
         global peak
         while True: peak = max(peak, private()); time.sleep(0.002)
     file, width, rows = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     buffer = shmreplay.ReplayBuffer.create({"x": shmreplay.Field(width, "uint8")}, rows, alpha=0.6)
     def marked(start):
-        return (numpy.arange(start, start + 100, dtype="int64")[:, None] % 251).astype("uint8").repeat(width, 1)
+        return (numpy.arange(start, start + 100)[:, None] % 251).astype("uint8").repeat(width, 1)
     for start in range(0, rows, 100): buffer.extend(marked(start))
     peak = before = private()
     threading.Thread(target=watch, daemon=True).start()
@@ -355,8 +356,10 @@ PEAK = """
     buffer.close()
     buffer = shmreplay.ReplayBuffer.load(file)
     print(peak - before)
-    for start in range(0, rows, rows // 50): assert (buffer[start : start + 100]["x"] == marked(start)).all()
-    assert (buffer[-100:]["x"] == marked(rows - 100)).all() and buffer.arrays()["x"][-1, -1] == (rows - 1) % 251
+    for start in range(0, rows, rows // 50):
+        assert (buffer[start : start + 100]["x"] == marked(start)).all()
+    assert (buffer[-100:]["x"] == marked(rows - 100)).all()
+    assert buffer.arrays()["x"][-1, -1] == (rows - 1) % 251
 """
 
 

@@ -150,7 +150,11 @@ def test_autosave_saves_when_it_is_due(rule, config, tmp_path):
     "ending", ["", "os.kill(os.getpid(), 15); time.sleep(60)"], ids=["exit", "sigterm"]
 )
 def test_a_program_saves_at_exit(ending, config, tmp_path):
-    code = f"import os, sys, time, shmreplay; shmreplay.ReplayBuffer.from_config(sys.argv[1]).add(7); {ending}"
+    code = f"""
+        import os, sys, time, shmreplay
+        shmreplay.ReplayBuffer.from_config(sys.argv[1]).add(7)
+        {ending}
+    """
     assert python(code, config(NUMBERS + "autosave: a.h5"), check=False).stderr == ""
     assert ReplayBuffer.load(tmp_path / "a.h5")[0]["x"] == 7
 

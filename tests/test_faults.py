@@ -117,7 +117,8 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
         "PYTHONMALLOC": "malloc",
     }
-    names = "values model sampling zero_copy concurrency waiting weights damage episodes episode_model rollout compression checkpoints logs devices"
+    names = "values model sampling zero_copy concurrency waiting weights damage episodes"
+    names += " episode_model rollout compression checkpoints logs devices"
     tests = [ROOT / "tests" / f"test_{name}.py" for name in names.split()]
     subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--capture=sys", *tests],

@@ -74,7 +74,8 @@ def test_a_file_is_never_replaced_by_accident(file, name):
 def test_a_disk_that_is_too_small_is_an_error_at_create(tmp_path):
     code = """
         import os, sys, shmreplay
-        try: shmreplay.ReplayBuffer.create({"x": shmreplay.Field(1000)}, 1000, path=sys.argv[1] + "/ring")
+        os.chdir(sys.argv[1])
+        try: shmreplay.ReplayBuffer.create({"x": shmreplay.Field(1000)}, 1000, path="ring")
         except OSError as error: print(error, os.listdir(sys.argv[1]))
     """
     output = python(code, tmp_path, before=with_tmpfs(tmp_path, "1m")).stdout

@@ -47,7 +47,7 @@ def test_gae_at_a_time_limit(terminated, expected, mode):
 
 
 def plain_loops(reward, value, terminated, truncated, final, last, gamma, lam):
-    """One lane's advantage and reward-to-go at each step, each summed forward from its definition."""
+    """One lane's advantage and reward-to-go at each step, summed forward from the definition."""
     following, results = [*value[1:], last], []
     for start in range(len(reward)):
         advantage = to_go = 0.0

@@ -241,7 +241,8 @@ def test_the_portable_and_the_vector_code_draw_the_same(tmp_path):
     code = """
         import numpy, shmreplay
         buffer = shmreplay.ReplayBuffer.create({"x": shmreplay.Field()}, 70_000, alpha=0.6, seed=0)
-        buffer.extend(numpy.zeros(70_000), priority=numpy.random.default_rng(0).lognormal(0, 5, 70_000))
+        priorities = numpy.random.default_rng(0).lognormal(0, 5, 70_000)
+        buffer.extend(numpy.zeros(70_000), priority=priorities)
         batch = buffer.sample(5000)
         print(batch.ids.tolist(), batch.probabilities.tolist())
     """

@@ -26,6 +26,7 @@ from .._arguments import FilePath, file_path, integer, real
 from .._batch import Batch
 from .._device import to_device
 from .._errors import ClosedError, EmptyError
+from .._handle import Closing
 from .._loader import Loader
 from .._nesting import Nesting
 from .._recipe import IDS, PROBABILITIES, WEIGHTS
@@ -39,11 +40,11 @@ _PATIENCE = 5.0  # after this, a shard that has not answered is left out until i
 _START_PATIENCE = 600.0
 
 
-class ShardedBuffer:
+class ShardedBuffer(Closing):
     """One `ReplayBuffer` or `TrajectoryBuffer` on each node, sampled as if they were one.
 
-    Pass it to tasks and actors. Collectors write to `local()`. The shards live until the handle that
-    made them is closed or collected, or its process exits.
+    Pass it to tasks and actors. Collectors write to `local()`. The shards live until the handle
+    that made them is closed or collected, or its process exits.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class ShardedBuffer:
 
     @classmethod
     def load(cls, directory: FilePath, **options: Any) -> Self:
-        """From what `save` wrote, in a directory that every node sees. Nodes may have come or gone."""
+        """From what `save` wrote, in a directory that every node sees. The nodes may differ."""
         directory = file_path("directory", directory)
         names = [
             name
@@ -222,7 +223,7 @@ class ShardedBuffer:
         timeout: float | None = None,
         **arguments: Any,
     ) -> Batch:
-        """Rows drawn, with replacement, by their share of all shards' mass; weights are for the whole.
+        """Rows drawn, with replacement, by their share of all shards' mass, and weighted so.
 
         Trajectories take `n_step` and `gamma`, or `length` and `sample_sequences`' other keywords.
         A shard that takes over 5 s, or a longer `timeout`, is left out until it answers.
@@ -319,7 +320,7 @@ class ShardedBuffer:
         return Loader(self.sample, batch_size, device, prefetch, sample_arguments)
 
     def save(self, directory: FilePath, *, compression: str | None = None) -> None:
-        """Have each node write its checkpoint, shard-0000.h5 and so on. A lost shard's file stays."""
+        """Have each node write its checkpoint: shard-0000.h5 and so on. A lost one's file stays."""
         directory = file_path("directory", directory)
         calls = {
             i: self._actors[i].save.remote(os.path.join(directory, f"shard-{i:04}.h5"), compression)
@@ -341,12 +342,6 @@ class ShardedBuffer:
             self._local[1].close()
         if self._end:
             self._end()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _end(actors: list[Any], owner: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Draft(io.FileIO):
-    """A file whose writes do not raise, since HDF5 cannot close a file after one has; see `check`."""
+    """A file whose writes do not raise, since HDF5 could not close it afterwards; see `check`."""
 
     error: OSError | None = None
 
@@ -46,7 +46,7 @@ def sync_directory(path: str) -> None:
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[Draft]:
-    """The draft has no name until it is whole, where the file system allows, so a kill leaves none."""
+    """Where the file system allows, the draft has no name until it is whole: a kill leaves none."""
     directory, mode = os.path.dirname(path), None
     with contextlib.suppress(FileNotFoundError):
         mode = os.stat(path).st_mode

@@ -1,4 +1,4 @@
-"""The log format: a header, then frames that each stand alone, so that a cut costs only the last."""
+"""The log format: a header, then frames that each stand alone, so a cut costs only the last."""
 
 import json
 import math
@@ -52,14 +52,15 @@ class Log(table.Source):
         while at + _FRAME.size <= size:
             rows, complement, checksum = _FRAME.unpack(os.pread(fd, _FRAME.size, at))
             if rows ^ complement != 0xFFFFFFFF or not rows:
-                raise FormatError(
-                    f"{what} is damaged at byte {at}; cut it there to keep what came before"
-                )
+                raise self._damaged(at)
             if at + _FRAME.size + rows * row_bytes > size:
                 break  # the recorder is writing it, or was killed
             self._frames.append((at + _FRAME.size, rows, checksum))
             at += _FRAME.size + rows * row_bytes
         self.bounds = np.cumsum([0, *(rows for _, rows, _ in self._frames)])
+
+    def _damaged(self, at: int) -> FormatError:
+        return FormatError(f"{self.what} is damaged at byte {at}; cut it there to keep its start")
 
     def ids(self, block: int) -> Ids:
         at, rows, _ = self._frames[block]
@@ -73,7 +74,5 @@ class Log(table.Source):
         for array in arrays:
             at += os.preadv(self._fd, [array.reshape(-1).view(np.uint8).data], at)
         if table.checksum(*arrays) != checksum:
-            raise FormatError(
-                f"{self.what} is damaged at byte {start - _FRAME.size}; cut it there to keep what came before"
-            )
+            raise self._damaged(start - _FRAME.size)
         return Block.of(self.layout, arrays)

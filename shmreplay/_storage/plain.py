@@ -77,7 +77,7 @@ def npz_arrays(file: Any, file_bytes: int, what: str) -> dict[str, Any]:
 
 
 def hdf5_arrays(file: Any, what: str) -> dict[str, Any]:
-    """Groups become nested fields. Scalars and the group `metadata` describe a dataset: left out."""
+    """Groups become nested fields. Scalars and the group `metadata` are no rows: left out."""
     seen = 0
 
     def collect(group: Any, depth: int) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def _unused(path: str) -> str:
 
 
 def _exit_on_sigterm() -> None:
-    """Makes SIGTERM an ordinary exit, so that exit hooks run; unless the program has its own plan."""
+    """Makes SIGTERM an ordinary exit, so that exit hooks run, unless it already has a handler."""
     owner = os.getpid()
 
     def leave(number: int, _: Any) -> None:

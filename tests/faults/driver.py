@@ -23,7 +23,7 @@ hit = set()
 
 
 def strike(action, nth, signal_number, prepare=None):
-    """Runs `action` in a child up to its nth fault point. Returns its pid, or None if it has none."""
+    """Runs `action` in a child up to its nth fault point. Returns its pid; None if too few."""
     pid = os.fork()
     if not pid:
         try:

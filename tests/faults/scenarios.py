@@ -1,4 +1,4 @@
-"""For each protocol: what the victim does, what others must manage meanwhile, and what must hold after."""
+"""For each protocol: what the victim does, what others must manage, and what holds after."""
 
 import contextlib
 from functools import partial

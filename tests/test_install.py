@@ -1,0 +1,86 @@
+"""Each way to install works in a clean environment, outside the checkout. Needs a package index."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, snippets
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+def run(*command, **options):
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | options.pop(
+        "env", {}
+    )
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=800, env=env, **options
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A git repository of what the build needs, with an sdist and a wheel made from it."""
+    source = tmp_path_factory.mktemp("source")
+    shutil.copytree(
+        ROOT / "shmreplay",
+        source / "shmreplay",
+        ignore=shutil.ignore_patterns("*.so", "__pycache__"),
+    )
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Copy"]):
+        run(
+            "git",
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.invalid",
+            *arguments,
+            cwd=source,
+        )
+    run(sys.executable, "-m", "build", cwd=source)
+    return source
+
+
+@pytest.mark.parametrize(
+    ("form", "interpreter", "numpy"),
+    [
+        ("wheel", sys.executable, "numpy==1.26.0" if sys.version_info < (3, 13) else "numpy"),
+        ("sdist", sys.executable, "numpy"),
+        ("git", sys.executable, "numpy"),
+        ("sdist", "python3.12", "numpy"),
+        ("sdist", "python3.13", "numpy"),
+    ],
+    ids=["wheel with the oldest NumPy", "sdist", "git URL", "3.12", "3.13"],
+)
+def test_it_installs_and_runs(form, interpreter, numpy, source, tmp_path):
+    if subprocess.run(["env", interpreter, "-V"], capture_output=True).returncode:
+        pytest.skip(f"needs {interpreter}")
+    pattern = "dist/*.whl" if form == "wheel" else "dist/*.tar.gz"
+    target = f"git+file://{source}" if form == "git" else next(source.glob(pattern))
+    run(interpreter, "-m", "venv", tmp_path / "venv")
+    programs = tmp_path / "venv" / "bin"
+    run(programs / "pip", "install", numpy, "posix-ipc", "rich")  # which is all that these two need
+    run(programs / "pip", "install", "--no-deps", target)
+    (tmp_path / "readme.py").write_text(snippets(ROOT / "README.md"))
+    run(programs / "python", "readme.py", cwd=tmp_path)
+    for mode in ([], ["--trajectories"]):
+        run(programs / "shmreplay", "stress", "--seconds", "1", *mode, cwd=tmp_path)
+
+
+def test_a_missing_compiler_gets_a_plain_message(source):
+    with pytest.raises(AssertionError, match="needs a C compiler to build"):
+        run(
+            sys.executable,
+            "-m",
+            "build",
+            "--wheel",
+            "--outdir",
+            source / "none",
+            cwd=source,
+            env={"CC": "no-such-cc"},
+        )
