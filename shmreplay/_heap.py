@@ -27,6 +27,10 @@ class Heap:
         self._cursor = segment.header.body_at + layout.heap_at
         self.size = layout.heap_bytes
 
+    def position(self) -> int:
+        """The bytes taken so far. Those more than `size` before it have been taken again."""
+        return self._ring.load(self._cursor)
+
     def _bytes(self) -> memoryview:
         start = self._layout.heap_at + HEAP_HEAD
         return self._segment.body().data[start : start + self.size]
@@ -93,9 +97,7 @@ class Heap:
                         arrays[IDS][row] = -1
                     else:
                         target[at * raw : (at + 1) * raw] = data
-            overrun = (references[..., 0] < self._ring.load(self._cursor) - self.size) & (
-                references[..., 1] != 0
-            )
+            overrun = (references[..., 0] < self.position() - self.size) & (references[..., 1] != 0)
             overrun[arrays[IDS] < 0] = False
             arrays[IDS][overrun.any(axis=1)] = -1
             if tidy:

@@ -51,6 +51,7 @@ SPELLINGS = {
     "windows-1252": ("# caf\xe9\n" + TEXT).encode("cp1252"),
     "document marker and comments": "---\n# hello\n" + TEXT.replace("0.6", ".6  # why not"),
     "tuple": TEXT.replace("[4, 2]", '"(4, 2)"'),
+    "no-break spaces": TEXT.replace(": ", ":\u00a0"),
     "trailing tab": TEXT.replace("0.6", "0.6\t"),
     **{
         number: TEXT.replace("1000", number)

@@ -41,7 +41,9 @@ def test_apex_stops_cleanly_on_ctrl_c_and_resumes(tmp_path):
         try:
             eventually(
                 lambda: any(
-                    r.get("sampled") and apex.pid in [s["pid"] for s in r["attached"]]
+                    r["kind"] == "TrajectoryBuffer"
+                    and r["sampled"]
+                    and apex.pid in [s["pid"] for s in r["attached"]]
                     for r in all_reports()
                 )
             )

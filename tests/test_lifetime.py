@@ -210,7 +210,6 @@ def test_rival_creators_and_leavers_always_meet_in_one_buffer(name, start):
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
 def test_a_creator_may_be_struck_at_any_line(signal_number, name, monkeypatch):
-    monkeypatch.setattr("shmreplay._segment.PATIENCE", 0.01)
     for nth in itertools.count(1):
         pid = strike_at_line(
             lambda: ReplayBuffer.create(NUMBER, 4, name=name).close(), nth, signal_number
@@ -218,7 +217,10 @@ def test_a_creator_may_be_struck_at_any_line(signal_number, name, monkeypatch):
         if pid is None:
             break
         try:
-            with ReplayBuffer.attach(name) as buffer:
+            with monkeypatch.context() as patch:
+                patch.setattr("shmreplay._segment.PATIENCE", 0)  # for one stopped while removing
+                buffer = ReplayBuffer.attach(name)
+            with buffer:
                 buffer.add(1)
                 buffer.check()
         except FileNotFoundError:

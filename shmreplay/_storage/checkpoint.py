@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +17,7 @@ from .._names import Place
 from .._sampler import Sampler
 from .._scan import Ids
 from .._segment import Segment
+from .._waiting import attempts
 from . import hdf5, table
 from .atomic import replacing
 from .table import Block
@@ -25,7 +25,6 @@ from .table import Block
 VERSION = 1
 GROUP = "_shmreplay"
 COMPRESSIONS = (None, "lzf", "gzip")
-_RETRIES = 100
 
 
 def _escape(key: str | int) -> str:
@@ -45,7 +44,7 @@ def _snapshot(sampler: Sampler, first: int, end: int, rows: int) -> Iterator[Blo
     reader, ring, capacity = table.Reader(sampler), sampler.ring, sampler.layout.capacity
     for start in range(first, end, rows):
         places, parts = np.arange(start, min(start + rows, end)), []
-        for retry in range(_RETRIES):  # for slots that are being written at this moment
+        for _ in attempts():  # for slots that are being written at this moment
             parts.append(reader.read(places, any_lap=True))
             if len(parts[-1]) == len(places):
                 break
@@ -53,7 +52,6 @@ def _snapshot(sampler: Sampler, first: int, end: int, rows: int) -> Iterator[Blo
             if not len(places := places[ring.occupants(places) != -1]):
                 break
             ring.size()  # which recovers the dead
-            time.sleep(0.001 * min(retry, 1))
         yield Block.join(parts).by_id()
 
 

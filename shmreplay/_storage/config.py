@@ -86,6 +86,7 @@ def _decode(data: bytes) -> str:
         text = re.sub(
             r"(?m)(?:^|\s)#.*", lambda comment: re.sub("[\udc80-\udcff]", "?", comment[0]), text
         )
+    text = text.replace("\u00a0", " ")  # as pasted from a web page
     # YAML allows tabs between and after values, though this parser does not.
     return re.sub(r"(?<=\S) *+\t[ \t]*+", " ", text)
 

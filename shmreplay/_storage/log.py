@@ -21,15 +21,21 @@ _HEADER = struct.Struct("<8sIIQ")  # magic, version, description bytes, their ch
 _FRAME = struct.Struct("<IIQ")  # rows, their complement, the checksum of the arrays that follow
 
 
+def _write(file: BinaryIO, data: bytes | memoryview) -> None:
+    """The file is unbuffered, so that a forked child has nothing of ours to flush."""
+    while len(data):
+        data = data[file.write(data) :]
+
+
 def write_header(file: BinaryIO, layout: RingLayout) -> None:
     text = json.dumps(layout.describe()).encode()
-    file.write(_HEADER.pack(MAGIC, VERSION, len(text), table.checksum(text)) + text)
+    _write(file, _HEADER.pack(MAGIC, VERSION, len(text), table.checksum(text)) + text)
 
 
 def write_frame(file: BinaryIO, block: Block) -> None:
-    file.write(_FRAME.pack(len(block), len(block) ^ 0xFFFFFFFF, table.checksum(*block.arrays())))
+    _write(file, _FRAME.pack(len(block), len(block) ^ 0xFFFFFFFF, table.checksum(*block.arrays())))
     for array in block.arrays():
-        file.write(array.reshape(-1).view(np.uint8).data)
+        _write(file, array.reshape(-1).view(np.uint8).data)
 
 
 class Log(table.Source):

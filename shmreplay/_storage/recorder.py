@@ -37,14 +37,13 @@ class Recording:
 
     def __enter__(self) -> Self:
         self._start = self._next = self._ring.span()[1]
-        self._file = open(self._path, "ab")
+        self._file = open(self._path, "ab", buffering=0)
         try:
             if self._file.tell():
                 raise FileExistsError(
                     errno.EEXIST, "a log is never overwritten; remove it first", self._path
                 )
             log.write_header(self._file, self._sampler.layout)
-            self._file.flush()
         except BaseException:
             self._file.close()
             raise
@@ -146,5 +145,4 @@ class Recording:
         )
         for start in range(0, ready, self._block_rows):
             log.write_frame(self._file, block[start : min(ready, start + self._block_rows)])
-        self._file.flush()
         self.rows += int(block.steps()[:ready].sum())

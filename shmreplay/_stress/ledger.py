@@ -18,6 +18,7 @@ COUNTERS = (
     "sampled",
     "torn",
     "timed",
+    "stalls",
 )
 
 
@@ -29,7 +30,7 @@ class Ledger:
     """One worker's page. A successor carries on where a killed worker left it."""
 
     beats: int  # finished rounds of work
-    acknowledged: int  # rows whose write has returned; the newest are in `ids` and `tags`
+    acknowledged: int  # rows whose write has returned; see `since`
     audited: int  # how many of them have been looked for, and were then...
     found: int
     evicted: int
@@ -37,10 +38,11 @@ class Ledger:
     sampled: int
     torn: int
     timed: int
+    stalls: int  # rounds in which a writer was lapped in the heap of compressed bytes
 
     def __init__(self, length: int) -> None:
         vars(self).update(
-            _counters=_shared(len(COUNTERS)), _rows=_shared(2, length), _times=_shared(_LATENCIES)
+            _counters=_shared(len(COUNTERS)), _rows=_shared(3, length), _times=_shared(_LATENCIES)
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -49,13 +51,13 @@ class Ledger:
     def __setattr__(self, name: str, value: int) -> None:
         self._counters[COUNTERS.index(name)] = value
 
-    def acknowledge(self, ids: list[int], tags: list[int]) -> None:
+    def acknowledge(self, ids: list[int], tags: list[int], heap_position: int) -> None:
         places = np.arange(self.acknowledged, self.acknowledged + len(ids)) % self._rows.shape[1]
-        self._rows[:, places] = ids, tags
+        self._rows[:, places] = ids, tags, [heap_position] * len(ids)
         self.acknowledged += len(ids)
 
     def since(self, start: int) -> Array:
-        """The ids and tags from the start-th acknowledged row on."""
+        """From the start-th acknowledged row on: ids, tags, and the heap's position before each."""
         rows: Array = self._rows[
             :, np.arange(max(start, 0), self.acknowledged) % self._rows.shape[1]
         ]

@@ -79,12 +79,19 @@ class Rows:
             before = view["tag"].copy()
             return view.size, self.torn_in(view) + int((view["tag"] != before).sum())
 
-    def audit(self, ids: Array, tags: Array, ledger: Ledger) -> None:
-        """An acknowledged row is there, whole, unless the cursor has come round, or the heap's."""
+    def heap_position(self) -> int:
+        return self.buffer._heap.position() if self.buffer._heap else 0
+
+    def heap_has_lapped(self, position: Any) -> Any:
+        return bool(self.buffer._heap) and self.heap_position() - position > self.buffer._heap.size
+
+    def audit(self, rows: Array, ledger: Ledger) -> None:
+        """An acknowledged row is there, whole, unless the cursor or the heap's has come round."""
+        ids, tags, positions = rows
         arrays = self.buffer._sampler.read(self.rows, np.ascontiguousarray(ids))
-        (_, cursor, _, evicted_below), stored = self.buffer._ring.span(), self.rows.nest(arrays)
-        found = arrays[IDS] >= 0
-        evicted = ~found & ((cursor > ids + self.buffer.capacity) | (ids < evicted_below))
+        stored, found = self.rows.nest(arrays), arrays[IDS] >= 0
+        lapped = self.buffer._ring.span()[1] > ids + self.buffer.capacity
+        evicted = ~found & (lapped | self.heap_has_lapped(positions))
         ledger.torn += int(
             (found & ((stored[self.tag] != tags) | _mixed(stored[self.payload], tags))).sum()
         )

@@ -24,6 +24,7 @@ void ring_evict(struct ring *ring, size_t birth_at, i64 oldest_byte) {
         if (stored < 0 || stored > id) continue;
         memcpy(&birth, (char *)row_at(ring, slot) + birth_at, sizeof birth);
         if (birth >= oldest_byte) break;
+        raise_to(&ring->head->evicted, id + 1); /* first, so that a missing row is explained */
         ring_remove(ring, stored);
     }
     if (id > start) raise_to(&ring->head->evicted, id);

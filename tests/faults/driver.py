@@ -57,7 +57,9 @@ def trial(make, first_death, nth, signal_number, order):
         if pid is None:
             return False
         try:
-            scenario.carry_on(order, stopped=signal_number == signal.SIGSTOP)
+            if order == 2:  # before anyone's work can cover up what recovery missed
+                getattr(scenario.shared, "check", scenario.recover)()
+            scenario.carry_on(order % 2)
             if signal_number == signal.SIGSTOP:
                 os.kill(pid, signal.SIGCONT)
                 assert os.waitpid(pid, 0)[1] == 0
@@ -71,7 +73,8 @@ def trial(make, first_death, nth, signal_number, order):
 
 def sweep(make, first_death=0):
     """False if `first_death` is past the last point."""
-    for signal_number, order in itertools.product((signal.SIGKILL, signal.SIGSTOP), (0, 1)):
+    cases = [*itertools.product((signal.SIGKILL, signal.SIGSTOP), (0, 1)), (signal.SIGKILL, 2)]
+    for signal_number, order in cases:
         for nth in itertools.count(1):
             signal.alarm(30)
             outcome = trial(make, first_death, nth, signal_number, order)

@@ -57,7 +57,7 @@ class Rows(Scenario):
         if self.alpha:
             self.shared.update_priorities(batch.ids[:2], 2)
 
-    def carry_on(self, order, stopped):
+    def carry_on(self, order):
         """Either a writer or a learner is the first to meet what the victim left."""
         if order:
             self.write(CAPACITY + 1)
@@ -129,7 +129,7 @@ class Compressed(Scenario):
         batch = self.shared.sample(32)
         assert (batch["a"] == batch["b"][:, 0]).all()
 
-    def carry_on(self, order, stopped):
+    def carry_on(self, order):
         for value in range(100, 100 + order * CAPACITY):
             self.add(value)
         self.read()
@@ -163,7 +163,7 @@ class Episodes(Scenario):
         assert (batch["obs"] == batch["action"][:, None] - [2, 1]).all()
         assert (batch["next_obs"] == batch["obs"] + batch["reward"][:, None]).all()
 
-    def carry_on(self, order, stopped):
+    def carry_on(self, order):
         self.play(100, 2 * CAPACITY if order else 3)
         self.read()
 
@@ -192,7 +192,7 @@ class Weights(Scenario):
     def publish(self, value=-1.0):
         return self.shared.publish({key: np.full(2, value) for key in self.model}, timeout=5)
 
-    def carry_on(self, order, stopped):
+    def carry_on(self, order):
         self.shared.pull(self.model)
         assert (self.model["a"] == 1 - self.shared.version).all()
         for value in range(order * 4):
@@ -217,7 +217,7 @@ class Rollouts(Scenario):
             writer.add(ones, ones, ones, ones, 0 * ones, value=0 * ones, log_prob=ones)
             writer.finish(ones)
 
-    def carry_on(self, order, stopped):
+    def carry_on(self, order):
         self.fill([2])
         lost = []
         try:
