@@ -56,9 +56,8 @@ def _read_ages(sampler: Sampler, recipe: Recipe, ages: Array) -> list[Array]:
             if attempt < 8 and sampler.ring.size() > len(ids):
                 continue  # the scan missed rows that were being replaced
             raise IndexError(f"index {outside[0]} is out of range for {len(ids)} rows")
-        wanted = np.clip(ages.astype(np.int64) % max(len(ids), 1), margin, None).clip(
-            None, len(ids) - 1
-        )
+        wanted = np.maximum(ages.astype(np.int64) % max(len(ids), 1), margin)
+        wanted = np.minimum(wanted, len(ids) - 1)
         arrays = sampler.read(recipe, ids.start + wanted if isinstance(ids, range) else ids[wanted])
         if (arrays[IDS] >= 0).all():
             return arrays

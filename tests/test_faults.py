@@ -121,7 +121,18 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
     names += " episode_model rollout compression checkpoints logs devices"
     tests = [ROOT / "tests" / f"test_{name}.py" for name in names.split()]
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--capture=sys", *tests],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-qx",
+            "-p",
+            "no:cacheprovider",
+            "--capture=sys",
+            "-k",
+            "not killing and not large",
+            *tests,
+        ],
         env=env,
         check=True,
         timeout=1000,

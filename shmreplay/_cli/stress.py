@@ -39,14 +39,13 @@ def _settings(options: argparse.Namespace) -> Settings:
     writers = integer("--writers", options.writers, 1, 500)
     if options.faults and not options.kills + options.stops:
         raise ValueError("--faults needs --kills or --stops above 0")
+    # In a smaller ring, writers may leave nothing whole to read, which would look like a hang.
+    least = 16 * writers if options.trajectories else 8
     return Settings(
         writers=writers,
         learners=integer("--learners", options.learners, 0, 500),
         row_bytes=integer("--row-bytes", options.row_bytes, 1, 2**24),
-        # Below this, interleaved writers may leave no window whole, which would look like a hang.
-        capacity=integer(
-            "--capacity", options.capacity, 16 * writers if options.trajectories else 8
-        ),
+        capacity=integer("--capacity", options.capacity, 32 * least if options.compress else least),
         seconds=real("--seconds", options.seconds, 0, 1e7),
         kills=real("--kills", options.kills, 0),
         stops=real("--stops", options.stops, 0),
