@@ -116,9 +116,13 @@ class RingBuffer(Handle):
         An update for a row that has been overwritten is dropped and counted in `stats()`. For a
         repeated id the last value wins, and id -1 is ignored.
         """
-        ids = as_ids(ids)
-        values = _priorities.one_each(_priorities.encode(self._ring, priorities), len(ids))
-        return self._ring.update_priorities(ids, values)
+        applied: int | None = self._ring.update_priorities(ids, priorities)
+        if applied is None:
+            ids = as_ids(ids)
+            applied = self._ring.update_priorities(
+                ids, _priorities.checked(self._ring, priorities, len(ids))
+            )
+        return applied
 
     def loader(
         self,

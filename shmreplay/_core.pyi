@@ -191,7 +191,8 @@ class Ring(Seats):
     def total_mass(self) -> float: ...
     def encode_priorities(self, priorities: NDArray[np.float64], /) -> _UInt32 | int:
         """Leaf values, or the index of the first priority that is refused."""
-    def update_priorities(self, ids: _Int64, leaf_values: _UInt32, /) -> int: ...
+    def update_priorities(self, ids: Any, priorities: Any, /) -> Any:
+        """How many were applied; None, with none applied, if they need converting or refusing."""
     def clear(self) -> None: ...
     def seek(self, id: int, /) -> None:
         """Moves the cursor on, in a ring that nobody else can attach yet."""

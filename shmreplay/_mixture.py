@@ -13,7 +13,7 @@ from ._device import to_device
 from ._loader import Loader
 from ._nesting import Nesting
 from ._schema import flatten, label
-from ._values import as_array, as_ids
+from ._values import as_ids
 from ._waiting import Deadline
 
 
@@ -102,23 +102,13 @@ class Mixture:
         """
         if not isinstance(batch, MixedBatch):
             raise TypeError(f"batch: expected one from this mixture's sample(), got {brief(batch)}")
-        ids, source, priorities = (
-            as_ids(batch.ids),
-            as_ids(batch.source),
-            as_array(priorities, "priority"),
-        )
-        prioritized = {
-            i: buffer._ring
-            for i, buffer in enumerate(self._buffers)
-            if buffer._layout.alpha is not None
-        }
-        values = {
-            i: _priorities.one_each(_priorities.encode(ring, priorities), len(ids))
-            for i, ring in prioritized.items()
-        }
+        ids, source = as_ids(batch.ids), as_ids(batch.source)
+        rings = {i: b._ring for i, b in enumerate(self._buffers) if b._layout.alpha is not None}
+        for ring in rings.values():
+            priorities = _priorities.checked(ring, priorities, len(ids))
         return sum(
-            ring.update_priorities(ids[source == i], values[i][source == i])
-            for i, ring in prioritized.items()
+            ring.update_priorities(ids[source == i], priorities[source == i])
+            for i, ring in rings.items()
         )
 
     def loader(

@@ -41,5 +41,12 @@ def one_each(values: NDArray[Any], rows: int) -> NDArray[Any]:
     return values
 
 
+def checked(ring: _core.Ring, priorities: Any, rows: int) -> NDArray[np.float64]:
+    """A priority for each row, all of which this ring will take."""
+    array = one_each(as_priorities(priorities), rows)
+    encode(ring, array)
+    return array
+
+
 def masses(values: LeafValues) -> NDArray[np.float64]:
     return (values & np.uint32(_core.GIVEN - 1)).view(np.float32).astype(np.float64)

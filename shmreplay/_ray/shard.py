@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,6 @@ from .._errors import ClosedError, EmptyError
 from .._nesting import Nesting
 from .._storage.sources import open_source
 from .._values import Array
-
-# A shard's mass, and its rows if any: their nesting, and each array's dtype, shape and bytes.
-# Ray sends plain bytes several times faster than it does a list of arrays.
-Reply = tuple[float, Any]
 
 
 def mass_of(buffer: Any) -> float:
@@ -63,11 +60,16 @@ class Shard:
     def started(self) -> Exception | None:
         return self._error
 
-    def sample(self, method: str, n: int, arguments: dict[str, Any]) -> Reply:
-        batch = draw(self._buffer, method, n, arguments)
+    def sample(self, request: bytes) -> bytes:
+        """From `draw`'s arguments to our mass, and any rows: their nesting and packed arrays.
+
+        Both are pickled by hand, since Ray sends plain bytes much faster than anything else.
+        """
+        batch = draw(self._buffer, *pickle.loads(request))
         if batch is None:
-            return 0.0, None
-        return mass_of(self._buffer), (Nesting(dict(batch)).structure, pack(batch._arrays))
+            return pickle.dumps((0.0, None))
+        rows = Nesting(dict(batch)).structure, pack(batch._arrays)
+        return pickle.dumps((mass_of(self._buffer), rows))
 
     def update(self, ids: bytes, priorities: bytes) -> None:
         with contextlib.suppress(ClosedError):  # nobody is waiting to be told

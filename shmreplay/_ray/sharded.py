@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import math
 import os
+import pickle
 import secrets
 import time
 import warnings
@@ -278,7 +279,7 @@ class ShardedBuffer(Closing):
     ) -> tuple[Array, Nesting | None, dict[int, list[Array]]]:
         (here, local), deadline = self._here(), Deadline(patience)
         calls = {
-            i: self._actors[i].sample.remote(method, n, arguments)
+            i: self._actors[i].sample.remote(pickle.dumps((method, n, arguments)))
             for i, n in counts.items()
             if i != here
         }
@@ -290,7 +291,8 @@ class ShardedBuffer(Closing):
                 batch._arrays,
             )
         for number, call in calls.items():
-            masses[number], found = self._answer(number, call, deadline) or (0, None)
+            reply = self._answer(number, call, deadline)
+            masses[number], found = pickle.loads(reply) if reply else (0, None)
             if found:
                 nesting, rows[number] = nesting or Nesting(found[0]), shard.unpack(found[1])
         return masses, nesting, rows

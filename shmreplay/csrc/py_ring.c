@@ -152,17 +152,48 @@ static PyObject *py_encode_priorities(Ring *self, PyObject *priority_array) {
     return array;
 }
 
+static bool encode_all(const struct ring *ring, const struct numbers *priorities, size_t n,
+                       u32 *values) {
+    for (size_t i = 0; i < n; i++) {
+        double priority = priorities->type == F32 ? ((const float *)priorities->data)[i]
+                                                  : ((const double *)priorities->data)[i];
+        if (!priority_value(ring, priority, &values[i])) return false;
+    }
+    return true;
+}
+
+static PyObject *update_priorities(Ring *self, const struct numbers *ids,
+                                   const struct numbers *priorities) {
+    if (ids->type != I64 || ids->ndim != 1 ||
+        (priorities->type != F32 && priorities->type != F64) || priorities->ndim != 1 ||
+        priorities->shape[0] != ids->shape[0])
+        Py_RETURN_NONE;
+    size_t n = (size_t)ids->shape[0];
+    const i64 *id = (const i64 *)ids->data;
+    for (size_t i = 0; i < n; i++)
+        if (id[i] < -1)
+            return PyErr_Format(PyExc_ValueError, "ids: expected ids or -1, got %lld", id[i]);
+    u32 *values = PyMem_New(u32, n);
+    if (!values) return PyErr_NoMemory();
+    PyObject *result = NULL;
+    if (!encode_all(&self->ring, priorities, n, values)) result = Py_NewRef(Py_None);
+    else if (may_write(&self->base))
+        result = PyLong_FromSize_t(priority_update(&self->ring, n, id, values));
+    PyMem_Free(values);
+    return result;
+}
+
 static PyObject *py_update_priorities(Ring *self, PyObject *args) {
-    PyObject *id_array, *value_array;
-    if (!PyArg_ParseTuple(args, "OO", &id_array, &value_array) || !prioritized(self)) return NULL;
-    npy_intp n = -1;
-    const i64 *ids = array_data(id_array, NPY_INT64, &n, false);
-    const u32 *values = ids ? array_data(value_array, NPY_UINT32, &n, false) : NULL;
-    if (!values || !may_write(&self->base)) return NULL;
-    for (npy_intp i = 0; i < n; i++)
-        if (ids[i] < -1)
-            return PyErr_Format(PyExc_ValueError, "ids: expected ids or -1, got %lld", ids[i]);
-    return PyLong_FromSize_t(priority_update(&self->ring, (size_t)n, ids, values));
+    PyObject *id_object, *priority_object;
+    if (!PyArg_UnpackTuple(args, "update_priorities", 2, 2, &id_object, &priority_object) ||
+        !prioritized(self))
+        return NULL;
+    struct numbers ids, priorities = {0};
+    bool plain = numbers_of(id_object, &ids) && numbers_of(priority_object, &priorities);
+    PyObject *result = plain ? update_priorities(self, &ids, &priorities) : Py_NewRef(Py_None);
+    Py_XDECREF(ids.owner);
+    Py_XDECREF(priorities.owner);
+    return result;
 }
 
 static PyObject *py_clear(Ring *self, PyObject *unused) {
