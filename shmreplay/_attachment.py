@@ -93,16 +93,16 @@ class Attachment:
 
     def _after_fork(self) -> None:
         """Lets go of the parent's locks. The child takes a seat when it first uses the handle."""
-        os.close(self.lock_fd)  # first, so that there is a descriptor to spare
-        fresh = _reopen(self.fd)
-        if fresh != self.lock_fd:
-            os.dup2(fresh, self.lock_fd, inheritable=False)
-            os.close(fresh)
         self.forks += 1
         self.before_close.pop_all()
         if self.core is not None:
             self.core.disown()
             self.core.seed(secrets.randbits(64))
+        os.close(self.lock_fd)  # first, so that there is a descriptor to spare
+        fresh = _reopen(self.fd)
+        if fresh != self.lock_fd:
+            os.dup2(fresh, self.lock_fd, inheritable=False)
+            os.close(fresh)
 
 
 def _close_all() -> None:

@@ -112,7 +112,6 @@ class Heap:
         ids, held = self._layout.view(body, ID), self._layout.view(body, column)[:, 0]
         for slot in np.flatnonzero(np.isin(held, positions)).tolist():
             row_id = int(ids[slot])
-            if (
-                self._ring.stamps(np.array([row_id]))[0] and held[slot] in positions
-            ):  # still that row
+            stored = self._ring.stamps(np.array([row_id]))[0]
+            if stored and held[slot] in positions:  # or else a new row has taken the slot
                 self._ring.remove(row_id)

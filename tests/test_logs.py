@@ -104,3 +104,9 @@ def test_a_log_of_episodes_plays_back_steps_even_from_mid_episode(log):
             loaded.check()
         for key in ("obs", "action", "next_obs"):
             assert_same(batch[key], buffer.get(ids)[key])
+
+
+def test_every_row_of_a_writer_that_keeps_lapping_it_is_logged_or_counted(log, start):
+    with numbers(4000) as buffer, pytest.raises(OverrunError) as caught, buffer.record(log):
+        finish(start(lambda: [buffer.extend(np.arange(100_000)) for _ in range(100)]))
+    assert sum(batch.size for batch in read_log(log, 10**6)) + caught.value.missed == 10**7

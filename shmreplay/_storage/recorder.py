@@ -17,7 +17,7 @@ from .table import Block
 
 _POLL = 0.005
 _GRACE = 1.0  # how long later rows wait, for order's sake, on one that is being written
-_MOST_WAITING_BYTES = 64 << 20
+_MOST_WAITING_BLOCKS = 32
 
 
 class Recording:
@@ -91,9 +91,7 @@ class Recording:
         """Reads these rows, and returns which of them were there."""
         block = self._reader.read(ids)
         self._waiting += [block] if len(block) else []
-        found = (
-            np.isin(ids, block.notes["id"]) if len(block) < len(ids) else np.ones(len(ids), bool)
-        )
+        found = np.isin(ids, block.notes["id"])
         # An episode that began before us needs its last observation, which counts as no step.
         for _ in range(self._sampler.layout.frame_stack if self._sampler.layout.episodes else 0):
             previous = block.notes["previous"]
@@ -108,11 +106,13 @@ class Recording:
     def _look_again(self) -> None:
         if not len(self._awaited):
             return
-        still = self._awaited >= self._oldest()
-        arrived = np.flatnonzero(self._ring.stamps(self._awaited))
-        if len(arrived):
+        expired = self._awaited < self._oldest()
+        arrived = self._ring.stamps(self._awaited) != 0
+        if arrived.any():
             self.missed += int((~self._take(self._awaited[arrived])).sum())
-        still[arrived] = False
+        never_skipped = self._awaited >= self._ring.span()[2]
+        self.missed += int((expired & ~arrived & never_skipped).sum())
+        still = ~expired & ~arrived
         self._awaited, self._since = self._awaited[still], self._since[still]
 
     def _read_on(self, end: int) -> None:
@@ -124,25 +124,19 @@ class Recording:
         evicted = absent < self._oldest()
         self.missed += int(evicted.sum())
         self._awaited = np.append(self._awaited, absent[~evicted])
-        self._since = np.append(
-            self._since, np.full(len(self._awaited) - len(self._since), time.monotonic())
-        )
+        self._since = np.append(self._since, np.full((~evicted).sum(), time.monotonic()))
 
     def _flush(self, everything: bool) -> None:
         recent = self._awaited[self._since > time.monotonic() - _GRACE]
-        room = (
-            sum(map(len, self._waiting))
-            < self._block_rows * _MOST_WAITING_BYTES // table.BLOCK_BYTES
-        )
+        room = sum(map(len, self._waiting)) < self._block_rows * _MOST_WAITING_BLOCKS
         below = recent.min() if len(recent) and room and not everything else self._next
         if not any(block.notes["id"].min() < below for block in self._waiting):
             return
         block = Block.join(self._waiting).by_id()
         ready = int(np.searchsorted(block.notes["id"], below))
         self._waiting = [block[ready:]] if ready < len(block) else []
-        ready = min(
-            ready, int(np.searchsorted(np.cumsum(block.steps()), self._limit - self.rows)) + 1
-        )
+        up_to_limit = int(np.searchsorted(np.cumsum(block.steps()), self._limit - self.rows)) + 1
+        ready = min(ready, up_to_limit)
         for start in range(0, ready, self._block_rows):
             log.write_frame(self._file, block[start : min(ready, start + self._block_rows)])
         self.rows += int(block.steps()[:ready].sum())
