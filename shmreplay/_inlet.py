@@ -15,6 +15,7 @@ from ._values import Array
 from ._waiting import Deadline, wait
 
 Ids = NDArray[np.int64]
+PER_LANE = "one for each environment"
 
 
 class Links(NamedTuple):
@@ -65,7 +66,8 @@ class Inlet:
         if begun is not None and type(begun) is not tuple:
             return begun  # and finished
         batched = bool(mode & _core.BATCHED)
-        leaves = self.schema.convert(values, named, batched, hint)
+        lanes = None if links is None or links.lanes is None else len(links.lanes)
+        leaves = self.schema.convert(values, named, batched, hint, rows=lanes, rows_of=PER_LANE)
         ids = self.write_leaves(leaves, mode, priorities, deadline or Deadline(None), links, begun)
         return ids if batched else int(ids[0])
 

@@ -9,9 +9,9 @@ from . import _core
 from ._autoreset import NEXT_STEP, SAME_STEP
 from ._chains import INDEX, TAIL, Chains
 from ._handle import StaysInProcess
-from ._inlet import Links
-from ._priorities import one_each
-from ._values import Array, fit
+from ._inlet import PER_LANE, Links
+from ._priorities import LeafValues, one_each
+from ._values import Array, as_array, fit
 from ._waiting import Deadline
 
 _ONLY_LANE = np.zeros(1, np.int64)
@@ -81,6 +81,7 @@ class VectorWriter(_BaseWriter):
         super().__init__(owner, chains)
         self._mode = mode
         self._lanes = np.arange(len(self._state))
+        self._links = Links(self._state, self._lanes)
 
     def reset(self, obs: Any, mask: Any = None, *, timeout: float | None = None) -> None:
         """Start an episode in every environment, or in those that `mask` selects.
@@ -112,10 +113,39 @@ class VectorWriter(_BaseWriter):
 
         Returns an id for each environment, or -1 where this step was only an automatic reset.
         """
-        chains, steps = self._chains, self._inlets.steps
-        chains.require_mine()
+        self._chains.require_mine()
         values = (next_obs, action, reward, terminated, truncated)
-        priorities, deadline = chains.leaf_values(priority), Deadline(timeout)
+        priorities = self._chains.leaf_values(priority)
+        restarted = self._state[:, INDEX] < 0
+        if not self._is_one_row_each(terminated, truncated):
+            return self._step_in_parts(values, extras, info, priorities, Deadline(timeout))
+        mode = _core.LIMITED | _core.BATCHED
+        ids: Array = self._inlets.steps.write(
+            values, extras, mode, priorities, timeout, self._links
+        )
+        ids[restarted] = -1
+        return ids
+
+    def _is_one_row_each(self, terminated: Any, truncated: Any) -> bool:
+        """Whether the core can take the step as it is. After an ending it writes an opening row,
+        which is just what NEXT_STEP means, unless that takes several frames."""
+        if self._mode == SAME_STEP:
+            flags = as_array(terminated, "terminated"), as_array(truncated, "truncated")
+            if any(map(np.count_nonzero, flags)):
+                return False
+        column = TAIL if self._mode == NEXT_STEP and self._watched < 0 else INDEX
+        return not np.count_nonzero(self._state[:, column] <= self._watched)
+
+    def _step_in_parts(
+        self,
+        values: tuple[Any, ...],
+        extras: dict[str, Any],
+        info: Any,
+        priorities: LeafValues | None,
+        deadline: Deadline,
+    ) -> Array:
+        """The steps, and then the opening rows of episodes that restarted."""
+        chains, steps = self._chains, self._inlets.steps
         leaves = self._convert(steps.schema, values, extras)
         observations = leaves[: len(self._inlets.observation.leaves)]
         lanes, restarted = self._lanes, self._state[:, INDEX] < 0
@@ -145,7 +175,7 @@ class VectorWriter(_BaseWriter):
 
     def _convert(self, schema: Any, values: tuple[Any, ...], extras: dict[str, Any]) -> list[Array]:
         leaves: list[Array] = schema.convert(
-            values, extras, True, rows=len(self._lanes), rows_of="one for each environment"
+            values, extras, True, rows=len(self._lanes), rows_of=PER_LANE
         )
         return leaves
 

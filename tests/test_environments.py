@@ -142,3 +142,18 @@ def test_ales_own_vector_environment_gives_the_same_episodes_in_both_its_modes(c
         episodes.append([dict(episode) for episode in buffer.episodes()][:4])
     assert len(episodes[0]) == 4
     assert_same(*map(tuple, episodes))
+
+
+def test_a_vector_step_needs_a_reset_first_and_a_row_for_each_environment():
+    envs = gym.make_vec("CartPole-v1", 3)
+    with TrajectoryBuffer.create(
+        envs.single_observation_space, envs.single_action_space, 9
+    ) as buffer:
+        writer, obs, zeros = buffer.vector_writer(envs), envs.reset()[0], np.zeros(3, int)
+        writer.reset(obs, [True, False, True])
+        with pytest.raises(ValueError, match=r"environments \[1\]"):
+            writer.step(zeros, obs, zeros, zeros, zeros)
+        writer.reset(obs)
+        with pytest.raises(ValueError, match="expected 3 rows, one for each environment, got 2"):
+            writer.step(zeros[:2], obs[:2], zeros[:2], zeros[:2], zeros[:2])
+        assert len(buffer) == 0

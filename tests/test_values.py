@@ -77,6 +77,8 @@ def test_large_integers_are_stored_exactly():
     assert stored(Field((), "int64"), 2**53 + 1) == 2**53 + 1
     assert stored(Field((2,), "int64"), [2**53 + 1, 0.0]).tolist() == [2**53 + 1, 0]
     assert stored(Field((2,), "uint64"), [2**64 - 1, 1]).tolist() == [2**64 - 1, 1]
+    with pytest.raises(ValueError, match="field 'x'"):
+        stored(Field((2,), "int64"), [2**63, 1])
 
 
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)

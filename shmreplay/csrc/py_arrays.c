@@ -88,9 +88,24 @@ static enum type take_scalar(PyObject *value, struct numbers *numbers) {
     return NO_TYPE;
 }
 
+/* A flat list of floats, or of ints. NumPy would round a mixture. */
+static bool numbers_of_list(PyObject *list, struct numbers *numbers) {
+    Py_ssize_t n = PyList_GET_SIZE(list);
+    PyTypeObject *kind = n ? Py_TYPE(PyList_GET_ITEM(list, 0)) : NULL;
+    if (kind != &PyFloat_Type && kind != &PyLong_Type) return false;
+    for (Py_ssize_t i = 1; i < n; i++)
+        if (!Py_IS_TYPE(PyList_GET_ITEM(list, i), kind)) return false;
+    PyObject *array = PyArray_FROM_OT(list, kind == &PyFloat_Type ? NPY_FLOAT64 : NPY_INT64);
+    if (!array) return PyErr_Clear(), false;
+    bool taken = numbers_of_array((PyArrayObject *)array, numbers);
+    Py_DECREF(array);
+    return taken;
+}
+
 bool numbers_of(PyObject *value, struct numbers *numbers) {
     numbers->owner = NULL;
     if (PyArray_CheckExact(value)) return numbers_of_array((PyArrayObject *)value, numbers);
+    if (PyList_CheckExact(value)) return numbers_of_list(value, numbers);
     numbers->data = (const char *)&numbers->scalar;
     numbers->ndim = 0;
     numbers->shape = NULL;

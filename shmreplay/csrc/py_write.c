@@ -53,14 +53,15 @@ static bool form_suits(const Ring *self, PyObject *form) {
            PyErr_Format(PyExc_TypeError, "not a form for this ring");
 }
 
+/* False with no error set if there is not one row for each lane: Python says so. */
 static bool parse_links(struct job *job, PyObject *links, npy_intp rows) {
     PyObject *chains, *lanes, *indexes;
     if (!PyArg_UnpackTuple(links, "links", 3, 3, &chains, &lanes, &indexes)) return false;
     if (indexes != Py_None && !(job->indexes = array_data(indexes, NPY_INT64, &rows, false)))
         return false;
-    npy_intp words = -1;
+    npy_intp words = -1, n = -1;
     if (!(job->chains = array_data(chains, NPY_INT64, &words, true))) return false;
-    if (lanes != Py_None && !(job->lanes = array_data(lanes, NPY_INT64, &rows, false)))
+    if (lanes != Py_None && (!(job->lanes = array_data(lanes, NPY_INT64, &n, false)) || n != rows))
         return false;
     for (npy_intp row = 0; row < rows; row++)
         if ((u64)(job->lanes ? job->lanes[row] : 0) >= (u64)words / 3)
@@ -77,7 +78,8 @@ static PyObject *write_values(Ring *self, const struct values *values, long mode
         job.priority_step = PyArray_NDIM((PyArrayObject *)priorities) > 0;
         if (job.priority_step && n != values->rows) Py_RETURN_NONE;
     }
-    if (self->ring.episodes && !parse_links(&job, links, values->rows)) return NULL;
+    if (self->ring.episodes && !parse_links(&job, links, values->rows))
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     i64 one, *ids = &one;
     PyObject *result = NULL;
     if (values->batched && !(result = new_vector(values->rows, NPY_INT64, &ids))) return NULL;
