@@ -11,6 +11,7 @@ from ._header import read_identity
 from ._names import Place, is_in_use, opened, remove, remove_if_abandoned
 
 _open: set["Attachment"] = set()
+_left: dict[Place, bytes] = {}  # segments that we closed while others stayed, and their identities
 _no_fork = threading.RLock()  # held while a descriptor exists that `_open` does not know
 _exit_hook_pid = 0
 
@@ -69,7 +70,7 @@ class Attachment:
                 _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.UNLOCKED)
                 if self.removes:
                     with contextlib.suppress(OSError):
-                        remove_if_abandoned(self.place, self.lock_fd)
+                        self._remove_if_last()
                 if self.companion and not is_in_use(self.fd):
                     os.fsync(self.fd)  # the last to leave a file makes it safe from a power cut
             finally:
@@ -77,6 +78,12 @@ class Attachment:
                 self.mapping = None
                 os.close(self.lock_fd)
                 os.close(self.fd)
+
+    def _remove_if_last(self) -> None:
+        _left.pop(self.place, None)
+        remove_if_abandoned(self.place, self.lock_fd)
+        if self.identity and self.place.leads_to(self.fd):
+            _left[self.place] = self.identity
 
     def unlink(self) -> None:
         if self.companion:
@@ -105,7 +112,20 @@ class Attachment:
             os.close(fresh)
 
 
+def _before_daemons_end() -> None:
+    """Forgets what we left, unless it is in use: perhaps by our daemons, who will not clean up."""
+    for place in list(_left):
+        identity = _left.pop(place)
+        with contextlib.suppress(OSError), opened(place) as fd:
+            if is_in_use(fd):
+                _left[place] = identity
+
+
 def _close_all() -> None:
+    for place, identity in list(_left.items()):
+        with contextlib.suppress(OSError), opened(place) as fd:
+            if read_identity(fd) == identity:
+                remove_if_abandoned(place, fd)
     with contextlib.ExitStack() as stack:  # so that one failure does not leave the others
         for attachment in list(_open):
             stack.callback(attachment.close)
@@ -124,11 +144,13 @@ def _close_all_at_exit(*, again: bool = False) -> None:
     if not _exit_hook_pid:  # a new child process starts by forgetting its hooks
         util.register_after_fork(_close_all_at_exit, lambda register: register(again=True))
     _exit_hook_pid = os.getpid()
+    util.Finalize(None, _before_daemons_end, exitpriority=0)
     util.Finalize(None, _close_all, exitpriority=-100)
 
 
 def _in_child() -> None:
     _no_fork.release()
+    _left.clear()
     for attachment in list(_open):
         attachment._after_fork()
     if _open:

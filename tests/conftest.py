@@ -28,7 +28,7 @@ def nothing_is_left_in_shared_memory():
             for r in all_reports()
             if f"shmreplay.{r['name']}" not in before
             and r["state"] != "being created"
-            and {seat["pid"] for seat in r.get("attached", [])} <= {os.getpid()}
+            and (r["state"] != "in use" or {s["pid"] for s in r["attached"]} == {os.getpid()})
         ]
 
     before = set(os.listdir("/dev/shm"))

@@ -147,6 +147,11 @@ ENDINGS = {
             get_context(method).Process(target=buffer.wait_for, args=(4,), daemon=True).start()
         while buffer.stats()['processes'] < 3: time.sleep(0.01)
     """,
+    "daemon children outlast the handle": """
+        get_context('fork').Process(target=buffer.wait_for, args=(4,), daemon=True).start()
+        while buffer.stats()['processes'] < 2: time.sleep(0.01)
+        buffer.close()
+    """,
     "a forked child is last": """
         get_context('fork').Process(target=lambda: (buffer.add(1), time.sleep(0.3))).start()
         buffer.wait_for(1); buffer.close()
@@ -175,6 +180,22 @@ def test_nothing_stays_after_an_exit(ending, name):
     """
     result = python(code, check=ending not in ("exception", "ctrl-c"))
     assert result.stdout == "True\n" and not path_of(name).exists()
+
+
+def test_an_exit_spares_what_others_abandoned_after_we_had_left(name):
+    python(f"""
+        import multiprocessing, time, shmreplay
+        buffer = shmreplay.ReplayBuffer.create({{"x": shmreplay.Field()}}, 4, name={name!r})
+        work = lambda: (buffer.add(1), time.sleep(60))
+        other = multiprocessing.get_context("fork").Process(target=work)
+        other.start()
+        buffer.wait_for(1, 60)
+        buffer.close()
+        other.kill()
+        other.join()
+    """)
+    with ReplayBuffer.attach(name) as recovered:
+        assert len(recovered) == 1
 
 
 def test_a_guest_leaves_the_buffer_to_the_others_without_a_word():
