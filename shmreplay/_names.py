@@ -11,6 +11,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import posix_ipc
 
@@ -95,10 +96,10 @@ class Name(Place):
     def __str__(self) -> str:
         return f"buffer {self.name!r}"
 
-    @contextlib.contextmanager
-    def _translated(self, existential: int) -> Iterator[None]:
+    def _call(self, function: Any, *arguments: int, existential: int = errno.ENOENT) -> Any:
+        """posix_ipc's errors are no OSErrors."""
         try:
-            yield
+            return function(f"/{PREFIX}{self.name}", *arguments)
         except posix_ipc.ExistentialError:
             raise OSError(existential, f"{self}: {os.strerror(existential)}") from None
         except posix_ipc.PermissionsError:
@@ -107,15 +108,12 @@ class Name(Place):
             raise OSError(f"{self} cannot be opened: {error}") from None
 
     def open(self, *, new: bool = False) -> int:
-        # Never pass size=: it reserves nothing, and would truncate a live segment.
-        with self._translated(errno.EEXIST if new else errno.ENOENT):
-            flags = posix_ipc.O_CREX if new else 0
-            fd: int = posix_ipc.SharedMemory(f"/{PREFIX}{self.name}", flags, mode=0o600).fd
-        return fd
+        # Never pass a size: it reserves nothing, and would truncate a live segment.
+        flags, existential = (posix_ipc.O_CREX, errno.EEXIST) if new else (0, errno.ENOENT)
+        return int(self._call(posix_ipc.SharedMemory, flags, 0o600, existential=existential).fd)
 
     def unlink(self) -> None:
-        with self._translated(errno.ENOENT):
-            posix_ipc.unlink_shared_memory(f"/{PREFIX}{self.name}")
+        self._call(posix_ipc.unlink_shared_memory)
 
     def _allocate(self, fd: int, size: int) -> None:
         """In huge pages where possible, which spare random reads most of their TLB misses."""
