@@ -63,8 +63,9 @@ def test_the_real_core_has_no_fault_points():
         ("csrc/recover.c", "ring_finish_commit(ring, seat);", ""),
         ("csrc/recover.c", "tree_touch_all(&ring->tree);", "(void)0;"),
         ("csrc/recover.c", "if (ring->episodes) undefer", "if (!ring) undefer"),
+        ("csrc/priority.c", " || slot_of(ring, id) != slot", ""),
     ],
-    ids=["no journal replay", "no tree repair", "no undeferring"],
+    ids=["no journal replay", "no tree repair", "no undeferring", "sweeps a new leaf"],
 )
 def test_the_fault_points_expose_a_broken_recovery(edit, tmp_path):
     result = drive(with_fault_points(tmp_path, edits=[edit]), "once")

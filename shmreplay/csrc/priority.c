@@ -67,8 +67,10 @@ void priority_drop_cleared(const struct ring *ring, u64 slot, i64 floor) {
     _Atomic u64 *place = &ring->tree.leaves[slot];
     for (u64 leaf = atomic_load(place); leaf;) {
         i64 id = load_acquire(&row_at(ring, slot)->id);
-        /* A leaf ahead of its row belongs to a writer that has yet to look at the floor. */
-        if (id >= floor || !leaf_has_lap(leaf, lap_of(ring, id))) return;
+        /* A leaf ahead of its row belongs to a writer that has yet to look at the floor. In a
+         * slot that was never written the id reads 0, which has the first lap but no row. */
+        if (id >= floor || slot_of(ring, id) != slot || !leaf_has_lap(leaf, lap_of(ring, id)))
+            return;
         if (!compare_swap(place, &leaf, 0)) continue;
         FAULT("priority: leaf dropped");
         tree_touch(&ring->tree, slot);

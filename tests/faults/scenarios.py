@@ -69,6 +69,10 @@ class Rows(Scenario):
             else contextlib.nullcontext()
         ):
             self.recover()
+        guest = self.attach()
+        with contextlib.suppress(EmptyError), guest.view(1, timeout=5):
+            guest.close()  # which sweeps the whole ring, past whatever the victim is doing
+        guest.close()
         self.read()
 
     def verify(self):
