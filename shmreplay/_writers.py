@@ -116,9 +116,9 @@ class VectorWriter(_BaseWriter):
         self._chains.require_mine()
         values = (next_obs, action, reward, terminated, truncated)
         priorities = self._chains.leaf_values(priority)
-        restarted = self._state[:, INDEX] < 0
         if not self._is_one_row_each(terminated, truncated):
             return self._step_in_parts(values, extras, info, priorities, Deadline(timeout))
+        restarted = self._state[:, INDEX] < 0
         mode = _core.LIMITED | _core.BATCHED
         ids: Array = self._inlets.steps.write(
             values, extras, mode, priorities, timeout, self._links
