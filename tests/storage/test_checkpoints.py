@@ -1,5 +1,4 @@
 import errno
-import gzip
 import json
 import random
 import signal
@@ -8,7 +7,6 @@ import h5py
 import numpy as np
 import pytest
 from support import (
-    ROOT,
     assert_same,
     numbers,
     path_of,
@@ -18,7 +16,7 @@ from support import (
 )
 from workers import lap, tagged
 
-from shmreplay import Field, FormatError, RateLimiter, ReplayBuffer, TrajectoryBuffer, read_log
+from shmreplay import Field, FormatError, RateLimiter, ReplayBuffer, TrajectoryBuffer
 from shmreplay._storage import table
 
 
@@ -306,36 +304,6 @@ def test_sizes_that_a_file_only_claims_are_refused_at_once(file):
             root["_shmreplay"].attrs["checksum"] = np.uint64(table.checksum(text))
         with pytest.raises(FormatError, match="damaged"):
             ReplayBuffer.load(file)
-
-
-def test_files_of_each_format_version_still_open(tmp_path):
-    data, expected = (
-        ROOT / "tests" / "data",
-        {"x": np.arange(2, 6), "image": np.arange(2, 6).repeat(40).reshape(4, 40)},
-    )
-    (tmp_path / "ring").write_bytes(gzip.decompress((data / "rows-v1.ring.gz").read_bytes()))
-    for buffer in (
-        ReplayBuffer.load(data / "rows-v1.h5"),
-        ReplayBuffer.load(data / "rows-v1.log"),
-        ReplayBuffer.open(tmp_path / "ring"),
-    ):
-        with buffer:
-            assert_same(buffer[-4:], expected)
-            np.testing.assert_allclose(
-                buffer[-4:].probabilities / buffer[-1].probabilities, np.arange(2, 6) / 5, rtol=1e-5
-            )
-    (tmp_path / "ring").write_bytes(gzip.decompress((data / "episodes-v1.ring.gz").read_bytes()))
-    for buffer in (
-        TrajectoryBuffer.load(data / "episodes-v1.h5"),
-        TrajectoryBuffer.load(data / "episodes-v1.log"),
-        TrajectoryBuffer.open(tmp_path / "ring"),
-    ):
-        with buffer:
-            (episode,) = buffer.episodes()
-            assert episode["obs"].tolist() == [[0, 1], [1, 2], [2, 3]] and episode[
-                "reward"
-            ].tolist() == [7, 8]
-    assert next(read_log(data / "episodes-v1.log", 9))["action"].tolist() == [5, 6]
 
 
 PEAK = """

@@ -20,9 +20,19 @@ def test_other_dtypes_are_refused(dtype):
         Field((), dtype)
 
 
-@pytest.mark.parametrize("shape", [(-1,), (1.5,), "int64", (None,), (1,) * 17, (2**30, 2**30)])
-def test_bad_shapes_are_refused(shape):
-    with pytest.raises((TypeError, ValueError), match="shape"):
+@pytest.mark.parametrize(
+    ("shape", "error"),
+    [
+        ((-1,), ValueError),
+        ((1.5,), TypeError),
+        ("int64", TypeError),
+        ((None,), TypeError),
+        ((1,) * 17, ValueError),
+        ((2**30, 2**30), ValueError),
+    ],
+)
+def test_bad_shapes_are_refused(shape, error):
+    with pytest.raises(error, match="shape"):
         Field(shape)
 
 
@@ -100,25 +110,25 @@ def test_a_misspelled_option_is_a_type_error():
 
 
 @pytest.mark.parametrize(
-    "option",
+    ("option", "error"),
     [
-        {"capacity": 0},
-        {"capacity": 2**31},
-        {"capacity": 1.5},
-        {"capacity": True},
-        {"alpha": -1},
-        {"alpha": float("nan")},
-        {"eps": -1},
-        {"batch_size": 0},
-        {"limiter": (1, 2, 3)},
-        {"limiter": RateLimiter(1, 5, 10)},
-        {"seed": -1},
-        {"persist": "no"},
-        {"fields": [Field()]},
+        ({"capacity": 0}, ValueError),
+        ({"capacity": 2**31}, ValueError),
+        ({"capacity": 1.5}, TypeError),
+        ({"capacity": True}, TypeError),
+        ({"alpha": -1}, ValueError),
+        ({"alpha": float("nan")}, ValueError),
+        ({"eps": -1}, ValueError),
+        ({"batch_size": 0}, ValueError),
+        ({"limiter": (1, 2, 3)}, TypeError),
+        ({"limiter": RateLimiter(1, 5, 10)}, ValueError),
+        ({"seed": -1}, ValueError),
+        ({"persist": "no"}, TypeError),
+        ({"fields": [Field()]}, TypeError),
     ],
 )
-def test_a_bad_option_is_named(option):
-    with pytest.raises((TypeError, ValueError), match=next(iter(option))):
+def test_a_bad_option_is_named(option, error):
+    with pytest.raises(error, match=next(iter(option))):
         ReplayBuffer.create(**{"fields": {"x": Field()}, "capacity": 4, **option})
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from cores import build
-from support import NUMBER, assert_distributed, assert_same, numbers, python
+from support import NUMBER, assert_distributed, numbers, python
 
 from shmreplay import EmptyError, Field, ReplayBuffer
 
@@ -147,21 +147,6 @@ def test_first_and_last_rows_are_both_drawn(capacity, alpha):
         assert (drawn.min(), drawn.max()) == (0, capacity - 1)
 
 
-def test_a_batch_is_a_mapping_that_owns_its_memory():
-    fields = {"b": Field((2,)), "a": {"n": Field((), "int64")}}
-    with ReplayBuffer.create(fields, 50, batch_size=8) as buffer:
-        buffer.extend(np.arange(100).reshape(50, 2), {"n": np.arange(50)})
-        batch = buffer.sample()
-        copy = pickle.loads(pickle.dumps(batch))
-        buffer.sample()
-        buffer.extend(np.zeros((50, 2)), {"n": np.zeros(50)})
-    assert_same(batch, copy)
-    b, a = batch.values()
-    assert (list(batch), batch.size, b.shape) == (["b", "a"], 8, (8, 2))
-    assert (batch.ids.dtype, batch.weights.dtype) == (np.int64, np.float32)
-    assert [row.a["n"] for row in batch.rows()] == a["n"].tolist() == batch.ids.tolist()
-
-
 @pytest.mark.parametrize("device", ["cpu", "auto", torch.device("cpu")])
 def test_a_device_gives_tensors_throughout(device):
     with numbers(8, 8, alpha=1) as buffer:
@@ -198,11 +183,17 @@ def test_out_must_be_a_batch_of_this_kind():
 
 
 @pytest.mark.parametrize(
-    "option",
-    [{"batch_size": None}, {"batch_size": 0}, {"beta": -1}, {"device": "gpu"}, {"timeout": "1"}],
+    ("option", "error"),
+    [
+        ({"batch_size": None}, TypeError),
+        ({"batch_size": 0}, ValueError),
+        ({"beta": -1}, ValueError),
+        ({"device": "gpu"}, ValueError),
+        ({"timeout": "1"}, TypeError),
+    ],
 )
-def test_a_bad_argument_is_named(option):
-    with numbers(8, 8) as buffer, pytest.raises((TypeError, ValueError), match=next(iter(option))):
+def test_a_bad_argument_is_named(option, error):
+    with numbers(8, 8) as buffer, pytest.raises(error, match=next(iter(option))):
         buffer.sample(**{"batch_size": 1, **option})
 
 
@@ -218,23 +209,6 @@ def test_a_seed_repeats_and_copies_differ_and_global_state_is_untouched():
         draws = [tuple(handle.sample(20).ids) for handle in handles]
     assert draws[0] == draws[1] and len(set(draws)) == 3
     assert global_state() == before
-
-
-@pytest.mark.parametrize("key", ["x", 1.5, (0, 1), [[0]], [True], None])
-def test_other_kinds_of_index_are_refused(key):
-    with numbers(4, 4) as buffer, pytest.raises(TypeError):
-        buffer[key]
-
-
-def test_update_rewrites_only_the_named_fields():
-    fields = {"a": Field(), "inner": {"b": Field(), "c": Field()}}
-    with ReplayBuffer.create(fields, 4) as buffer:
-        buffer.extend([1, 1], {"b": [2, 2], "c": [3, 3]})
-        assert buffer.update(ids=[1, 9], inner={"c": [7, 8]}) == 1
-        for bad in ({"a": [1, 2]}, {"z": [1]}, {}):
-            with pytest.raises((TypeError, ValueError)):
-                buffer.update([0], **bad)
-        assert_same(buffer[:], {"a": [1, 1], "inner": {"b": [2, 2], "c": [3, 7]}})
 
 
 def test_the_portable_and_the_vector_code_draw_the_same(tmp_path):

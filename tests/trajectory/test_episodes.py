@@ -185,8 +185,12 @@ def test_misuse_of_a_writer_is_refused_and_changes_nothing(start):
         with pytest.raises(ValueError, match="reset"):
             writer.step(0, 1, 0, False, False, value=0)
         writer.reset(0)
-        for action, extras in [(0.5, {"value": 0}), (0, {}), (0, {"value": 0, "other": 0})]:
-            with pytest.raises((TypeError, ValueError), match="field"):
+        for action, extras, error in [
+            (0.5, {"value": 0}, ValueError),
+            (0, {}, TypeError),
+            (0, {"value": 0, "other": 0}, TypeError),
+        ]:
+            with pytest.raises(error, match="field"):
                 writer.step(action, 1, 0, False, False, **extras)
 
         def in_child():

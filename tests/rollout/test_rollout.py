@@ -272,9 +272,11 @@ def test_two_living_writers_cannot_share_a_lane(start):
 
 def test_misuse_is_refused_and_changes_nothing():
     with scalars(2, 1) as rollout:
-        for lanes in ([], [2], [-1], [0, 0], [0.5], slice(0, 3)):
-            with pytest.raises((TypeError, ValueError), match="lanes"):
+        for lanes in ([], [2], [-1], [0, 0], slice(0, 3)):
+            with pytest.raises(ValueError, match="lanes"):
                 rollout.writer(lanes, "Disabled")
+        with pytest.raises(TypeError, match="lanes"):
+            rollout.writer([0.5], "Disabled")
         with pytest.raises(ValueError, match="autoreset_mode"):
             rollout.writer([0], None)
         writer, two = rollout.writer([0, 1], "SameStep"), [0, 0]

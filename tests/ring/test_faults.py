@@ -119,8 +119,8 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
         "PYTHONMALLOC": "malloc",
     }
     names = "values model sampling zero_copy concurrency waiting weights damage episodes"
-    names += " episode_model rollout compression checkpoints logs devices"
-    tests = [ROOT / "tests" / f"test_{name}.py" for name in names.split()]
+    names += " episode_model rollout compression checkpoints logs devices rows limiter batch"
+    tests = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in names.split()]
     subprocess.run(
         [
             sys.executable,

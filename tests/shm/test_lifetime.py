@@ -348,7 +348,9 @@ def test_memory_is_reserved_at_create():
 )
 def test_a_bad_name_is_refused(bad):
     for call in (lambda: numbers(4, name=bad), lambda: ReplayBuffer.attach(bad)):
-        with pytest.raises((TypeError, ValueError), match="name: expected"):
+        with pytest.raises(
+            ValueError if isinstance(bad, str) else TypeError, match="name: expected"
+        ):
             call()
 
 

@@ -18,7 +18,7 @@ def test_on_two_nodes():
         "-m",
         "pytest",
         "-x",
-        ROOT / "tests" / "ray_cases.py",
+        ROOT / "tests" / "adapters" / "ray_cases.py",
     ]
     subprocess.run(
         command, check=True, timeout=550, env={**os.environ, "PYTHONPATH": str(ROOT / "tests")}

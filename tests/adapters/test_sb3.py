@@ -1,6 +1,4 @@
 import gc
-import gzip
-import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -10,7 +8,7 @@ from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from support import ROOT, finish
+from support import finish
 
 from shmreplay import ReplayBuffer
 from shmreplay._nesting import leaves_of
@@ -159,8 +157,3 @@ def test_save_and_load_keep_the_data_and_a_fixed_name(name, tmp_path, start):
     assert resumed.replay_buffer.size() == 0
     resumed.load_replay_buffer(tmp_path / "buffer")
     assert ReplayBuffer.attach(name)[:]["reward"].tolist() == [1] * 20 + [7]
-
-
-def test_a_pickle_of_each_version_still_opens():
-    buffer = pickle.loads(gzip.decompress((ROOT / "tests/data/sb3-v1.pkl.gz").read_bytes()))
-    assert buffer.size() == 1 and buffer.sample(1).rewards.item() == 7
