@@ -26,6 +26,7 @@ _PERSIST, _AUTOMATIC = 1, 2
 
 @dataclass(frozen=True)
 class Header:
+    version: int  # of the layout
     text: bytes  # the description, as JSON
     body_bytes: int
     persist: bool
@@ -39,7 +40,7 @@ class Header:
         text = json.dumps(description, separators=(",", ":")).encode()
         if len(text) > MAX_DESCRIPTION_BYTES:
             raise ValueError("expected a schema of at most 16 MiB; use fewer or shorter names")
-        return Header(text, body_bytes, persist, automatic, os.urandom(16))
+        return Header(_core.LAYOUT_VERSION, text, body_bytes, persist, automatic, os.urandom(16))
 
     @property
     def body_at(self) -> int:
@@ -51,9 +52,9 @@ class Header:
 
     def write(self, fd: int) -> None:
         """Marks the file as ours and unfinished. Dying from here on leaves it abandoned."""
-        flags = _PERSIST * self.persist | _AUTOMATIC * self.automatic
+        flags = (_PERSIST if self.persist else 0) | (_AUTOMATIC if self.automatic else 0)
         fixed = _FIXED.pack(
-            MAGIC, _core.LAYOUT_VERSION, flags, self.identity, self.body_bytes, len(self.text)
+            MAGIC, self.version, flags, self.identity, self.body_bytes, len(self.text)
         )
         os.pwrite(fd, fixed + _WORD.pack(zlib.crc32(fixed + self.text)) + _WORD.pack(0), 0)
 
@@ -82,15 +83,17 @@ def read_header(fd: int, what: str) -> Header | None:
     if len(preamble) < _READY_AT + _WORD.size:
         raise FormatError(f"{what} is truncated: it has only {len(preamble)} bytes")
     _, version, flags, identity, body_bytes, text_bytes = _FIXED.unpack_from(preamble)
-    if version != _core.LAYOUT_VERSION:
+    if version > _core.LAYOUT_VERSION:
         raise FormatError(
-            f"{what} has layout version {version}, and this shmreplay reads version "
-            f"{_core.LAYOUT_VERSION}; use the release that made it"
+            f"{what} has layout version {version}, from a newer shmreplay; upgrade to open it"
         )
+    if not version:
+        raise FormatError(f"{what} is damaged: it has no layout version")
     if preamble[_READY_AT:] == _WORD.pack(0):
         return None
     text = os.pread(fd, min(text_bytes, MAX_DESCRIPTION_BYTES), _core.SEATS_END)
-    header = Header(text, body_bytes, bool(flags & _PERSIST), bool(flags & _AUTOMATIC), identity)
+    persist, automatic = bool(flags & _PERSIST), bool(flags & _AUTOMATIC)
+    header = Header(version, text, body_bytes, persist, automatic, identity)
     checksum = _WORD.pack(zlib.crc32(preamble[: _FIXED.size] + text))
     size = os.fstat(fd).st_size
     if len(text) == text_bytes and preamble[_FIXED.size :] != checksum + _WORD.pack(1):

@@ -24,6 +24,13 @@ from ._values import Array
 MAX_LANES = 2**20
 VACANT, LEFT = 0, -1  # owners that are no token: none yet, and one that closed
 _FLAG = Field((), "bool")
+_SCALARS = {
+    "reward": Field(),
+    "terminated": _FLAG,
+    "truncated": _FLAG,
+    "value": Field(),
+    "log_prob": Field(),
+}
 COMPUTED = {"advantage": Field(), "returns": Field(), "reward_to_go": Field(), "valid": _FLAG}
 
 
@@ -44,8 +51,7 @@ class RolloutLayout:
             real("gamma", gamma, 0, 1),
             real("gae_lambda", gae_lambda, 0, 1),
         )
-        fixed = {"obs": observation, "action": action, "reward": Field(), "terminated": _FLAG}
-        fixed |= {"truncated": _FLAG, "value": Field(), "log_prob": Field()}
+        fixed = {"obs": observation, "action": action, **_SCALARS}
         self.added = with_extras(fixed, extras, (*COMPUTED, "final_value"))
         self.schema = Schema(self.added.tree() | COMPUTED)
         self.capacity = self.num_envs * self.num_steps
@@ -70,13 +76,13 @@ class RolloutLayout:
         }
         return {"kind": "RolloutBuffer", "fields": self.added.to_json(), **options}
 
-    @staticmethod
-    def parse(description: dict[str, Any]) -> "RolloutLayout":
-        options = dict(description)
-        tree = Schema.from_json(options.pop("fields")).tree()
-        return RolloutLayout(
-            tree["obs"], tree["action"], extras=dict(list(tree.items())[7:]), **options
-        )
+    @classmethod
+    def parse(cls, options: dict[str, Any], version: int) -> "RolloutLayout":
+        options = dict(options)
+        extras = Schema.from_json(options.pop("fields")).tree()
+        observation, action = extras.pop("obs"), extras.pop("action")
+        extras = {name: field for name, field in extras.items() if name not in _SCALARS}
+        return cls(observation, action, extras=extras, **options)
 
     def core(
         self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int

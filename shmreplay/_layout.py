@@ -78,8 +78,9 @@ class RingLayout:
         batch_size: int | None = None,
         limiter: RateLimiter | None = None,
         frame_stack: int | None = None,
+        version: int = _core.LAYOUT_VERSION,
     ) -> None:
-        self.schema = schema
+        self.schema, self.version = schema, version
         self.capacity = integer("capacity", capacity, 1, _core.MAX_CAPACITY)
         self.alpha = None if alpha is None else real("alpha", alpha, 0, 10)
         self.eps = real("eps", eps, 0, 1000)
@@ -184,9 +185,9 @@ class RingLayout:
             **({"frame_stack": self.frame_stack} if self.episodes else {}),
         }
 
-    @staticmethod
-    def parse(description: dict[str, Any]) -> "RingLayout":
-        options = dict(description)
+    @classmethod
+    def parse(cls, options: dict[str, Any], version: int) -> "RingLayout":
+        options = options | {"version": version}
         schema, limiter = Schema.from_json(options.pop("fields")), options.pop("limiter")
         if "frame_stack" in options:
             tree = schema.tree()

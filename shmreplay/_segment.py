@@ -34,12 +34,19 @@ class Blueprint(Protocol):
     def describe(self) -> dict[str, Any]:
         """The options as JSON, with the handle's class under "kind"."""
 
+    @classmethod
+    def parse(cls, options: dict[str, Any], version: int) -> "Blueprint":
+        """From a description without its "kind", laid out as that version of the layout was.
+
+        An option that the description lacks takes the meaning that it had before it existed.
+        """
+
     def core(
         self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int
     ) -> _core.Seats: ...
 
 
-Parser = Callable[[dict[str, Any]], Blueprint]
+Parser = Callable[[dict[str, Any], int], Blueprint]
 
 
 @dataclass(frozen=True)
@@ -52,11 +59,11 @@ class Alias:
     def describe(self) -> dict[str, Any]:
         return {"kind": ALIAS, "path": self.path}
 
-    @staticmethod
-    def parse(description: dict[str, Any]) -> "Alias":
-        if not description["path"].startswith("/") or "\0" in description["path"]:
+    @classmethod
+    def parse(cls, options: dict[str, Any], version: int) -> "Alias":
+        if not options["path"].startswith("/") or "\0" in options["path"]:
             raise ValueError("the path is not absolute")
-        return Alias(description["path"])
+        return cls(options["path"])
 
     def core(
         self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int
@@ -105,16 +112,20 @@ def _map(attachment: Attachment, header: Header, blueprint: Blueprint, *, ready:
     return Segment(attachment, header, blueprint, core, ready)
 
 
-def parse_description(text: str | bytes, parsers: Mapping[str, Parser], what: str) -> Blueprint:
+def parse_description(
+    text: str | bytes, version: int, parsers: Mapping[str, Parser], what: str
+) -> Blueprint:
     try:
         description = json.loads(text)
         kind = description["kind"]
         options = {key: value for key, value in description.items() if key != "kind"}
-        blueprint = parsers[kind](options) if kind in parsers else None
-        if blueprint and blueprint.describe() != description:
+        blueprint = parsers[kind](options, version) if kind in parsers else None
+        if blueprint and not _is_within(description, blueprint.describe()):
             raise ValueError("it is not as this library writes it")
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise FormatError(f"{what} is damaged: its description is invalid ({error})") from None
+        raise FormatError(
+            f"{what} is damaged, or from a newer shmreplay: bad description ({error})"
+        ) from None
     if blueprint is None:
         raise FormatError(
             f"{what} is a {brief(kind)}, not a {' or '.join(k for k in parsers if k != ALIAS)}"
@@ -122,8 +133,17 @@ def parse_description(text: str | bytes, parsers: Mapping[str, Parser], what: st
     return blueprint
 
 
+def _is_within(stored: Any, current: Any) -> bool:
+    """Whether two descriptions are equal, but for keys that were added after `stored` was."""
+    if isinstance(stored, dict) and isinstance(current, dict):
+        return all(key in current and _is_within(stored[key], current[key]) for key in stored)
+    if isinstance(stored, list) and isinstance(current, list):
+        return len(stored) == len(current) and all(map(_is_within, stored, current))
+    return bool(stored == current)
+
+
 def _parse(header: Header, parsers: Mapping[str, Parser], place: Place) -> Blueprint:
-    blueprint = parse_description(header.text, parsers, str(place))
+    blueprint = parse_description(header.text, header.version, parsers, str(place))
     if blueprint.body_bytes != header.body_bytes:
         raise FormatError(f"{place} is damaged: its size does not match its description")
     return blueprint
@@ -226,9 +246,9 @@ def _rejoin_or_remove(
             raise
         raise FileExistsError(errno.EEXIST, f"{error}; remove it, or choose another name") from None
     if found and exist_ok:
-        _require_same(place, found, wanted)
+        existing = _require_same(place, found, blueprint, wanted.persist)
         deserted = not is_in_use(attachment.fd)
-        segment = _join(attachment, found, blueprint)
+        segment = _join(attachment, found, existing)
         if segment and deserted:
             segment.core.set_shut_down(False)  # that was meant for processes that have gone
         return segment
@@ -250,21 +270,21 @@ def _rejoin_or_remove(
     return None
 
 
-def _require_same(place: Place, found: Header, wanted: Header) -> None:
-    if (found.text, found.body_bytes, found.persist) == (
-        wanted.text,
-        wanted.body_bytes,
-        wanted.persist,
-    ):
-        return
+def _require_same(place: Place, found: Header, wanted: Blueprint, persist: bool) -> Blueprint:
+    """The blueprint that `found` describes, which may be an earlier version's."""
+    ours: dict[str, Any] = wanted.describe() | {"persist": persist}
     try:
-        theirs = {**json.loads(found.text), "persist": found.persist}
-    except (ValueError, TypeError, RecursionError):
-        theirs = {}
-    for option, value in {**json.loads(wanted.text), "persist": wanted.persist}.items():
-        if theirs.get(option) != value:
+        theirs = {"kind": json.loads(found.text)["kind"]}
+    except (ValueError, TypeError, LookupError, RecursionError):
+        theirs = {"kind": None}
+    existing = wanted
+    if theirs["kind"] == ours["kind"]:
+        existing = _parse(found, {ours["kind"]: wanted.parse}, place)
+        theirs = existing.describe() | {"persist": found.persist}
+    for option in ours | theirs:
+        if theirs.get(option) != ours.get(option):
             raise ValueError(
                 f"{place} exists with another {option!r}: it has {theirs.get(option)!s:.400}, "
-                f"and this call asks for {value!s:.400}"
+                f"and this call asks for {ours.get(option)!s:.400}"
             )
-    raise FormatError(f"{place} is damaged: its size does not match its description")
+    return existing

@@ -51,11 +51,9 @@ class WeightsLayout:
         arrays = [[key, list(shape), dtype] for key, (shape, dtype) in self.specs.items()]
         return {"kind": "SharedWeights", "arrays": arrays}
 
-    @staticmethod
-    def parse(description: dict[str, Any]) -> "WeightsLayout":
-        return WeightsLayout(
-            {key: (tuple(shape), dtype) for key, shape, dtype in description["arrays"]}
-        )
+    @classmethod
+    def parse(cls, options: dict[str, Any], version: int) -> "WeightsLayout":
+        return cls({key: (tuple(shape), dtype) for key, shape, dtype in options["arrays"]})
 
     def core(
         self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int

@@ -117,7 +117,7 @@ def checksum(*parts: Array | bytes) -> int:
 
 def layout_in(description: str | bytes, what: str) -> RingLayout:
     parsers = dict.fromkeys(("ReplayBuffer", "TrajectoryBuffer"), RingLayout.parse)
-    layout = parse_description(description, parsers, what)
+    layout = parse_description(description, _core.LAYOUT_VERSION, parsers, what)
     assert isinstance(layout, RingLayout)
     return layout
 
