@@ -25,9 +25,9 @@ class BuildCore(build_ext):
 
 core = Extension(
     "shmreplay._core",
-    sources=sorted(glob("shmreplay/csrc/*.c")),
-    depends=sorted(glob("shmreplay/csrc/*.h")),
-    include_dirs=[np.get_include()],
+    sources=sorted(glob("shmreplay/csrc/*/*.c")),
+    depends=sorted(glob("shmreplay/csrc/*/*.h")),
+    include_dirs=["shmreplay/csrc", np.get_include()],
     libraries=["m"],
     extra_compile_args=[
         "-std=c11",

@@ -1,6 +1,6 @@
 """A reinforcement-learning replay buffer in named shared memory."""
 
-from ._batch import Batch
+from . import _old_pickles  # noqa: F401
 from ._errors import (
     ClosedError,
     EmptyError,
@@ -10,19 +10,20 @@ from ._errors import (
     ShmReplayError,
     WriterDiedError,
 )
-from ._field import Field
-from ._limiter import RateLimiter
-from ._loader import Loader
 from ._mixture import Mixture
-from ._replay import ReplayBuffer
-from ._rollout import RolloutBuffer
-from ._rollout_writer import RolloutWriter
+from ._replay.buffer import ReplayBuffer
+from ._replay.zero_copy import Draw
+from ._ring.limiter import RateLimiter
+from ._rollout.buffer import RolloutBuffer
+from ._rollout.writer import RolloutWriter
+from ._sampling.loader import Loader
 from ._storage.playback import read_log
 from ._storage.recorder import Recording
-from ._trajectory import TrajectoryBuffer
+from ._trajectory.buffer import TrajectoryBuffer
+from ._trajectory.writers import VectorWriter, Writer
+from ._values.batch import Batch
+from ._values.field import Field
 from ._weights import SharedWeights
-from ._writers import VectorWriter, Writer
-from ._zero_copy import Draw
 
 __all__ = [
     "Batch",

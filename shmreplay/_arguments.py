@@ -67,7 +67,8 @@ def suggestion(unknown: object, known: Iterable[object]) -> str:
     nearest = difflib.get_close_matches(str(unknown)[:256], names, n=1)
     if nearest:
         return f"did you mean {nearest[0]!r}?"
-    return "expected " + (", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20) or "none")
+    listed = ", ".join(map(repr, names[:20])) or "none"
+    return f"expected {listed}, ..." if len(names) > 20 else f"expected {listed}"
 
 
 def byte_size(count: float) -> str:

@@ -1,25 +1,68 @@
 """What `ReplayBuffer` and `TrajectoryBuffer` have in common."""
 
-from typing import Any, ClassVar, Self, cast
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, TypedDict, Unpack, overload
 
-from . import _core, _priorities
+from numpy.typing import ArrayLike
+
 from ._arguments import FilePath, file_path, integer
+from ._config.config import Config
 from ._errors import InvariantError
-from ._handle import Handle, totals
-from ._heap import Heap
-from ._layout import RingLayout
-from ._loader import Loader
-from ._recipe import Recipe
-from ._sampler import Sampler
-from ._scan import Candidates
+from ._ring.layout import RingLayout
+from ._ring.limiter import RateLimiter, wait_to_sample
+from ._ring.priorities import checked_priorities
+from ._ring.read import RowReader
+from ._ring.ring import Ring
+from ._sampling.loader import Loader
+from ._sampling.options import BatchOptions, PairOptions
+from ._sampling.sampler import Sampler
+from ._sampling.selection import Selection
+from ._shm.handle import Handle
+from ._shm.seats import totals
+from ._shm.segment import closed_on_error
+from ._shm.waiting import Deadline, wait
 from ._storage import loading
+from ._storage.loading import Load
 from ._storage.recorder import Recording
-from ._values import as_ids
-from ._waiting import Deadline, wait
+from ._storage.sources import open_source
+from ._values.batch import Batch, Pair
+from ._values.convert import as_ids
+from ._values.types import Array, Device, Numbers
+
+
+class CreateOptions(TypedDict, total=False):
+    name: str | None
+    alpha: float | None
+    eps: float
+    batch_size: int | None
+    limiter: RateLimiter | None
+    persist: bool
+    exist_ok: bool
+    path: FilePath | None
+    seed: int | None
+
+
+class Access:
+    """What `Mixture`, Ray and the adapters may use of a buffer, beyond its public methods."""
+
+    def __init__(self, ring: Ring, selection: Selection) -> None:
+        self._ring = ring
+        self.kind, self.schema = ring.layout.kind, ring.layout.schema
+        self.prioritized = ring.layout.alpha is not None
+        self.identity = ring.segment.header.identity  # unlike the name, it is never reused
+        self.mass = selection.mass
+        self.is_shut_down = ring.core.is_shut_down
+
+    def wait_to_sample(self, rows: int, deadline: Deadline) -> None:
+        wait_to_sample(self._ring.core, self._ring.layout.limiter, rows, deadline)
+
+    def checked_priorities(self, priorities: Numbers, rows: int) -> Array:
+        """A priority for each row, all of which `update_priorities` will take."""
+        return checked_priorities(self._ring.core, priorities, rows)
 
 
 class RingBuffer(Handle):
-    _episodes: ClassVar[bool] = False
+    _layout_type: ClassVar[type[RingLayout]]
 
     @classmethod
     def open(
@@ -31,7 +74,10 @@ class RingBuffer(Handle):
         seed: int | None = None,
     ) -> Self:
         """Reopen a buffer that was created with `path=`, with the options that its file holds."""
-        with cls._creating(None, name, persist, True, seed, file_path("path", path)) as self:
+        path = file_path("path", path)
+        with cls._creating(
+            None, name=name, persist=persist, exist_ok=True, seed=seed, path=path
+        ) as self:
             return self
 
     @classmethod
@@ -42,7 +88,7 @@ class RingBuffer(Handle):
         *,
         capacity: int | None = None,
         progress: bool = False,
-        **options: Any,
+        **options: Unpack[CreateOptions],
     ) -> Self:
         """A new buffer from a checkpoint, a log, or an HDF5 or .npz file of equally long arrays.
 
@@ -51,14 +97,49 @@ class RingBuffer(Handle):
         """
         if source is None:  # load(path=...); beside a source, `path` is create's option
             source = options.pop("path", None)
-        return loading.load(cls, source, None, capacity, progress, options)
+        return cls._load(source, options, capacity=capacity, progress=progress)
+
+    @classmethod
+    def _load(
+        cls,
+        path: FilePath | None,
+        options: Mapping[str, Any],
+        *,
+        capacity: int | None,
+        fields: RingLayout | None = None,
+        progress: bool = False,
+    ) -> Self:
+        with open_source(path, cls._layout_type) as source:
+            load = Load(source, fields, capacity, options)
+            with cls._creating(load.layout, **load.lifetime) as self:
+                if not self._segment.ready:  # or else exist_ok found it running
+                    load.fill(self._ring, progress)
+                return self
 
     @classmethod
     def from_config(cls, path: FilePath) -> Self:
         """Create a buffer from a YAML file. Its autosave and log run until this handle closes."""
-        from ._storage import config, services
+        from ._config.parse import read_config
 
-        return services.start(cls, config.read(path))
+        return cls._from_settings(read_config(path))
+
+    @classmethod
+    def _from_settings(cls, config: Config) -> Self:
+        from ._config.services import start_services
+
+        kind, options = cls._layout_type, dict(config.create)
+        with config.blamed():
+            config.require_suitable(kind)
+            if (file := config.file_to_load()) is None:
+                self: Self = cls.create(**options)  # type: ignore[attr-defined]
+            else:
+                given = {key: options.pop(key) for key in kind.field_arguments if key in options}
+                fields = kind.of(1, **given) if given else None
+                capacity = options.pop("capacity", None)
+                self = cls._load(file, options, capacity=capacity, fields=fields)
+        with closed_on_error(self._segment.attachment):
+            start_services(self, config, self._segment.attachment.before_close)
+        return self
 
     def save(
         self, path: FilePath, *, compression: str | None = None, progress: bool = False
@@ -69,33 +150,33 @@ class RingBuffer(Handle):
         """
         from ._storage import checkpoint
 
-        checkpoint.save(self._segment, self._sampler, path, compression, progress)
+        checkpoint.save(self._reader, path, compression, progress)
 
     def restore(self, path: FilePath, *, progress: bool = False) -> int:
         """Append the rows of any file that `load` takes, under new ids, and return how many.
 
         The whole file is verified first. A rate limiter counts the rows but does not block them.
         """
-        return loading.restore(self._sampler, path, progress)
+        return loading.restore(self._ring, path, progress)
 
     def record(self, path: FilePath, *, limit: int | None = None) -> Recording:
         """For a `with` block: copy rows to a new log as any process adds them, up to `limit`.
 
         Writers never wait for it. If they overtake it, leaving the block raises `OverrunError`.
         """
-        return Recording(self, self._sampler, path, limit)
+        return Recording(self, self._reader, path, limit)
 
     def _open(self) -> None:
-        self._ring = cast(_core.Ring, self._segment.core)
-        self._layout = cast(RingLayout, self._segment.blueprint)
-        self._heap = (
-            Heap(self._segment, self._ring, self._layout) if self._layout.heap_bytes else None
-        )
-        self._sampler = Sampler(self._segment, self._ring, self._layout, self._heap, self._scan)
+        self._ring = Ring(self._segment)
+        self._core, self._layout = self._ring.core, self._ring.layout
+        self._reader = RowReader(self._ring)
+        self._sampler = Sampler(self._reader)
+        self._access = Access(self._ring, self._sampler.selection)
 
     @staticmethod
-    def _scan(sampler: Sampler, recipe: Recipe) -> Candidates:
-        raise NotImplementedError
+    def _sampling_method(keywords: Mapping[str, object]) -> str:
+        """The name of the method that these keywords ask for."""
+        return "sample"
 
     @property
     def capacity(self) -> int:
@@ -108,52 +189,66 @@ class RingBuffer(Handle):
         return self._layout.schema.tree()
 
     def __len__(self) -> int:
-        return self._ring.size()
+        return self._core.size()
 
-    def update_priorities(self, ids: Any, priorities: Any) -> int:
+    def update_priorities(self, ids: ArrayLike, priorities: Numbers) -> int:
         """Set these rows' priorities, and return how many were applied. Never waits.
 
         An update for a row that has been overwritten is dropped and counted in `stats()`. For a
         repeated id the last value wins, and id -1 is ignored.
         """
-        applied: int | None = self._ring.update_priorities(ids, priorities)
+        applied: int | None = self._core.update_priorities(ids, priorities)
         if applied is None:
             ids = as_ids(ids)
-            applied = self._ring.update_priorities(
-                ids, _priorities.checked(self._ring, priorities, len(ids))
+            applied = self._core.update_priorities(
+                ids, checked_priorities(self._core, priorities, len(ids))
             )
         return applied
 
+    @overload
     def loader(
         self,
         batch_size: int | None = None,
         *,
-        device: Any = None,
+        device: Device | None = None,
+        prefetch: int = 2,
+        min_gap: int,
+        max_gap: int,
+        **sample_arguments: Unpack[PairOptions],
+    ) -> Loader[Pair]: ...
+    @overload
+    def loader(
+        self,
+        batch_size: int | None = None,
+        *,
+        device: Device | None = None,
+        prefetch: int = 2,
+        **sample_arguments: Unpack[BatchOptions],
+    ) -> Loader[Batch]: ...
+    def loader(
+        self,
+        batch_size: int | None = None,
+        *,
+        device: Device | None = None,
         prefetch: int = 2,
         **sample_arguments: Any,
-    ) -> Loader:
+    ) -> Loader[Batch | Pair]:
         """An endless iterator of batches, which a thread samples up to `prefetch` ahead.
 
         For episodes, `length=` makes them sequences, and `min_gap=` with `max_gap=` pairs.
         """
-        kinds = {"length": "sample_sequences", "min_gap": "sample_pairs"} if self._episodes else {}
-        method = next((kinds[key] for key in kinds if key in sample_arguments), "sample")
-        return Loader(
-            getattr(self, method),
-            self._sampler.batch_size(batch_size),
-            device,
-            prefetch,
-            sample_arguments,
-        )
+        sample = getattr(self, self._sampling_method(sample_arguments))
+        size = self._sampler.batch_size(batch_size)
+        return Loader(sample, size, device, prefetch, sample_arguments)
 
     def wait_for(self, size: int, timeout: float | None = None) -> None:
         """Sleep until `len(self) >= size`, or raise `TimeoutError` after `timeout` seconds."""
         size = integer("size", size, 0, self.capacity)
-        wait(self._ring, lambda: self._ring.size() >= size, Deadline(timeout), f"{size} rows")
+        wait(self._core, lambda: self._core.size() >= size, Deadline(timeout), f"{size} rows")
 
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""
-        self._ring.clear()
+        self._core.clear()
 
     def stats(self) -> dict[str, int]:
         """Counts over all processes, past and present.
@@ -162,12 +257,12 @@ class RingBuffer(Handle):
         and dropped), `recovered` (slots taken back from the dead), `processes`, `handles` and
         `nbytes`.
         """
-        self._ring.join()
+        self._core.join()
         return {"size": len(self), "capacity": self.capacity, **totals(self._segment)}
 
     def check(self) -> None:
         """Verify a buffer that nobody is changing, or raise `InvariantError` naming the fault."""
-        if broken := self._ring.check():
+        if broken := self._core.check():
             invariant, slot = broken
             where = f" at slot {slot}" if slot >= 0 else ""
             raise InvariantError(f"buffer {self.name!r} breaks an invariant{where}: {invariant}")

@@ -1,4 +1,4 @@
-"""The C core. Its sources are in csrc/, and csrc/layout.h explains the constants."""
+"""The C core. Its sources are in csrc/, and csrc/base/layout.h explains the constants."""
 
 from collections.abc import Mapping as _Mapping
 from typing import Any, Self
@@ -6,10 +6,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ._values.types import Numbers, Value
+
 _Array = NDArray[Any]
 _Int64 = NDArray[np.int64]
 _UInt32 = NDArray[np.uint32]
 _DType = np.dtype[Any]
+_Arrays = tuple[list[Any], Any, Any, Any]  # outputs, ids, weights, probabilities
+_Links = tuple[_Int64, _Int64 | None, _Int64 | None]
 
 LAYOUT_VERSION: int
 SEATS: int
@@ -20,8 +24,6 @@ GUARD_BYTE: int
 UNLOCKED: int
 SHARED: int
 EXCLUSIVE: int
-BATCHED: int
-LIMITED: int
 FIRST: int
 LAST: int
 EACH: int
@@ -51,6 +53,9 @@ def byte_is_locked(fd: int, byte: int, /) -> bool: ...
 def sum_backwards(sums: _Array, stops: _Array, lanes: int, decay: float, /) -> None:
     """For [steps, lanes], last step first: `sums[t] += decay * sums[t + 1]` unless `stops[t]`."""
 
+def seatless_token(random_bits: int, /) -> int:
+    """A token that names no seat, and so was never alive."""
+
 def fence() -> None: ...
 def index_bytes(capacity: int, prioritized: bool, /) -> int:
     """The bytes of a ring's body that come before its rows."""
@@ -79,7 +84,7 @@ class Seats:
     def token(self, serial: int, /) -> int: ...
     def is_alive(self, token: int, /) -> bool: ...
     def counters(self) -> _Int64:
-        """`_handle.Seat`'s fields for each seat ever used, flat. Needs no seat."""
+        """`_shm.seats.Seat`'s fields for each seat ever used, flat. Needs no seat."""
     def count(self, added: int, sampled: int, /) -> None: ...
     def set_shut_down(self, flag: bool, /) -> None: ...
     def is_shut_down(self) -> bool: ...
@@ -88,8 +93,8 @@ class Seats:
     def arm_bell(self) -> int: ...
     def await_bell(self, armed: int, seconds: float, /) -> None: ...
     def load(self, offset: int, /) -> int: ...
-    def swap(self, offset: int, expected: int, value: int, /) -> bool:
-        """Compare-and-swap on a word of the segment. Wakes sleepers."""
+    def compare_swap(self, offset: int, expected: int, value: int, /) -> bool:
+        """On a word of the segment. Wakes sleepers."""
     def fetch_add(self, offset: int, amount: int, /) -> int: ...
 
 class Form:
@@ -130,8 +135,10 @@ class Plan:
         gamma: float,
         /,
     ) -> Self: ...
-    def batch(self, n: int, reuse: list[_Array] | None, /) -> list[_Array]:
-        """The outputs, ids, weights and probabilities, with every id -1: still to fill."""
+    def allocate(self, n: int, /) -> _Arrays:
+        """With every id -1: still to fill."""
+    def reuse(self, arrays: _Arrays, /) -> None:
+        """Checks that they suit the plan, and sets every id to -1."""
 
 class Ring(Seats):
     def __new__(
@@ -139,6 +146,7 @@ class Ring(Seats):
         mapping: Mapping,
         lock_fd: int,
         probe_fd: int,
+        /,
         head_at: int,
         rows_at: int,
         capacity: int,
@@ -147,26 +155,36 @@ class Ring(Seats):
         alpha: float,  # negative for uniform
         eps: float,
         limiter: tuple[Any, ...],
-        /,
     ) -> Self: ...
-    def write(
+    def write_one(
         self,
         form: Form,
         values: tuple[Any, ...],
         named: _Mapping[str, Any],
-        mode: int,
+        limited: bool,
         leaf_values: _UInt32 | None,
-        links: tuple[_Int64, _Int64 | None, _Int64 | None] | None,
+        links: _Links | None,
         /,
-    ) -> Any:
-        """The id or ids; (ids, how many) if slots ran out; None if nothing was written."""
+    ) -> int:
+        """The id, or -1 if the call needs Python: to convert, to wait or to raise."""
+    def write_many(
+        self,
+        form: Form,
+        values: tuple[Any, ...],
+        named: _Mapping[str, Any],
+        limited: bool,
+        leaf_values: _UInt32 | None,
+        links: _Links | None,
+        /,
+    ) -> _Int64 | None:
+        """The ids, ending in -1 where the free slots ran out. None if nothing was written."""
     def update(
         self, form: Form, values: tuple[Any, ...], named: _Mapping[str, Any], ids: _Int64, /
     ) -> int: ...
     def sample(
         self,
         plan: Plan,
-        batch: list[_Array],
+        arrays: _Arrays,
         gaps: _Int64 | None,
         beta: float,
         replace: bool,
@@ -175,7 +193,7 @@ class Ring(Seats):
     ) -> int:
         """Returns the positions left unfilled. With none, sets the weights and counts the batch."""
     def read(
-        self, plan: Plan, batch: list[_Array], gaps: _Int64 | None, ids: _Int64, any_lap: bool, /
+        self, plan: Plan, arrays: _Arrays, gaps: _Int64 | None, ids: _Int64, any_lap: bool, /
     ) -> int: ...
     def size(self) -> int:
         """Also recovers processes that died in the middle of something."""
@@ -211,6 +229,11 @@ class Ring(Seats):
 
 class Adder:
     def add(
-        self, /, *values: Any, priority: Any = None, timeout: float | None = None, **named: Any
+        self,
+        /,
+        *values: Value,
+        priority: Numbers | None = None,
+        timeout: float | None = None,
+        **named: Value,
     ) -> int: ...
     def _bind(self, ring: Ring, form: Form, /) -> None: ...

@@ -7,7 +7,6 @@ slot that the next publisher takes over. A reader's copy is good if the stamp ou
 """
 
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any, Self, cast
 
@@ -16,11 +15,13 @@ import numpy as np
 from . import _core
 from ._arguments import brief, integer, suggestion
 from ._errors import FormatError
-from ._field import DTYPES, Field
-from ._handle import Handle
-from ._header import round_up
-from ._values import Array, as_array
-from ._waiting import Deadline, wait
+from ._shm.handle import Handle
+from ._shm.header import round_up
+from ._shm.waiting import Deadline, wait
+from ._values.convert import as_array
+from ._values.field import DTYPES, Field
+from ._values.tensors import as_bytes, assign_bytes, is_tensor
+from ._values.types import Array, Model
 
 MAX_ARRAYS = 65536
 _SLOTS = 3
@@ -29,11 +30,11 @@ _OWNERS, _STAMPS, _WORDS_BYTES = 8, 8 + 8 * _SLOTS, 128
 _ITEM_SIZES = {name: np.dtype(name).itemsize for name in (*DTYPES, "complex64", "complex128")}
 _ITEM_SIZES["bfloat16"] = 2
 
-Spec = tuple[tuple[int, ...], str]  # shape and dtype
+ArraySpec = tuple[tuple[int, ...], str]  # shape and dtype
 
 
 class WeightsLayout:
-    def __init__(self, specs: dict[str, Spec]) -> None:
+    def __init__(self, specs: dict[str, ArraySpec]) -> None:
         integer("the number of arrays", len(specs), 1, MAX_ARRAYS)
         self.specs, self.places, end = specs, {}, 0
         for key, (shape, dtype) in specs.items():
@@ -68,14 +69,14 @@ class SharedWeights(Handle):
 
     @classmethod
     def create(
-        cls, model: Any, *, name: str | None = None, persist: bool = False, exist_ok: bool = False
+        cls, model: Model, *, name: str | None = None, persist: bool = False, exist_ok: bool = False
     ) -> Self:
         """Share `model`'s weights as version 1.
 
         With `exist_ok`, weights that already exist are attached to, and left as they are.
         """
         layout = WeightsLayout({key: _spec(value) for key, value in _state(model).items()})
-        with cls._creating(layout, name, persist, exist_ok) as self:
+        with cls._creating(layout, name=name, persist=persist, exist_ok=exist_ok) as self:
             if not self._segment.ready:
                 self.publish(model)
             return self
@@ -91,13 +92,13 @@ class SharedWeights(Handle):
         """How many times weights have been published, counting `create`."""
         return self._core.load(self._current) // _SLOTS
 
-    def publish(self, model: Any, *, timeout: float | None = None) -> int:
+    def publish(self, model: Model, *, timeout: float | None = None) -> int:
         """Make `model`'s weights the current ones, and return their version.
 
         It waits only while two other publishers are both in the middle of this call.
         """
         deadline, core, slot = Deadline(timeout), self._core, -1
-        sources = {key: _as_bytes(value) for key, value in self._checked_state(model).items()}
+        sources = {key: as_bytes(value) for key, value in self._checked_state(model).items()}
         token = core.token(0)
 
         def take_a_slot() -> bool:
@@ -115,14 +116,14 @@ class SharedWeights(Handle):
                 current = core.load(self._current)
                 version = current // _SLOTS + 1
                 self._stamp(slot, version)
-                if core.swap(self._current, current, version * _SLOTS + slot):
+                if core.compare_swap(self._current, current, version * _SLOTS + slot):
                     core.count(1, 0)
                     return version
         finally:
             if slot >= 0:
-                core.swap(self._current + _OWNERS + 8 * slot, token, 0)
+                core.compare_swap(self._current + _OWNERS + 8 * slot, token, 0)
 
-    def pull(self, model: Any) -> bool:
+    def pull(self, model: Model) -> bool:
         """Load the current weights into `model`, in place, if this handle has not pulled them yet.
 
         Returns whether it did. The model never gets a mix of two versions.
@@ -141,7 +142,7 @@ class SharedWeights(Handle):
                     f"weights {self.name!r} are damaged: the current slot has no stamp"
                 )
         for key, place in self._layout.places.items():
-            _assign(targets[key], data[place])
+            assign_bytes(targets[key], data[place])
         self._pulled = (forks, version)
         self._core.count(0, 1)
         return True
@@ -153,22 +154,22 @@ class SharedWeights(Handle):
         for slot in ((current + 1) % _SLOTS, (current + 2) % _SLOTS):
             word = self._current + _OWNERS + 8 * slot
             owner = core.load(word)
-            if (owner and core.is_alive(owner)) or not core.swap(word, owner, token):
+            if (owner and core.is_alive(owner)) or not core.compare_swap(word, owner, token):
                 continue
             if core.load(self._current) % _SLOTS != slot:  # only its owner can make it current
                 return slot
-            core.swap(word, token, 0)
+            core.compare_swap(word, token, 0)
         return -1
 
     def _stamp(self, slot: int, version: int) -> None:
         word = self._current + _STAMPS + 8 * slot
-        self._core.swap(word, self._core.load(word), version)
+        self._core.compare_swap(word, self._core.load(word), version)
 
     def _data(self, slot: int) -> Array:
         start = _WORDS_BYTES + slot * self._layout.slot_bytes
         return self._segment.body()[start : start + self._layout.slot_bytes]
 
-    def _checked_state(self, model: Any, *, writable: bool = False) -> dict[str, Any]:
+    def _checked_state(self, model: Model, *, writable: bool = False) -> dict[str, Any]:
         state, specs = _state(model), self._layout.specs
         for key, value in state.items():
             if key not in specs:
@@ -178,7 +179,7 @@ class SharedWeights(Handle):
             if _spec(value) != specs[key]:
                 raise ValueError(f"array {key!r}: expected {specs[key]}, got {_spec(value)}")
             if writable and not (
-                _is_tensor(value) or (isinstance(value, np.ndarray) and value.flags.writeable)
+                is_tensor(value) or (isinstance(value, np.ndarray) and value.flags.writeable)
             ):
                 raise TypeError(
                     f"array {key!r}: expected a tensor or a writable array to load into"
@@ -194,33 +195,11 @@ def _state(model: Any) -> dict[str, Any]:
         raise TypeError(f"model: expected a torch module or a dict of arrays, got {brief(model)}")
     return {
         key: value
-        if _is_tensor(value) or isinstance(value, np.ndarray)
+        if is_tensor(value) or isinstance(value, np.ndarray)
         else as_array(value, f"array {brief(key)}")[()]
         for key, value in state.items()
     }
 
 
-def _is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def _spec(value: Any) -> Spec:
+def _spec(value: Any) -> ArraySpec:
     return tuple(value.shape), str(value.dtype).removeprefix("torch.")
-
-
-def _as_bytes(value: Any) -> Array:
-    if _is_tensor(value):
-        flat = value.detach().cpu().resolve_conj().flatten().contiguous()
-        return cast(
-            Array, flat.as_strided(flat.shape, (1,)).view(sys.modules["torch"].uint8).numpy()
-        )
-    return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-
-
-def _assign(target: Any, data: Array) -> None:
-    if not _is_tensor(target):
-        target[...] = data.view(target.dtype).reshape(target.shape)
-    elif data.size:
-        target.detach().copy_(
-            sys.modules["torch"].from_numpy(data).view(target.dtype).reshape(target.shape)
-        )

@@ -7,16 +7,19 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
+from gymnasium import spaces
 from stable_baselines3.common import buffers as _buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from ._arguments import integer, real
 from ._errors import EmptyError
-from ._field import Field
-from ._nesting import leaves_of, map_leaves
-from ._replay import ReplayBuffer
-from ._storage.table import require_version
-from ._trajectory import TrajectoryBuffer
+from ._replay.buffer import ReplayBuffer
+from ._storage.formats import require_version
+from ._trajectory.buffer import TrajectoryBuffer
+from ._values.field import Field
+from ._values.nesting import flatten_tree, map_tree
+from ._values.types import Array
 
 __all__ = ["SharedReplayBuffer"]
 _PICKLE_VERSION = 1
@@ -30,14 +33,14 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
     through `replay_buffer_kwargs`. If `name` is in use, this joins that buffer.
     """
 
-    shared: Any
+    shared: Any  # a ReplayBuffer or a TrajectoryBuffer
 
     def __init__(
         self,
         buffer_size: int,
-        observation_space: Any,
-        action_space: Any,
-        device: Any = "auto",
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
@@ -57,13 +60,13 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         self._fixed_name = name
 
         shapes: Any = self.obs_shape
+        space: Any = observation_space
         if isinstance(shapes, dict):
-            obs: Any = {
-                key: Field(shape, observation_space[key].dtype) for key, shape in shapes.items()
-            }
+            obs: Any = {key: Field(shape, space[key].dtype) for key, shape in shapes.items()}
         else:
-            obs = Field(shapes, observation_space.dtype)
-        action = Field(self.action_dim, self._maybe_cast_dtype(action_space.dtype))
+            obs = Field(shapes, space.dtype)
+        action_dtype: Any = self._maybe_cast_dtype(action_space.dtype)
+        action = Field(self.action_dim, action_dtype)
         capacity, flag = self.buffer_size * n_envs, Field((), "bool")
         options: dict[str, Any] = {
             "name": name,
@@ -83,9 +86,8 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
     def _use(self, shared: Any) -> None:
         self.shared = shared
         self._writer: Any = None
-        self._expected: list[
-            Any
-        ] = []  # each environment's next observation, while its episode lasts
+        # Each environment's next observation, while its episode lasts.
+        self._expected: list[Array] = []
         self._open = np.zeros(self.n_envs, bool)
 
     @property
@@ -125,13 +127,13 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         else:
             self._start_episodes(obs)
             self._writer.step(action, next_obs, reward, terminated, truncated)
-            self._expected, self._open = [leaf.copy() for leaf in self._leaves(next_obs)], ~done
+            self._expected, self._open = [array.copy() for array in self._flat(next_obs)], ~done
         self.pos = (self.pos + 1) % self.buffer_size
         self.full |= self.pos == 0
 
-    def _leaves(self, obs: Any) -> list[Any]:
+    def _flat(self, obs: Any) -> list[Any]:
         ordered = {key: obs[key] for key in sorted(obs)} if isinstance(obs, dict) else obs
-        return [np.reshape(leaf, (self.n_envs, -1)) for leaf in leaves_of(ordered)]
+        return [np.reshape(array, (self.n_envs, -1)) for array in flatten_tree(ordered)]
 
     def _start_episodes(self, obs: Any) -> None:
         """After an ending, and where an environment was reset without one, as `learn` may do."""
@@ -139,7 +141,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             self._writer = self.shared.vector_writer(
                 SimpleNamespace(num_envs=self.n_envs, autoreset_mode="Disabled")
             )
-        for expected, found in zip(self._expected, self._leaves(obs), strict=False):
+        for expected, found in zip(self._expected, self._flat(obs), strict=False):
             self._open &= (expected == found).all(axis=1)
         if not self._open.all():
             self._writer.reset(obs, ~self._open)
@@ -155,7 +157,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             return self.to_torch(value, copy=False)
 
         obs, next_obs = (
-            map_leaves(tensor, self._normalize_obs(batch[key], env)) for key in ("obs", "next_obs")
+            map_tree(tensor, self._normalize_obs(batch[key], env)) for key in ("obs", "next_obs")
         )
         reward, done = (tensor(batch[key]).float()[:, None] for key in ("reward", "terminated"))
         samples = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
@@ -171,10 +173,10 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         taken, powers = steps["mask"].sum(axis=1), self.gamma ** np.arange(steps["mask"].shape[1])
         last = np.arange(batch_size), taken - 1
         return {
-            "obs": map_leaves(lambda array: array[:, 0].copy(), steps["obs"]),
+            "obs": map_tree(lambda array: array[:, 0].copy(), steps["obs"]),
             "action": steps["action"][:, 0].copy(),
             "reward": (self._normalize_reward(steps["reward"], env) * steps["mask"]) @ powers,
-            "next_obs": map_leaves(lambda array: array[last], steps["next_obs"]),
+            "next_obs": map_tree(lambda array: array[last], steps["next_obs"]),
             "terminated": steps["terminated"][last],
             "discount": self.gamma**taken,
         }
@@ -190,7 +192,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             self.shared.save(file := Path(directory, "buffer.h5"))
             saved = (
                 isinstance(self.shared, TrajectoryBuffer),
-                self.shared._segment.header.identity,
+                self.shared._access.identity,
                 file.read_bytes(),
             )
         return {**state, "_version": _PICKLE_VERSION, "_saved": saved}
@@ -206,7 +208,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
                 shared = kind.load(file, name=self._fixed_name, seed=_seed())
             except FileExistsError:
                 shared = kind.attach(str(self._fixed_name), seed=_seed())
-                if shared._segment.header.identity != identity:  # as `model.load` has just built it
+                if shared._access.identity != identity:  # as `model.load` has just built it
                     shared.restore(file)
                 else:
                     shared = kind.load(file, seed=_seed())

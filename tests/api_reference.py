@@ -1,6 +1,9 @@
 """Writes docs/api.md from the docstrings: `python tests/api_reference.py`."""
 
+import ast
 import inspect
+import re
+import textwrap
 from pathlib import Path
 
 import shmreplay
@@ -9,12 +12,41 @@ import shmreplay.sb3
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 CONSTRUCTED = ("Field", "Mixture", "RateLimiter", "SharedReplayBuffer")
+TYPES = """\
+| Type | What to pass |
+| --- | --- |
+| `ArrayLike`, `Numbers` | A NumPy array, a tensor, a list or a number |
+| `Value` | `Numbers`, or dicts and tuples of them, nested as the field is |
+| `FieldTree` | A `Field`, a gymnasium `Space`, or dicts and tuples of them |
+| `DType` | A dtype as NumPy or torch spells it |
+| `Device` | A torch device, its name or index, or `"auto"` |
+| `Model` | A torch module, or a dict of arrays |
+| `FilePath` | A string or a `pathlib.Path` |
+| `Unpack[...Options]` | The keywords of the call that the text names |
+
+`Ids` is a NumPy vector of int64, and `Pair` a tuple of two batches. A `MixedBatch` is a `Batch`
+with `source`, and a `RingBuffer` is a `ReplayBuffer` or a `TrajectoryBuffer`."""
 
 
-def call(name, function):
-    parameters = inspect.signature(function).parameters.values()
-    kept = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return f"{name}{inspect.Signature(kept)}"
+def definition(function):
+    """Its syntax tree, in which types still have the names that the source gave them."""
+    if inspect.ismethoddescriptor(function):  # in C
+        stub = ast.parse(Path(shmreplay.__file__).with_name("_core.pyi").read_text())
+        return next(n for n in ast.walk(stub) if getattr(n, "name", "") == function.__name__)
+    return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+
+
+def call(name, item):
+    if isinstance(item, property):
+        return f"{name}: {ast.unparse(definition(item.fget).returns)}"
+    if inspect.isclass(item) and item.__init__.__code__.co_filename.startswith("<"):  # a dataclass
+        return f"{name}{inspect.signature(item)}".removesuffix(" -> None")
+    node = definition(item.__init__ if inspect.isclass(item) else item)
+    arguments = re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(node.args)).replace("=", " = ")
+    returns = "" if inspect.isclass(item) else f" -> {ast.unparse(node.returns)}"
+    return re.sub(
+        r"(: |-> )'(.*?)'", r"\1\2", f"{name}({arguments}){returns}"
+    )  # forward references
 
 
 def members(kind):
@@ -29,7 +61,7 @@ def members(kind):
 
 def page():
     parts, described = (
-        ["# API reference", "Generated from the docstrings. Other names are private."],
+        ["# API reference", "Generated from the docstrings. Other names are private.", TYPES],
         {},
     )
     for module in (shmreplay, shmreplay.sb3, shmreplay.ray):
@@ -47,7 +79,8 @@ def page():
                     shared.append(f"`{key}`")
                     continue
                 parts += [
-                    f"### `{key if isinstance(member, property) else call(key, member)}`",
+                    f"### `{key}`",
+                    f"`{call(key, member)}`",
                     inspect.getdoc(member),
                 ]
             parts += [f"Also, as above: {', '.join(shared)}."] * bool(shared)

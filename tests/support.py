@@ -131,7 +131,10 @@ def atari(game):
 
 
 def strike_at_line(
-    action, nth, signal_number, modules=("_segment", "_attachment", "_names", "_header")
+    action,
+    nth,
+    signal_number,
+    modules=("_shm/segment", "_shm/attachment", "_shm/names", "_shm/header", "_shm/linux"),
 ):
     """Runs `action` in a child, up to its nth line in these modules. None if it has fewer."""
     files = tuple(f"shmreplay/{module}.py" for module in modules)

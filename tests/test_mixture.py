@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
-from support import assert_distributed, numbers
+from support import assert_distributed, assert_same, numbers
 
 from shmreplay import (
+    Batch,
     Field,
     Mixture,
     ReplayBuffer,
+    TrajectoryBuffer,
 )
 
 
@@ -48,3 +50,53 @@ def test_a_mixtures_fields_must_agree_though_not_in_order():
         ]:
             with pytest.raises(error, match="share"):
                 Mixture(parts)
+
+
+@pytest.fixture
+def episodes(closing):
+    """A mixture of two buffers, whose observations count up from 0 and from 100."""
+    buffers = []
+    for start, alpha in (0, 1), (100, None):
+        buffers.append(closing(TrajectoryBuffer.create(Field(), Field(), 20, alpha=alpha, seed=0)))
+        buffers[-1].add_episode(np.arange(10) + start, range(9), np.ones(9), terminated=True)
+    return Mixture(zip(buffers, (3, 1), strict=True))
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_mixture_samples_sequences(episodes, device):
+    batch = episodes.sample_sequences(4000, 3, burn_in=1, stride=2, device=device)
+    assert batch.source.tolist() == [0] * 3000 + [1] * 1000
+    first = np.asarray(batch["obs"][:, 1] - 100 * batch.source, int)
+    assert_same(batch["action"][:, 1:], first[:, None] + np.arange(3))
+    assert_same(batch["mask"][:, 0], first > 0)
+    assert_distributed(first, [1, 0, 1, 0, 1, 0, 1])
+    assert episodes.update_priorities(batch, 2) == 3000
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_mixture_samples_pairs(episodes, device):
+    first, second = episodes.sample_pairs(4000, 1, 3, device=device)
+    assert first.source.tolist() == second.source.tolist() == [0] * 3000 + [1] * 1000
+    assert_distributed(np.asarray(second["obs"] - first["obs"], int), [0, 1, 1, 1])
+    assert_same(second.ids - first.ids, second["obs"] - first["obs"])
+    for batch in first, second:
+        np.testing.assert_allclose(batch.probabilities[[0, -1]], [0.75 / 9, 0.25 / 9], rtol=1e-5)
+
+
+def test_a_mixtures_loader_takes_each_kind_of_window(episodes):
+    assert next(episodes.loader(4, n_step=2))["obs"].shape == (4,)
+    assert next(episodes.loader(4, length=5))["obs"].shape == (4, 5)
+    first, second = next(episodes.loader(4, min_gap=2, max_gap=2))
+    assert (second["obs"] == first["obs"] + 2).all()
+
+
+def test_a_mixed_batch_keeps_its_sources(episodes):
+    batch = episodes.sample(8)
+    again = Batch.concatenate([batch.take(batch.source == 1), batch.take([0])]).to("cpu")
+    assert again.source.tolist() == [1, 1, 0]
+    assert episodes.update_priorities(again, [1, 2, 3]) == 1
+
+
+def test_a_mixture_of_rows_has_no_windows():
+    with numbers(2, 2) as rows, pytest.raises(TypeError, match="needs episodes"):
+        Mixture([(rows, 1)]).sample_sequences(2, 2)

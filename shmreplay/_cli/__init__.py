@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from .._errors import ShmReplayError
-from . import cleanup, display, storage, stress
+from . import cleanup, display, storage
+from .stress import command as stress
 from .text import printable
 
 

@@ -4,7 +4,7 @@ import argparse
 import errno
 from typing import Any
 
-from .._names import Name, opened, remove, remove_if_unused, sweep
+from .._shm.names import Name, opened, remove, remove_if_unused, sweep
 
 
 def add_commands(commands: Any) -> None:

@@ -11,11 +11,12 @@ from rich.live import Live
 from rich.text import Text
 
 from .._arguments import byte_size, integer, real
-from .._names import Name
+from .._shm.names import Name
+from .._shm.seats import COUNTS
 from .report import all_reports, report
 from .text import console, printable, table
 
-_COUNTS = ("added", "sampled", "updated", "stale_updates", "recovered")
+_RATES = ("added", "sampled", "updated", "stale_updates")
 Report = dict[str, Any]
 
 
@@ -68,7 +69,7 @@ def _info(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(facts, indent=2))
         return
-    state = facts["state"] + ", shut down" * facts.get("shut_down", False)
+    state = f"{facts['state']}, shut down" if facts.get("shut_down") else facts["state"]
     summary = {
         "name": facts["name"],
         "kind": facts["kind"] or "-",
@@ -77,7 +78,7 @@ def _info(options: argparse.Namespace) -> None:
         "memory": _memory(facts),
     }
     summary |= {key: value for key, value in facts.get("options", {}).items() if value is not None}
-    summary |= {key: facts[key] for key in ("persist", "path", *_COUNTS) if key in facts}
+    summary |= {key: facts[key] for key in ("persist", "path", *COUNTS) if key in facts}
     parts: list[RenderableType] = [table(("", ""), summary.items(), left=2)]
     if facts["kind"]:
         fields = [
@@ -85,15 +86,13 @@ def _info(options: argparse.Namespace) -> None:
                 f["name"],
                 tuple(f["shape"]),
                 f["dtype"],
-                " ".join(f"{k}={v}" for k, v in list(f.items())[3:]),
+                " ".join(f"{k}={v}" for k, v in f.items() if k not in ("name", "shape", "dtype")),
             )
             for f in facts["fields"]
         ]
-        seats = [
-            (str(s["pid"]), s["seat"], *(s[key] for key in _COUNTS)) for s in facts["attached"]
-        ]
+        seats = [(str(s["pid"]), s["seat"], *(s[key] for key in COUNTS)) for s in facts["attached"]]
         parts += ["", table(("field", "shape", "dtype", ""), fields, left=4)]
-        parts += ["", table(("pid", "seat", *_COUNTS), seats) if seats else "nobody is attached"]
+        parts += ["", table(("pid", "seat", *COUNTS), seats) if seats else "nobody is attached"]
     console().print(Group(*parts))
 
 
@@ -126,7 +125,7 @@ def _top(options: argparse.Namespace) -> None:
 
 def _rates(before: Report, after: Report, seconds: float) -> RenderableType:
     def per_second(old: Report, new: Report) -> list[int]:
-        return [max(0, round((new[key] - old[key]) / seconds)) for key in _COUNTS[:4]]
+        return [max(0, round((new[key] - old[key]) / seconds)) for key in _RATES]
 
     earlier = {seat["seat"]: seat for seat in before["attached"]}
     rows = [(str(s["pid"]), *per_second(earlier.get(s["seat"], s), s)) for s in after["attached"]]

@@ -6,17 +6,18 @@ from typing import Any
 
 from .. import _core
 from .._errors import FormatError
-from .._handle import read_seats, totals
-from .._lanes import Lanes, RolloutLayout
-from .._layout import RingLayout
-from .._names import Name, Place, all_names, is_in_use, opened
-from .._schema import field_to_json
-from .._segment import ALIAS, Alias, Parser, Segment, look_at
+from .._ring.layout import RingLayout
+from .._ring.steps import RING_PARSERS
+from .._rollout.lanes import Lanes
+from .._rollout.layout import RolloutLayout
+from .._shm.names import Name, Place, all_names, is_in_use, opened
+from .._shm.seats import read_seats, totals
+from .._shm.segment import ALIAS, Alias, Parser, Segment, look_at
+from .._values.schema import field_to_json
 from .._weights import WeightsLayout
 
 _PARSERS: dict[str, Parser] = {
-    "ReplayBuffer": RingLayout.parse,
-    "TrajectoryBuffer": RingLayout.parse,
+    **RING_PARSERS,
     "RolloutBuffer": RolloutLayout.parse,
     "SharedWeights": WeightsLayout.parse,
 }
@@ -77,7 +78,7 @@ def _describe(segment: Segment) -> dict[str, Any]:
         del options["fields"]
         fields = [
             {"name": ".".join(map(str, path)), **field_to_json(field)}
-            for path, field in layout.schema.leaves.items()
+            for path, field in layout.schema.fields.items()
         ]
         size = core.glance() if isinstance(core, _core.Ring) else Lanes(segment).valid_steps()
         facts |= {"size": size, "capacity": layout.capacity}

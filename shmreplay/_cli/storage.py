@@ -7,10 +7,10 @@ import sys
 import time
 from typing import Any
 
-from .._names import Name
-from .._replay import ReplayBuffer
-from .._storage.sources import open_source
-from .._trajectory import TrajectoryBuffer
+from .._replay.buffer import ReplayBuffer
+from .._shm.names import Name
+from .._storage.sources import holds_episodes
+from .._trajectory.buffer import TrajectoryBuffer
 from .report import report
 
 
@@ -38,19 +38,18 @@ def _save(options: argparse.Namespace) -> None:
 
 
 def _serve(options: argparse.Namespace) -> None:
-    from .._storage import config, services
+    from .._config.parse import read_config
 
-    settings = config.read(options.config)
-    episodes = "observation" in settings.create
+    config = read_config(options.config)
+    episodes = "observation" in config.create
     if (
         not episodes
-        and "fields" not in settings.create
-        and settings.load
-        and os.path.exists(settings.load)
+        and "fields" not in config.create
+        and config.load
+        and os.path.exists(config.load)
     ):
-        with open_source(settings.load, episodes=None) as source:
-            episodes = source.layout.episodes
-    with services.start(TrajectoryBuffer if episodes else ReplayBuffer, settings) as buffer:
+        episodes = holds_episodes(config.load)
+    with (TrajectoryBuffer if episodes else ReplayBuffer)._from_settings(config) as buffer:
         signals: list[int] = []  # only noted, so that a second cannot cut the last save short
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup

@@ -9,29 +9,16 @@ import numpy as np
 import ray
 
 from .._errors import ClosedError, EmptyError
-from .._nesting import Nesting
-from .._storage.sources import open_source
-from .._values import Array
+from .._values.batch import Batch
 
 
-def mass_of(buffer: Any) -> float:
-    return float(len(buffer) if buffer._layout.alpha is None else buffer._ring.total_mass())
-
-
-def pack(arrays: list[Array]) -> list[tuple[str, tuple[int, ...], bytes]]:
-    return [(array.dtype.char, array.shape, array.tobytes()) for array in arrays]
-
-
-def unpack(packed: list[tuple[str, tuple[int, ...], bytes]]) -> list[Array]:
-    return [np.ndarray(shape, dtype, data) for dtype, shape, data in packed]
-
-
-def draw(buffer: Any, method: str, n: int, arguments: dict[str, Any]) -> Any:
-    """A batch, or None if nothing can be drawn."""
+def draw(buffer: Any, method: str, n: int, arguments: dict[str, Any]) -> Batch | None:
+    """None if nothing can be drawn."""
     try:
-        return getattr(buffer, method)(n, **arguments)
+        batch: Batch = getattr(buffer, method)(n, **arguments)
     except EmptyError:
         return None
+    return batch
 
 
 class Shard:
@@ -61,15 +48,13 @@ class Shard:
         return self._error
 
     def sample(self, request: bytes) -> bytes:
-        """From `draw`'s arguments to our mass, and any rows: their nesting and packed arrays.
+        """From `draw`'s arguments to our mass and the batch, if any.
 
         Both are pickled by hand, since Ray sends plain bytes much faster than anything else.
         """
         batch = draw(self._buffer, *pickle.loads(request))
-        if batch is None:
-            return pickle.dumps((0.0, None))
-        rows = Nesting(dict(batch)).structure, pack(batch._arrays)
-        return pickle.dumps((mass_of(self._buffer), rows))
+        mass = 0.0 if batch is None else self._buffer._access.mass()
+        return pickle.dumps((mass, batch), pickle.HIGHEST_PROTOCOL)
 
     def update(self, ids: bytes, priorities: bytes) -> None:
         with contextlib.suppress(ClosedError):  # nobody is waiting to be told
@@ -90,14 +75,9 @@ class Shard:
         self._buffer.shutdown()
 
     def is_shut_down(self) -> bool:
-        return bool(self._buffer._ring.is_shut_down())
+        return bool(self._buffer._access.is_shut_down())
 
     def end(self) -> None:
         if self._error is None:
             self._buffer.unlink()  # now, since Ray ends the collectors without letting them close
             self._buffer.close()
-
-
-def holds_episodes(file: str) -> bool:
-    with open_source(file, episodes=None) as source:
-        return source.layout.episodes

@@ -9,10 +9,12 @@ import secrets
 import time
 import warnings
 import weakref
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Self, Unpack
 
 import numpy as np
 import ray
+from numpy.typing import ArrayLike
 from ray.exceptions import (
     ActorDiedError,
     ActorUnschedulableError,
@@ -22,19 +24,21 @@ from ray.exceptions import (
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from .. import _priorities
 from .._arguments import FilePath, file_path, integer, real
-from .._batch import Batch
-from .._device import to_device
+from .._buffer import CreateOptions
 from .._errors import ClosedError, EmptyError
-from .._handle import Closing
-from .._loader import Loader
-from .._nesting import Nesting
-from .._recipe import IDS, PROBABILITIES, WEIGHTS
-from .._replay import ReplayBuffer
-from .._trajectory import TrajectoryBuffer
-from .._values import Array, as_ids
-from .._waiting import Deadline
+from .._replay.buffer import ReplayBuffer
+from .._ring.priorities import as_priorities, one_each
+from .._sampling.loader import Loader
+from .._sampling.options import BatchOptions
+from .._shm.handle import Closing
+from .._shm.waiting import Deadline
+from .._storage.sources import holds_episodes
+from .._trajectory.buffer import TrajectoryBuffer
+from .._values.batch import Batch, first_rows, map_batches
+from .._values.convert import as_ids
+from .._values.field import FieldTree
+from .._values.types import Array, Device, Numbers, Space
 from . import shard
 
 _PATIENCE = 5.0  # after this, a shard that has not answered is left out until it does
@@ -62,19 +66,34 @@ class ShardedBuffer(Closing):
         self._closed = False
 
     @classmethod
-    def create(cls, fields: Any, capacity: int, **options: Any) -> Self:
+    def create(
+        cls,
+        fields: Mapping[str, FieldTree] | Space,
+        capacity: int,
+        **options: Unpack[CreateOptions],
+    ) -> Self:
         """A `ReplayBuffer` of `capacity` rows on each living node, with `create`'s options."""
-        return cls._start(ReplayBuffer, (fields, capacity), options, [])
+        return cls._start(ReplayBuffer, (fields, capacity), dict(options), [])
 
     @classmethod
     def create_trajectories(
-        cls, observation: Any, action: Any, capacity: int, **options: Any
+        cls,
+        observation: FieldTree,
+        action: FieldTree,
+        capacity: int,
+        *,
+        extras: Mapping[str, FieldTree] | None = None,
+        frame_stack: int = 1,
+        **options: Unpack[CreateOptions],
     ) -> Self:
         """A `TrajectoryBuffer` of `capacity` observations on each living node."""
-        return cls._start(TrajectoryBuffer, (observation, action, capacity), options, [])
+        keywords = {"extras": extras, "frame_stack": frame_stack, **options}
+        return cls._start(TrajectoryBuffer, (observation, action, capacity), keywords, [])
 
     @classmethod
-    def load(cls, directory: FilePath, **options: Any) -> Self:
+    def load(
+        cls, directory: FilePath, *, capacity: int | None = None, **options: Unpack[CreateOptions]
+    ) -> Self:
         """From what `save` wrote, in a directory that every node sees. The nodes may differ."""
         directory = file_path("directory", directory)
         names = [
@@ -85,9 +104,8 @@ class ShardedBuffer(Closing):
         if not names:
             raise FileNotFoundError(f"{directory!r} holds no shard-*.h5 files")
         files = [os.path.join(directory, name) for name in sorted(names)]
-        return cls._start(
-            TrajectoryBuffer if shard.holds_episodes(files[0]) else ReplayBuffer, (), options, files
-        )
+        kind = TrajectoryBuffer if holds_episodes(files[0]) else ReplayBuffer
+        return cls._start(kind, (), {"capacity": capacity, **options}, files)
 
     @classmethod
     def _start(
@@ -220,7 +238,7 @@ class ShardedBuffer(Closing):
         batch_size: int,
         *,
         beta: float = 0.4,
-        device: Any = None,
+        device: Device | None = None,
         timeout: float | None = None,
         **arguments: Any,
     ) -> Batch:
@@ -232,82 +250,77 @@ class ShardedBuffer(Closing):
         n, beta = integer("batch_size", batch_size, 1), real("beta", beta, 0, 10)
         for option in arguments.keys() & {"replace", "partial", "out"}:
             raise TypeError(f"a ShardedBuffer's sample takes no {option}=")
-        method = "sample_sequences" if "length" in arguments else "sample"
-        parts: list[list[Array]] = []
-        while not parts:  # again only if a shard failed between two calls
-            nesting, parts = self._draw(
-                method, n, arguments, max(Deadline(timeout or 0).timeout, _PATIENCE)
-            )
+        method = self._kind._sampling_method(arguments)
+        if method == "sample_pairs":
+            raise TypeError("a ShardedBuffer samples no pairs; use local().sample_pairs")
+        patience, parts = max(Deadline(timeout or 0).timeout, _PATIENCE), None
+        while parts is None:  # again only if a shard failed between two calls
+            parts = self._draw(method, n, arguments, patience)
         order = self._rng.permutation(n)
-        arrays = [np.concatenate(column).take(order, axis=0) for column in zip(*parts, strict=True)]
-        arrays[WEIGHTS] = (arrays[PROBABILITIES].min() / arrays[PROBABILITIES]) ** np.float32(beta)
-        arrays = to_device(arrays, device)
-        return Batch(nesting.nest(arrays), arrays)
+        batch = map_batches(lambda *arrays: np.concatenate(arrays).take(order, axis=0), *parts)
+        batch.weights = (batch.probabilities.min() / batch.probabilities) ** np.float32(beta)
+        return batch if device is None else batch.to(device)
 
     def _draw(
         self, method: str, n: int, arguments: dict[str, Any], patience: float
-    ) -> tuple[Nesting, list[list[Array]]]:
+    ) -> list[Batch] | None:
         """Usually one round trip: each shard sends its mass with a few more rows than it owed last
         time. The counts are then drawn from these fresh masses, and any shortfall is fetched."""
         wanted = {
             i: min(n, math.ceil(n * self._shares[i] + 3 * math.sqrt(n * self._shares[i]) + 1))
             for i in self._reachable()
         }
-        masses, nesting, rows = self._fetch(method, wanted, arguments, patience)
-        if nesting is None or not masses.any():
+        masses, rows = self._fetch(method, wanted, arguments, patience)
+        if not masses.any():
             raise EmptyError("nothing can be drawn from any shard")
         self._shares = shares = masses / masses.sum()
         counts = self._rng.multinomial(n, shares).tolist()
         short = {i: count for i, count in enumerate(counts) if count > wanted.get(i, 0)}
         if short:
-            more = self._fetch(method, short, arguments, patience)[2]
+            _, more = self._fetch(method, short, arguments, patience)
             if more.keys() != short.keys():
-                return nesting, []
+                return None
             rows |= more
         parts = []
         for number, count in enumerate(counts):
             if count:
-                parts.append(part := [array[:count] for array in rows[number]])
-                part[IDS] = part[IDS] * len(self._actors) + number
-                part[PROBABILITIES] = np.maximum(
-                    part[PROBABILITIES] * np.float32(shares[number]), np.float32(1e-37)
+                parts.append(part := first_rows(rows[number], count))
+                part.ids = part.ids * len(self._actors) + number
+                part.probabilities = np.maximum(
+                    part.probabilities * np.float32(shares[number]), np.float32(1e-37)
                 )
-        return nesting, parts
+        return parts
 
     def _fetch(
         self, method: str, counts: dict[int, int], arguments: dict[str, Any], patience: float
-    ) -> tuple[Array, Nesting | None, dict[int, list[Array]]]:
+    ) -> tuple[Array, dict[int, Batch]]:
         (here, local), deadline = self._here(), Deadline(patience)
         calls = {
             i: self._actors[i].sample.remote(pickle.dumps((method, n, arguments)))
             for i, n in counts.items()
             if i != here
         }
-        masses, nesting, rows = np.zeros(len(self._actors)), None, {}
+        masses, rows = np.zeros(len(self._actors)), {}
         if here in counts and (batch := shard.draw(local, method, counts[here], arguments)):
-            masses[here], nesting, rows[here] = (
-                shard.mass_of(local),
-                Nesting(dict(batch)),
-                batch._arrays,
-            )
+            masses[here], rows[here] = local._access.mass(), batch
         for number, call in calls.items():
             reply = self._answer(number, call, deadline)
-            masses[number], found = pickle.loads(reply) if reply else (0, None)
-            if found:
-                nesting, rows[number] = nesting or Nesting(found[0]), shard.unpack(found[1])
-        return masses, nesting, rows
+            masses[number], batch = pickle.loads(reply) if reply else (0, None)
+            if batch:
+                rows[number] = batch
+        return masses, rows
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(self, ids: ArrayLike, priorities: Numbers) -> None:
         """Send each priority to its row's shard, without waiting for it."""
         ids, (here, local) = as_ids(ids), self._here()
         if (ids < -1).any():
             raise ValueError(f"ids: expected ids or -1, got {ids.min()}")
-        priorities = _priorities.one_each(_priorities.as_priorities(priorities), len(ids))
+        priorities = one_each(as_priorities(priorities), len(ids))
         if not ((priorities >= 0) & (priorities < np.inf)).all():
             raise ValueError("priority: expected finite numbers >= 0")
         rows, shards = np.divmod(ids, len(self._actors))
         if local is not None:  # it also knows whether the buffer takes such priorities at all
-            _priorities.encode(local._ring, priorities)
+            local._access.checked_priorities(priorities, len(ids))
         for number in self._reachable():
             own = (shards == number) & (ids >= 0)
             if number == here:
@@ -316,8 +329,13 @@ class ShardedBuffer(Closing):
                 self._actors[number].update.remote(rows[own].tobytes(), priorities[own].tobytes())
 
     def loader(
-        self, batch_size: int, *, device: Any = None, prefetch: int = 2, **sample_arguments: Any
-    ) -> Loader:
+        self,
+        batch_size: int,
+        *,
+        device: Device | None = None,
+        prefetch: int = 2,
+        **sample_arguments: Unpack[BatchOptions],
+    ) -> Loader[Batch]:
         """Batches fetched ahead, which hides the network behind the training step."""
         return Loader(self.sample, batch_size, device, prefetch, sample_arguments)
 

@@ -1,1 +1,5 @@
-"""Checkpoints, logs, plain datasets and the config file. docs/formats.md describes the files."""
+"""Files of rows: checkpoints, logs and other people's datasets. docs/formats.md describes them.
+
+Rows travel as `Block`s, from a ring through `export`, and into one through `loading`. No file is
+unpickled or trusted for its sizes, and h5py is imported only when a file needs it.
+"""

@@ -10,17 +10,19 @@ import numpy as np
 
 from .._arguments import FilePath, brief, file_path, integer
 from .._errors import FormatError
-from .._handle import totals
-from .._header import MAX_DESCRIPTION_BYTES
-from .._layout import RingLayout
-from .._names import Place
-from .._sampler import Sampler
-from .._scan import Ids
-from .._segment import Segment
-from .._waiting import attempts
-from . import hdf5, table
+from .._ring.layout import RingLayout
+from .._ring.read import RowReader
+from .._shm.header import MAX_DESCRIPTION_BYTES
+from .._shm.names import Place
+from .._shm.seats import totals
+from .._shm.waiting import attempts
+from .._values.types import Ids
+from . import blocks, hdf5
 from .atomic import replacing
-from .table import Block
+from .blocks import Block, array_specs, block_rows, note_types, reblock, row_bytes
+from .export import block_reader
+from .formats import Source, checksum, layout_in, require_version
+from .progress import progress_bar
 
 VERSION = 1
 GROUP = "_shmreplay"
@@ -35,42 +37,41 @@ def _escape(key: str | int) -> str:
 
 
 def _dataset_names(layout: RingLayout) -> list[str]:
-    fields = ["/".join(map(_escape, path)) for path in layout.schema.leaves]
-    return fields + [f"{GROUP}/{note}" for note in table.note_types(layout)]
+    fields = ["/".join(map(_escape, path)) for path in layout.schema.fields]
+    return fields + [f"{GROUP}/{note}" for note in note_types(layout)]
 
 
-def _snapshot(sampler: Sampler, first: int, end: int, rows: int) -> Iterator[Block]:
+def _snapshot(reader: RowReader, first: int, end: int, rows: int) -> Iterator[Block]:
     """Whatever each slot holds when we come to it, so being lapped costs no row."""
-    reader, ring, capacity = table.Reader(sampler), sampler.ring, sampler.layout.capacity
+    exporter, core, capacity = block_reader(reader), reader.ring.core, reader.ring.layout.capacity
     for start in range(first, end, rows):
         places, parts = np.arange(start, min(start + rows, end)), []
         for _ in attempts():  # for slots that are being written at this moment
-            parts.append(reader.read(places, any_lap=True))
+            parts.append(exporter.read(places, any_lap=True))
             if len(parts[-1]) == len(places):
                 break
             places = places[~np.isin(places % capacity, parts[-1].notes["id"] % capacity)]
-            if not len(places := places[ring.occupants(places) != -1]):
+            if not len(places := places[core.occupants(places) != -1]):
                 break
-            ring.size()  # which recovers the dead
+            core.size()  # which recovers the dead
         yield Block.join(parts).by_id()
 
 
-def save(
-    segment: Segment, sampler: Sampler, path: FilePath, compression: str | None, progress: bool
-) -> None:
-    path, layout = file_path("path", path), sampler.layout
+def save(reader: RowReader, path: FilePath, compression: str | None, progress: bool) -> None:
+    path, segment, layout = file_path("path", path), reader.ring.segment, reader.ring.layout
     if compression not in COMPRESSIONS:
         raise ValueError(f"compression: expected None, 'lzf' or 'gzip', got {brief(compression)}")
-    sampler.ring.join()
+    segment.core.join()
     if Place(path).leads_to(segment.attachment.fd):
         raise ValueError(f"path: {path!r} is the buffer itself; save to another file")
-    first, end, *_ = sampler.ring.span()
-    counts, rows = totals(segment), max(1, min(table.block_rows(layout), end - first))
+    span = reader.ring.span()
+    first, end = span.first, span.end
+    counts, rows = totals(segment), max(1, min(block_rows(layout), end - first))
     with (
         replacing(path) as draft,
         # The 1.10 layout has checksums on its own metadata. Whole chunks need no cache.
         h5py.File(draft, "w", libver=("v110", "v110"), rdcc_nbytes=0, track_order=True) as file,
-        table.progress_bar(progress, "saving", end - first) as advance,
+        progress_bar(progress, "saving", end - first) as advance,
     ):
         datasets = [
             file.create_dataset(
@@ -83,12 +84,12 @@ def save(
                 fill_time="never",
             )
             for name, (shape, dtype) in zip(
-                _dataset_names(layout), table.specs(layout), strict=True
+                _dataset_names(layout), array_specs(layout), strict=True
             )
         ]
         written, checksums = 0, []
-        for block in table.reblock(_snapshot(sampler, first, end, rows), rows):
-            checksums.append(table.checksum(*block.arrays()))
+        for block in reblock(_snapshot(reader, first, end, rows), rows):
+            checksums.append(checksum(*block.arrays()))
             for dataset, array in zip(datasets, block.arrays(), strict=True):
                 _append(dataset, written, array, direct=len(block) == rows and not compression)
             written += len(block)
@@ -98,7 +99,7 @@ def save(
         text = json.dumps(about | {key: counts[key] for key in ("added", "sampled")}).encode()
         group = file[GROUP]
         group["description"], group["checksums"] = np.bytes_(text), np.array(checksums, np.uint64)
-        group.attrs.update(version=VERSION, checksum=np.uint64(table.checksum(text)))
+        group.attrs.update(version=VERSION, checksum=np.uint64(checksum(text)))
 
 
 def _append(dataset: Any, at: int, array: Any, direct: bool) -> None:
@@ -109,7 +110,7 @@ def _append(dataset: Any, at: int, array: Any, direct: bool) -> None:
         dataset[at:] = array
 
 
-class Checkpoint(table.Source):
+class Checkpoint(Source):
     sized = True
 
     def __init__(self, file: Any, what: str) -> None:
@@ -119,18 +120,18 @@ class Checkpoint(table.Source):
             return hdf5.dataset(hdf5.member(file, name, what), what)
 
         attributes = hdf5.member(file, GROUP, what).attrs
-        table.require_version(attributes.get("version"), VERSION, what)
+        require_version(attributes.get("version"), VERSION, what)
         description = dataset(f"{GROUP}/description")
         plausible = (
             description.dtype.kind == "S" and description.nbytes <= 2 * MAX_DESCRIPTION_BYTES
         )
         text = bytes(description[()]) if plausible else b""
-        if table.checksum(text) != int(attributes["checksum"]):
+        if checksum(text) != int(attributes["checksum"]):
             raise FormatError(f"{what} is damaged: its description fails its checksum")
         about = json.loads(text)
-        self.layout = table.layout_in(json.dumps(about["buffer"]), what)
+        self.layout = layout_in(json.dumps(about["buffer"]), what)
         rows = integer("rows", about["rows"], 0, self.layout.capacity)
-        most = max(1, 64 * table.BLOCK_BYTES // table.row_bytes(self.layout))
+        most = max(1, 64 * blocks.BLOCK_BYTES // row_bytes(self.layout))
         step = integer("block_rows", about["block_rows"], 1, most)
         self.counts = (
             integer("added", about["added"], 0, 2**62),
@@ -138,7 +139,7 @@ class Checkpoint(table.Source):
         )
 
         self._datasets = [dataset(name) for name in _dataset_names(self.layout)]
-        self._specs = table.specs(self.layout)
+        self._specs = array_specs(self.layout)
         checksums = dataset(f"{GROUP}/checksums")
         expected = [((rows, *shape), dtype) for shape, dtype in self._specs] + [
             ((-(-rows // step),), np.uint64)
@@ -163,7 +164,7 @@ class Checkpoint(table.Source):
         rows = self._rows(block)
         with hdf5.reading(self.what):
             arrays = [dataset[rows] for dataset in self._datasets]
-        if table.checksum(*arrays) != self._checksums[block]:
+        if checksum(*arrays) != self._checksums[block]:
             raise FormatError(
                 f"{self.what} is damaged: rows {rows.start} to {rows.stop} fail their checksum"
             )

@@ -1,100 +1,94 @@
 """From a file's rows into a ring: `load` and `restore`."""
 
 import secrets
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from .. import _core, _priorities
-from .._arguments import suggestion
+from .. import _core
+from .._arguments import FilePath, suggestion
 from .._errors import FormatError
-from .._inlet import Links
-from .._layout import RingLayout
-from .._packed_inlet import inlet_for
-from .._recipe import Recipe
-from .._sampler import Sampler
-from .._schema import Schema, label
-from .._values import Array
-from .._waiting import Deadline
+from .._ring.layout import RingLayout
+from .._ring.plan import Plan
+from .._ring.priorities import LeafValues, encode_priorities
+from .._ring.ring import Ring
+from .._ring.steps import WRITER, StepLayout, new_chains
+from .._ring.write import Links
+from .._ring.write_heap import row_writer
+from .._shm.waiting import Deadline
+from .._values.schema import label
+from .._values.types import Array
+from .blocks import Block
+from .formats import Source
+from .progress import progress_bar
 from .sources import Order, open_source
-from .table import Block, Source, progress_bar
 
-if TYPE_CHECKING:
-    from .._buffer import RingBuffer
-
-Buffer = TypeVar("Buffer", bound="RingBuffer")
 _RING_OPTIONS = ("alpha", "eps", "batch_size", "limiter")
-_LIFETIME = {"name": None, "persist": False, "exist_ok": False, "seed": None, "path": None}
+_LIFETIME_OPTIONS = ("name", "persist", "exist_ok", "seed", "path")
 
 
-def load(
-    cls: type[Buffer],
-    path: Any,
-    wanted: RingLayout | None,
-    capacity: int | None,
-    progress: bool,
-    options: dict[str, Any],
-) -> Buffer:
-    """`wanted` gives the fields, where the file's are not to be taken as they are."""
-    for option in options.keys() - {*_RING_OPTIONS, *_LIFETIME}:
-        raise TypeError(
-            f"load() has no option {option!r}; {suggestion(option, [*_RING_OPTIONS, *_LIFETIME])}"
-        )
-    with open_source(path, episodes=cls._episodes) as source:
-        saved, fields = source.layout, wanted or source.layout
+class Load:
+    """What an open file asks for: a ring of `layout`, made with `lifetime`, and then `fill`.
+
+    `fields` is a layout whose schema is to be used instead of the file's.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        fields: RingLayout | None,
+        capacity: int | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        known = _RING_OPTIONS + _LIFETIME_OPTIONS
+        for option in options.keys() - known:
+            raise TypeError(f"load() has no option {option!r}; {suggestion(option, known)}")
+        saved = source.layout
         if capacity is None:
             capacity = (
                 saved.capacity if source.sized else max(saved.capacity, int(source.bounds[-1]))
             )
-        layout = RingLayout(
-            fields.schema,
-            capacity,
-            frame_stack=fields.frame_stack if fields.episodes else None,
-            **{option: options.get(option, getattr(saved, option)) for option in _RING_OPTIONS},
-        )
-        _require_same_fields(source, layout)
-        order = Order(source, newest=layout.capacity)
-        lifetime: dict[str, Any] = {
-            option: options.get(option, default) for option, default in _LIFETIME.items()
-        }
-        with cls._creating(layout, **lifetime) as buffer:
-            if not buffer._segment.ready:  # or else exist_ok found it running
-                _fill(buffer._sampler, source, order, progress)
-            return buffer
+        chosen = {option: options.get(option, getattr(saved, option)) for option in _RING_OPTIONS}
+        self.layout = (fields or saved).changed(capacity=capacity, **chosen)
+        self.lifetime = {key: options[key] for key in _LIFETIME_OPTIONS if key in options}
+        _require_same_fields(source, self.layout)
+        self._source, self._order = source, Order(source, newest=self.layout.capacity)
+
+    def fill(self, ring: Ring, progress: bool) -> None:
+        """The ring must be new, and not yet open to others."""
+        core, order, importer = ring.core, self._order, _importer(ring, self._source)
+        keep_ids = order.fits(ring.layout.capacity)
+        if not keep_ids:
+            core.seek(order.end - order.rows)
+        with progress_bar(progress, "loading", order.rows) as advance:
+            for run in order.runs():
+                if keep_ids:
+                    core.seek(int(run.notes["id"][0]))
+                importer.write(run)
+                advance(len(run))
+        if self._source.counts:  # so that a rate limiter carries on where it was
+            added, sampled = self._source.counts
+            core.count(max(0, added - importer.steps), sampled)
+        nothing = Plan({})  # a draw sets the default priority
+        core.sample(nothing.core, nothing.allocate(1), None, 0.0, True, False)
 
 
-def _fill(sampler: Sampler, source: Source, order: Order, progress: bool) -> None:
-    ring, filler = sampler.ring, _Filler(sampler, source)
-    keep_ids = order.fits(sampler.layout.capacity)
-    if not keep_ids:
-        ring.seek(order.end - order.rows)
-    with progress_bar(progress, "loading", order.rows) as advance:
-        for run in order.runs():
-            if keep_ids:
-                ring.seek(int(run.notes["id"][0]))
-            filler.write(run)
-            advance(len(run))
-    if source.counts:  # so that a rate limiter carries on where it was
-        ring.count(max(0, source.counts[0] - filler.steps), source.counts[1])
-    nothing = Recipe({})  # a draw sets the default priority
-    ring.sample(nothing.plan, nothing.empty(1), None, 0.0, True, False)
-
-
-def restore(sampler: Sampler, path: Any, progress: bool) -> int:
-    sampler.ring.require_writable()
-    with open_source(path, episodes=sampler.layout.episodes) as source:
-        _require_same_fields(source, sampler.layout)
-        order, filler = Order(source), _Filler(sampler, source)
+def restore(ring: Ring, path: FilePath, progress: bool) -> int:
+    ring.core.require_writable()
+    with open_source(path, type(ring.layout)) as source:
+        _require_same_fields(source, ring.layout)
+        order, importer = Order(source), _importer(ring, source)
         with progress_bar(progress, "restoring", 2 * order.rows) as advance:
-            for step in filler.convert, filler.write:
+            for step in importer.convert, importer.write:
                 for run in order.runs():
                     step(run)
                     advance(len(run))
-        return filler.steps
+        return importer.steps
 
 
 def _require_same_fields(source: Source, layout: RingLayout) -> None:
-    theirs, ours = source.layout.schema.leaves, layout.schema.leaves
+    theirs, ours = source.layout.schema.fields, layout.schema.fields
     for path in {**ours, **theirs}:
         shapes = [fields[path].shape if path in fields else "none" for fields in (ours, theirs)]
         if shapes[0] != shapes[1] and set(shapes) != {(), (1,)}:
@@ -107,25 +101,30 @@ def _require_same_fields(source: Source, layout: RingLayout) -> None:
         )
 
 
-class _Filler:
-    def __init__(self, sampler: Sampler, source: Source) -> None:
-        self._ring, self._layout, self._source = sampler.ring, sampler.layout, source
-        self._theirs: Schema = source.layout.schema
-        self._inlet = inlet_for(self._ring, self._layout, sampler.heap, self._layout.row_schema())
-        self._tails: dict[int, tuple[int, list[int]]] = {}  # by writer: last id in the file, chain
+def _importer(ring: Ring, source: Source) -> "_Importer":
+    kind = _StepImporter if isinstance(ring.layout, StepLayout) else _Importer
+    return kind(ring, source)
+
+
+class _Importer:
+    """Writes a file's blocks into a ring. `steps` counts the rows that add to its length."""
+
+    def __init__(self, ring: Ring, source: Source) -> None:
+        self._core, self._layout, self._source = ring.core, ring.layout, source
+        self._writer = row_writer(ring, ring.layout.row_schema())
         self.steps = 0
 
-    def convert(self, block: Block) -> tuple[list[Array], Any]:
-        leaves = self._inlet.schema.convert((), self._theirs.nest(block.fields), batched=True)
-        return leaves, self._leaf_values(block)
+    def convert(self, block: Block) -> tuple[list[Array], LeafValues | None]:
+        named = self._source.layout.schema.nest(block.fields)
+        return self._writer.schema.convert((), named, batched=True), self._leaf_values(block)
 
     def write(self, block: Block) -> None:
-        leaves, values = self.convert(block)
-        links = self._links(block) if self._layout.episodes else None
-        self._inlet.write_leaves(leaves, 0, values, Deadline(None), links)
+        self._write(block, None)
+
+    def _write(self, block: Block, links: Links | None) -> None:
+        arrays, leaf_values = self.convert(block)
+        self._writer.write_arrays(arrays, leaf_values, Deadline(None), links)
         self.steps += int(block.steps().sum())
-        if links:
-            self._remember_tails(block, links)
 
     def _leaf_values(self, block: Block) -> Any:
         saved, layout = self._source.layout, self._layout
@@ -139,8 +138,20 @@ class _Filler:
         values = mass.view(np.uint32)
         if saved.alpha and (saved.alpha, saved.eps) != (layout.alpha, layout.eps):
             priorities = np.maximum(mass.astype(np.float64) ** (1 / saved.alpha) - saved.eps, 0)
-            values = _priorities.encode(self._ring, priorities) & np.uint32(_core.GIVEN - 1)
-        return values | block.notes["given"] * np.uint32(_core.GIVEN)
+            values = encode_priorities(self._core, priorities) & np.uint32(_core.GIVEN - 1)
+        return np.where(block.notes["given"], values | np.uint32(_core.GIVEN), values)
+
+
+class _StepImporter(_Importer):
+    """Also links each writer's rows again, under their new ids."""
+
+    def __init__(self, ring: Ring, source: Source) -> None:
+        super().__init__(ring, source)
+        self._tails: dict[int, tuple[int, list[int]]] = {}  # by writer: last id in the file, chain
+
+    def write(self, block: Block) -> None:
+        self._write(block, links := self._links(block))
+        self._remember_tails(block, links)
 
     def _links(self, block: Block) -> Links:
         """A chain for each unbroken stretch of one writer's rows."""
@@ -148,16 +159,15 @@ class _Filler:
         order = np.argsort(notes["writer"], kind="stable")
         writer, ids, previous = (notes[key][order] for key in ("writer", "id", "previous"))
         starts = np.append(True, (writer[1:] != writer[:-1]) | (previous[1:] != ids[:-1]))
-        chains = np.full((int(starts.sum()), 3), -1)
-        # Tokens of no seat, so of a dead writer: an episode that is left open counts as truncated.
-        bits = np.random.default_rng(secrets.randbits(64)).integers(2**52, size=len(chains))
-        chains[:, 0] = bits >> 31 << 42 | bits & 0x7FFFFFFF
+        chains = new_chains([0] * int(starts.sum()))
         for lane, (key, before) in enumerate(
             zip(writer[starts].tolist(), previous[starts].tolist(), strict=True)
         ):
-            last, chain = self._tails.pop(key, (None, None))
+            last, chain = self._tails.pop(key, (None, []))
             if last == before:
                 chains[lane] = chain
+            else:  # of no living writer, so that an episode left open counts as truncated
+                chains[lane, WRITER] = _core.seatless_token(secrets.randbits(64))
         lanes = np.empty_like(order)
         lanes[order] = np.cumsum(starts) - 1
         return Links(chains, lanes, np.ascontiguousarray(notes["index"]))

@@ -7,25 +7,27 @@ from typing import Any
 import numpy as np
 
 from .._arguments import FilePath, integer
-from .._batch import Batch
-from .._device import to_device
-from .._nesting import Nesting
+from .._ring.steps import StepLayout
+from .._values.batch import Batch
+from .._values.nesting import Nesting
+from .._values.types import Device
+from .blocks import Block, reblock
+from .formats import Source
 from .sources import Order, open_source
-from .table import Block, Source, reblock
 
 
-def read_log(path: FilePath, batch_size: int, *, device: Any = None) -> Iterator[Batch]:
+def read_log(path: FilePath, batch_size: int, *, device: Device | None = None) -> Iterator[Batch]:
     """Yield a log's rows in the order of their ids; the last batch may be smaller.
 
     A `TrajectoryBuffer`'s log yields its steps: obs, action, reward, terminated, truncated, the
     extras, and next_obs. It reads any other file that `load` takes, too.
     """
     batch_size = integer("batch_size", batch_size, 1)
-    with open_source(path, episodes=None) as source:
+    with open_source(path) as source:
         tree, blocks = source.layout.schema.tree(), Order(source).runs()
-        dtypes = [field.dtype for field in source.layout.schema.leaves.values()]
-        if source.layout.episodes:
-            frames = sum(path[0] == "obs" for path in source.layout.columns)
+        dtypes = [field.dtype for field in source.layout.schema.fields.values()]
+        if isinstance(source.layout, StepLayout):
+            frames = source.layout.observation_arrays
             tree, dtypes = {**tree, "next_obs": tree["obs"]}, dtypes + dtypes[:frames]
             blocks = _steps(source, blocks, frames)
         nesting = Nesting(tree)
@@ -33,9 +35,11 @@ def read_log(path: FilePath, batch_size: int, *, device: Any = None) -> Iterator
             arrays = [
                 array.astype(dtype) for array, dtype in zip(block.fields, dtypes, strict=True)
             ]
-            arrays += [block.notes["id"].copy(), np.ones(len(block), np.float32)]
-            arrays = to_device([*arrays, arrays[-1] / np.float32(source.bounds[-1])], device)
-            yield Batch(nesting.nest(arrays), arrays)
+            ids, weights = block.notes["id"].copy(), np.ones(len(block), np.float32)
+            batch = Batch(
+                nesting.nest(arrays), ids, weights, weights / np.float32(source.bounds[-1])
+            )
+            yield batch if device is None else batch.to(device)
 
 
 def _steps(source: Source, blocks: Iterator[Block], frames: int) -> Iterator[Block]:

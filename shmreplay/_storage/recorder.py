@@ -10,10 +10,11 @@ import numpy as np
 
 from .._arguments import FilePath, file_path, integer
 from .._errors import OverrunError
-from .._sampler import Sampler
-from . import log, table
+from .._ring.read import RowReader
+from . import log
 from .atomic import sync_directory
-from .table import Block
+from .blocks import Block, block_rows
+from .export import block_reader
 
 _POLL = 0.005
 _GRACE = 1.0  # how long later rows wait, for order's sake, on one that is being written
@@ -23,11 +24,11 @@ _MOST_WAITING_BLOCKS = 32
 class Recording:
     """Made by `record`. `rows` have been written so far, and `missed` were evicted first."""
 
-    def __init__(self, owner: object, sampler: Sampler, path: FilePath, limit: int | None) -> None:
-        self._owner, self._sampler, self._ring = owner, sampler, sampler.ring
+    def __init__(self, owner: object, reader: RowReader, path: FilePath, limit: int | None) -> None:
+        self._owner, self._ring = owner, reader.ring
         self._path = file_path("path", path)
         self._limit = 2**62 if limit is None else integer("limit", limit, 0, 2**62)
-        self._reader, self._block_rows = table.Reader(sampler), table.block_rows(sampler.layout)
+        self._reader, self._block_rows = block_reader(reader), block_rows(reader.ring.layout)
         self._stop = threading.Event()
         self._error: BaseException | None = None
         self._waiting: list[Block] = []  # read, and not yet written
@@ -36,14 +37,14 @@ class Recording:
         self.rows = self.missed = 0
 
     def __enter__(self) -> Self:
-        self._start = self._next = self._ring.span()[1]
+        self._start = self._next = self._ring.span().end
         self._file = open(self._path, "ab", buffering=0)
         try:
             if self._file.tell():
                 raise FileExistsError(
                     errno.EEXIST, "a log is never overwritten; remove it first", self._path
                 )
-            log.write_header(self._file, self._sampler.layout)
+            log.write_header(self._file, self._ring.layout)
         except BaseException:
             self._file.close()
             raise
@@ -74,7 +75,7 @@ class Recording:
             self._error = error
 
     def _catch_up(self, stopping: bool) -> None:
-        end = self._ring.span()[1]
+        end = self._ring.span().end
         while self.rows < self._limit:
             self._look_again()
             if self._next < end:
@@ -84,33 +85,23 @@ class Recording:
                 return
 
     def _oldest(self) -> int:
-        first, _, _, evicted = self._ring.span()
-        return max(first, evicted)
+        span = self._ring.span()
+        return max(span.first, span.evicted)
 
     def _take(self, ids: Any) -> Any:
         """Reads these rows, and returns which of them were there."""
         block = self._reader.read(ids)
-        self._waiting += [block] if len(block) else []
-        found = np.isin(ids, block.notes["id"])
-        # An episode that began before us needs its last observation, which counts as no step.
-        for _ in range(self._sampler.layout.frame_stack if self._sampler.layout.episodes else 0):
-            previous = block.notes["previous"]
-            earlier = previous[(previous >= 0) & (previous < self._start)]
-            if not len(earlier):
-                break
-            block = self._reader.read(earlier)
-            block.notes["index"][:] = -1
-            self._waiting += [block] if len(block) else []
-        return found
+        self._waiting += filter(len, [block, *self._reader.lead_in(block, self._start)])
+        return np.isin(ids, block.notes["id"])
 
     def _look_again(self) -> None:
         if not len(self._awaited):
             return
         expired = self._awaited < self._oldest()
-        arrived = self._ring.stamps(self._awaited) != 0
+        arrived = self._ring.core.stamps(self._awaited) != 0
         if arrived.any():
             self.missed += int((~self._take(self._awaited[arrived])).sum())
-        never_skipped = self._awaited >= self._ring.span()[2]
+        never_skipped = self._awaited >= self._ring.span().gaps_end
         self.missed += int((expired & ~arrived & never_skipped).sum())
         still = ~expired & ~arrived
         self._awaited, self._since = self._awaited[still], self._since[still]

@@ -10,15 +10,18 @@ import numpy as np
 
 from .._arguments import file_path
 from .._errors import FormatError
-from .._header import MAGIC
-from .._scan import Ids
+from .._ring.layout import RingLayout
+from .._ring.steps import StepLayout
+from .._shm.header import MAGIC
+from .._values.types import Ids
 from . import log
-from .table import MAX_ID, Block, Source
+from .blocks import MAX_ID, Block
+from .formats import Source
 
 
 @contextlib.contextmanager
-def open_source(path: Any, *, episodes: bool | None) -> Iterator[Source]:
-    """Recognises the format by its content. `episodes` is the kind of buffer that must suit it."""
+def open_source(path: Any, kind: type[RingLayout] | None = None) -> Iterator[Source]:
+    """Recognises the format by its content. `kind` is the layout that it must have."""
     path = file_path("path", path)
     what, status = f"file {path!r}", os.stat(path)
     if not stat.S_ISREG(status.st_mode):
@@ -31,22 +34,31 @@ def open_source(path: Any, *, episodes: bool | None) -> Iterator[Source]:
         if start == log.MAGIC:
             source: Source = log.Log(file.fileno(), what)
         else:
-            source = _open_with_libraries(stack, file, start, status.st_size, what, bool(episodes))
-        if episodes not in (None, source.layout.episodes):
-            kind = source.layout.describe()["kind"]
-            raise FormatError(f"{what} holds a {kind}; use {kind}.load")
+            source = _open_with_libraries(stack, file, start, status.st_size, what, kind)
+        if kind not in (None, type(source.layout)):
+            raise FormatError(f"{what} holds a {source.layout.kind}; use {source.layout.kind}.load")
         yield source
 
 
+def holds_episodes(file: str) -> bool:
+    with open_source(file) as source:
+        return isinstance(source.layout, StepLayout)
+
+
 def _open_with_libraries(
-    stack: contextlib.ExitStack, file: Any, start: bytes, size: int, what: str, episodes: bool
+    stack: contextlib.ExitStack,
+    file: Any,
+    start: bytes,
+    size: int,
+    what: str,
+    kind: type[RingLayout] | None,
 ) -> Source:
     import h5py
 
-    from . import checkpoint, hdf5, plain, transitions
+    from . import checkpoint, d4rl, datasets, hdf5
 
     if start.startswith(b"PK"):
-        arrays = plain.npz_arrays(file, size, what)
+        arrays = datasets.npz_arrays(file, size, what)
     elif h5py.is_hdf5(file.name):
         with hdf5.reading(what):
             root = stack.enter_context(h5py.File(file.name, "r", locking=False, rdcc_nbytes=0))
@@ -54,13 +66,13 @@ def _open_with_libraries(
                 return checkpoint.Checkpoint(root, what)
             root.close()  # other people's chunks are not our blocks, so they need the cache
             root = stack.enter_context(h5py.File(file.name, "r", locking=False))
-            arrays = plain.hdf5_arrays(root, what)
+            arrays = datasets.hdf5_arrays(root, what)
     elif size < 8:
         raise FormatError(f"{what} is cut short: it has {size} bytes")
     else:
         raise FormatError(f"{what} is not a checkpoint, a log, an HDF5 file or an .npz file")
-    source = plain.Plain(arrays, what)
-    return transitions.Episodes(source) if episodes else source
+    source = datasets.Plain(arrays, what)
+    return d4rl.Episodes(source) if kind is StepLayout else source
 
 
 class Order:

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from support import finish
 
 from shmreplay import ReplayBuffer
-from shmreplay._nesting import leaves_of
+from shmreplay._values.nesting import flatten_tree
 from shmreplay.sb3 import SharedReplayBuffer
 
 BOX = spaces.Box(-9, 9, (2,), np.float32)
@@ -50,13 +50,13 @@ def feed(targets, observation_space, action_space, steps):
         )
         for target in targets:
             target.add(*arguments)
-        for new, old in zip(leaves_of(fresh), leaves_of(next_obs), strict=True):
+        for new, old in zip(flatten_tree(fresh), flatten_tree(next_obs), strict=True):
             new[~done] = old.reshape(new.shape)[~done]
         obs = fresh
 
 
 def distinct(samples):
-    columns = [tensor for tensor in leaves_of(tuple(samples)) if tensor is not None]
+    columns = [tensor for tensor in flatten_tree(tuple(samples)) if tensor is not None]
     rows = np.hstack([tensor.reshape(len(tensor), -1).numpy() for tensor in columns])
     return np.unique(rows.astype(float), axis=0), [
         (tensor.shape, tensor.dtype) for tensor in columns

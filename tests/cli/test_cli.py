@@ -79,7 +79,9 @@ def test_rm_refuses_a_buffer_in_use_unless_forced(run):
 
 
 def test_gc_removes_only_the_abandoned(run, name, start, monkeypatch):
-    monkeypatch.setattr("shmreplay._names.PREFIX", f"shmreplay.{name}.")  # spare this machine's own
+    monkeypatch.setattr(
+        "shmreplay._shm.names.PREFIX", f"shmreplay.{name}."
+    )  # spare this machine's own
     dead(start(lambda: (numbers(4, name="lost"), die())))
     path_of(f"{name}.foreign").write_bytes(b"not ours")
     numbers(4, name="kept", persist=True).close()

@@ -9,7 +9,7 @@ from support import PATIENCE, dead, die, eventually, numbers, path_of, python
 
 from shmreplay import Field, ReplayBuffer, TrajectoryBuffer, read_log
 from shmreplay._cli import main
-from shmreplay._storage import config as config_file
+from shmreplay._config import parse as config_file
 
 TEXT = """\
 capacity: 1000
@@ -112,7 +112,7 @@ def test_a_fuzzed_config_gives_only_clear_errors(config):
         at = rng.randrange(len(TEXT))
         path = config(TEXT[:at] + rng.choice(scraps) + TEXT[at + rng.randrange(4) :])
         try:
-            config_file.read(path)
+            config_file.read_config(path)
         except ValueError as error:
             refused += str(error).startswith(str(path)) or -1000
     assert refused > 300
@@ -121,7 +121,7 @@ def test_a_fuzzed_config_gives_only_clear_errors(config):
         for i in range(12)
     )
     with pytest.raises(ValueError, match="at most 1024 fields"):
-        config_file.read(config(bomb))
+        config_file.read_config(config(bomb))
 
 
 def test_episodes_have_a_config_too(config):

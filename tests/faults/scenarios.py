@@ -44,7 +44,7 @@ class Rows(Scenario):
             guest.close()
         self.write(rows)
         self.shared.sample(1)
-        self.shared._ring.arm_bell()  # as a sleeper would
+        self.shared._core.arm_bell()  # as a sleeper would
 
     def write(self, n):
         for _ in range(n):
@@ -78,7 +78,7 @@ class Rows(Scenario):
     def verify(self):
         buffer = self.shared
         buffer.check()
-        rows, cursor = buffer[:], buffer._ring.span()[1]
+        rows, cursor = buffer[:], buffer._ring.span().end
         assert (rows["a"] == rows["b"]).all() and len(buffer) == rows.size
         due = {i for i in self.acknowledged if i >= cursor - CAPACITY}
         due -= {17, 18} if self.action is Rows.update else set()  # the slots it was writing

@@ -20,8 +20,8 @@ from shmreplay import (
     _core,
     read_log,
 )
-from shmreplay._layout import RingLayout
-from shmreplay._segment import parse_description
+from shmreplay._ring.layout import RingLayout
+from shmreplay._shm.segment import parse_description
 
 DATA = ROOT / "tests" / "data"
 LAYOUTS = json.loads((DATA / "layouts-v1.json").read_text())
@@ -146,7 +146,7 @@ def test_pickled_batches_still_load():
 
 @pytest.fixture
 def on_the_pickles_machine(monkeypatch):
-    monkeypatch.setattr("shmreplay._handle._machine", lambda: ("any machine", 0))
+    monkeypatch.setattr("shmreplay._shm.handle.machine_identity", lambda: ("any machine", 0))
 
 
 @pytest.mark.usefixtures("on_the_pickles_machine")

@@ -66,7 +66,7 @@ def test_update_rewrites_a_compressed_field(start):
 def test_a_row_whose_bytes_were_overwritten_is_dropped():
     with ReplayBuffer.create(FIELDS, 200, alpha=1) as buffer:
         buffer.extend(range(3), NOISE[:3], priority=[1, 1e9, 1])
-        buffer._heap._bytes()[1500] ^= 1  # as a stopped writer might, on waking
+        buffer._ring.heap._bytes()[1500] ^= 1  # as a stopped writer might, on waking
         assert set(buffer.sample(50)["i"]) == {0, 2} and len(buffer) == 2
 
 

@@ -40,7 +40,7 @@ def stress(*arguments, env=None, timeout=150):
 def test_others_carry_on_after_a_kill_or_a_stop_at_every_point(tmp_path):
     result = drive(with_fault_points(tmp_path), "once")
     assert result.returncode == 0, result.stderr
-    sources = "".join(path.read_text() for path in ROOT.glob("shmreplay/csrc/*.c"))
+    sources = "".join(path.read_text() for path in ROOT.glob("shmreplay/csrc/*/*.c"))
     assert set(json.loads(result.stdout)) == set(re.findall(r'FAULT\("(.*?)"\)', sources))
 
 
@@ -60,10 +60,10 @@ def test_the_real_core_has_no_fault_points():
 @pytest.mark.parametrize(
     "edit",
     [
-        ("csrc/recover.c", "ring_finish_commit(ring, seat);", ""),
-        ("csrc/recover.c", "tree_touch_all(&ring->tree);", "(void)0;"),
-        ("csrc/recover.c", "if (ring->episodes) undefer", "if (!ring) undefer"),
-        ("csrc/priority.c", " || slot_of(ring, id) != slot", ""),
+        ("csrc/ring/recover.c", "ring_finish_commit(ring, seat);", ""),
+        ("csrc/ring/recover.c", "tree_touch_all(&ring->tree);", "(void)0;"),
+        ("csrc/ring/recover.c", "if (ring->episodes) undefer", "if (!ring) undefer"),
+        ("csrc/ring/priority.c", " || slot_of(ring, id) != slot", ""),
     ],
     ids=["no journal replay", "no tree repair", "no undeferring", "sweeps a new leaf"],
 )
@@ -94,7 +94,11 @@ def test_a_soak_of_random_kills_and_stops(mode, faults):
 
 
 def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
-    edit = ("csrc/ring.h", "return same_count(load_relaxed(&row->stamp), stamp);", "return true;")
+    edit = (
+        "csrc/ring/ring.h",
+        "return same_count(load_relaxed(&row->stamp), stamp);",
+        "return true;",
+    )
     report = stress(
         *MODES["lapped"],
         "--faults",

@@ -145,7 +145,7 @@ def test_advantages_agree_with_stable_baselines3():
 
 @pytest.mark.parametrize("device", [None, "cpu"])
 def test_minibatches_hold_each_valid_step_once_and_samples_are_uniform(device, monkeypatch):
-    monkeypatch.setattr("shmreplay._rollout._GATHER_BYTES", 3000)
+    monkeypatch.setattr("shmreplay._rollout.buffer._GATHER_BYTES", 3000)
     observation, extras = {"a": Field((2,)), "b": Field((), "int8")}, {"hidden": Field((3,))}
     with RolloutBuffer.create(observation, Field(), 4, 25, extras=extras, seed=0) as rollout:
         for lanes, steps in (np.array([0, 1]), 25), (np.array([2, 3]), 10):

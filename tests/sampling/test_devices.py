@@ -8,23 +8,26 @@ import torch
 from support import assert_same, eventually, numbers
 from workers import lap, tagged
 
-from shmreplay import Field, ReplayBuffer, TrajectoryBuffer, _bus
-from shmreplay._feed import Feed
-from shmreplay._field import DTYPES
-from shmreplay._nesting import map_leaves
+from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
+from shmreplay._sampling import gpu_memory
+from shmreplay._values.batch import arrays_of
+from shmreplay._values.field import DTYPES
+from shmreplay._values.nesting import map_tree
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request, monkeypatch):
-    monkeypatch.setattr("shmreplay._sampler.FED_DEVICES", (request.param,))
+    monkeypatch.setattr("shmreplay._sampling.destinations.GATHERING_DEVICES", (request.param,))
     return request.param
 
 
 @pytest.fixture(params=["direct", "copied"])
 def way(request, monkeypatch):
-    monkeypatch.setattr("shmreplay._feed.DIRECT_BYTES", 0 if request.param == "direct" else 2**60)
+    monkeypatch.setattr(
+        "shmreplay._sampling.gpu_gather.DIRECT_BYTES", 0 if request.param == "direct" else 2**60
+    )
     return request.param
 
 
@@ -32,7 +35,7 @@ def on_host(batch):
     def array(tensor):
         return tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy()
 
-    return map_leaves(
+    return map_tree(
         array, {**batch, "ids": batch.ids, "w": batch.weights, "p": batch.probabilities}
     )
 
@@ -47,7 +50,9 @@ def assert_agree(buffer, device, sample):
     for tensors, arrays in zip(found, expected, strict=True):
         assert tensors.ids.device.type == device
         assert_same(on_host(tensors), on_host(arrays))
-        assert [t.cpu().numpy().dtype for t in tensors._arrays] == [a.dtype for a in arrays._arrays]
+        assert [t.cpu().numpy().dtype for t in arrays_of(tensors)] == [
+            a.dtype for a in arrays_of(arrays)
+        ]
 
 
 @pytest.mark.parametrize("compress", [None, "lz4"])
@@ -99,15 +104,15 @@ def test_windows_arrive_as_on_the_host(device, way):
 
 
 def test_rows_that_change_under_the_device_are_replaced(device, monkeypatch):
-    monkeypatch.setattr("shmreplay._feed.DIRECT_BYTES", 0)
-    send = _bus.Bus.send
+    monkeypatch.setattr("shmreplay._sampling.gpu_gather.DIRECT_BYTES", 0)
+    send = gpu_memory.Bus.send
 
     def overwrite_then_send(bus, arrays):
         if len(buffer) == buffer.stats()["added"]:
             buffer.extend(range(40, 60), priority=range(40, 60))
         return send(bus, arrays)
 
-    monkeypatch.setattr(_bus.Bus, "send", overwrite_then_send)
+    monkeypatch.setattr(gpu_memory.Bus, "send", overwrite_then_send)
     with numbers(40, 40, alpha=1) as buffer:
         batch = on_host(buffer.sample(38, replace=False, beta=1, device=device))
         assert buffer.stats()["sampled"] == 38
@@ -144,16 +149,15 @@ def test_batches_are_copied_where_the_device_cannot_read_the_ring(monkeypatch, c
         def cudaHostRegister(self, *arguments):
             return 1
 
-    class Refused(_bus.CudaBus):
-        allocate, side_stream = _bus.Bus.allocate, None
+    class Refused(gpu_memory.CudaBus):
+        allocate, side_stream = gpu_memory.Bus.allocate, None
 
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
     monkeypatch.setattr(torch.cuda, "device", torch.device)
     monkeypatch.setattr(torch.cuda, "cudart", Runtime)
     with numbers(8, 8) as buffer:
-        feed = Feed(Refused(torch.device("cpu"), buffer._segment, buffer._layout), buffer._ring, 8)
-        monkeypatch.setattr("shmreplay._sampler.FED_DEVICES", ("cpu",))
-        buffer._sampler._feeds[torch.device("cpu")] = feed
+        monkeypatch.setattr(gpu_memory, "bus_to", Refused)
+        monkeypatch.setattr("shmreplay._sampling.destinations.GATHERING_DEVICES", ("cpu",))
         for _ in range(2):
             batch = buffer.sample(100_000, device="cpu")
             assert torch.equal(batch["x"], batch.ids)
@@ -161,14 +165,18 @@ def test_batches_are_copied_where_the_device_cannot_read_the_ring(monkeypatch, c
 
 
 @needs_cuda
-def test_a_gpu_reads_the_ring_itself_on_any_stream_and_batches_outlive_the_handle():
+def test_a_gpu_reads_the_ring_itself_on_any_stream_and_batches_outlive_the_handle(monkeypatch):
+    buses, bus_to = [], gpu_memory.bus_to
+    monkeypatch.setattr(
+        gpu_memory, "bus_to", lambda *args: buses.append(bus_to(*args)) or buses[-1]
+    )
     with numbers(100_000, 100_000) as buffer, torch.cuda.stream(torch.cuda.Stream()):
         sums = [
             (b["x"] - b.ids).abs().sum()
             for b, _ in zip(buffer.loader(50_000, device="cuda"), range(50), strict=False)
         ]
         batch = buffer.sample(50_000, device="cuda")
-        assert all(feed._bus.slots() is not None for feed in buffer._sampler._feeds.values())
+        assert buses.pop().slots() is not None
     gc.collect()
     torch.cuda.synchronize()
     assert sum(sums) == 0 and torch.equal(batch["x"], batch.ids)

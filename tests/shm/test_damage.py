@@ -23,7 +23,7 @@ from shmreplay import (
     TrajectoryBuffer,
     _core,
 )
-from shmreplay._header import read_header
+from shmreplay._shm.header import read_header
 
 
 def rows():
@@ -185,7 +185,7 @@ def use(buffer):
 def test_scribbles_on_seats_links_stamps_and_tree_never_crash_or_hang(
     make, planted, start, monkeypatch
 ):
-    monkeypatch.setattr("shmreplay._waiting._PATIENCE", 0)
+    monkeypatch.setattr("shmreplay._shm.waiting._PATIENCE", 0)
     (kind, data, header), rng = image(make), random.Random(0)
     places = [
         *range(16, 64),

@@ -239,7 +239,9 @@ def test_a_creator_may_be_struck_at_any_line(signal_number, name, monkeypatch):
             break
         try:
             with monkeypatch.context() as patch:
-                patch.setattr("shmreplay._segment.PATIENCE", 0)  # for one stopped while removing
+                patch.setattr(
+                    "shmreplay._shm.segment.PATIENCE", 0
+                )  # for one stopped while removing
                 buffer = ReplayBuffer.attach(name)
             with buffer:
                 buffer.add(1)

@@ -17,7 +17,8 @@ from support import (
 from workers import lap, tagged
 
 from shmreplay import Field, FormatError, RateLimiter, ReplayBuffer, TrajectoryBuffer
-from shmreplay._storage import table
+from shmreplay._storage import blocks
+from shmreplay._storage.formats import checksum
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(table, "BLOCK_BYTES", 400)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 400)
 
 
 def assert_same_rows(found, expected):
@@ -301,7 +302,7 @@ def test_sizes_that_a_file_only_claims_are_refused_at_once(file):
             text = json.dumps(json.loads(root["_shmreplay/description"][()]) | change).encode()
             del root["_shmreplay/description"]
             root["_shmreplay/description"] = np.bytes_(text)
-            root["_shmreplay"].attrs["checksum"] = np.uint64(table.checksum(text))
+            root["_shmreplay"].attrs["checksum"] = np.uint64(checksum(text))
         with pytest.raises(FormatError, match="damaged"):
             ReplayBuffer.load(file)
 

@@ -18,7 +18,7 @@ D4RL = {
 
 @pytest.fixture(params=[40, 100, 2**20], ids="blocks of {} bytes".format)
 def any_blocks(request, monkeypatch):
-    monkeypatch.setattr("shmreplay._storage.table.BLOCK_BYTES", request.param)
+    monkeypatch.setattr("shmreplay._storage.blocks.BLOCK_BYTES", request.param)
 
 
 def test_a_d4rl_style_file_gives_its_fields(tmp_path, any_blocks):

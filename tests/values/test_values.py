@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as hnp
 from support import assert_same
 
 from shmreplay import Field, ReplayBuffer
-from shmreplay._field import DTYPES
+from shmreplay._values.field import DTYPES
 
 
 def stored(field, value):

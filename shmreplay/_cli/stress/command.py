@@ -1,0 +1,78 @@
+"""`stress`."""
+
+import argparse
+import json
+import secrets
+from typing import Any
+
+from ..._arguments import integer, real
+from ..text import console, table
+from .supervisor import Run, Settings
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser(
+        "stress",
+        help="hammer a new buffer while killing and stopping its users",
+        description="Checks every sampled row and accounts for every acknowledged one. "
+        "Exits 1 on any violation.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--writers", type=int, default=3, help="writing processes")
+    add("--learners", type=int, default=2, help="sampling processes")
+    add("--row-bytes", type=float, default=256, help="size of a row's payload")
+    add("--capacity", type=float, default=10_000, help="rows in the ring")
+    add("--seconds", type=float, default=10, help="how long to run")
+    add("--kills", type=float, default=10, help="SIGKILLs a second, at most")
+    add("--stops", type=float, default=10, help="SIGSTOPs a second, at most")
+    add("--faults", type=int, help="run until this many kills and stops, however long it takes")
+    add("--trajectories", action="store_true", help="use a TrajectoryBuffer")
+    add("--uniform", action="store_true", help="use no priorities")
+    add("--compress", action="store_true", help="store the payload with LZ4")
+    add("--seed", type=int, help="for the choice of faults and rows")
+    add("--json", action="store_true", help="print the results as JSON")
+    parser.set_defaults(run=_stress)
+
+
+def _settings(options: argparse.Namespace) -> Settings:
+    writers = integer("--writers", options.writers, 1, 500)
+    if options.faults and not options.kills + options.stops:
+        raise ValueError("--faults needs --kills or --stops above 0")
+    # In a smaller ring, writers may leave nothing whole to read, which would look like a hang.
+    least = 16 * writers if options.trajectories else 8
+    return Settings(
+        writers=writers,
+        learners=integer("--learners", options.learners, 0, 500),
+        row_bytes=integer("--row-bytes", options.row_bytes, 1, 2**24),
+        capacity=integer("--capacity", options.capacity, 32 * least if options.compress else least),
+        seconds=real("--seconds", options.seconds, 0, 1e7),
+        kills=real("--kills", options.kills, 0),
+        stops=real("--stops", options.stops, 0),
+        faults=None if options.faults is None else integer("--faults", options.faults, 1),
+        trajectories=options.trajectories,
+        uniform=options.uniform,
+        compress=options.compress,
+        seed=secrets.randbits(32) if options.seed is None else options.seed,
+    )
+
+
+def _stress(options: argparse.Namespace) -> int:
+    settings = _settings(options)
+    results = {**Run(settings).run(), "seed": settings.seed}
+    if options.json:
+        print(json.dumps(results, indent=2))
+    else:
+        rows = [
+            (
+                key.replace("_", " "),
+                "  ".join(f"{k} {v:,}" for k, v in value.items())
+                if isinstance(value, dict)
+                else value,
+            )
+            for key, value in results.items()
+            if key not in ("ok", "violations")
+        ]
+        console().print(table(("", ""), rows, left=2))
+        print("\n".join(f"VIOLATION: {text}" for text in results["violations"]) or "no violations")
+    return 0 if results["ok"] else 1

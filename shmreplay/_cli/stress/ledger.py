@@ -1,0 +1,72 @@
+"""What the workers tell the supervisor, in plain shared memory that outlives each of them."""
+
+import mmap
+from typing import Any
+
+import numpy as np
+
+from ..._values.types import Array
+
+_LATENCIES = 1 << 16
+COUNTERS = (
+    "beats",
+    "acknowledged",
+    "audited",
+    "found",
+    "evicted",
+    "lost",
+    "sampled",
+    "torn",
+    "timed",
+    "stalls",
+)
+
+
+def _shared(*shape: int) -> Array:
+    return np.frombuffer(mmap.mmap(-1, 8 * int(np.prod(shape))), np.int64).reshape(shape)
+
+
+class Ledger:
+    """One worker's page. A successor carries on where a killed worker left it."""
+
+    beats: int  # finished rounds of work
+    acknowledged: int  # rows whose write has returned; see `since`
+    audited: int  # how many of them have been looked for, and were then...
+    found: int
+    evicted: int
+    lost: int
+    sampled: int
+    torn: int
+    timed: int
+    stalls: int  # rounds in which a writer was lapped in the heap of compressed bytes
+
+    def __init__(self, length: int) -> None:
+        vars(self).update(
+            _counters=_shared(len(COUNTERS)), _rows=_shared(3, length), _times=_shared(_LATENCIES)
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return self._counters.item(COUNTERS.index(name))
+
+    def __setattr__(self, name: str, value: int) -> None:
+        self._counters[COUNTERS.index(name)] = value
+
+    def acknowledge(self, ids: list[int], tags: list[int], heap_position: int) -> None:
+        places = np.arange(self.acknowledged, self.acknowledged + len(ids)) % self._rows.shape[1]
+        self._rows[:, places] = ids, tags, [heap_position] * len(ids)
+        self.acknowledged += len(ids)
+
+    def since(self, start: int) -> Array:
+        """From the start-th acknowledged row on: ids, tags, and the heap's position before each."""
+        rows: Array = self._rows[
+            :, np.arange(max(start, 0), self.acknowledged) % self._rows.shape[1]
+        ]
+        return rows
+
+    def time(self, nanoseconds: list[int]) -> None:
+        self._times[np.arange(self.timed, self.timed + len(nanoseconds)) % _LATENCIES] = nanoseconds
+        self.timed += len(nanoseconds)
+
+    def latencies(self) -> Array:
+        times: Array = self._times[: self.timed]
+        return times

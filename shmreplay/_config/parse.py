@@ -1,0 +1,227 @@
+"""Reading the YAML config.
+
+It is read as text, and each value by what its key expects. YAML's own guesses would take `1e6` for
+a string, and a field named `on` or `no` for a bool.
+"""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import yaml
+
+from .._arguments import FilePath, brief, file_path, integer, real, suggestion
+from .._ring.limiter import RateLimiter
+from .._values.field import Field
+from .._values.schema import MAX_FIELDS, MAX_NESTING
+from .config import Autosave, Config
+
+MAX_BYTES = 256 << 10
+_NULLS = ("", "~", "null", "none")
+_FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+
+Node = yaml.Node
+Reader = Callable[[Node], Any]
+
+
+class _Mistake(Exception):
+    def __init__(self, node: Node, message: str) -> None:
+        super().__init__(f"line {node.start_mark.line + 1}: {message}")
+
+
+def read_config(path: FilePath) -> Config:
+    path = file_path("path", path)
+    with open(path, "rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    try:
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"expected at most {MAX_BYTES >> 10} KiB")
+        root = yaml.compose(_decode(data), yaml.BaseLoader)
+        if root is None:
+            raise ValueError("it is empty")
+        settings = _Parser(os.path.dirname(path)).root(root)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
+        raise ValueError(f"{path}: line {line}: {error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path}: expected text in UTF-8: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise ValueError(f"{path}: it is nested too deeply") from None
+    except (_Mistake, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    extra = [settings.pop(key, None) for key in ("load", "autosave", "record")]
+    return Config(path, settings, *extra)
+
+
+def _decode(data: bytes) -> str:
+    """What editors save: UTF-8, UTF-16 with its mark, or Windows' default if only in comments."""
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        text = data.decode("utf-16")
+    else:
+        text = data.decode("utf-8-sig", "surrogateescape")
+        text = re.sub(
+            r"(?m)(?:^|\s)#.*", lambda comment: re.sub("[\udc80-\udcff]", "?", comment[0]), text
+        )
+    text = text.replace("\u00a0", " ")  # as pasted from a web page
+    # YAML allows tabs between and after values, though this parser does not.
+    return re.sub(r"(?<=\S) *+\t[ \t]*+", " ", text)
+
+
+def _text(node: Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError("expected one value, got a list or a mapping")
+    return str(node.value)
+
+
+def _is_null(node: Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and not node.style and node.value.lower() in _NULLS
+
+
+def _decimal(text: str) -> Decimal:
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        raise ValueError(
+            f"expected a number such as 0.5, 1e6 or 1_000_000, got {brief(text)}"
+        ) from None
+    if not number.is_finite() or abs(number.adjusted()) > 300:
+        raise ValueError(f"expected a finite number, got {brief(text)}")
+    return number
+
+
+def _whole(text: str) -> int:
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        raise ValueError(f"{text} could be read in two ways; write it without the point")
+    number = _decimal(text)
+    if number != int(number):
+        raise ValueError(f"expected a whole number, got {brief(text)}")
+    return int(number)
+
+
+def _integer(node: Node) -> int:
+    return _whole(_text(node))
+
+
+def _count(node: Node) -> int:
+    return integer("value", _integer(node), 1, 2**62)
+
+
+def _real(node: Node) -> float:
+    return float(_decimal(_text(node)))
+
+
+def _flag(node: Node) -> bool:
+    if _text(node).lower() not in _FLAGS:
+        raise ValueError(f"expected true or false, got {brief(node.value)}")
+    return _FLAGS[node.value.lower()]
+
+
+def _shape(node: Node) -> list[int]:
+    if isinstance(node, yaml.SequenceNode):
+        return [_integer(item) for item in node.value]
+    return [_whole(axis) for axis in _text(node).strip("()").split(",") if axis.strip()]
+
+
+def _compression(node: Node) -> str:
+    if _text(node).lower() not in ("lzf", "gzip"):
+        raise ValueError(f"expected lzf or gzip, got {brief(node.value)}")
+    return _text(node).lower()
+
+
+def _entries(node: Node, depth: int = 0) -> dict[str, tuple[Node, Node]]:
+    """A mapping's key and value nodes, with a `<<: *anchor` merged in."""
+    if not isinstance(node, yaml.MappingNode) or depth > MAX_NESTING:
+        raise _Mistake(node, "expected lines of the form 'key: value'")
+    entries: dict[str, tuple[Node, Node]] = {}
+    for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode) or key.value in entries:
+            raise _Mistake(key, f"expected each key once, got {brief(getattr(key, 'value', ''))}")
+        entries[key.value] = key, value
+    return {**_entries(entries.pop("<<")[1], depth + 1), **entries} if "<<" in entries else entries
+
+
+def _mapping(
+    node: Node, readers: Mapping[str, Reader], required: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    values = {}
+    for name, (key, value) in _entries(node).items():
+        if name not in readers:
+            raise _Mistake(key, f"unknown key {brief(name)}; {suggestion(name, readers)}")
+        try:
+            if not _is_null(value):
+                values[name] = readers[name](value)
+        except (TypeError, ValueError) as error:
+            raise _Mistake(key, f"{name}: {error}") from None
+    for name in required:
+        if name not in values:
+            raise _Mistake(node, f"the key {name!r} is missing")
+    return values
+
+
+class _Parser:
+    def __init__(self, directory: str) -> None:
+        self._directory, self._fields = directory, 0
+
+    def root(self, node: Node) -> dict[str, Any]:
+        readers: dict[str, Reader] = {
+            **dict.fromkeys(("fields", "extras"), self._named_fields),
+            **dict.fromkeys(("observation", "action"), self._field),
+            **dict.fromkeys(("capacity", "frame_stack", "batch_size", "seed"), _integer),
+            **dict.fromkeys(("alpha", "eps"), _real),
+            **dict.fromkeys(("persist", "exist_ok"), _flag),
+            **dict.fromkeys(("path", "load"), self._path),
+            "name": _text,
+            "limiter": self._limiter,
+            "autosave": self._autosave,
+            "record": self._record,
+        }
+        return _mapping(node, readers)
+
+    def _path(self, node: Node) -> str:
+        return os.path.realpath(os.path.join(self._directory, os.path.expanduser(_text(node))))
+
+    def _limiter(self, node: Node) -> RateLimiter:
+        readers = {"samples_per_insert": _real, "min_size": _integer, "tolerance": _real}
+        return RateLimiter(**_mapping(node, readers, tuple(readers)))
+
+    def _autosave(self, node: Node) -> Autosave:
+        if isinstance(node, yaml.ScalarNode):
+            return Autosave(self._path(node))
+        readers: dict[str, Reader] = {"path": self._path, "at_rows": _count, "every_rows": _count}
+        readers["every_seconds"] = lambda node: real("value", _real(node), 0.01)
+        readers |= {"at_exit": _flag, "compression": _compression}
+        return Autosave(**_mapping(node, readers, ("path",)))
+
+    def _record(self, node: Node) -> dict[str, Any]:
+        if isinstance(node, yaml.ScalarNode):
+            return {"path": self._path(node)}
+        return _mapping(node, {"path": self._path, "limit": _count}, ("path",))
+
+    def _named_fields(self, node: Node, depth: int = 0) -> dict[str, Any]:
+        return {name: self._field(value, depth) for name, (_, value) in _entries(node).items()}
+
+    def _field(self, node: Node, depth: int = 0) -> Any:
+        """A mapping of mappings is a group. Nothing, a dtype or a shape is short for a field."""
+        self._fields += 1
+        if self._fields > 2 * MAX_FIELDS or depth >= MAX_NESTING:
+            raise _Mistake(node, f"expected at most {MAX_FIELDS} fields, {MAX_NESTING} deep")
+        try:
+            if not isinstance(node, yaml.MappingNode):
+                named = isinstance(node, yaml.ScalarNode) and node.value[:1].isalpha()
+                return (
+                    Field()
+                    if _is_null(node)
+                    else Field((), node.value)
+                    if named
+                    else Field(_shape(node))
+                )
+            children = [value for _, value in _entries(node).values()]
+            if any(isinstance(child, yaml.MappingNode) for child in children):
+                return self._named_fields(node, depth + 1)
+            readers: dict[str, Reader] = dict.fromkeys(("dtype", "store_as", "compress"), _text)
+            return Field(**_mapping(node, readers | {"shape": _shape, "ratio": _real}))
+        except (TypeError, ValueError) as error:
+            raise _Mistake(node, str(error)) from None

@@ -1,0 +1,108 @@
+"""What a config asks for beyond the buffer itself: autosave, and a log."""
+
+import atexit
+import contextlib
+import itertools
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from .._storage import checkpoint  # noqa: F401  # h5py must be loaded before our exit hook is set
+from .config import Autosave, Config
+
+_POLL = 0.02
+_RETRY = 5.0
+_log = logging.getLogger("shmreplay")
+
+
+class Served(Protocol):
+    """What the services use of a buffer."""
+
+    def stats(self) -> dict[str, int]: ...
+
+    def save(self, path: str, *, compression: str | None) -> None: ...
+
+    def record(self, path: str, *, limit: int | None) -> AbstractContextManager[object]: ...
+
+
+def start_services(buffer: Served, config: Config, before_close: contextlib.ExitStack) -> None:
+    """They run until `before_close` is closed, or the process exits."""
+    if not (config.record or config.autosave):
+        return
+    with contextlib.ExitStack() as running:
+        if config.record:
+            running.enter_context(
+                buffer.record(_unused(config.record["path"]), limit=config.record.get("limit"))
+            )
+        if config.autosave:
+            running.enter_context(_autosaving(buffer, config.autosave))
+        before_close.callback(running.pop_all().close)
+    atexit.register(before_close.close)
+    _exit_on_sigterm()
+
+
+def _unused(path: str) -> str:
+    """`path`, or if an earlier run left a log there, run.1.log, run.2.log and so on."""
+    stem, suffix = os.path.splitext(path)
+    names = itertools.chain([path], (f"{stem}.{n}{suffix}" for n in itertools.count(1)))
+    return next(name for name in names if not os.path.exists(name))
+
+
+def _exit_on_sigterm() -> None:
+    """Makes SIGTERM an ordinary exit, so that exit hooks run, unless it already has a handler."""
+    owner = os.getpid()
+
+    def leave(number: int, _: Any) -> None:
+        if os.getpid() == owner:
+            sys.exit(128 + number)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    if (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    ):
+        signal.signal(signal.SIGTERM, leave)
+
+
+@contextlib.contextmanager
+def _autosaving(buffer: Served, plan: Autosave) -> Iterator[None]:
+    stop, owner = threading.Event(), os.getpid()
+    thread = threading.Thread(
+        target=_save_when_due, args=(buffer, plan, buffer.stats()["added"], stop), daemon=True
+    )
+    thread.start()
+    try:
+        yield
+    finally:
+        if os.getpid() == owner:
+            stop.set()
+            thread.join()
+            if plan.at_exit:
+                buffer.save(plan.path, compression=plan.compression)
+
+
+def _save_when_due(buffer: Served, plan: Autosave, saved: int, stop: threading.Event) -> None:
+    """`saved` is how many rows had been added at the last save."""
+    saved_at = time.monotonic()
+    while not stop.wait(_POLL):
+        added, now = buffer.stats()["added"], time.monotonic()
+        due = (
+            (plan.at_rows and saved < plan.at_rows <= added)
+            or (plan.every_rows and added - saved >= plan.every_rows)
+            or (plan.every_seconds and now - saved_at >= plan.every_seconds)
+        )
+        if not due:
+            continue
+        try:
+            buffer.save(plan.path, compression=plan.compression)
+            saved, saved_at = added, time.monotonic()
+        except OSError as error:
+            _log.warning("autosave failed, and will be tried again: %s", error)
+            stop.wait(_RETRY)

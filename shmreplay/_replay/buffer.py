@@ -1,0 +1,179 @@
+"""`ReplayBuffer`: a ring of independent rows."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+from numpy.typing import ArrayLike
+
+from .. import _core
+from .._arguments import FilePath
+from .._buffer import RingBuffer
+from .._ring.layout import RingLayout
+from .._ring.limiter import RateLimiter
+from .._ring.plan import Plan
+from .._ring.priorities import encode_priorities
+from .._ring.write import RowWriter
+from .._ring.write_heap import row_writer
+from .._sampling.window import Rows
+from .._values.batch import Batch
+from .._values.convert import as_ids
+from .._values.field import FieldTree
+from .._values.schema import Schema
+from .._values.types import Device, Ids, Numbers, Space, Value
+from .indexing import read_by_age
+from .zero_copy import Draw, ZeroCopy
+
+
+class ReplayBuffer(RingBuffer, _core.Adder):
+    """A ring of rows in named shared memory, which any number of processes write and sample.
+
+    A handle may be used from several threads, and is pickled as its name.
+    """
+
+    _layout_type = RingLayout
+    _parsers = {RingLayout.kind: RingLayout.parse}  # noqa: RUF012
+
+    @classmethod
+    def create(
+        cls,
+        fields: Mapping[str, FieldTree] | Space,
+        capacity: int,
+        *,
+        name: str | None = None,
+        alpha: float | None = None,
+        eps: float = 1e-6,
+        batch_size: int | None = None,
+        limiter: RateLimiter | None = None,
+        persist: bool = False,
+        exist_ok: bool = False,
+        path: FilePath | None = None,
+        seed: int | None = None,
+    ) -> Self:
+        """Create a buffer and reserve all its memory.
+
+        `fields` maps names to `Field`s, gymnasium spaces, or dicts of them. With `alpha`, a row is
+        drawn in proportion to `(priority + eps) ** alpha`; without, uniformly. `batch_size` is the
+        default for `sample`. `persist` keeps the name after the last handle closes. `exist_ok`
+        attaches to an existing buffer with the same options instead of raising `FileExistsError`.
+        `path` puts the rows in that file, which stays, instead of in shared memory.
+        """
+        layout = RingLayout(
+            Schema(fields), capacity, alpha=alpha, eps=eps, batch_size=batch_size, limiter=limiter
+        )
+        with cls._creating(
+            layout, name=name, persist=persist, exist_ok=exist_ok, seed=seed, path=path
+        ) as self:
+            return self
+
+    def _open(self) -> None:
+        super()._open()
+        self._writer = row_writer(self._ring, self._layout.schema)
+        self._rows = Rows(Plan.of_rows(self._layout))
+        self._zero_copy = ZeroCopy(self._ring, self._sampler)
+        if isinstance(self._writer, RowWriter):
+            self._bind(self._core, self._writer.form)
+
+    def _add_slowly(
+        self,
+        /,
+        *values: Value,
+        priority: Numbers | None = None,
+        timeout: float | None = None,
+        **named: Value,
+    ) -> int:
+        """`add` is in the core, which calls this to convert, to wait, or to raise."""
+        leaf_value = None if priority is None else encode_priorities(self._core, priority)
+        hint = "; use extend() to add several rows"
+        return self._writer.write_one(values, named, leaf_value, timeout, hint=hint)
+
+    def extend(
+        self,
+        /,
+        *values: Value,
+        priority: Numbers | None = None,
+        timeout: float | None = None,
+        **named: Value,
+    ) -> Ids:
+        """Store several rows, given with a leading axis, and return their ids.
+
+        `priority` has a number for each row, or is one number for all.
+        """
+        leaf_values = None if priority is None else encode_priorities(self._core, priority)
+        hint = "; use add() for one row"
+        return self._writer.write_many(values, named, leaf_values, timeout, hint=hint)
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        *,
+        beta: float = 0.4,
+        replace: bool = True,
+        partial: bool = False,
+        device: Device | None = None,
+        out: Batch | None = None,
+        timeout: float | None = None,
+    ) -> Batch:
+        """Copy random rows, each of them one whole write.
+
+        `beta` is the exponent of the importance weights. Too few rows raise `EmptyError`, unless
+        `partial` accepts a smaller batch. `device=None` gives NumPy arrays; a torch device or
+        "auto" gives tensors. `out` is an earlier batch to refill. Only a rate limiter makes it
+        wait, for at most `timeout` seconds.
+        """
+        return self._sampler.sample(
+            self._rows,
+            batch_size,
+            beta=beta,
+            replace=replace,
+            partial=partial,
+            device=device,
+            out=out,
+            timeout=timeout,
+        )
+
+    def get(self, ids: ArrayLike, *, partial: bool = False, device: Device | None = None) -> Batch:
+        """Copy the rows with these ids. One that is gone raises `KeyError`, unless `partial`."""
+        return self._sampler.get(self._rows, ids, partial=partial, device=device)
+
+    def __getitem__(self, key: int | slice | ArrayLike) -> Batch:
+        """Copy rows by age, oldest first. An int gives one row, without the leading axis."""
+        return read_by_age(self._sampler, self._rows, key)
+
+    def update(self, /, ids: ArrayLike, **values: Value) -> int:
+        """Rewrite some fields of stored rows, and return how many rows changed.
+
+        Readers see each row change at once. Rows that are gone, held or busy are skipped.
+        """
+        if not values:
+            raise TypeError("update() needs at least one field, as in update(ids, reward=...)")
+        ids, part = as_ids(ids), self._layout.schema.part(values)
+        arrays = part.convert((), values, batched=True, rows=len(ids), rows_of="one for each id")
+        return row_writer(self._ring, part, updates=True).update(ids, arrays)
+
+    def arrays(self) -> dict[str, Any]:
+        """Every slot, as read-only arrays over the shared memory. They stay valid after `close`.
+
+        Writers may change a row while it is being read: see `draw` and `view`.
+        """
+        return self._zero_copy.whole(None)
+
+    def tensors(self) -> dict[str, Any]:
+        """`arrays()` as CPU tensors. Writing through them voids every guarantee."""
+        return self._zero_copy.whole("cpu")
+
+    def draw(
+        self, batch_size: int | None = None, *, beta: float = 0.4, timeout: float | None = None
+    ) -> Draw:
+        """Choose rows as `sample` does, and copy nothing."""
+        return self._zero_copy.draw(self, batch_size, beta, timeout)
+
+    def view(
+        self, n: int, *, device: Device | None = None, timeout: float | None = None
+    ) -> AbstractContextManager[Batch]:
+        """Hold `n` neighbouring rows from a random place still, for a `with` block, uncopied.
+
+        Writers step over them. At most half the ring is held; beyond that, this waits for other
+        views to end. `device="cpu"` gives tensors.
+        """
+        return self._zero_copy.view(self, n, device, timeout)

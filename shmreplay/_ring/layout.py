@@ -1,0 +1,204 @@
+"""A ring's options, and where each field lies in its rows."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from .. import _core
+from .._arguments import brief, integer, real
+from .._shm.header import MAX_BODY_BYTES, round_up
+from .._values.field import Field, stored_dtype
+from .._values.nesting import Path
+from .._values.schema import Schema, label
+from .._values.types import Array
+from .limiter import RateLimiter, require_room
+
+MAX_PACKED_BYTES = 2**30
+HEAP_HEAD = 128
+_CACHE_LINE = 64
+_LARGE = 1024  # fields from this size on start on a cache line, after the small ones
+
+
+@dataclass(frozen=True)
+class Column:
+    """A field's place in a row. Of a stack of frames, a row holds only the newest."""
+
+    offset: int
+    shape: tuple[int, ...]
+    stored: np.dtype[Any]
+    dtype: np.dtype[Any]
+    packed: "Column | None" = None  # if this is a reference into the heap: what it unpacks to
+
+    @staticmethod
+    def word(offset: int, dtype: str = "int64") -> "Column":
+        return Column(offset, (), np.dtype(dtype), np.dtype(dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.stored.itemsize
+
+
+STAMP, ID = Column.word(0), Column.word(_core.ID_AT)
+REFERENCE = Column(0, (2,), ID.dtype, ID.dtype)  # see heap.py
+
+
+class RingLayout:
+    """The blueprint of a ring of independent rows. `StepLayout` extends it for episodes."""
+
+    kind: ClassVar[str] = "ReplayBuffer"
+    # The arguments of `create` that make up the schema, and those of them that it requires.
+    field_arguments: ClassVar[tuple[str, ...]] = ("fields",)
+    required_arguments: ClassVar[tuple[str, ...]] = ("fields",)
+    head_bytes: ClassVar[int] = _core.ROW_BYTES  # what the core keeps at the start of a slot
+    in_head: ClassVar[Mapping[Path, int]] = {}  # the fields among that, with their offsets
+    frame_stack = 1
+
+    def __init__(
+        self,
+        schema: Schema,
+        capacity: int,
+        *,
+        alpha: float | None = None,
+        eps: float = 1e-6,
+        batch_size: int | None = None,
+        limiter: RateLimiter | None = None,
+        version: int = _core.LAYOUT_VERSION,
+    ) -> None:
+        self.schema, self.version = schema, version
+        self.capacity = integer("capacity", capacity, 1, _core.MAX_CAPACITY)
+        self.alpha = None if alpha is None else real("alpha", alpha, 0, 10)
+        self.eps = real("eps", eps, 0, 1000)
+        self.batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
+        self.limiter = limiter
+        self._check_limiter()
+        # With compressed fields: where in the heap a row's bytes began, which decides its eviction.
+        self.birth = Column.word(round_up(self.head_bytes, 8))
+        self.columns, self.stride = self._place_columns()
+        self.rows_at = _core.index_bytes(self.capacity, self.alpha is not None)
+        self.heap_at = round_up(self.rows_at + self.capacity * self.stride, 128)
+        self.heap_bytes = self._size_heap()
+        self.body_bytes = self.heap_at + (HEAP_HEAD + self.heap_bytes if self.heap_bytes else 0)
+        if self.body_bytes > MAX_BODY_BYTES:
+            raise ValueError(
+                f"capacity: {self.capacity:,} rows of {self.stride:,} bytes are too many"
+            )
+
+    def _check_limiter(self) -> None:
+        if self.limiter is None:
+            return
+        if not isinstance(self.limiter, RateLimiter):
+            raise TypeError(f"limiter: expected a RateLimiter, got {brief(self.limiter)}")
+        if self.limiter.min_size > self.capacity:
+            raise ValueError(
+                f"limiter: expected a min_size of at most the capacity, {self.capacity:,}, "
+                f"got {self.limiter.min_size:,}"
+            )
+        require_room(self.limiter, inserts=1, samples=self.batch_size or 1)
+
+    @classmethod
+    def of(cls, capacity: int, **arguments: Any) -> Self:
+        """From the arguments of `create`."""
+        return cls(Schema(arguments.pop("fields")), capacity, **arguments)
+
+    def changed(self, **options: Any) -> Self:
+        """The same fields under other options."""
+        return type(self)(self.schema, **self.options() | options)
+
+    def row_shape(self, path: Path, field: Field) -> tuple[int, ...]:
+        """The shape of what one row keeps of a field."""
+        return field.shape
+
+    def _place_columns(self) -> tuple[dict[Path, Column], int]:
+        columns = {
+            path: Column(0, self.row_shape(path, field), stored_dtype(field), field.dtype)
+            for path, field in self.schema.fields.items()
+        }
+        fixed, end = self.in_head, self.head_bytes
+        for path, field in self.schema.fields.items():
+            if field.compress:
+                if not 0 < columns[path].nbytes <= MAX_PACKED_BYTES:
+                    raise ValueError(f"{label(path)}: only 1 byte to 1 GiB can be compressed")
+                columns[path] = dataclasses.replace(REFERENCE, packed=columns[path])
+                end = self.birth.offset + 8
+        order = sorted(
+            columns, key=lambda p: (columns[p].nbytes >= _LARGE, -columns[p].stored.itemsize)
+        )
+        for path in order:
+            column = columns[path]
+            offset = round_up(
+                end, _CACHE_LINE if column.nbytes >= _LARGE else column.stored.itemsize
+            )
+            columns[path] = dataclasses.replace(column, offset=fixed.get(path, offset))
+            if path not in fixed:
+                end = offset + column.nbytes
+        # A row that starts on a cache line touches one line fewer, which is worth a little padding.
+        aligned = round_up(end, _CACHE_LINE)
+        return columns, aligned if aligned - end <= aligned // 6 else round_up(end, 8)
+
+    def _size_heap(self) -> int:
+        """Whatever the ratios, a few observations fit even if they do not compress at all."""
+        sizes = [
+            (c.packed.nbytes, self.schema.fields[path].ratio)
+            for path, c in self.columns.items()
+            if c.packed
+        ]
+        wanted = sum(math.ceil(self.capacity * raw / ratio) for raw, ratio in sizes)
+        return max(wanted, 4 * (self.frame_stack + 1) * sum(raw for raw, _ in sizes))
+
+    def row_schema(self) -> Schema:
+        """The fields as one row keeps them: a frame in place of a stack."""
+        return Schema(
+            self.schema.tree(lambda path, f: dataclasses.replace(f, shape=self.row_shape(path, f)))
+        )
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, but for the schema."""
+        return {
+            "capacity": self.capacity,
+            "alpha": self.alpha,
+            "eps": self.eps,
+            "batch_size": self.batch_size,
+            "limiter": self.limiter,
+        }
+
+    def describe(self) -> dict[str, Any]:
+        description = {"kind": self.kind, "fields": self.schema.to_json(), **self.options()}
+        return description | {"limiter": self.limiter and dataclasses.asdict(self.limiter)}
+
+    @classmethod
+    def parse(cls, options: dict[str, Any], version: int) -> Self:
+        options = dict(options)
+        schema, limiter = cls._parse_schema(options.pop("fields")), options.pop("limiter")
+        limiter = None if limiter is None else RateLimiter(**limiter)
+        return cls(schema, limiter=limiter, version=version, **options)
+
+    @staticmethod
+    def _parse_schema(document: Any) -> Schema:
+        return Schema.from_json(document)
+
+    def core(self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int) -> _core.Ring:
+        return _core.Ring(
+            mapping,
+            lock_fd,
+            probe_fd,
+            head_at=body_at,
+            rows_at=body_at + self.rows_at,
+            capacity=self.capacity,
+            stride=self.stride,
+            episodes=self.head_bytes == _core.STEP_BYTES,
+            alpha=-1.0 if self.alpha is None else self.alpha,
+            eps=self.eps,
+            limiter=dataclasses.astuple(self.limiter) if self.limiter else (0.0, 0, 0.0),
+        )
+
+    def view(self, body: Array, column: Column) -> Array:
+        """A column of every slot, as a strided array over the segment's body."""
+        inner = np.empty((0, *column.shape), column.stored).strides[1:]
+        offset = self.rows_at + column.offset
+        return np.ndarray(
+            (self.capacity, *column.shape), column.stored, body, offset, (self.stride, *inner)
+        )

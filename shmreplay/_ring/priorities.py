@@ -1,0 +1,52 @@
+"""Between users' priorities and the values that the tree's leaves hold."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core
+from .._values.convert import as_array
+
+LeafValues = NDArray[np.uint32]
+
+
+def as_priorities(priorities: Any) -> NDArray[np.float64]:
+    """A vector, or with no axis one priority for every row."""
+    plain = type(priorities) is np.ndarray and priorities.dtype.char in "fd"
+    array = priorities if plain else as_array(priorities, "priority")
+    if array.ndim > 1:
+        if array.shape[1:] != (1,):
+            raise ValueError(f"priority: expected shape (n,), got {array.shape}")
+        array = array[:, 0]
+    return array.astype(np.float64, order="C")
+
+
+def encode_priorities(core: _core.Ring, priorities: Any) -> LeafValues:
+    values = core.encode_priorities(array := as_priorities(priorities))
+    if isinstance(values, int):
+        bad = float(array.flat[values])
+        if 0 <= bad < np.inf:
+            raise ValueError(f"priority: {bad:g} ** alpha is beyond float32; scale priorities down")
+        where = f" (at index {values})" if array.ndim else ""
+        raise ValueError(f"priority: expected finite numbers >= 0, got {bad}{where}")
+    return values
+
+
+def one_each(values: NDArray[Any], rows: int) -> NDArray[Any]:
+    if not values.ndim:
+        return np.full(rows, values)
+    if len(values) != rows:
+        raise ValueError(f"priority: expected {rows} values, one for each row, got {len(values)}")
+    return values
+
+
+def checked_priorities(core: _core.Ring, priorities: Any, rows: int) -> NDArray[np.float64]:
+    """A priority for each row, all of which this ring will take."""
+    array = one_each(as_priorities(priorities), rows)
+    encode_priorities(core, array)
+    return array
+
+
+def masses_of(values: LeafValues) -> NDArray[np.float64]:
+    return (values & np.uint32(_core.GIVEN - 1)).view(np.float32).astype(np.float64)

@@ -1,0 +1,35 @@
+"""`RowReader`: copying rows, or the windows around them, by id."""
+
+from .._shm.waiting import attempts
+from .._values.types import Ids
+from .plan import Arrays, Plan
+from .ring import Ring
+
+
+class RowReader:
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+
+    def read(self, plan: Plan, ids: Ids, *, any_lap: bool = False) -> Arrays:
+        """The windows at these ids; with `any_lap`, at whatever rows their slots hold.
+
+        Where one is gone, its id comes back as -1. Weights are 1, and probabilities 0.
+        """
+        core, arrays = self.ring.core, plan.allocate(len(ids))
+        arrays.weights.fill(1)
+        arrays.probabilities.fill(0)
+        for attempt in attempts():
+            core.read(plan.core, arrays, None, ids, any_lap)
+            unpacked = self.unpack(plan, arrays, attempt)
+            missing = ids[arrays.ids < 0]
+            # A missing row that is still stored is being updated. Windows have other reasons too.
+            if not len(missing) or plan.walk.stack or not core.stamps(missing).any():
+                break
+            core.size()  # which recovers the dead
+        return unpacked
+
+    def unpack(self, plan: Plan, arrays: Arrays, attempt: int) -> Arrays:
+        """With data in place of references into the heap. Where some is gone, the id becomes -1."""
+        if self.ring.heap is None or not plan.packed:
+            return arrays
+        return self.ring.heap.unpack(plan, arrays, tidy=attempt > 0)

@@ -1,0 +1,32 @@
+"""The keywords of the sampling calls, for signatures that pass them on."""
+
+from collections.abc import Iterable
+from typing import TypedDict
+
+
+class DrawOptions(TypedDict, total=False):
+    beta: float
+    replace: bool
+    partial: bool
+    timeout: float | None
+
+
+class TransitionOptions(DrawOptions, total=False):
+    n_step: int
+    gamma: float
+
+
+class SequenceOptions(DrawOptions, total=False):
+    burn_in: int
+    stride: int
+    pad: bool
+    first_only: Iterable[str]
+
+
+class PairOptions(DrawOptions, total=False):
+    same_episode: bool
+    gamma: float
+
+
+class BatchOptions(TransitionOptions, SequenceOptions, total=False):
+    length: int

@@ -1,0 +1,34 @@
+"""`Request`: what one call asks for."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+
+from .._ring.plan import Arrays, Plan
+from .._values.types import Ids
+from .selection import Selection
+from .window import Result, Window
+
+
+@dataclass(slots=True)
+class Request(Generic[Result]):
+    window: Window[Result]
+    selection: Selection
+    size: int
+    beta: float
+    replace: bool
+    partial: bool
+    gaps: Ids | None = None  # for pairs: the steps to each position's partner
+
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.selection.core.random())
+
+    def try_to_fill(self, plan: Plan, arrays: Arrays, counts: bool = False) -> bool:
+        """The core's quick tries. True once the batch is full, and has its weights.
+
+        If `counts`, a full batch is added to the rows sampled.
+        """
+        return not self.selection.draw_and_copy(
+            plan.core, arrays, self.gaps, self.beta, self.replace, counts
+        )

@@ -1,0 +1,158 @@
+"""One handle's descriptors on a segment, kept right across fork and closed at exit."""
+
+import contextlib
+import os
+import secrets
+import threading
+import time
+
+from .. import _core
+from .header import read_identity
+from .linux import reopen
+from .names import Place, is_in_use, opened, remove, remove_if_abandoned
+
+_open: set["Attachment"] = set()
+_left: dict[Place, bytes] = {}  # segments that we closed while others stayed, and their identities
+_no_fork = threading.RLock()  # held while a descriptor exists that `_open` does not know
+_exit_hook_pid = 0
+
+
+class Attachment:
+    """`fd` is mapped and probed through; `lock_fd` holds our locks; see `close`.
+
+    They are two because a mapping keeps its descriptor's locks alive, in forked children too.
+    """
+
+    def __init__(self, place: Place, *, new: bool) -> None:
+        self.place = place
+        self.core: _core.Seats | None = None
+        self.mapping: _core.Mapping | None = None
+        self.identity: bytes | None = None
+        self.removes = new  # whether closing may remove the name; not for mere onlookers
+        self.companion: Attachment | None = None  # for a file: the name that leads to it
+        self.before_close = contextlib.ExitStack()
+        self.forks = 0  # holds and writers from before a fork belong to the parent
+        with _no_fork:
+            _close_all_at_exit()
+            self.fd = place.open(new=new)
+            try:
+                self.lock_fd = reopen(self.fd)
+            except OSError:
+                os.close(self.fd)
+                raise
+            _open.add(self)
+
+    def enter(self) -> bool:
+        """Keeps the name alive. False if it has been removed, or is about to be."""
+        present = _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.SHARED)
+        return present and self.place.leads_to(self.fd)
+
+    def close(self) -> None:
+        try:
+            self.before_close.close()
+        finally:
+            self._close()
+            if self.companion:
+                self.companion.close()
+
+    def _close(self) -> None:
+        while self.core is not None and not self.core.close():
+            time.sleep(0.001)  # another thread is in a copy or a sleep, both short
+        with _no_fork:
+            if self not in _open:
+                return
+            try:
+                # Of two that leave at once, each lets go before it looks, so one finds itself last.
+                _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.UNLOCKED)
+                if self.removes:
+                    with contextlib.suppress(OSError):
+                        self._remove_if_last()
+                if self.companion and not is_in_use(self.fd):
+                    os.fsync(self.fd)  # the last to leave a file makes it safe from a power cut
+            finally:
+                _open.remove(self)
+                self.mapping = None
+                os.close(self.lock_fd)
+                os.close(self.fd)
+
+    def _remove_if_last(self) -> None:
+        _left.pop(self.place, None)
+        remove_if_abandoned(self.place, self.lock_fd)
+        if self.identity and self.place.leads_to(self.fd):
+            _left[self.place] = self.identity
+
+    def unlink(self) -> None:
+        if self.companion:
+            self.companion.unlink()
+            return
+        with _no_fork:  # our threads share lock_fd, so the guard byte cannot keep them apart
+            if self in _open:
+                remove(self.place, self.lock_fd)
+                return
+        # The inode's number may have been reused since we closed, so compare what never is.
+        with contextlib.suppress(FileNotFoundError), opened(self.place) as fd:
+            if read_identity(fd) == self.identity:
+                remove(self.place, fd)
+
+    def _after_fork(self) -> None:
+        """Lets go of the parent's locks. The child takes a seat when it first uses the handle."""
+        self.forks += 1
+        self.before_close.pop_all()
+        if self.core is not None:
+            self.core.disown()
+            self.core.seed(secrets.randbits(64))
+        os.close(self.lock_fd)  # first, so that there is a descriptor to spare
+        fresh = reopen(self.fd)
+        if fresh != self.lock_fd:
+            os.dup2(fresh, self.lock_fd, inheritable=False)
+            os.close(fresh)
+
+
+def _before_daemons_end() -> None:
+    """Forgets what we left, unless it is in use: perhaps by our daemons, who will not clean up."""
+    for place in list(_left):
+        identity = _left.pop(place)
+        with contextlib.suppress(OSError), opened(place) as fd:
+            if is_in_use(fd):
+                _left[place] = identity
+
+
+def _close_all() -> None:
+    for place, identity in list(_left.items()):
+        with contextlib.suppress(OSError), opened(place) as fd:
+            if read_identity(fd) == identity:
+                remove_if_abandoned(place, fd)
+    with contextlib.ExitStack() as stack:  # so that one failure does not leave the others
+        for attachment in list(_open):
+            stack.callback(attachment.close)
+
+
+def _close_all_at_exit(*, again: bool = False) -> None:
+    """Uses multiprocessing's exit hook, because its children skip `atexit`.
+
+    A negative priority runs after daemon children are ended, so the parent is the last one out.
+    """
+    global _exit_hook_pid
+    if _exit_hook_pid == os.getpid() and not again:
+        return
+    from multiprocessing import util
+
+    if not _exit_hook_pid:  # a new child process starts by forgetting its hooks
+        util.register_after_fork(_close_all_at_exit, lambda register: register(again=True))
+    _exit_hook_pid = os.getpid()
+    util.Finalize(None, _before_daemons_end, exitpriority=0)
+    util.Finalize(None, _close_all, exitpriority=-100)
+
+
+def _in_child() -> None:
+    _no_fork.release()
+    _left.clear()
+    for attachment in list(_open):
+        attachment._after_fork()
+    if _open:
+        _close_all_at_exit()
+
+
+os.register_at_fork(
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_in_child
+)

@@ -1,0 +1,55 @@
+"""What every file format has: a version, checksums, a description, and blocks of rows."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _core
+from .._errors import FormatError
+from .._ring.layout import RingLayout
+from .._ring.steps import RING_PARSERS
+from .._shm.segment import parse_description
+from .._values.types import Array, Ids
+from .blocks import Block
+
+
+def checksum(*parts: Array | bytes) -> int:
+    import xxhash
+
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part if isinstance(part, bytes) else part.reshape(-1).view(np.uint8).data)
+    return digest.intdigest()
+
+
+def layout_in(description: str | bytes, what: str) -> RingLayout:
+    layout = parse_description(description, _core.LAYOUT_VERSION, RING_PARSERS, what)
+    assert isinstance(layout, RingLayout)
+    return layout
+
+
+def require_version(found: Any, known: int, what: str) -> None:
+    if isinstance(found, int | np.integer) and found > known:
+        raise FormatError(
+            f"{what} has format version {found}, from a newer shmreplay; upgrade to read it"
+        )
+    if not isinstance(found, int | np.integer) or found < 1:
+        raise FormatError(f"{what} is damaged: it has no valid format version")
+
+
+class Source:
+    """A file of rows. Block i holds rows `bounds[i]` to `bounds[i + 1]`."""
+
+    what: str
+    layout: RingLayout
+    bounds: Ids
+    counts: tuple[int, int] | None = None  # rows added and sampled, if the file remembers them
+    sized = False  # whether the layout's capacity was chosen for these rows
+
+    def read(self, block: int) -> Block:
+        """Verified, where the format has checksums."""
+        raise NotImplementedError
+
+    def ids(self, block: int) -> Ids:
+        """Quicker than `read`, and perhaps not verified."""
+        return np.arange(self.bounds[block], self.bounds[block + 1])

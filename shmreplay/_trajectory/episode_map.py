@@ -1,0 +1,76 @@
+"""A map of all stored episodes, from one pass over the rows' heads."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core
+from .._ring.plan import Plan, Walk
+from .._ring.read import RowReader
+from .._ring.steps import STEP_HEAD
+from .._values.types import Ids
+
+_HEADS = Plan.of_columns(STEP_HEAD)
+
+
+def _runs(joined: NDArray[np.bool_]) -> tuple[Ids, Ids]:
+    """For each row, the first and last of its run. A `joined` row continues the one before."""
+    starts = np.flatnonzero(~joined)
+    run = np.cumsum(~joined) - 1
+    return starts[run], np.append(starts[1:], len(joined))[run] - 1
+
+
+class EpisodeMap:
+    """Arrays with an entry for each row, writer by writer and then by age."""
+
+    def __init__(self, reader: RowReader) -> None:
+        core = reader.ring.core
+        arrays = reader.read(_HEADS, reader.ring.stored_ids()).found()
+        order = np.argsort(_HEADS.nest(arrays.outputs)["writer"], kind="stable")
+        head = _HEADS.nest(array[order] for array in arrays.outputs)
+        self.ids: Ids = arrays.ids[order]
+        self.is_step = head["stamp"] & _core.COUNTED != 0
+        self.index = head["index"].astype(np.int64)
+        self.position = np.arange(len(order))
+
+        tails = np.flatnonzero(head["next"] < 0)
+        tails = tails[[not core.is_alive(token) for token in head["writer"][tails].tolist()]]
+        # Such a writer may have written more between our reading and its going.
+        again = _HEADS.nest(reader.read(_HEADS, self.ids[tails]).outputs)["next"]
+        head["next"][tails] = np.where(again < 0, _core.LINK_CUT, again)
+        self.ends_episode = (
+            head["terminated"] | head["truncated"] | (head["next"] >= _core.LINK_CUT)
+        )
+
+        joined = np.zeros(len(order), bool)
+        joined[1:] = head["previous"][1:] == self.ids[:-1]
+        self.chain_start, self.chain_end = _runs(joined)
+        self.episode_end = _runs(joined & self.is_step)[1]  # as far as it is stored
+
+    def has_frames(self, walk: Walk) -> NDArray[np.bool_]:
+        """The steps whose observation and burn-in are stored."""
+        needed = walk.stack + np.minimum(self.index, walk.burn_in)
+        whole: NDArray[np.bool_] = self.is_step & (self.position - self.chain_start >= needed)
+        return whole
+
+    def has_steps(self, walk: Walk) -> NDArray[np.bool_]:
+        """The rows from which the walk's steps are stored, or may end early and do."""
+        enough: NDArray[np.bool_] = self.steps_ahead(across_episodes=False) + 1 >= walk.steps
+        return enough | self.ends_episode[self.episode_end] if walk.may_end_early else enough
+
+    def steps_ahead(self, *, across_episodes: bool) -> Ids:
+        """How many stored steps follow each row: in its episode, or by its writer."""
+        if not across_episodes:
+            return self.episode_end - self.position
+        steps_so_far = np.cumsum(self.is_step)
+        ahead: Ids = steps_so_far[self.chain_end] - steps_so_far
+        return ahead
+
+    def whole_episodes(self, stack: int) -> list[Ids]:
+        """Each finished episode's rows, opening frames first. Oldest first."""
+        firsts = (
+            self.has_frames(Walk(stack)) & (self.index == 0) & self.ends_episode[self.episode_end]
+        )
+        return [
+            self.ids[first - stack : self.episode_end[first] + 1]
+            for first in sorted(np.flatnonzero(firsts), key=self.ids.__getitem__)
+        ]

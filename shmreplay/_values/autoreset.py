@@ -1,0 +1,29 @@
+"""Gymnasium's three ways to restart a vector environment, without importing gymnasium."""
+
+from typing import Any
+
+from .._arguments import brief
+
+NEXT_STEP, SAME_STEP, DISABLED = MODES = ("NextStep", "SameStep", "Disabled")
+
+
+def parse_mode(mode: Any) -> str:
+    """From an `AutoresetMode`, its value ("NextStep") or its name ("NEXT_STEP")."""
+    text = getattr(mode, "value", mode)
+    for known in MODES:
+        if isinstance(text, str) and text.replace("_", "").lower() == known.lower():
+            return known
+    raise ValueError(f"autoreset_mode: expected one of {', '.join(MODES)}, got {brief(mode)}")
+
+
+def mode_of(envs: Any) -> str:
+    # The attribute comes first: vector environments of one class share a metadata dict, in which
+    # the newest of them overwrites the others' mode.
+    mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
+    mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode")
+    if mode is None or not hasattr(envs, "num_envs"):
+        raise TypeError(
+            "envs: expected a gymnasium vector environment, with num_envs and "
+            f"metadata['autoreset_mode'], got {brief(envs)}"
+        )
+    return parse_mode(mode)

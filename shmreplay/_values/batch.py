@@ -1,0 +1,173 @@
+"""`Batch`: what every read returns."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
+from operator import itemgetter
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._arguments import brief
+from .convert import as_array
+from .nesting import Path, flatten_tree, map_tree, with_paths
+from .schema import label
+from .tensors import join, moved, resolve_device
+from .types import Array, Device
+
+SomeBatch = TypeVar("SomeBatch", bound="Batch")
+
+
+class Batch(Mapping[str, Any]):
+    """Rows as a mapping from field names to arrays or tensors, in schema order.
+
+    `ids` names the rows. `probabilities` is each row's share of all stored mass, and `weights` the
+    importance weights, whose largest is 1. No later call changes a batch unless it is `out=`.
+    """
+
+    __slots__ = ("_values", "ids", "probabilities", "weights")
+    _attributes: ClassVar[tuple[str, ...]] = ("ids", "weights", "probabilities")  # a row each
+
+    ids: Any
+    weights: Any
+    probabilities: Any
+
+    def __init__(self, values: dict[str, Any], ids: Any, weights: Any, probabilities: Any) -> None:
+        self._values = values
+        self.ids = ids
+        self.weights = weights
+        self.probabilities = probabilities
+
+    @property
+    def size(self) -> int:
+        """The number of rows. `len(batch)` is the number of fields, as for any mapping."""
+        return len(self.ids) if self.ids.ndim else 1
+
+    def rows(self) -> list[Any]:
+        """Each row as a named tuple. A name that is no identifier becomes its position, as `_2`."""
+        row = _row_type(tuple(self._values))
+        if not self.ids.ndim:
+            return [row(*self._values.values())]
+        return [row(*map_tree(itemgetter(i), self._values).values()) for i in range(self.size)]
+
+    def take(self, index: slice | ArrayLike) -> Self:
+        """A copy of the rows that a slice, a mask or some indices choose, with ids and weights."""
+        _require_leading_axis(self)
+        rows = np.arange(self.size)[index if isinstance(index, slice) else _as_index(index)]
+        return map_batches(itemgetter(rows.copy()), self)  # torch takes no negative stride
+
+    def to(self, device: Device | None) -> Self:
+        """The batch as tensors on `device`, or with None as NumPy arrays.
+
+        As in torch, what is there already is not copied. The result of a view is always a copy.
+        """
+        target = None if device is None else resolve_device(device)
+        copy = isinstance(self, Borrowed)
+        return map_batches(lambda array: moved(array, target, copy=copy), self)
+
+    @staticmethod
+    def concatenate(batches: Iterable[SomeBatch]) -> SomeBatch:
+        """One batch of all these batches' rows, with the ids and weights that they had.
+
+        They must have the same fields, on one device.
+        """
+        parts = list(batches)
+        if not all(isinstance(part, Batch) for part in parts):
+            raise TypeError(f"batches: expected a list of batches, got {brief(batches)}")
+        if not parts:
+            raise ValueError("batches: expected at least one")
+        first = _describe(parts[0])
+        for part in parts[1:]:
+            _require_alike(first, _describe(part))
+        return map_batches(join, *parts)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def values(self) -> ValuesView[Any]:
+        return self._values.values()
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        attributes, slots = state
+        for name, value in {**(attributes or {}), **slots}.items():
+            if name != "_arrays":  # which version 1 pickles hold, beside the same arrays by name
+                setattr(self, name, value)
+
+    def __repr__(self) -> str:
+        return f"<Batch of {self.size}: {', '.join(self._values)}>"
+
+
+class Borrowed(Batch):
+    """A batch whose arrays are the segment itself."""
+
+    __slots__ = ()
+
+
+Pair = tuple[Batch, Batch]
+
+
+def arrays_of(batch: Batch) -> Iterator[Any]:
+    """Every array: the fields' depth first, then `ids` and the other attributes."""
+    yield from flatten_tree(batch._values)
+    for name in batch._attributes:
+        yield getattr(batch, name)
+
+
+def map_batches(change: Callable[..., Any], first: SomeBatch, *others: Batch) -> SomeBatch:
+    """A batch whose every array is `change` of the matching array of each of these."""
+    kind: Any = type(first)
+    if kind is Borrowed or any(type(other) is not kind for other in others):
+        kind = Batch
+    result: SomeBatch = kind.__new__(kind)
+    result._values = map_tree(change, first._values, *(other._values for other in others))
+    for name in result._attributes:
+        setattr(result, name, change(*(getattr(batch, name) for batch in (first, *others))))
+    return result
+
+
+def first_rows(batch: SomeBatch, count: int) -> SomeBatch:
+    """Over the same memory."""
+    return map_batches(itemgetter(slice(count)), batch)
+
+
+def _require_leading_axis(batch: Batch) -> None:
+    if not batch.ids.ndim:
+        raise ValueError("this batch is one row, without a leading axis; read it as buffer[[i]]")
+
+
+def _as_index(index: ArrayLike) -> Array:
+    array = as_array(index, "index")
+    if array.ndim != 1 or (array.size and array.dtype.kind == "f"):
+        raise TypeError(f"index: expected a slice, a mask or a vector of ints, got {brief(index)}")
+    return array if array.size else array.astype(np.int64)
+
+
+def _describe(batch: Batch) -> dict[Path, tuple[Any, ...]]:
+    """For each field: a row's shape, its dtype, and its device."""
+    _require_leading_axis(batch)
+    fields, size = {}, batch.size
+    for path, array in with_paths(batch._values):
+        if len(array) != size:  # as an episode's observations are
+            raise ValueError(f"{label(path)}: expected {size} rows, one an id, got {len(array)}")
+        fields[path] = tuple(array.shape[1:]), array.dtype, getattr(array, "device", "cpu")
+    return fields
+
+
+def _require_alike(ours: dict[Path, Any], theirs: dict[Path, Any]) -> None:
+    for path in ours | theirs:
+        if ours.get(path) != theirs.get(path):
+            raise ValueError(
+                f"{label(path)}: one batch has {ours.get(path)}, another has {theirs.get(path)}"
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _row_type(names: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Row", names, rename=True)

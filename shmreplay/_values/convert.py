@@ -1,0 +1,119 @@
+"""Turning what users pass into exact arrays, or saying why it cannot be done."""
+
+import math
+import numbers
+import sys
+from typing import Any
+
+import numpy as np
+
+from .. import _core
+from .._arguments import brief
+from .types import Array, Ids
+
+
+def as_array(value: Any, label: str, *, exact: bool = False) -> Array:
+    """Any array, tensor, list or scalar of real numbers, in a dtype that the core knows.
+
+    `exact` is for values bound for an integer: NumPy rounds a list such as [2**53 + 1, 0.0].
+    """
+    try:
+        value = _without_tensors(value)
+        array = np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{label}: {error}") from None
+    except ValueError:
+        raise ValueError(f"{label}: expected a regular array, got {brief(value)}") from None
+    if array.dtype.kind == "O" or (array.dtype.kind == "f" and array.dtype.itemsize > 8):
+        return _from_objects(array, label, exact)
+    if exact and array.dtype.kind == "f" and isinstance(value, list | tuple):
+        return _from_objects(np.array(value, object), label, exact)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{label}: expected real numbers, got {brief(value)}")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _without_tensors(value: Any, depth: int = 0) -> Any:
+    torch = sys.modules.get("torch")  # if it is not loaded, this is no tensor
+    if torch is None:
+        return value
+    if isinstance(value, torch.Tensor):
+        if value.is_floating_point() and value.dtype not in (torch.half, torch.float, torch.double):
+            value = value.float()
+        return value.numpy(force=True)
+    if isinstance(value, list | tuple) and depth < 32:
+        return [_without_tensors(item, depth + 1) for item in value]
+    return value
+
+
+def _from_objects(array: Array, label: str, exact: bool) -> Array:
+    items = [item[()] if isinstance(item, np.ndarray) else item for item in array.flat]
+    converted: list[int | float] = []
+    for item in items:
+        if not isinstance(item, numbers.Real | np.bool_):
+            raise TypeError(f"{label}: expected real numbers, got {brief(item)}")
+        number: Any = item
+        finite = number == number and abs(number) != math.inf
+        if exact and not (finite and int(number) == number):
+            raise ValueError(f"{label}: expected whole numbers, got {brief(item)}")
+        if finite and abs(int(number)) > sys.float_info.max:
+            raise ValueError(f"{label}: {brief(item)} is too large for any dtype")
+        converted.append(int(number) if exact else float(number))
+    dtype = "float64" if not exact else "int64" if min(converted, default=0) < 0 else "uint64"
+    try:
+        return np.array(converted, dtype).reshape(array.shape)
+    except OverflowError:
+        raise ValueError(
+            f"{label}: {brief(max(converted, key=abs))} fits no integer dtype"
+        ) from None
+
+
+def cast(array: Array, dtype: np.dtype[Any], label: str) -> Array:
+    """A contiguous array of `dtype`. Floats round; nothing else may change."""
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        array = array.copy()
+    if array.dtype == dtype:
+        return array
+    result = np.empty(array.shape, dtype)
+    fitted = _core.cast(result, array)
+    if fitted < array.size:
+        index = [int(i) for i in np.unravel_index(fitted, array.shape)]
+        raise ValueError(
+            f"{label}: {dtype} cannot hold {array.flat[fitted].item()!r}"
+            f"{f' (at {index})' if index else ''}; convert the value, or widen the field"
+        )
+    return result
+
+
+def fit(
+    value: Any,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    label: str,
+    batched: bool,
+    hint: str = "",
+) -> Array:
+    """`value` with exactly this shape and dtype after a leading axis, which is 1 unless batched."""
+    plain = type(value) is np.ndarray and value.dtype == dtype
+    given = value if plain else as_array(value, label, exact=dtype.kind != "f")
+    found = given.shape[1:] if batched else given.shape
+    if (batched and not given.ndim) or (found != shape and {found, shape} != {(), (1,)}):
+        expected = str(("n", *shape)).replace("'", "") if batched else shape
+        if not batched:
+            hint = hint if given.shape[1:] == shape else ""
+        elif given.shape != shape:
+            hint = ""
+        raise ValueError(f"{label}: expected shape {expected}, got {given.shape}{hint}")
+    return cast(given, dtype, label).reshape((len(given) if batched else 1, *shape))
+
+
+def as_ids(ids: Any, label: str = "ids") -> Ids:
+    """A vector of int64, from one id or many."""
+    if type(ids) is np.ndarray and ids.dtype == np.int64 and ids.ndim == 1 and ids.flags.carray:
+        return ids
+    array = as_array(ids, label)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{label}: expected integers, got {array.dtype}")
+    if array.ndim > 1 and array.shape[1:] != (1,):
+        raise ValueError(f"{label}: expected shape (n,), got {array.shape}")
+    return cast(array, np.dtype(np.int64), label).reshape(-1)

@@ -1,0 +1,192 @@
+"""A tree of named fields, and the check of a call's arguments against it."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from .._arguments import brief, suggestion
+from .convert import fit
+from .field import Field, stored_dtype
+from .nesting import Nesting, Path
+from .types import Array
+
+MAX_FIELDS = 1024
+MAX_NESTING = 16
+MAX_NAME_LENGTH = 255
+RESERVED = ("priority", "timeout", "ids")
+
+
+def label(path: Path) -> str:
+    return "field " + brief(".".join(map(str, path)))
+
+
+class Schema(Nesting):
+    """Fields under names, nested in dicts and tuples. `fields` lists them depth first."""
+
+    def __init__(self, fields: Any) -> None:
+        self.fields: dict[Path, Field] = {}
+        fields = _from_space(fields, ()) if _is_space(fields) else fields
+        if not isinstance(fields, Mapping):
+            raise TypeError(f"fields: expected a dict of names and fields, got {brief(fields)}")
+        super().__init__(self._adopt(fields, ()))
+        for name in self.names:
+            if name in RESERVED or name.startswith("_"):
+                raise ValueError(
+                    f"{label((name,))}: {', '.join(RESERVED)} and names that start with '_' are "
+                    "kept for keyword arguments; choose another name"
+                )
+
+    def _adopt(self, node: Any, path: Path) -> Any:
+        if len(path) > MAX_NESTING:
+            raise ValueError(f"{label(path)}: expected at most {MAX_NESTING} levels of nesting")
+        node = _from_space(node, path) if _is_space(node) else node
+        if isinstance(node, Field):
+            if len(self.fields) == MAX_FIELDS:
+                raise ValueError(f"expected at most {MAX_FIELDS} fields; join some into one array")
+            self.fields[path] = node
+            return None
+        if isinstance(node, Mapping) and node:
+            return {_name(key): self._adopt(child, (*path, key)) for key, child in node.items()}
+        if isinstance(node, tuple) and node and not isinstance(node[0], int):
+            return tuple(self._adopt(child, (*path, i)) for i, child in enumerate(node))
+        if isinstance(node, Mapping):
+            raise ValueError(f"{label(path) if path else 'fields'}: expected at least one field")
+        raise TypeError(
+            f"{label(path)}: expected a Field, a gymnasium space or a dict of them, got "
+            f"{brief(node)}; write Field(shape, dtype), or Field.like(example)"
+        )
+
+    def tree(self, change: Callable[[Path, Field], Any] = lambda _, field: field) -> dict[str, Any]:
+        return self.nest(change(path, field) for path, field in self.fields.items())
+
+    def part(self, values: Mapping[str, Any]) -> "Schema":
+        """The fields that `values` names."""
+        return Schema(_part(self.tree(), values, ()))
+
+    def convert(
+        self,
+        positional: Sequence[Any],
+        named: Mapping[str, Any],
+        *,
+        batched: bool,
+        hint: str = "",
+        rows: int | None = None,
+        rows_of: str = "as in the first field",
+    ) -> list[Array]:
+        """A call's arguments as one exact array for each field, with equal leading axes.
+
+        `hint` ends the error for one row given where several were due, or the reverse.
+        """
+        if len(positional) > len(self.names):
+            raise TypeError(f"expected {len(self.names)} values, got {len(positional)}")
+        values = dict(zip(self.names, positional, strict=False))
+        if twice := values.keys() & named.keys():
+            raise TypeError(f"{label((twice.pop(),))} was given both by position and by name")
+        given, arrays = list(in_order_of(self.structure, {**values, **named})), []
+        for (shape, dtype, name), value in zip(self._targets, given, strict=True):
+            arrays.append(array := fit(value, shape, dtype, name, batched, hint))
+            rows = len(array) if rows is None else rows
+            if len(array) != rows:
+                raise ValueError(f"{name}: expected {rows} rows, {rows_of}, got {len(array)}")
+        return arrays
+
+    @functools.cached_property
+    def _targets(self) -> list[tuple[tuple[int, ...], Any, str]]:
+        return [(f.shape, stored_dtype(f), label(path)) for path, f in self.fields.items()]
+
+    def to_json(self) -> Any:
+        return _to_json(self.tree())
+
+    @staticmethod
+    def from_json(document: Any) -> "Schema":
+        return Schema(_from_json(document))
+
+
+def with_extras(fixed: dict[str, Any], extras: Any, taken: Sequence[str]) -> Schema:
+    """The schema of a buffer that has fields of its own, and batches or keywords named `taken`."""
+    if not isinstance(extras, Mapping | None):
+        raise TypeError(f"extras: expected a dict of names and fields, got {brief(extras)}")
+    for name in extras or ():
+        if name in fixed or name in taken:
+            raise ValueError(f"extras: this buffer already uses {name!r}; choose another name")
+    return Schema({**fixed, **(extras or {})})
+
+
+def _name(key: Any) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"expected a field's name to be a string, got {brief(key)}")
+    if len(key) > MAX_NAME_LENGTH:
+        raise ValueError(f"{label((key,))}: expected at most {MAX_NAME_LENGTH} characters")
+    return sys.intern(str(key))  # so that the core can match keywords by identity
+
+
+def _is_space(node: Any) -> bool:
+    gymnasium = sys.modules.get("gymnasium")
+    return gymnasium is not None and isinstance(node, gymnasium.Space)
+
+
+def _from_space(space: Any, path: Path) -> Any:
+    spaces = sys.modules["gymnasium"].spaces
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return space.spaces
+    if space.shape is None or space.dtype is None:
+        raise TypeError(f"{label(path)}: expected a space of fixed shape, got {brief(space)}")
+    return Field(space.shape, space.dtype)
+
+
+def _require_known(known: Mapping[str, Any], values: Any, path: Path) -> None:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{label(path)}: expected a dict of {list(known)}, got {brief(values)}")
+    for key in values:
+        if key not in known:
+            raise TypeError(f"unknown {label((*path, key))}; {suggestion(key, known)}")
+
+
+def in_order_of(structure: Any, value: Any, path: Path = ()) -> Iterator[Any]:
+    """The parts of `value` that stand where `structure` has its fields."""
+    if structure is None:
+        yield value
+    elif isinstance(structure, dict):
+        _require_known(structure, value, path)
+        for key, child in structure.items():
+            if key not in value:
+                raise TypeError(f"{label((*path, key))} is missing")
+            yield from in_order_of(child, value[key], (*path, key))
+    elif isinstance(value, tuple | list) and len(value) == len(structure):
+        for i, child in enumerate(structure):
+            yield from in_order_of(child, value[i], (*path, i))
+    else:
+        raise TypeError(f"{label(path)}: expected a tuple of {len(structure)}, got {brief(value)}")
+
+
+def _part(node: Any, values: Any, path: Path) -> Any:
+    if not isinstance(node, dict):
+        return node
+    _require_known(node, values, path)
+    return {key: _part(node[key], values[key], (*path, key)) for key in node if key in values}
+
+
+def _to_json(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {"dict": [[key, _to_json(child)] for key, child in node.items()]}
+    if isinstance(node, tuple):
+        return {"tuple": [_to_json(child) for child in node]}
+    return field_to_json(node)
+
+
+def field_to_json(field: Field) -> dict[str, Any]:
+    document: dict[str, Any] = {"shape": list(field.shape), "dtype": field.dtype.name}
+    if field.store_as is not None:
+        document["store_as"] = field.store_as.name
+    if field.compress:
+        document.update(compress=field.compress, ratio=field.ratio)
+    return document
+
+
+def _from_json(node: Any) -> Any:
+    if "dict" in node:
+        return {key: _from_json(child) for key, child in node["dict"]}
+    if "tuple" in node:
+        return tuple(_from_json(child) for child in node["tuple"])
+    return Field(**node)

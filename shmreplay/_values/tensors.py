@@ -1,0 +1,104 @@
+"""Handing arrays to torch, which is imported only when someone asks for tensors."""
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._arguments import brief
+from .types import Array
+
+if TYPE_CHECKING:
+    import torch
+
+
+def resolve_device(device: Any) -> "torch.device":
+    import torch
+
+    if isinstance(device, torch.device):
+        return device
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"device: expected a torch device or 'auto', got {brief(device)}"
+        ) from error
+
+
+def with_index(device: "torch.device") -> "torch.device":
+    """Plain "cuda" means whichever device is current."""
+    import torch
+
+    plain = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if plain else device
+
+
+def to_device(arrays: list[Array], device: Any) -> list[Any]:
+    """Tensors on `device`; on the CPU they are the arrays' own memory. None changes nothing."""
+    if device is None:
+        return arrays
+    import torch
+
+    tensors = list(map(torch.from_numpy, arrays))
+    target = resolve_device(device)
+    return tensors if target.type == "cpu" else [tensor.to(target) for tensor in tensors]
+
+
+def copied(array: Any) -> Any:
+    return array.clone() if is_tensor(array) else array.copy()
+
+
+def moved(array: Any, device: "torch.device | None", *, copy: bool) -> Any:
+    """An array or a tensor as a tensor on `device`, or with None as an array."""
+    if is_tensor(array):
+        array = array.clone() if copy else array
+        return array.numpy(force=True) if device is None else array.to(device)
+    array = np.array(array) if copy or not array.flags.writeable else array
+    return to_device([array], device)[0]
+
+
+def join(*arrays: Any) -> Any:
+    """Arrays, or tensors, along their leading axis."""
+    return sys.modules["torch"].cat(arrays) if is_tensor(arrays[0]) else np.concatenate(arrays)
+
+
+def settle(device: "torch.device | None") -> None:
+    """Before tensors leave the thread that made them: its stream must have finished with them."""
+    if device is not None and device.type == "cuda":
+        import torch
+
+        torch.cuda.current_stream(device).synchronize()
+
+
+def hand_over(tensors: Iterable[Any], device: "torch.device | None") -> None:
+    """In the thread that takes them over: no reuse of their memory until its stream is done."""
+    if device is not None and device.type == "cuda":
+        import torch
+
+        stream = torch.cuda.current_stream(device)
+        for tensor in tensors:
+            tensor.record_stream(stream)
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def as_bytes(value: Any) -> Array:
+    if is_tensor(value):
+        flat = value.detach().cpu().resolve_conj().flatten().contiguous()
+        data: Array = flat.as_strided(flat.shape, (1,)).view(sys.modules["torch"].uint8).numpy()
+        return data
+    return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+
+
+def assign_bytes(target: Any, data: Array) -> None:
+    if not is_tensor(target):
+        target[...] = data.view(target.dtype).reshape(target.shape)
+    elif data.size:
+        target.detach().copy_(
+            sys.modules["torch"].from_numpy(data).view(target.dtype).reshape(target.shape)
+        )

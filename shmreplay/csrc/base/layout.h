@@ -1,0 +1,144 @@
+/* Every word that processes share, and who writes it.
+ *
+ *   0            preamble: magic, layout version, sizes, "ready" (written by _shm/header.py)
+ *   CONTROL_AT   struct control
+ *   SEATS_AT     struct seat[SEATS]
+ *   SEATS_END    the description, as JSON (written by _shm/header.py)
+ *   body         for a ring: struct ring_head, dirty bits, tree, leaves, rows
+ *
+ * All zeros is a valid empty body. A change to this file needs a new LAYOUT_VERSION.
+ */
+#pragma once
+
+#include <assert.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef unsigned u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define load_relaxed(word) atomic_load_explicit(word, memory_order_relaxed)
+#define load_acquire(word) atomic_load_explicit(word, memory_order_acquire)
+#define store_relaxed(word, value) atomic_store_explicit(word, value, memory_order_relaxed)
+#define store_release(word, value) atomic_store_explicit(word, value, memory_order_release)
+#define compare_swap atomic_compare_exchange_strong
+/* For a word that only one thread writes at a time: no locked instruction. */
+#define count_up(word, amount) store_release(word, load_relaxed(word) + (amount))
+
+/* On x86 every locked instruction is already a full fence, and a second one is costly. */
+static inline void fence_after_locked_instruction(void) {
+#ifdef __x86_64__
+    atomic_signal_fence(memory_order_seq_cst);
+#else
+    atomic_thread_fence(memory_order_seq_cst);
+#endif
+}
+
+enum { LAYOUT_VERSION = 1, SEATS = 1024, CONTROL_AT = 128, SEATS_AT = 256 };
+
+/* Bytes of the file that are locked, never read. The kernel drops a lock when its owner dies. */
+enum {
+    PRESENCE_BYTE = 0, /* shared by everyone attached; exclusive proves that nobody is */
+    GUARD_BYTE = 1,    /* exclusive while the name is being removed */
+    FIRST_SEAT_BYTE = 2,
+};
+
+struct control {
+    _Atomic u32 shut_down;  /* set by anyone; cleared by a create that finds it deserted */
+    _Atomic u32 seats_used; /* raised by whoever takes a higher seat */
+    _Atomic u32 bell;       /* a futex: sleepers set bit 0, wakers add one to clear it */
+};
+
+/* Written only by whoever holds the seat's lock: its owner, or the process that recovers it.
+ * Counters outlive their owners, and readers sum them over all seats. */
+struct seat {
+    _Atomic u32 generation; /* raised when an owner has gone and been cleaned up after */
+    _Atomic u32 pid;        /* 0 when vacant; for display, never for judging who is alive */
+    _Atomic u32 busy;       /* unfinished jobs that would need recovery */
+    _Atomic u32 held;       /* slots held, or about to be, for views */
+    _Atomic i64 floor;      /* the floor under which `size` was counted */
+    _Atomic i64 size;       /* this seat's share of the length; may be negative */
+    struct journal {        /* the commit in progress, for recovery to repeat */
+        _Atomic u64 slot;   /* slot + 1, or 0 for none */
+        _Atomic u64 stamp;
+        _Atomic i64 id, size;
+    } journal;
+    _Atomic u64 added, sampled, updated, stale_updates, recovered;
+    u64 unused[3];
+};
+
+enum { SEATS_END = SEATS_AT + SEATS * sizeof(struct seat) };
+
+/* A token names one stay on a seat: generation (21 bits), seat + 1 (11), a serial number (31). */
+static inline u64 token_of(u32 seat, u32 generation, u32 serial) {
+    return (u64)(generation & 0x1fffff) << 42 | (u64)(seat + 1) << 31 | (serial & 0x7fffffff);
+}
+static inline u32 token_seat(u64 token) { return (u32)(token >> 31 & 0x7ff) - 1; }
+static inline bool same_stay(u64 token, u64 other) { return token >> 31 == other >> 31; }
+
+struct ring_head {
+    alignas(128) _Atomic i64 cursor; /* the next id; raised by writers */
+    alignas(128) _Atomic i64 floor;  /* ids below are absent; negative while a clear settles */
+    _Atomic i64 clears;              /* raised by clear, to tell one request from another */
+    _Atomic u32 top_priority;        /* the largest leaf value; written by samplers and clear */
+    _Atomic u32 largest_batch;       /* raised by samplers, for the rate limiter */
+    alignas(128) _Atomic u32 lock;   /* guards the tree: see tree_lock.c */
+    _Atomic i64 gaps_end;            /* ids from here on were all used; raised on a skip */
+    _Atomic i64 evicted;             /* ids below were looked at by ring_evict, which raises it */
+};
+
+/* A stamp: count (48 bits), seat (12), COUNTED (1), state (3). The count rises whenever the row's
+ * bytes may change, so a reader that sees the same count before and after has read one write. */
+enum state { EMPTY, READY, HELD, WRITING, UPDATING };
+enum {
+    STATE_BITS = 7,
+    COUNTED = 8, /* counts in the length and may be drawn: all but the rows that open an episode */
+    SEAT_SHIFT = 4,
+    COUNT_SHIFT = 16,
+};
+
+static inline enum state state_of(u64 stamp) { return (enum state)(stamp & STATE_BITS); }
+static inline u32 seat_of(u64 stamp) { return stamp >> SEAT_SHIFT & (SEATS - 1); }
+static inline bool is_readable(u64 stamp) { return state_of(stamp) - (u32)READY <= HELD - READY; }
+static inline bool is_taken(u64 stamp) { return state_of(stamp) >= HELD; }
+static inline bool same_count(u64 stamp, u64 other) { return !((stamp ^ other) >> COUNT_SHIFT); }
+static inline u64 raised(u64 stamp) { return stamp + (1 << COUNT_SHIFT); }
+static inline u64 restamp(u64 stamp, enum state state, u32 seat) {
+    return (stamp & ~(u64)(0xffff ^ COUNTED)) | (u64)seat << SEAT_SHIFT | state;
+}
+
+/* The start of every slot. Its fields follow; only the seat in a taken stamp writes any of it. */
+struct row {
+    _Atomic u64 stamp;
+    _Atomic i64 id; /* the previous row's until the commit */
+};
+
+/* The start of a slot in a ring of episodes. */
+struct step {
+    struct row row;
+    _Atomic i64 previous; /* id of the same writer's row before, or -1 */
+    _Atomic i64 next;     /* ~id while open; then swapped, once, for an id and/or LINK_CUT */
+    u64 writer;           /* a token */
+    u32 index;            /* of the step in its episode */
+    float reward;
+    uint8_t terminated, truncated;
+};
+
+#define LINK_CUT ((i64)1 << 62) /* the episode goes no further than this row */
+enum { STEP_BYTES = offsetof(struct step, truncated) + 1 };
+
+/* A leaf: lap + 1 (32 bits; the whole leaf is 0 for no row), GIVEN (1), mass (a float32 without
+ * its sign). Its low half, the value, orders as an integer: given priorities first, then by mass.
+ * Stored by the slot's writer; swapped by updates, clear and recovery. */
+#define GIVEN 0x80000000u /* the priority was passed in rather than defaulted */
+enum { FAN_OUT = 16 };
+
+static_assert(sizeof(void *) == 8 && ATOMIC_LLONG_LOCK_FREE == 2, "needs 64-bit atomics");
+static_assert(CONTROL_AT + sizeof(struct control) <= SEATS_AT, "control overlaps the seats");
+static_assert(sizeof(struct seat) == 128, "a seat has its cache lines to itself");
+static_assert(sizeof(struct ring_head) == 384, "the ring's head has changed");
+static_assert(sizeof(struct row) == 16 && STEP_BYTES == 50, "a row's head has changed");

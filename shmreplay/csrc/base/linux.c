@@ -1,0 +1,89 @@
+#define _GNU_SOURCE
+#include "base/linux.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1; older kernels refuse it, which is harmless */
+#endif
+
+enum { HUGE_PAGE = 2 << 20, SECOND = 1000 * MILLISECOND };
+
+bool byte_lock(int fd, i64 byte, enum lock_kind kind) {
+    static const short types[] = {[UNLOCKED] = F_UNLCK, [SHARED] = F_RDLCK, [EXCLUSIVE] = F_WRLCK};
+    struct flock lock = {.l_type = types[kind], .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+    return fcntl(fd, F_OFD_SETLK, &lock) == 0;
+}
+
+bool byte_is_locked(int fd, i64 byte) {
+    struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+    /* A probe that fails says "locked": taking the living for dead is the one unsafe answer. */
+    return fcntl(fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+static struct timespec duration(i64 nanoseconds) {
+    return (struct timespec){.tv_sec = nanoseconds / SECOND, .tv_nsec = nanoseconds % SECOND};
+}
+
+void futex_wait(_Atomic u32 *word, u32 expected, i64 nanoseconds) {
+    struct timespec timeout = duration(nanoseconds);
+    syscall(SYS_futex, word, FUTEX_WAIT, expected, &timeout, NULL, 0);
+}
+
+void futex_wake_all(_Atomic u32 *word) {
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+i64 clock_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+void clock_sleep(i64 nanoseconds) {
+    struct timespec time = duration(nanoseconds);
+    nanosleep(&time, NULL);
+}
+
+u32 process_id(void) { return (u32)getpid(); }
+
+/* Huge pages need an aligned address, so reserve more than enough and trim both ends. */
+char *memory_map(int fd, size_t size) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), whole = (size + page - 1) / page * page;
+    char *room = mmap(NULL, whole + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return NULL;
+    size_t before = -(uintptr_t)room % HUGE_PAGE;
+    int protection = PROT_READ | PROT_WRITE;
+    if (mmap(room + before, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+        int reason = errno;
+        munmap(room, whole + HUGE_PAGE);
+        errno = reason;
+        return NULL;
+    }
+    if (before) munmap(room, before);
+    munmap(room + before + whole, HUGE_PAGE - before);
+    return room + before;
+}
+
+void memory_unmap(char *base, size_t size) { munmap(base, size); }
+
+void memory_expect_random(char *base, size_t size) { madvise(base, size, MADV_RANDOM); }
+
+/* Collapsing needs one page to be there, and copies those that are: so do it while the rest is a
+ * hole. Populating reports a full file system, where touching the page would raise SIGBUS. */
+void memory_use_huge_pages(char *base, size_t size) {
+    for (size_t at = 0; at + HUGE_PAGE <= size; at += HUGE_PAGE)
+        if (madvise(base + at, 1, MADV_POPULATE_WRITE) ||
+            madvise(base + at, HUGE_PAGE, MADV_COLLAPSE))
+            return;
+}

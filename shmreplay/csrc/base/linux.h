@@ -1,0 +1,23 @@
+/* All that the core asks of the kernel. */
+#pragma once
+
+#include "base/layout.h"
+
+enum lock_kind { UNLOCKED, SHARED, EXCLUSIVE };
+
+/* Open-file-description locks on one byte. Neither call waits. */
+bool byte_lock(int fd, i64 byte, enum lock_kind kind); /* false, with errno, if it was not got */
+bool byte_is_locked(int fd, i64 byte);                 /* by any description but this one */
+
+void futex_wait(_Atomic u32 *word, u32 expected, i64 nanoseconds);
+void futex_wake_all(_Atomic u32 *word);
+
+#define MILLISECOND 1000000
+i64 clock_now(void); /* monotonic nanoseconds */
+void clock_sleep(i64 nanoseconds);
+u32 process_id(void);
+
+char *memory_map(int fd, size_t size); /* NULL, with errno, on failure */
+void memory_unmap(char *base, size_t size);
+void memory_expect_random(char *base, size_t size);  /* no reading ahead in a file */
+void memory_use_huge_pages(char *base, size_t size); /* where the kernel can */

@@ -1,0 +1,163 @@
+#include "python/py_plan.h"
+
+#include "python/py_arrays.h"
+
+enum { MAX_OUTPUTS = 8192, MAX_WINDOW = 1 << 22 };
+
+/* How many rows, or computed values, a role yields for one window; 0 if it makes no sense. */
+static size_t parts_of(const struct plan *plan, const struct output *output) {
+    size_t times = plan->timeline ? plan->burn_in + plan->steps : 1;
+    switch (output->role) {
+    case FIRST:
+    case LAST: return 1;
+    case EACH: return plan->timeline ? times : 0;
+    case BEFORE:
+    case AFTER: return times * plan->stack;
+    case RETURN:
+    case DISCOUNT: return plan->stack && output->type == F32;
+    case TRUNCATED:
+    case MASK: return plan->timeline && output->type == BOOL ? times : 0;
+    default: return 0;
+    }
+}
+
+static bool parse_output(Plan *self, PyObject *spec, struct output *output, struct layout *layout) {
+    int role, of_partner;
+    Py_ssize_t offset;
+    PyArray_Descr *stored, *descr;
+    PyObject *shape;
+    size_t count;
+    if (!PyArg_ParseTuple(spec, "inO!O!O!p", &role, &offset, &PyArrayDescr_Type, &stored,
+                          &PyArrayDescr_Type, &descr, &PyTuple_Type, &shape, &of_partner) ||
+        !parse_shape(shape, &layout->ndim, layout->shape + 1, &count))
+        return false;
+    layout->descr = (PyArray_Descr *)Py_NewRef(descr);
+    *output = (struct output){(enum role)role, type_of(stored), type_of(descr), (size_t)offset,
+                              .of_partner = of_partner};
+    size_t parts = parts_of(&self->plan, output);
+    if (offset < 0 || output->stored == NO_TYPE || output->type == NO_TYPE || !parts ||
+        count % parts || (role >= RETURN && count != parts) || (of_partner && !self->plan.stack))
+        return PyErr_Format(PyExc_ValueError, "not an output: %R", spec);
+    output->count = count / parts;
+    output->bytes = count * type_size(output->type);
+    self->plan.bytes += output->bytes;
+    self->pairs |= of_partner;
+    self->extent = Py_MAX(self->extent, output->offset + output->count * type_size(output->stored));
+    return true;
+}
+
+static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *outputs;
+    struct plan plan = {0};
+    int may_end_early, timeline, across_episodes;
+    if (!PyArg_ParseTuple(args, "O!IIIIpppd", &PyTuple_Type, &outputs, &plan.stack, &plan.burn_in,
+                          &plan.steps, &plan.stride, &may_end_early, &timeline, &across_episodes,
+                          &plan.gamma))
+        return NULL;
+    plan.may_end_early = may_end_early, plan.timeline = timeline;
+    plan.across_episodes = across_episodes;
+    size_t n = (size_t)PyTuple_GET_SIZE(outputs);
+    if (!plan.steps || !plan.stride || n > MAX_OUTPUTS || path_length(&plan) > MAX_WINDOW ||
+        (!plan.stack && (path_length(&plan) > 1 || timeline)))
+        return PyErr_Format(PyExc_ValueError, "not a plan");
+    Plan *self = (Plan *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->plan = plan;
+    self->plan.output = PyMem_Calloc(n + 1, sizeof(struct output));
+    self->layout = PyMem_Calloc(n + 1, sizeof(struct layout));
+    bool good = (self->plan.output && self->layout) || PyErr_NoMemory();
+    if (good) self->plan.outputs = n;
+    for (size_t i = 0; good && i < n; i++)
+        good = parse_output(self, PyTuple_GET_ITEM(outputs, i), &self->plan.output[i],
+                            &self->layout[i]);
+    if (!good) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void plan_dealloc(Plan *self) {
+    for (size_t i = 0; self->layout && i < self->plan.outputs; i++)
+        Py_XDECREF(self->layout[i].descr);
+    PyMem_Free(self->layout);
+    PyMem_Free(self->plan.output);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static bool suits(PyObject *object, const struct layout *layout, npy_intp n) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    return PyArray_Check(object) && PyArray_ISCARRAY(array) &&
+           type_of(PyArray_DESCR(array)) == type_of(layout->descr) &&
+           PyArray_NDIM(array) == layout->ndim + 1 && PyArray_DIM(array, 0) == n &&
+           PyArray_CompareLists(PyArray_DIMS(array) + 1, layout->shape + 1, layout->ndim);
+}
+
+static bool locate(const Plan *self, PyObject *arrays, struct destination *to) {
+    if (!PyTuple_Check(arrays) || PyTuple_GET_SIZE(arrays) != PARTS) return false;
+    PyObject **parts = &PyTuple_GET_ITEM(arrays, 0), *outputs = parts[OUTPUTS];
+    to->n = -1;
+    if (!(to->ids = array_data(parts[IDS], NPY_INT64, &to->n, true)) ||
+        !(to->weights = array_data(parts[WEIGHTS], NPY_FLOAT32, &to->n, true)) ||
+        !(to->probabilities = array_data(parts[PROBABILITIES], NPY_FLOAT32, &to->n, true)) ||
+        !PyList_Check(outputs) || (size_t)PyList_GET_SIZE(outputs) != self->plan.outputs)
+        return false;
+    for (size_t i = 0; i < self->plan.outputs; i++) {
+        if (!suits(PyList_GET_ITEM(outputs, i), &self->layout[i], to->n)) return false;
+        to->outputs[i] = PyArray_DATA((PyArrayObject *)PyList_GET_ITEM(outputs, i));
+    }
+    return true;
+}
+
+bool plan_locate(const Plan *self, PyObject *arrays, struct destination *destination) {
+    return locate(self, arrays, destination) ||
+           PyErr_Format(PyExc_ValueError, "expected writable, contiguous arrays for this batch");
+}
+
+static PyObject *new_outputs(const Plan *self, npy_intp n) {
+    PyObject *outputs = PyList_New((Py_ssize_t)self->plan.outputs);
+    for (size_t i = 0; outputs && i < self->plan.outputs; i++) {
+        struct layout layout = self->layout[i];
+        layout.shape[0] = n;
+        Py_INCREF(layout.descr);
+        PyObject *array = PyArray_NewFromDescr(&PyArray_Type, layout.descr, layout.ndim + 1,
+                                               layout.shape, NULL, NULL, 0, NULL);
+        if (!array) return Py_DECREF(outputs), NULL;
+        PyList_SET_ITEM(outputs, i, array);
+    }
+    return outputs;
+}
+
+static PyObject *plan_allocate(Plan *self, PyObject *size) {
+    npy_intp n = PyLong_AsSsize_t(size);
+    if (n < 0) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "not a batch size");
+    PyObject *arrays = PyTuple_New(PARTS);
+    for (int i = 0; arrays && i < PARTS; i++) {
+        PyObject *part = i == OUTPUTS
+                             ? new_outputs(self, n)
+                             : PyArray_SimpleNew(1, &n, i == IDS ? NPY_INT64 : NPY_FLOAT32);
+        if (!part) return Py_DECREF(arrays), NULL;
+        if (i == IDS) memset(PyArray_DATA((PyArrayObject *)part), 0xff, (size_t)n * sizeof(i64));
+        PyTuple_SET_ITEM(arrays, i, part);
+    }
+    return arrays;
+}
+
+static PyObject *plan_reuse(Plan *self, PyObject *arrays) {
+    char *outputs[self->plan.outputs + 1];
+    struct destination destination = {.outputs = outputs};
+    if (!plan_locate(self, arrays, &destination)) return NULL;
+    memset(destination.ids, 0xff, (size_t)destination.n * sizeof(i64));
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef plan_methods[] = {
+    METHOD("allocate", plan_allocate, METH_O),
+    METHOD("reuse", plan_reuse, METH_O),
+    {0},
+};
+
+PyTypeObject PlanType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmreplay._core.Plan",
+    .tp_basicsize = sizeof(Plan),
+    .tp_new = plan_new,
+    .tp_dealloc = (destructor)plan_dealloc,
+    .tp_methods = plan_methods,
+};

@@ -1,0 +1,76 @@
+#include "python/py_read.h"
+
+#include "base/random.h"
+#include "python/py_arrays.h"
+#include "python/py_plan.h"
+#include "read/sample.h"
+#include "read/select.h"
+
+static bool plan_suits(const Ring *self, PyObject *object) {
+    const Plan *plan = (Plan *)object;
+    return (Py_IS_TYPE(object, &PlanType) && plan->extent <= self->ring.stride &&
+            (!plan->plan.stack || self->ring.episodes)) ||
+           PyErr_Format(PyExc_TypeError, "not a plan for this ring");
+}
+
+static bool make_request(struct request *request, const Plan *plan, PyObject *arrays,
+                         PyObject *gaps, struct destination *to) {
+    if (!plan_locate(plan, arrays, to)) return false;
+    *request = (struct request){&plan->plan, (size_t)to->n, to->outputs, to->ids,
+                                .probabilities = to->probabilities};
+    return !plan->pairs || (request->gaps = array_data(gaps, NPY_INT64, &to->n, false));
+}
+
+/* Each window costs a cache miss or more, which takes as long as copying this many bytes. */
+static size_t effort(const struct request *request) {
+    return request->n * (request->plan->bytes + (request->gaps ? 4096 : 64));
+}
+
+PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 6) return PyErr_Format(PyExc_TypeError, "sample() takes 6 arguments");
+    double beta = PyFloat_AsDouble(args[3]);
+    int replace = PyObject_IsTrue(args[4]), counts = PyObject_IsTrue(args[5]);
+    if (PyErr_Occurred() || !plan_suits(self, args[0])) return NULL;
+    const Plan *plan = (Plan *)args[0];
+    struct request request;
+    char *outputs[plan->plan.outputs + 1];
+    struct destination to = {.outputs = outputs};
+    if (!make_request(&request, plan, args[1], args[2], &to) || !seated(&self->base)) return NULL;
+    request.replace = replace;
+    request.random = random_next(&self->base.random);
+
+    PyThreadState *state = leave_gil(&self->base, effort(&request));
+    i64 unfilled = sample_fill(&self->ring, &request);
+    if (!unfilled && self->ring.tree.leaves)
+        selection_weigh(request.n, request.probabilities, beta, to.weights);
+    else
+        for (size_t i = 0; i < request.n; i++) to.weights[i] = 1;
+    reenter(&self->base, state);
+
+    if (unfilled < 0) return PyErr_NoMemory();
+    if (!unfilled && counts) {
+        count_up(&self->base.seats.mine->sampled, request.n);
+        if (self->ring.limiter.samples_per_insert) bell_ring(self->base.seats.control);
+    }
+    return PyLong_FromLongLong(unfilled);
+}
+
+PyObject *py_read(Ring *self, PyObject *args) {
+    PyObject *object, *arrays, *gaps, *ids;
+    int any_lap;
+    if (!PyArg_ParseTuple(args, "OOOOp", &object, &arrays, &gaps, &ids, &any_lap) ||
+        !plan_suits(self, object))
+        return NULL;
+    const Plan *plan = (Plan *)object;
+    struct request request;
+    char *outputs[plan->plan.outputs + 1];
+    struct destination to = {.outputs = outputs};
+    if (!make_request(&request, plan, arrays, gaps, &to)) return NULL;
+    npy_intp n = (npy_intp)request.n;
+    const i64 *wanted = array_data(ids, NPY_INT64, &n, false);
+    if (!wanted || !seated(&self->base)) return NULL;
+    PyThreadState *state = leave_gil(&self->base, effort(&request));
+    i64 unfilled = sample_read(&self->ring, &request, wanted, any_lap);
+    reenter(&self->base, state);
+    return unfilled < 0 ? PyErr_NoMemory() : PyLong_FromLongLong(unfilled);
+}

@@ -1,0 +1,282 @@
+/* Mapping: memory that lives as long as any array over it. Seats: one handle's seat in it. */
+#include "python/py_seats.h"
+
+#include "base/faults.h"
+#include "base/linux.h"
+#include "base/random.h"
+#include "python/py_arrays.h"
+
+PyObject *ClosedError;
+
+static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    int fd;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "in", &fd, &size)) return NULL;
+    if (size < SEATS_END) return PyErr_Format(PyExc_ValueError, "too small for a segment");
+    Mapping *self = (Mapping *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->size = (size_t)size;
+    if ((self->base = memory_map(fd, self->size))) return (PyObject *)self;
+    PyErr_SetFromErrno(PyExc_OSError);
+    Py_DECREF(self);
+    return NULL;
+}
+
+static void mapping_dealloc(Mapping *self) {
+    if (self->base) memory_unmap(self->base, self->size);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static int mapping_get_buffer(Mapping *self, Py_buffer *view, int flags) {
+    return PyBuffer_FillInfo(view, (PyObject *)self, self->base, (Py_ssize_t)self->size, false,
+                             flags);
+}
+
+static PyObject *mapping_use_huge_pages(Mapping *self, PyObject *unused) {
+    PyThreadState *state = PyEval_SaveThread();
+    memory_use_huge_pages(self->base, self->size);
+    PyEval_RestoreThread(state);
+    Py_RETURN_NONE;
+}
+
+static PyObject *mapping_expect_random(Mapping *self, PyObject *unused) {
+    memory_expect_random(self->base, self->size);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef mapping_methods[] = {
+    METHOD("use_huge_pages", mapping_use_huge_pages, METH_NOARGS),
+    METHOD("expect_random", mapping_expect_random, METH_NOARGS),
+    {0},
+};
+
+PyTypeObject MappingType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmreplay._core.Mapping",
+    .tp_basicsize = sizeof(Mapping),
+    .tp_new = mapping_new,
+    .tp_dealloc = (destructor)mapping_dealloc,
+    .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = (getbufferproc)mapping_get_buffer},
+    .tp_methods = mapping_methods,
+};
+
+bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd) {
+    if (!Py_IS_TYPE(mapping, &MappingType))
+        return PyErr_Format(PyExc_TypeError, "expected a mapping");
+    self->mapping = (Mapping *)Py_NewRef(mapping);
+    seats_open(&self->seats, self->mapping->base, lock_fd, probe_fd);
+    return true;
+}
+
+static PyObject *seats_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *mapping;
+    int lock_fd, probe_fd;
+    if (!PyArg_ParseTuple(args, "Oii", &mapping, &lock_fd, &probe_fd)) return NULL;
+    PyObject *self = type->tp_alloc(type, 0);
+    if (self && !seats_init((Seats *)self, mapping, lock_fd, probe_fd)) Py_CLEAR(self);
+    return self;
+}
+
+static void seats_dealloc(Seats *self) {
+    Py_XDECREF(self->mapping);
+    Py_TYPE(self)->tp_free(self);
+}
+
+bool is_open(Seats *self) {
+    return !self->closing || PyErr_Format(ClosedError, "this handle is closed; attach a new one");
+}
+
+bool take_a_seat(Seats *self) {
+    if (!is_open(self)) return false;
+    if (self->seats.mine || seat_take(&self->seats)) return true;
+    if (errno != EUSERS) return PyErr_SetFromErrno(PyExc_OSError);
+    PyObject *details = Py_BuildValue(
+        "iN", EUSERS,
+        PyUnicode_FromFormat("all %d seats are taken, one by each open handle; close some", SEATS));
+    if (details) PyErr_SetObject(PyExc_OSError, details);
+    Py_XDECREF(details);
+    return false;
+}
+
+bool may_write(Seats *self) {
+    return seated(self) && (!load_relaxed(&self->seats.control->shut_down) ||
+                            PyErr_Format(ClosedError, "the buffer has been shut down"));
+}
+
+static PyObject *py_join(Seats *self, PyObject *unused) {
+    if (!seated(self)) return NULL;
+    seats_patrol(&self->seats, true);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_close(Seats *self, PyObject *unused) {
+    self->closing = true;
+    if (self->unlocked_calls) Py_RETURN_FALSE;
+    seat_leave(&self->seats);
+    Py_CLEAR(self->mapping);
+    Py_RETURN_TRUE;
+}
+
+static PyObject *py_disown(Seats *self, PyObject *unused) {
+    self->unlocked_calls = 0; /* those threads are the parent's */
+    seat_disown(&self->seats);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_seed(Seats *self, PyObject *seed) {
+    self->random = PyLong_AsUnsignedLongLongMask(seed);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_random(Seats *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(random_next(&self->random));
+}
+
+static PyObject *py_token(Seats *self, PyObject *args) {
+    u32 serial;
+    if (!PyArg_ParseTuple(args, "I", &serial) || !seated(self)) return NULL;
+    u32 generation = load_relaxed(&self->seats.mine->generation);
+    return PyLong_FromUnsignedLongLong(token_of(self->seats.number, generation, serial));
+}
+
+static PyObject *py_is_alive(Seats *self, PyObject *args) {
+    unsigned long long token;
+    if (!PyArg_ParseTuple(args, "K", &token) || !seated(self)) return NULL;
+    return PyBool_FromLong(token_is_alive(&self->seats, token));
+}
+
+static PyObject *py_counters(Seats *self, PyObject *unused) {
+    enum { COLUMNS = 8 };
+    u64 *table;
+    if (!is_open(self)) return NULL;
+    u32 used = seats_used(&self->seats);
+    PyObject *array = new_vector(used * COLUMNS, NPY_INT64, &table);
+    if (!array || !is_open(self)) return Py_XDECREF(array), NULL;
+    for (u32 number = 0; number < used; number++, table += COLUMNS) {
+        struct seat *seat = &self->seats.all[number];
+        u64 row[COLUMNS] = {seat->pid && seat_is_alive(&self->seats, number),
+                            seat->pid,
+                            seat->generation,
+                            seat->added,
+                            seat->sampled,
+                            seat->updated,
+                            seat->stale_updates,
+                            seat->recovered};
+        memcpy(table, row, sizeof row);
+    }
+    return array;
+}
+
+static PyObject *py_set_shut_down(Seats *self, PyObject *flag) {
+    if (!seated(self)) return NULL;
+    atomic_store(&self->seats.control->shut_down, flag == Py_True);
+    bell_ring(self->seats.control);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_is_shut_down(Seats *self, PyObject *unused) {
+    return is_open(self) ? PyBool_FromLong(self->seats.control->shut_down) : NULL;
+}
+
+static PyObject *py_require_open(Seats *self, PyObject *unused) {
+    return is_open(self) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_require_writable(Seats *self, PyObject *unused) {
+    return may_write(self) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_arm_bell(Seats *self, PyObject *unused) {
+    return seated(self) ? PyLong_FromUnsignedLong(bell_arm(self->seats.control)) : NULL;
+}
+
+static PyObject *py_await_bell(Seats *self, PyObject *args) {
+    u32 armed;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "Id", &armed, &seconds) || !seated(self)) return NULL;
+    i64 nanoseconds = seconds > 0 ? (i64)(Py_MIN(seconds, 1) * 1e9) : 0;
+    PyThreadState *state = leave_gil(self, LONG_COPY);
+    futex_wait(&self->seats.control->bell, armed, nanoseconds);
+    reenter(self, state);
+    Py_RETURN_NONE;
+}
+
+/* Words in the body, for the protocols that are written in Python. Each call is a full fence. */
+static _Atomic i64 *word_at(Seats *self, Py_ssize_t offset) {
+    if (!seated(self)) return NULL;
+    if (offset < SEATS_END || offset % 8 || (size_t)offset > self->mapping->size - 8)
+        return PyErr_Format(PyExc_IndexError, "no word at %zd", offset), NULL;
+    atomic_thread_fence(memory_order_seq_cst);
+    return (_Atomic i64 *)(self->mapping->base + offset);
+}
+
+static PyObject *py_load(Seats *self, PyObject *args) {
+    Py_ssize_t offset;
+    _Atomic i64 *word;
+    if (!PyArg_ParseTuple(args, "n", &offset) || !(word = word_at(self, offset))) return NULL;
+    return PyLong_FromLongLong(atomic_load(word));
+}
+
+static PyObject *py_compare_swap(Seats *self, PyObject *args) {
+    Py_ssize_t offset;
+    i64 expected, value;
+    _Atomic i64 *word;
+    if (!PyArg_ParseTuple(args, "nLL", &offset, &expected, &value) ||
+        !(word = word_at(self, offset)))
+        return NULL;
+    bool swapped = compare_swap(word, &expected, value);
+    fence_after_locked_instruction();
+    FAULT("word: swapped");
+    bell_ring(self->seats.control);
+    return PyBool_FromLong(swapped);
+}
+
+static PyObject *py_fetch_add(Seats *self, PyObject *args) {
+    Py_ssize_t offset;
+    i64 amount;
+    _Atomic i64 *word;
+    if (!PyArg_ParseTuple(args, "nL", &offset, &amount) || !(word = word_at(self, offset)))
+        return NULL;
+    i64 before = atomic_fetch_add(word, amount);
+    fence_after_locked_instruction();
+    FAULT("word: raised");
+    return PyLong_FromLongLong(before);
+}
+
+static PyObject *py_count(Seats *self, PyObject *args) {
+    i64 added, sampled;
+    if (!PyArg_ParseTuple(args, "LL", &added, &sampled) || !seated(self)) return NULL;
+    count_up(&self->seats.mine->added, (u64)added);
+    count_up(&self->seats.mine->sampled, (u64)sampled);
+    bell_ring(self->seats.control);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef seats_methods[] = {
+    METHOD("join", py_join, METH_NOARGS),
+    METHOD("close", py_close, METH_NOARGS),
+    METHOD("disown", py_disown, METH_NOARGS),
+    METHOD("seed", py_seed, METH_O),
+    METHOD("random", py_random, METH_NOARGS),
+    METHOD("token", py_token, METH_VARARGS),
+    METHOD("is_alive", py_is_alive, METH_VARARGS),
+    METHOD("counters", py_counters, METH_NOARGS),
+    METHOD("count", py_count, METH_VARARGS),
+    METHOD("set_shut_down", py_set_shut_down, METH_O),
+    METHOD("require_open", py_require_open, METH_NOARGS),
+    METHOD("is_shut_down", py_is_shut_down, METH_NOARGS),
+    METHOD("require_writable", py_require_writable, METH_NOARGS),
+    METHOD("arm_bell", py_arm_bell, METH_NOARGS),
+    METHOD("await_bell", py_await_bell, METH_VARARGS),
+    METHOD("load", py_load, METH_VARARGS),
+    METHOD("compare_swap", py_compare_swap, METH_VARARGS),
+    METHOD("fetch_add", py_fetch_add, METH_VARARGS),
+    {0},
+};
+
+PyTypeObject SeatsType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmreplay._core.Seats",
+    .tp_basicsize = sizeof(Seats),
+    .tp_new = seats_new,
+    .tp_dealloc = (destructor)seats_dealloc,
+    .tp_methods = seats_methods,
+};

@@ -1,0 +1,53 @@
+/* The objects that hold a handle's seat, and the rules for using one.
+ *
+ * Any allocation may run a finalizer that closes the handle. So a method allocates first, then
+ * calls `seated`, and runs no Python code from there until it is done with shared memory. */
+#pragma once
+
+#include "python/binding.h"
+#include "ring/ring.h"
+
+enum { LONG_COPY = 256 << 10 };
+
+extern PyTypeObject MappingType, SeatsType;
+extern PyObject *ClosedError;
+
+typedef struct {
+    PyObject_HEAD
+    char *base;
+    size_t size;
+} Mapping;
+
+typedef struct {
+    PyObject_HEAD
+    Mapping *mapping; /* NULL once closed */
+    bool closing;
+    int unlocked_calls; /* threads that are in shared memory without the GIL */
+    u64 random;
+    struct seats seats;
+} Seats;
+
+typedef struct {
+    Seats base;
+    struct ring ring;
+} Ring;
+
+bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd);
+bool is_open(Seats *self);
+bool take_a_seat(Seats *self);
+bool may_write(Seats *self);
+static inline bool seated(Seats *self) {
+    return (self->seats.mine && !self->closing) || take_a_seat(self);
+}
+
+/* Lets other threads run during a long copy. Closing waits for reenter. */
+static inline PyThreadState *leave_gil(Seats *self, size_t bytes) {
+    if (bytes < LONG_COPY) return NULL;
+    self->unlocked_calls++;
+    return PyEval_SaveThread();
+}
+static inline void reenter(Seats *self, PyThreadState *state) {
+    if (!state) return;
+    PyEval_RestoreThread(state);
+    self->unlocked_calls--;
+}

@@ -1,0 +1,6 @@
+/* Reading a CPU tensor where it lies. */
+#pragma once
+
+#include "python/binding.h"
+
+bool numbers_of_tensor(PyObject *value, struct numbers *numbers); /* false sets no error */

@@ -1,0 +1,107 @@
+#include "python/py_write.h"
+
+#include "python/py_arrays.h"
+#include "python/write_rows.h"
+
+/* False with no error set if there is not one row for each lane: Python says so. */
+static bool parse_links(struct job *job, PyObject *links, npy_intp rows) {
+    PyObject *chains, *lanes, *indexes;
+    if (!PyArg_UnpackTuple(links, "links", 3, 3, &chains, &lanes, &indexes)) return false;
+    if (indexes != Py_None && !(job->indexes = array_data(indexes, NPY_INT64, &rows, false)))
+        return false;
+    npy_intp words = -1, n = -1;
+    if (!(job->chains = array_data(chains, NPY_INT64, &words, true))) return false;
+    if (lanes != Py_None && (!(job->lanes = array_data(lanes, NPY_INT64, &n, false)) || n != rows))
+        return false;
+    for (npy_intp row = 0; row < rows; row++)
+        if ((u64)(job->lanes ? job->lanes[row] : 0) >= (u64)words / 3)
+            return PyErr_Format(PyExc_IndexError, "no such chain");
+    return true;
+}
+
+/* The arguments of write_one and write_many. */
+enum { FORM, POSITIONAL, NAMED, LIMITED, LEAF_VALUES, LINKS, ARGUMENTS };
+
+static bool arguments_suit(const Ring *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "a write takes 6 arguments");
+    return form_suits(self, args[FORM]);
+}
+
+/* Returns how many rows were written. With none, an error may be set. */
+static size_t write_values(Ring *self, const struct values *values, PyObject *const *args,
+                           i64 *ids) {
+    struct job job = {0};
+    if (args[LEAF_VALUES] != Py_None) {
+        npy_intp n = -1;
+        if (!(job.priorities = array_data(args[LEAF_VALUES], NPY_UINT32, &n, false))) return 0;
+        job.priority_step = PyArray_NDIM((PyArrayObject *)args[LEAF_VALUES]) > 0;
+        if (job.priority_step && n != values->rows) return 0;
+    }
+    if (self->ring.episodes && !parse_links(&job, args[LINKS], values->rows)) return 0;
+    if (!may_write(&self->base)) return 0;
+    if (args[LIMITED] == Py_True && !ring_may_add(&self->ring, values->rows)) return 0;
+    return write_rows(self, values, &job, (size_t)values->rows, ids);
+}
+
+PyObject *py_write_one(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (!arguments_suit(self, args, nargs)) return NULL;
+    const Form *form = (Form *)args[FORM];
+    struct values values;
+    struct source sources[form->columns];
+    i64 id = -1;
+    if (values_take_call(&values, form, args[POSITIONAL], args[NAMED], false, sources)) {
+        write_values(self, &values, args, &id);
+        values_release(&values);
+    }
+    return id < 0 && PyErr_Occurred() ? NULL : PyLong_FromLongLong(id);
+}
+
+PyObject *py_write_many(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (!arguments_suit(self, args, nargs)) return NULL;
+    const Form *form = (Form *)args[FORM];
+    struct values values;
+    struct source sources[form->columns];
+    if (!values_take_call(&values, form, args[POSITIONAL], args[NAMED], true, sources))
+        Py_RETURN_NONE;
+    i64 *ids;
+    PyObject *result = new_vector(values.rows, NPY_INT64, &ids);
+    size_t done = result ? write_values(self, &values, args, ids) : 0;
+    for (size_t row = done; done && row < (size_t)values.rows; row++) ids[row] = -1;
+    values_release(&values);
+    if (done) return result;
+    Py_XDECREF(result);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* Row by row, so that a reader never finds much of the ring unreadable. */
+static PyObject *update_rows(Ring *self, const struct values *values, PyObject *id_array) {
+    npy_intp rows = values->rows;
+    const i64 *ids = array_data(id_array, NPY_INT64, &rows, false);
+    if (!ids || !may_write(&self->base)) return NULL;
+    struct ring *ring = &self->ring;
+    size_t updated = 0;
+    ring_begin(ring);
+    for (npy_intp row = 0; row < rows; row++) {
+        struct claim claim;
+        if (!ring_claim_stored(ring, ids[row], &claim)) continue;
+        values_copy(values, ring, row, &claim, 1);
+        ring_commit_update(ring, claim);
+        updated++;
+    }
+    ring_end(ring);
+    return PyLong_FromSize_t(updated);
+}
+
+PyObject *py_update(Ring *self, PyObject *args) {
+    PyObject *form, *positional, *named, *ids;
+    if (!PyArg_ParseTuple(args, "OOOO", &form, &positional, &named, &ids) ||
+        !form_suits(self, form))
+        return NULL;
+    struct values values;
+    struct source sources[((Form *)form)->columns];
+    if (!values_take_call(&values, (Form *)form, positional, named, true, sources))
+        return PyErr_Format(PyExc_ValueError, "the values do not suit the form");
+    PyObject *result = update_rows(self, &values, ids);
+    values_release(&values);
+    return result;
+}

@@ -1,0 +1,8 @@
+/* From walked windows to a batch's arrays. */
+#pragma once
+
+#include "read/window.h"
+
+/* Fills one output for the walks that are `ok`. */
+void copy_windows(const struct plan *plan, const struct output *output, char *batch, size_t n,
+                  const struct walk *walks);

@@ -1,0 +1,23 @@
+/* Filling a batch with whole windows. Safe without the GIL: all state is in the request. */
+#pragma once
+
+#include "read/window.h"
+
+struct request {
+    const struct plan *plan;
+    size_t n;
+    char **data;          /* an array for each of the plan's outputs */
+    i64 *ids;             /* -1 marks a position that is still to fill */
+    float *probabilities; /* set by sample_fill, for the positions that it fills */
+    const i64 *gaps;      /* for pairs: the steps from each position's window to its partner */
+    bool replace;
+    u64 random;
+};
+
+/* Both return how many positions stay unfilled, or -1 for want of memory. */
+
+/* Draws windows, and draws again for those that are incomplete or change while being read, which
+ * leaves the distribution over the rest exact. Gives up when a scan would have been cheaper. */
+i64 sample_fill(struct ring *ring, struct request *request);
+/* Reads the windows at these ids, where they are not -1; or with `any_lap`, in their slots. */
+i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, bool any_lap);

@@ -1,0 +1,27 @@
+/* Selection: which slots to try, uniformly or by mass, and with what probability. */
+#pragma once
+
+#include "read/window.h"
+
+enum { AHEAD = 12 }; /* how many rows early to start fetching one */
+
+/* Slots drawn but not yet tried. */
+struct selection {
+    struct pick picks[MAX_DESCENTS];
+    size_t next, n;
+    size_t stored;       /* the ring's length */
+    double size, total;  /* what shares are of: that length but at least 1, and the ring's mass */
+    double heavy;        /* a rejected row with this mass is worth leaving out */
+    struct set left_out; /* or it might be drawn again and again */
+};
+
+void selection_open(struct selection *selection, const struct ring *ring, size_t batch_size);
+static inline void selection_close(struct selection *selection) { set_free(&selection->left_out); }
+
+/* Replaces the picks by up to `wanted` new ones. False if there is nothing to draw. */
+bool selection_refill(struct selection *selection, struct ring *ring, size_t wanted, u64 *random);
+/* Notes that a pick's row could not be read. */
+void selection_reject(struct selection *selection, const struct ring *ring, struct pick pick);
+
+/* The importance weights of a batch, whose largest is 1. */
+void selection_weigh(size_t n, const float *probabilities, double beta, float *weights);

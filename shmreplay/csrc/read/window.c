@@ -1,0 +1,122 @@
+/* Walks along links. A link may be read from a row that is being overwritten, so it is only ever
+ * used to choose a slot, which must then hold that id; validation discards the rest. */
+#include "read/window.h"
+
+enum { OPEN = -1, ENDED = -2 };
+
+static inline const struct step *step_of(struct visit visit) {
+    return (const struct step *)visit.row;
+}
+
+/* Linked rows are usually close, which saves a division. */
+static inline void aim(const struct ring *ring, struct walk *walk, i64 id) {
+    u64 slot = walk->at_slot + ((u64)id - (u64)walk->at_id);
+    walk->at_slot = slot < ring->capacity ? slot : slot_of(ring, id);
+    walk->at_id = id;
+    prefetch_row(ring, walk->at_slot);
+}
+
+static inline bool arrive(const struct ring *ring, i64 floor, struct walk *walk,
+                          struct visit *visit) {
+    visit->row = row_at(ring, walk->at_slot);
+    visit->stamp = load_acquire(&visit->row->stamp);
+    return walk->ok = is_readable(visit->stamp) && load_relaxed(&visit->row->id) == walk->at_id &&
+                      walk->at_id >= floor;
+}
+
+/* The id of the episode's next step, or why there is none. */
+static inline i64 successor(struct ring *ring, const struct step *step) {
+    if (step->terminated || step->truncated) return ENDED;
+    i64 next = load_acquire(&step->next);
+    if (next < 0) {
+        if (token_is_alive(ring->seats, step->writer)) return OPEN;
+        next = load_acquire(&step->next); /* it may have written more before it went */
+    }
+    return next < 0 || next & LINK_CUT ? ENDED : next;
+}
+
+static size_t walk_back(const struct ring *ring, const struct plan *plan, i64 floor, size_t n,
+                        struct walk *walks) {
+    size_t visits = 0, anchor = plan->stack + plan->burn_in;
+    for (struct walk *walk = walks; walk < walks + n; walk++) {
+        if (!walk->ok) continue;
+        const struct step *step = step_of(walk->path[anchor]);
+        u32 index = step->index;
+        walk->begin = index < plan->burn_in ? plan->burn_in - index : 0;
+        walk->at_id = walk->id, walk->at_slot = walk->slot;
+        aim(ring, walk, load_relaxed(&step->previous));
+    }
+    for (size_t at = anchor; at--;) {
+        for (struct walk *walk = walks; walk < walks + n; walk++) {
+            if (!walk->ok || at < walk->begin) continue;
+            visits++;
+            if (arrive(ring, floor, walk, &walk->path[at]) && at > walk->begin)
+                aim(ring, walk, load_relaxed(&step_of(walk->path[at])->previous));
+        }
+    }
+    return visits;
+}
+
+/* Decides, at a window's newest step, whether to go on. Only a timeline shows how its last step
+ * ended, so only there is a full window's last link read. */
+static inline void look_ahead(struct ring *ring, const struct plan *plan, struct walk *walk) {
+    bool full = walk->end == plan->burn_in + plan->steps;
+    walk->left = 0;
+    if (full && !plan->timeline) return;
+    i64 next = successor(ring, step_of(walk->path[plan->stack + walk->end - 1]));
+    walk->ended = next == ENDED;
+    if (full) return;
+    if (next >= 0) walk->left = 1, aim(ring, walk, next);
+    else walk->ok = next == ENDED && plan->may_end_early;
+}
+
+size_t walk_windows(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
+                    struct walk *walks) {
+    size_t visits = walk_back(ring, plan, floor, n, walks);
+    for (struct walk *walk = walks; walk < walks + n; walk++) {
+        walk->at_id = walk->id, walk->at_slot = walk->slot;
+        if (walk->ok) look_ahead(ring, plan, walk);
+    }
+    for (size_t before = ~visits; before != visits;) {
+        before = visits;
+        for (struct walk *walk = walks; walk < walks + n; walk++) {
+            if (!walk->ok || !walk->left) continue;
+            visits++;
+            if (arrive(ring, floor, walk, &walk->path[plan->stack + walk->end++]))
+                look_ahead(ring, plan, walk);
+        }
+    }
+    return visits;
+}
+
+/* One link of a partner's search. Rows that open an episode are passed without counting. */
+static void hop(struct ring *ring, const struct plan *plan, i64 floor, struct walk *partner) {
+    struct visit visit;
+    if (!arrive(ring, floor, partner, &visit)) return;
+    if (visit.stamp & COUNTED && !--partner->left) {
+        i64 id = partner->at_id;
+        partner->ok = walk_start(ring, plan, floor, partner->at_slot, partner) && partner->id == id;
+        return;
+    }
+    i64 next = load_acquire(&step_of(visit)->next);
+    partner->ok = (plan->across_episodes || !(next & LINK_CUT)) &&
+                  (next & ~LINK_CUT) > partner->at_id && row_unchanged(visit.row, visit.stamp);
+    if (partner->ok) aim(ring, partner, next & ~LINK_CUT);
+}
+
+size_t walk_to_partners(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
+                        const struct walk *walks, const i64 *gaps, struct walk *partners) {
+    for (size_t i = 0; i < n; i++) {
+        partners[i].ok = walks[i].ok;
+        partners[i].position = walks[i].position;
+        partners[i].at_id = walks[i].id, partners[i].at_slot = walks[i].slot;
+        partners[i].left = (i64)(u32)gaps[walks[i].position] + 1;
+    }
+    size_t visits = 0;
+    for (size_t before = 1; before != visits;) {
+        before = visits;
+        for (struct walk *partner = partners; partner < partners + n; partner++)
+            if (partner->ok && partner->left) visits++, hop(ring, plan, floor, partner);
+    }
+    return visits + walk_windows(ring, plan, floor, n, partners);
+}

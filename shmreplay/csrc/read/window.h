@@ -1,0 +1,99 @@
+/* Reading a window: a row, and in a ring of episodes the rows linked before and after it.
+ *
+ * Plain rows, n-step transitions, frame stacks and sequences differ only in their plan. A group of
+ * windows is walked in lockstep, so that its cache misses overlap, then copied, then validated. */
+#pragma once
+
+#include "base/cast.h"
+#include "ring/ring.h"
+
+enum { MAX_GROUP = 32 };
+
+/* Which of a window's rows an output comes from. */
+enum role {
+    FIRST,     /* the first step */
+    LAST,      /* the last step */
+    EACH,      /* every step */
+    BEFORE,    /* the stack of rows before the first step, or before each on a timeline */
+    AFTER,     /* the stack that ends with the last step, or with each on a timeline */
+    RETURN,    /* computed: the discounted sum of rewards */
+    DISCOUNT,  /* computed: gamma ** steps, or 0 after termination */
+    TRUNCATED, /* computed, for each step */
+    MASK,      /* computed, for each step */
+    ROLES,
+};
+
+struct output {
+    enum role role;
+    enum type stored, type;
+    size_t offset, count; /* where in a row, and how many numbers */
+    size_t bytes;         /* for one window */
+    bool of_partner;      /* from the second window of a pair */
+};
+
+struct plan {
+    u32 stack;   /* rows in an observation; 0 reads no links at all */
+    u32 burn_in; /* steps before the drawn one, as far as its episode has them */
+    u32 steps;   /* from the drawn one on */
+    u32 stride;  /* the drawn step's index in its episode is a multiple of this */
+    bool may_end_early, timeline, across_episodes;
+    double gamma;
+    size_t bytes; /* of all outputs, for one window */
+    size_t outputs;
+    struct output *output;
+};
+
+struct visit {
+    const struct row *row;
+    u64 stamp;
+};
+
+/* One window on its way. Step t is path[stack + t], for begin <= t < end. */
+struct walk {
+    struct visit *path;
+    i64 id, at_id;
+    u64 slot, at_slot; /* `at` is the row to visit next */
+    u32 begin, end;
+    i64 left; /* links still to follow */
+    bool ok, ended;
+    size_t position; /* in the batch */
+};
+
+static inline size_t path_length(const struct plan *plan) {
+    return (size_t)plan->stack + plan->burn_in + plan->steps;
+}
+
+static inline void prefetch_row(const struct ring *ring, u64 slot) {
+    const char *row = (const char *)row_at(ring, slot);
+    u64 bytes = ring->stride < 256 ? ring->stride : 256;
+    for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
+    if (ring->stride % 64) __builtin_prefetch(row + bytes - 1);
+}
+
+/* Starts a walk at whatever row the slot holds. */
+static inline bool walk_start(const struct ring *ring, const struct plan *plan, i64 floor, u64 slot,
+                              struct walk *walk) {
+    const struct row *row = row_at(ring, slot);
+    u64 stamp = load_acquire(&row->stamp);
+    walk->id = load_relaxed(&row->id);
+    walk->slot = slot;
+    walk->begin = plan->burn_in;
+    walk->end = plan->burn_in + 1;
+    walk->path[plan->stack + plan->burn_in] = (struct visit){row, stamp};
+    walk->ok = is_readable(stamp) && walk->id >= floor;
+    if (plan->stack && walk->ok)
+        walk->ok = stamp & COUNTED && ((const struct step *)row)->index % plan->stride == 0;
+    return walk->ok;
+}
+
+static inline bool walk_unchanged(const struct plan *plan, const struct walk *walk) {
+    for (u32 at = walk->begin; at < plan->stack + walk->end; at++)
+        if (!row_unchanged(walk->path[at].row, walk->path[at].stamp)) return false;
+    return true;
+}
+
+/* These take started walks, leave `ok` false on those that fail, and return the rows visited. */
+size_t walk_windows(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
+                    struct walk *walks);
+size_t walk_to_partners(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
+                        const struct walk *walks, const i64 *gaps, struct walk *partners);

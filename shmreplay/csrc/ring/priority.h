@@ -1,0 +1,13 @@
+/* From priorities to the tree's leaves. */
+#pragma once
+
+#include "ring/ring.h"
+
+bool priority_value(const struct ring *ring, double priority, u32 *value); /* false if refused */
+static inline u32 priority_default(const struct ring *ring) {
+    u32 top = load_relaxed(&ring->head->top_priority);
+    return top & GIVEN ? top & ~GIVEN : ring->unit_value;
+}
+size_t priority_update(struct ring *ring, size_t n, const i64 *ids, const u32 *values); /* serial */
+void priority_undefer(const struct ring *ring, i64 id);
+void priority_drop_cleared(const struct ring *ring, u64 slot, i64 floor);

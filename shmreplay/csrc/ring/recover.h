@@ -1,0 +1,6 @@
+/* Undoing what a dead process left in a ring. */
+#pragma once
+
+#include "ring/ring.h"
+
+u64 ring_mend(struct ring *ring, u32 number); /* see `mend` in struct seats */

@@ -1,0 +1,8 @@
+/* Removing rows before the cursor comes round. All serial. */
+#pragma once
+
+#include "ring/ring.h"
+
+void ring_clear(struct ring *ring);
+bool ring_remove(struct ring *ring, i64 id);
+void ring_evict(struct ring *ring, size_t birth_at, i64 oldest_byte);

@@ -1,0 +1,66 @@
+/* A ring of stamped slots. The row with a given id lives in slot id % capacity, or nowhere.
+ *
+ * Functions that write a seat's counters (marked "serial") must not run in two threads of one
+ * handle at once; the binding calls them with the GIL held. */
+#pragma once
+
+#include "base/seats.h"
+#include "ring/tree.h"
+
+#define MAX_CAPACITY (((u64)1 << 31) - 1)
+
+struct limiter {
+    double samples_per_insert; /* 0 for no limiter */
+    double tolerance;
+    i64 min_size;
+};
+
+/* One handle's private view. Sizes are copied in once and never read from shared memory. */
+struct ring {
+    struct seats *seats;
+    struct ring_head *head;
+    char *rows;
+    u64 capacity, stride;
+    bool episodes; /* slots start with struct step */
+    struct tree tree;
+    double alpha, eps;
+    u32 unit_value; /* the leaf value for a defaulted priority of 1 */
+    struct limiter limiter;
+    _Atomic u32 stuck_lock; /* a lock word that we have already waited for in vain */
+    _Atomic i64 next_patrol;
+};
+
+static inline struct row *row_at(const struct ring *ring, u64 slot) {
+    return (struct row *)(ring->rows + slot * ring->stride);
+}
+static inline u64 slot_of(const struct ring *ring, i64 id) { return (u64)id % ring->capacity; }
+static inline u64 lap_of(const struct ring *ring, i64 id) { return (u64)id / ring->capacity; }
+
+/* Reading a row: take its stamp, copy, and keep the copy only if row_unchanged. */
+static inline bool row_unchanged(const struct row *row, u64 stamp) {
+    atomic_thread_fence(memory_order_acquire);
+    return same_count(load_relaxed(&row->stamp), stamp);
+}
+
+static inline void raise_to(_Atomic i64 *word, i64 value) {
+    i64 seen = atomic_load(word);
+    while (seen < value && !compare_swap(word, &seen, value)) {}
+}
+
+/* The floor, the length and the limiter */
+i64 ring_settle_floor(const struct ring *ring);
+static inline i64 ring_floor(const struct ring *ring) {
+    i64 floor = atomic_load(&ring->head->floor);
+    return floor >= 0 ? floor : ring_settle_floor(ring);
+}
+u64 ring_span(const struct ring *ring, i64 *first); /* ids whose slots cover every stored row */
+i64 ring_size(const struct ring *ring);
+i64 ring_tally(const struct ring *ring); /* ring_size before it is kept within bounds */
+i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp); /* or -1 */
+void ring_seek(struct ring *ring, i64 id); /* only while nobody else can attach */
+bool ring_may_add(const struct ring *ring, i64 n);
+bool ring_may_sample(const struct ring *ring, u32 n);
+
+/* Brackets a job that would need recovery if its process died in the middle. Both serial. */
+static inline void ring_begin(struct ring *ring) { count_up(&ring->seats->mine->busy, 1); }
+static inline void ring_end(struct ring *ring) { count_up(&ring->seats->mine->busy, (u32)-1); }

@@ -1,0 +1,228 @@
+#include "ring/tree.h"
+
+#include "base/faults.h"
+#include "base/random.h"
+
+/* Compiled twice, and chosen when the library is loaded. Both do the same sums in the same order.
+ */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(SHMREPLAY_NO_AVX2)
+#define VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORIZED
+#endif
+
+enum { FOLD_BATCH = 256, AHEAD = 12 };
+static const struct set NOTHING;
+
+static u64 divide_up(u64 count, u64 by) { return (count + by - 1) / by; }
+
+static void *carve(char *base, size_t *used, size_t bytes) {
+    void *start = base ? base + *used : NULL;
+    *used += divide_up(bytes, 128) * 128;
+    return start;
+}
+
+/* Each level is padded with zeros to whole families, so no loop needs a special last round. */
+static size_t place_nodes(struct tree *tree, char *base) {
+    size_t used = 0;
+    u64 width = tree->capacity;
+    tree->levels = 0;
+    do {
+        width = divide_up(width, FAN_OUT);
+        u64 padded = divide_up(width, FAN_OUT) * FAN_OUT;
+        tree->width[tree->levels] = width;
+        tree->sums[tree->levels] = carve(base, &used, padded * sizeof(double));
+        tree->tops[tree->levels++] = carve(base, &used, padded * sizeof(u32));
+    } while (width > 1);
+    return used;
+}
+
+size_t tree_place(struct tree *tree, u64 capacity, char *base) {
+    tree->capacity = capacity;
+    size_t used = place_nodes(tree, base);
+    u64 words = divide_up(tree->width[0], 64);
+    tree->summary = carve(base, &used, divide_up(words, 64) * sizeof(u64));
+    tree->dirty = carve(base, &used, words * sizeof(u64));
+    tree->leaves = carve(base, &used, tree->width[0] * FAN_OUT * sizeof(u64));
+    return used;
+}
+
+void tree_touch_all(const struct tree *tree) {
+    for (u64 word = 0; word * 64 < tree->width[0]; word++) {
+        atomic_store(&tree->dirty[word], ~(u64)0);
+        tree_touch(tree, word * 64 * FAN_OUT);
+    }
+}
+
+static void prefetch_family(const void *first) {
+    __builtin_prefetch(first);
+    __builtin_prefetch((const char *)first + 64);
+}
+
+/* One wide read rather than sixteen atomic ones: it takes only each leaf's low half, which no
+ * processor tears. Returns the largest value. */
+static inline u32 read_block(const struct tree *tree, u64 block, const struct set *left_out,
+                             double *masses) {
+    u64 leaves[FAN_OUT];
+    memcpy(leaves, (const void *)&tree->leaves[block * FAN_OUT], sizeof leaves);
+    for (int i = 0; left_out->count && i < FAN_OUT; i++)
+        if (set_has(left_out, pick_key((struct pick){block * FAN_OUT + i, leaves[i]})))
+            leaves[i] = 0;
+    union {
+        u32 bits[FAN_OUT];
+        float masses[FAN_OUT];
+    } values;
+    u32 top = 0;
+#pragma GCC unroll 1 /* a loop is vectorized; its unrolled form is not */
+    for (int i = 0; i < FAN_OUT; i++) {
+        top = (u32)leaves[i] > top ? (u32)leaves[i] : top;
+        values.bits[i] = (u32)leaves[i] & ~GIVEN;
+    }
+    for (int i = 0; i < FAN_OUT; i++) masses[i] = values.masses[i];
+    return top;
+}
+
+/* A family is taken as a square of four by four, whose columns one vector addition sums. */
+static inline void sum_columns(const double *masses, double *columns) {
+#pragma GCC unroll 1
+    for (int i = 0; i < 4; i++)
+        columns[i] = (masses[i] + masses[i + 4]) + (masses[i + 8] + masses[i + 12]);
+}
+
+static inline double sum_family(const double *masses) {
+    double columns[4];
+    sum_columns(masses, columns);
+    return (columns[0] + columns[2]) + (columns[1] + columns[3]);
+}
+
+/* Recomputes these blocks and their ancestors, using `nodes` as scratch. */
+VECTORIZED static void recompute(const struct tree *tree, u64 *nodes, size_t n,
+                                 const struct set *left_out) {
+    for (size_t i = 0; i < n; i++) {
+        if (i + AHEAD < n) prefetch_family(&tree->leaves[nodes[i + AHEAD] * FAN_OUT]);
+        double masses[FAN_OUT];
+        tree->tops[0][nodes[i]] = read_block(tree, nodes[i], left_out, masses);
+        tree->sums[0][nodes[i]] = sum_family(masses);
+    }
+    FAULT("tree: blocks recomputed");
+    for (int level = 1; level < tree->levels; level++) {
+        size_t parents = 0;
+        u64 last = ~(u64)0;
+        for (size_t i = 0; i < n; i++) {
+            u64 parent = nodes[parents] = nodes[i] / FAN_OUT;
+            parents += parent != last;
+            last = parent;
+        }
+        n = parents;
+        for (size_t i = 0; i < n; i++) {
+            const u32 *tops = tree->tops[level - 1] + nodes[i] * FAN_OUT;
+            u32 top = 0;
+#pragma GCC unroll 1
+            for (int j = 0; j < FAN_OUT; j++) top = tops[j] > top ? tops[j] : top;
+            tree->sums[level][nodes[i]] = sum_family(tree->sums[level - 1] + nodes[i] * FAN_OUT);
+            tree->tops[level][nodes[i]] = top;
+        }
+    }
+}
+
+static u64 take_bits(_Atomic u64 *word) {
+    return load_relaxed(word) ? atomic_exchange(word, 0) : 0;
+}
+
+/* Dying here loses dirty bits, which is why recovering the lock dirties every block. */
+void tree_fold(const struct tree *tree) {
+    u64 blocks[FOLD_BATCH + 64], words = divide_up(tree->width[0], 64);
+    size_t n = 0;
+    for (u64 group = 0; group * 64 < words; group++) {
+        for (u64 marks = take_bits(&tree->summary[group]); marks; marks &= marks - 1) {
+            u64 word = group * 64 + __builtin_ctzll(marks);
+            if (word >= words) break;
+            for (u64 bits = take_bits(&tree->dirty[word]); bits; bits &= bits - 1) {
+                blocks[n] = word * 64 + __builtin_ctzll(bits);
+                n += blocks[n] < tree->width[0];
+            }
+            FAULT("tree: dirty bits taken");
+            if (n < FOLD_BATCH) continue;
+            recompute(tree, blocks, n, &NOTHING);
+            n = 0;
+        }
+    }
+    if (n) recompute(tree, blocks, n, &NOTHING);
+}
+
+void tree_leave_out(const struct tree *tree, const struct set *picks) {
+    for (size_t i = 0; i < picks->count; i++) {
+        u64 slot = (u32)picks->keys[i], block = slot / FAN_OUT;
+        if (tree->dirty) tree_touch(tree, slot);
+        recompute(tree, &block, 1, picks);
+    }
+}
+
+bool tree_build_private(const struct tree *shared, struct tree *copy) {
+    *copy = (struct tree){.leaves = shared->leaves, .capacity = shared->capacity};
+    char *nodes = calloc(1, place_nodes(copy, NULL));
+    if (!nodes) return false;
+    place_nodes(copy, nodes);
+    for (u64 block = 0; block < copy->width[0];) {
+        u64 blocks[FOLD_BATCH];
+        size_t n = 0;
+        while (n < FOLD_BATCH && block < copy->width[0]) blocks[n++] = block++;
+        recompute(copy, blocks, n, &NOTHING);
+    }
+    return true;
+}
+
+void tree_free_private(struct tree *copy) { free(copy->sums[0]); }
+
+bool tree_same_nodes(const struct tree *tree, const struct tree *other) {
+    struct tree measured = {.capacity = tree->capacity};
+    return !memcmp(tree->sums[0], other->sums[0], place_nodes(&measured, NULL));
+}
+
+/* Which of four masses, `step` apart, the target falls in; it is left as the rest. Without
+ * branches, since no predictor could learn them. */
+static inline u64 choose_of_four(const double *masses, int step, double *target) {
+    double one = masses[0], two = one + masses[step], three = two + masses[2 * step];
+    double starts[] = {0, one, two, three};
+    u64 chosen = (u64)(one <= *target) + (two <= *target) + (three <= *target);
+    *target -= starts[chosen];
+    return chosen;
+}
+
+static inline u64 choose_child(const double *masses, double *target) {
+    double columns[4];
+    sum_columns(masses, columns);
+    u64 column = choose_of_four(columns, 1, target);
+    return column + 4 * choose_of_four(masses + column, 4, target);
+}
+
+/* The whole batch goes down a level at a time, so that its cache misses overlap. */
+VECTORIZED void tree_descend(const struct tree *tree, const struct set *left_out, u64 *random,
+                             size_t n, struct pick *picks) {
+    double targets[MAX_DESCENTS];
+    u64 nodes[MAX_DESCENTS];
+    for (size_t i = 0; i < n; i++) {
+        targets[i] = random_fraction(random) * tree_total(tree);
+        nodes[i] = 0;
+    }
+    for (int level = tree->levels - 2; level >= 0; level--) {
+        const double *sums = tree->sums[level];
+        u64 last = tree->width[level] - 1;
+        for (size_t i = 0; i < n; i++) {
+            u64 node = nodes[i] * FAN_OUT + choose_child(sums + nodes[i] * FAN_OUT, &targets[i]);
+            nodes[i] = node = node < last ? node : last;
+            if (level) prefetch_family(tree->sums[level - 1] + node * FAN_OUT);
+            else prefetch_family(&tree->leaves[node * FAN_OUT]);
+        }
+    }
+    for (size_t i = 0; i < n; i++) {
+        double masses[FAN_OUT];
+        read_block(tree, nodes[i], left_out, masses);
+        /* Leaves may have changed since the fold, so draw afresh from what they are now. */
+        double target = random_fraction(random) * sum_family(masses);
+        u64 child = choose_child(masses, &target), slot = nodes[i] * FAN_OUT + child;
+        u64 leaf = load_relaxed(&tree->leaves[slot]);
+        bool hit = slot < tree->capacity && masses[child] > 0 && leaf_mass(leaf) > 0;
+        picks[i] = hit ? (struct pick){slot, leaf} : (struct pick){0, 0};
+    }
+}

@@ -1,0 +1,65 @@
+/* The priority tree. Leaves are the truth and anyone may swap one. The nodes above them are
+ * derived: each is recomputed from its 16 children, never adjusted, so no error accumulates.
+ * Whoever changes a leaf marks its block dirty; samplers fold dirty blocks in, under the lock. */
+#pragma once
+
+#include <string.h>
+
+#include "base/layout.h"
+#include "base/set.h"
+
+enum { MAX_LEVELS = 8, MAX_DESCENTS = 256 };
+
+struct tree {
+    _Atomic u64 *leaves;  /* NULL in a uniform ring */
+    _Atomic u64 *dirty;   /* a bit for each block of FAN_OUT leaves */
+    _Atomic u64 *summary; /* a bit for each word of `dirty` */
+    u64 capacity;
+    int levels; /* level 0 has a node for each block; the last has only the root */
+    u64 width[MAX_LEVELS];
+    double *sums[MAX_LEVELS];
+    u32 *tops[MAX_LEVELS]; /* the largest leaf value below */
+};
+
+/* A slot that was drawn, with its leaf at that moment. */
+struct pick {
+    u64 slot, leaf;
+};
+
+static inline float leaf_mass(u64 leaf) {
+    u32 bits = (u32)leaf & ~GIVEN;
+    float mass;
+    memcpy(&mass, &bits, sizeof mass);
+    return mass;
+}
+static inline u64 leaf_of(u64 lap, u32 value) { return (lap + 1) << 32 | value; }
+static inline bool leaf_has_lap(u64 leaf, u64 lap) { return leaf >> 32 == (u32)(lap + 1); }
+static inline u64 pick_key(struct pick pick) { return pick.leaf >> 32 << 32 | pick.slot; }
+
+size_t tree_place(struct tree *tree, u64 capacity, char *base); /* its bytes; base may be NULL */
+void tree_touch_all(const struct tree *tree);
+
+/* Call after a sequentially consistent change to the leaf, or a fence. Both bits are checked,
+ * since whoever set the first may have stopped before the second. */
+static inline void tree_touch(const struct tree *tree, u64 slot) {
+    u64 block = slot / FAN_OUT, word = block / 64;
+    if (!(atomic_load(&tree->dirty[word]) >> block % 64 & 1))
+        atomic_fetch_or(&tree->dirty[word], (u64)1 << block % 64);
+    if (!(atomic_load(&tree->summary[word / 64]) >> word % 64 & 1))
+        atomic_fetch_or(&tree->summary[word / 64], (u64)1 << word % 64);
+}
+
+/* A tree over the same leaves with nodes of its own, up to date. Needs no lock. */
+bool tree_build_private(const struct tree *shared, struct tree *copy);
+void tree_free_private(struct tree *copy);
+
+/* The rest need the lock, or a private tree. */
+void tree_fold(const struct tree *tree);
+void tree_leave_out(const struct tree *tree, const struct set *picks); /* until the next fold */
+/* Draws n <= MAX_DESCENTS leaves by mass. Where rounding or a race misses, the leaf is 0. */
+void tree_descend(const struct tree *tree, const struct set *left_out, u64 *random, size_t n,
+                  struct pick *picks);
+bool tree_same_nodes(const struct tree *tree, const struct tree *other);
+
+static inline double tree_total(const struct tree *tree) { return *tree->sums[tree->levels - 1]; }
+static inline u32 tree_top(const struct tree *tree) { return *tree->tops[tree->levels - 1]; }

@@ -1,0 +1,28 @@
+/* Writing rows. All serial. Claims are made between ring_begin and ring_end, and each is committed.
+ */
+#pragma once
+
+#include "ring/ring.h"
+
+/* One writer's place in a ring of episodes. Private to its process. */
+struct chain {
+    i64 writer; /* a token */
+    i64 tail;   /* id of its last row, or -1 */
+    i64 index;  /* of its next step in the episode, or -1 between episodes */
+};
+
+/* A slot that this handle may write, and the id that its row will have. */
+struct claim {
+    i64 id;
+    u64 slot, lap;
+};
+
+size_t ring_claim(struct ring *ring, size_t n, struct claim *claims); /* fewer if none is free */
+void ring_commit(struct ring *ring, struct claim claim, bool counted, u32 value,
+                 struct chain *chain);
+void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted);
+bool ring_claim_stored(struct ring *ring, i64 id, struct claim *claim);
+void ring_commit_update(struct ring *ring, struct claim claim);
+void ring_erase(struct ring *ring, struct seat *owner, u64 slot); /* a slot that owner claimed */
+void ring_finish_commit(struct ring *ring, struct seat *owner);
+void ring_end_chain(struct ring *ring, struct chain *chain, bool deferring);

@@ -1,0 +1,53 @@
+"""The shape of the code. import-linter holds the Python layers, and these tests the rest."""
+
+import graphlib
+import re
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+CSRC = ROOT / "shmreplay" / "csrc"
+LAYERS = ["base", "ring", "read", "python"]
+
+
+def includes():
+    """For each module, which is a source and its header, the others that it includes."""
+    graph = {}
+    for path in CSRC.rglob("*.[ch]"):
+        module = str(path.relative_to(CSRC).with_suffix(""))
+        included = set(re.findall(r'#include "(.*)\.h"', path.read_text()))
+        graph.setdefault(module, set()).update(included - {module})
+    return graph
+
+
+def test_c_includes_point_down_and_form_no_circle():
+    graph = includes()
+    for module, included in graph.items():
+        allowed = LAYERS[: LAYERS.index(module.split("/")[0]) + 1]
+        assert all(other.split("/")[0] in allowed for other in included), module
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+
+def test_a_header_declares_only_what_its_own_source_defines():
+    """Or else two sources could call each other through a third's header."""
+    declared = 0
+    for header in CSRC.rglob("*.h"):
+        for name in re.findall(r"(?m)^(?!static|typedef)\w[\w *]*?(\w+)\(", header.read_text()):
+            if name != "fault_point":  # which the tests' build supplies
+                assert f"{name}(" in header.with_suffix(".c").read_text(), f"{header.name}: {name}"
+                declared += 1
+    assert declared > 50
+
+
+def test_few_modules_lie_flat():
+    assert len(list(ROOT.glob("shmreplay/*.py"))) <= 14
+
+
+@pytest.mark.slow
+def test_the_public_types_accept_ordinary_use_and_catch_mistakes():
+    pytest.importorskip("mypy")
+    command = [sys.executable, "-m", "mypy", "tests/project/typed_use.py"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=170)
+    assert result.returncode == 0, result.stdout
