@@ -137,8 +137,8 @@ class Plan:
     ) -> Self: ...
     def allocate(self, n: int, /) -> _Arrays:
         """With every id -1: still to fill."""
-    def reuse(self, arrays: _Arrays, /) -> None:
-        """Checks that they suit the plan, and sets every id to -1."""
+    def fits(self, arrays: _Arrays, /) -> bool:
+        """Whether they are NumPy arrays that the core can fill as they are."""
 
 class Ring(Seats):
     def __new__(

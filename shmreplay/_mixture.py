@@ -41,7 +41,7 @@ def _mixed(parts: list[_Part], device: Device | None) -> MixedBatch:
     for part, batch in zip(parts, batches, strict=True):
         batch.probabilities *= part.share
     joined = map_batches(join, *batches)  # the buffers' fields are known to agree
-    mixed = MixedBatch(dict(joined), joined.ids, joined.weights, joined.probabilities)
+    mixed = MixedBatch(dict(joined.items()), joined.ids, joined.weights, joined.probabilities)
     sources = np.repeat([part.source for part in parts], [batch.size for batch in batches])
     (mixed.source,) = to_device([sources], device)
     return mixed

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import _core
 from .._values.nesting import Nesting, flatten_tree, map_tree
-from .._values.tensors import to_device
+from .._values.tensors import resolve_device, tensor_maker
 from .._values.types import Spec
 from .layout import Column, RingLayout
 
@@ -23,8 +23,10 @@ class Arrays(NamedTuple):
     probabilities: Any
 
     def map(self, change: Callable[[Any], Any]) -> "Arrays":
-        outputs = [change(array) for array in self.outputs]
-        return Arrays(outputs, change(self.ids), change(self.weights), change(self.probabilities))
+        outputs, ids, weights, probabilities = self
+        return Arrays(
+            list(map(change, outputs)), change(ids), change(weights), change(probabilities)
+        )
 
     def flat(self) -> list[Any]:
         return [*self.outputs, self.ids, self.weights, self.probabilities]
@@ -36,7 +38,7 @@ class Arrays(NamedTuple):
 
     def on(self, device: Any) -> "Arrays":
         """As tensors. None changes nothing."""
-        return self if device is None else Arrays.from_flat(to_device(self.flat(), device))
+        return self if device is None else self.map(tensor_maker(resolve_device(device)))
 
     def found(self) -> "Arrays":
         """Without the positions that were not filled."""
@@ -101,6 +103,11 @@ class Plan(Nesting):
     def specs(self) -> list[Spec]:
         """Of one position of each array, in the order of `Arrays.flat`."""
         return [(array.shape[1:], array.dtype) for array in self.allocate(0).flat()]
+
+    @functools.cached_property
+    def unpacked_specs(self) -> list[Spec]:
+        """Of one position of each output, as the user gets it."""
+        return [(o.shape, o.column.dtype) for o in map(Output.unpacked, self.outputs)]
 
     def allocate(self, n: int) -> Arrays:
         """For n windows, with every position still to fill."""

@@ -82,20 +82,16 @@ class BaseRowWriter(ABC):
         leaf_values = None if leaf_values is None else one_each(leaf_values, rows)
         if limited:
             wait_to_add(self.core, self.ring.layout.limiter, rows, deadline)
-        ids = np.full(rows, -1)
-        self._write_rest(ids, arrays, leaf_values, deadline, links)
-        return ids
+        return self._write(arrays, leaf_values, deadline, links)
 
     @abstractmethod
-    def _write_rest(
+    def _write(
         self,
-        ids: Ids,
         arrays: list[Array],
         leaf_values: LeafValues | None,
         deadline: Deadline,
         links: Links | None,
-    ) -> None:
-        """Writes the rows whose ids are still -1, which are the last ones, and sets those ids."""
+    ) -> Ids: ...
 
     @abstractmethod
     def update(self, ids: Ids, arrays: list[Array]) -> int:
@@ -154,22 +150,34 @@ class RowWriter(BaseRowWriter):
         if ids.item(-1) < 0:  # the free slots ran out
             arrays = self.schema.convert(values, named, batched=True)
             leaf_values = None if leaf_values is None else one_each(leaf_values, len(ids))
-            self._write_rest(ids, arrays, leaf_values, Deadline(timeout), links)
+            self._write_rest(ids, _written(ids), arrays, leaf_values, Deadline(timeout), links)
+        return ids
+
+    def _write(
+        self,
+        arrays: list[Array],
+        leaf_values: LeafValues | None,
+        deadline: Deadline,
+        links: Links | None,
+    ) -> Ids:
+        ids = np.empty(len(arrays[0]), np.int64)
+        self._write_rest(ids, 0, arrays, leaf_values, deadline, links)
         return ids
 
     def _write_rest(
         self,
         ids: Ids,
+        done: int,
         arrays: list[Array],
         leaf_values: LeafValues | None,
         deadline: Deadline,
         links: Links | None,
     ) -> None:
-        def done() -> int:
-            return int(np.count_nonzero(ids >= 0))
+        """Writes all but the first `done` rows, and sets their ids."""
 
         def try_to_finish() -> bool:
-            rest = slice(done(), None)
+            nonlocal done
+            rest = slice(done, None)
             written = self.core.write_many(
                 self.form,
                 (),
@@ -180,13 +188,19 @@ class RowWriter(BaseRowWriter):
             )
             if written is not None:
                 ids[rest] = written
-            return not len(ids) or ids.item(-1) >= 0
+                done += _written(written)
+            return done == len(ids)
 
         try:
             wait(self.core, try_to_finish, deadline, "a free slot: each is being written or held")
         except TimeoutError as error:
-            error.add_note(f"{done()} of this call's {len(ids)} rows were stored")
+            error.add_note(f"{done} of this call's {len(ids)} rows were stored")
             raise
 
     def update(self, ids: Ids, arrays: list[Array]) -> int:
         return self.core.update(self.form, (), self.schema.nest(arrays), ids)
+
+
+def _written(ids: Ids) -> int:
+    """How many rows a `write_many` of the core's stored."""
+    return len(ids) if ids.item(-1) >= 0 else int(np.count_nonzero(ids >= 0))

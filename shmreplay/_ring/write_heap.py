@@ -39,17 +39,18 @@ class HeapRowWriter(BaseRowWriter):
             fields.append(Field((), "int64"))
         self._rows = RowWriter(ring, Schema({str(i): f for i, f in enumerate(fields)}), columns)
 
-    def _write_rest(
+    def _write(
         self,
-        ids: Ids,
         arrays: list[Array],
         leaf_values: LeafValues | None,
         deadline: Deadline,
         links: Links | None,
-    ) -> None:
+    ) -> Ids:
+        ids = np.empty(len(arrays[0]), np.int64)
         for rows, stored in self._store(arrays):
             part = None if leaf_values is None else leaf_values[rows]
             ids[rows] = self._rows.write_arrays(stored, part, deadline, links and links.part(rows))
+        return ids
 
     def update(self, ids: Ids, arrays: list[Array]) -> int:
         stored_now = self.core.stamps(ids) != 0  # bytes for the others would only evict rows

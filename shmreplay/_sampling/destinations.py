@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from .._arguments import brief
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
-from .._values.tensors import with_index
+from .._values.tensors import has_dtype, is_tensor, with_index
 from .cpu_gather import CpuGather
 from .request import Request
 from .window import Result, Window
@@ -63,41 +64,49 @@ class Refill:
         size: int,
         device: "torch.device | None",
     ) -> None:
-        self._gather, self._out, self._targets = gather, out, window.arrays_in(out)
-        ids = self._targets.ids
-        self._device = None if isinstance(ids, np.ndarray) else ids.device
-        self._require_shapes(window.plan, size)
-        if device is not None and (self._device is None or self._device.type != device.type):
+        self._gather, self._out = gather, out
+        self._targets = targets = window.arrays_in(out)
+        plan, place = (
+            window.plan,
+            None if isinstance(targets.ids, np.ndarray) else targets.ids.device,
+        )
+        self._in_place = not plan.packed and plan.core.fits(targets) and len(targets.ids) == size
+        if not self._in_place:
+            _require_shapes(targets, plan, size)
+        if device is not None and (place is None or place.type != device.type):
             raise ValueError(f"out: expected tensors on {device}; leave device out to follow out's")
-
-    def _require_shapes(self, plan: Plan, size: int) -> None:
-        if len(self._targets.outputs) != len(plan.outputs):
-            raise ValueError(f"out: expected a batch of this buffer's fields, got {self._out!r}")
-        for array, packed in zip(self._targets.outputs, plan.outputs, strict=True):
-            output = packed.unpacked()
-            shape, dtype = (size, *output.shape), output.column.dtype
-            same = str(array.dtype) == f"torch.{dtype}" if self._device else array.dtype == dtype
-            if array.shape != shape or not same:
-                raise ValueError(
-                    f"out: expected an array of {dtype} {shape}, "
-                    f"got {array.dtype} {tuple(array.shape)}"
-                )
+        if place is not None and place.type == "cpu":
+            self._targets = targets.map(lambda tensor: tensor.detach().numpy())
+            self._in_place = not plan.packed and plan.core.fits(self._targets)
 
     def deliver(self, request: Request[Result]) -> Result:
-        plan, targets, device = request.window.plan, self._targets, self._device
+        plan, targets = request.window.plan, self._targets
         if request.size < len(targets.ids):
             targets = targets.map(itemgetter(slice(request.size)))
-        if not plan.packed and (device is None or device.type == "cpu"):
-            hosts = targets if device is None else targets.map(lambda t: t.detach().numpy())
-            plan.core.reuse(hosts)
-            filled = self._gather.fill(request, plan, hosts)
+        if self._in_place:
+            targets.ids.fill(-1)
+            filled = self._gather.fill(request, plan, targets)
         else:
             filled = self._gather.fill(request, plan, plan.allocate(request.size))
-            for target, array in zip(
-                targets.flat(), filled.on(device and "cpu").flat(), strict=True
-            ):
-                target[: len(array)] = array
+            sources = filled.on("cpu") if is_tensor(targets.ids) else filled
+            for target, source in zip(targets.flat(), sources.flat(), strict=True):
+                target[: len(source)] = source
         return request.window.refilled(self._out, len(filled.ids))
+
+
+def _require_shapes(targets: Arrays, plan: Plan, size: int) -> None:
+    if len(targets.outputs) != len(plan.outputs):
+        raise ValueError(f"out: expected {len(plan.outputs)} arrays, got {len(targets.outputs)}")
+    for array, (shape, dtype) in zip(targets.outputs, plan.unpacked_specs, strict=True):
+        if not hasattr(array, "shape"):
+            raise ValueError(
+                f"out: expected an array of {dtype} {(size, *shape)}, got {brief(array)}"
+            )
+        if array.shape != (size, *shape) or not has_dtype(array, dtype):
+            raise ValueError(
+                f"out: expected an array of {dtype} {(size, *shape)}, "
+                f"got {array.dtype} {tuple(array.shape)}"
+            )
 
 
 class Devices:

@@ -11,9 +11,10 @@ from .. import _core
 from .._ring.layout import ID, Column
 from .._ring.plan import Arrays, Output, Plan
 from .._ring.ring import Ring
+from .._values.tensors import torch_dtype
 from .._values.types import Array
 from .cpu_gather import CpuGather
-from .gpu_memory import Bus, Parcel, torch_dtype
+from .gpu_memory import Bus, Parcel
 from .request import Request
 
 DIRECT_BYTES = 256 << 10
@@ -49,7 +50,8 @@ class GpuGather:
                 results += self._read_directly(request, slots).flat()
             return Arrays.from_flat(results)
         parcel = Parcel(self._bus, [((n, *shape), dtype) for shape, dtype in plan.specs])
-        plan.core.reuse(pinned := Arrays.from_flat(parcel.arrays))
+        pinned = Arrays.from_flat(parcel.arrays)
+        pinned.ids.fill(-1)
         arrays = self._cpu.fill(request, plan, pinned)
         return Arrays.from_flat(parcel.send()) if arrays is pinned else self._send(arrays)
 

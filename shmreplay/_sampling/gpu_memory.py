@@ -17,14 +17,11 @@ from .._ring.ring import Ring
 from .._shm.header import round_up
 from .._shm.names import Name
 from .._shm.segment import Segment
+from .._values.tensors import torch_dtype
 from .._values.types import Array, Spec
 
 _PORTABLE_AND_MAPPED = 1 | 2
 _log = logging.getLogger("shmreplay")
-
-
-def torch_dtype(dtype: np.dtype[Any]) -> Any:
-    return getattr(torch, dtype.name)
 
 
 class Parcel:

@@ -11,7 +11,6 @@ from .._arguments import brief
 from .._ring.plan import Arrays, Plan
 from .._ring.read import RowReader
 from .._values.batch import Batch, Borrowed, first_rows
-from .._values.nesting import flatten_tree
 from .._values.types import Ids
 
 Result = TypeVar("Result")
@@ -63,7 +62,7 @@ class BatchWindow(Window[Batch]):
     def arrays_in(self, out: object) -> Arrays:
         batch = require_refillable(out, self.plan.names)
         return Arrays(
-            list(flatten_tree(dict(batch))), batch.ids, batch.weights, batch.probabilities
+            self.plan.unnest(batch.values()), batch.ids, batch.weights, batch.probabilities
         )
 
     def refilled(self, out: Batch, size: int) -> Batch:

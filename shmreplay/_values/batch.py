@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from operator import itemgetter
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -93,6 +93,9 @@ class Batch(Mapping[str, Any]):
 
     def values(self) -> ValuesView[Any]:
         return self._values.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._values.items()
 
     def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
         attributes, slots = state

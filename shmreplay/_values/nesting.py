@@ -39,6 +39,10 @@ class Nesting:
         self.names = tuple(tree)
         self._flat = all(child is None for child in self.structure.values())
 
+    def unnest(self, values: Iterable[Any]) -> list[Any]:
+        """The reverse of `nest`, from the values under the tree's names."""
+        return list(values if self._flat else flatten_tree(tuple(values)))
+
     def nest(self, items: Iterable[Any]) -> dict[str, Any]:
         """A tree of this shape, made from as many of `items` as it takes."""
         if self._flat:

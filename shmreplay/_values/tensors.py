@@ -1,7 +1,8 @@
 """Handing arrays to torch, which is imported only when someone asks for tensors."""
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,15 +37,29 @@ def with_index(device: "torch.device") -> "torch.device":
     return torch.device("cuda", torch.cuda.current_device()) if plain else device
 
 
-def to_device(arrays: list[Array], device: Any) -> list[Any]:
-    """Tensors on `device`; on the CPU they are the arrays' own memory. None changes nothing."""
-    if device is None:
-        return arrays
+@functools.lru_cache(maxsize=64)
+def tensor_maker(device: "torch.device") -> Callable[[Array], Any]:
+    """From an array to a tensor on `device`. On the CPU it is the array's own memory."""
     import torch
 
-    tensors = list(map(torch.from_numpy, arrays))
-    target = resolve_device(device)
-    return tensors if target.type == "cpu" else [tensor.to(target) for tensor in tensors]
+    if device.type == "cpu":
+        return torch.from_numpy
+    return lambda array: torch.from_numpy(array).to(device)
+
+
+def to_device(arrays: list[Array], device: Any) -> list[Any]:
+    """None changes nothing."""
+    return arrays if device is None else list(map(tensor_maker(resolve_device(device)), arrays))
+
+
+def has_dtype(array: Any, dtype: np.dtype[Any]) -> bool:
+    """For an array or a tensor."""
+    return bool(array.dtype == (torch_dtype(dtype) if is_tensor(array) else dtype))
+
+
+@functools.cache
+def torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
 
 
 def copied(array: Any) -> Any:

@@ -140,17 +140,17 @@ static PyObject *plan_allocate(Plan *self, PyObject *size) {
     return arrays;
 }
 
-static PyObject *plan_reuse(Plan *self, PyObject *arrays) {
+static PyObject *plan_fits(Plan *self, PyObject *arrays) {
     char *outputs[self->plan.outputs + 1];
     struct destination destination = {.outputs = outputs};
-    if (!plan_locate(self, arrays, &destination)) return NULL;
-    memset(destination.ids, 0xff, (size_t)destination.n * sizeof(i64));
-    Py_RETURN_NONE;
+    bool fits = locate(self, arrays, &destination);
+    PyErr_Clear();
+    return PyBool_FromLong(fits);
 }
 
 static PyMethodDef plan_methods[] = {
     METHOD("allocate", plan_allocate, METH_O),
-    METHOD("reuse", plan_reuse, METH_O),
+    METHOD("fits", plan_fits, METH_O),
     {0},
 };
 
