@@ -6,12 +6,18 @@ import numbers
 import operator
 import os
 import reprlib
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 FilePath = str | os.PathLike[str]
+
+MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
+_OTHER_SUFFIXES = ".npz .npy .pkl .pickle .pt .pth .safetensors .zip .gz .json .csv .parquet"
+_KNOWN_SUFFIXES = {*HDF5_SUFFIXES, *_OTHER_SUFFIXES.split()}
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
@@ -59,6 +65,23 @@ def file_path(name: str, value: Any) -> str:
     if not isinstance(value, str | bytes | os.PathLike) or not os.fspath(value):
         raise TypeError(f"{name}: expected a file's path, got {brief(value)}")
     return os.path.realpath(os.path.expanduser(os.fsdecode(value)))
+
+
+def warn_of_suffix(path: str, content: str, fitting: tuple[str, ...] = ()) -> None:
+    """If the name promises some other well-known format."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in _KNOWN_SUFFIXES and suffix not in fitting:
+        advice = f"name it {fitting[0]}" if fitting else "choose another suffix"
+        warnings.warn(f"{path!r} will hold {content}, not {suffix} data; {advice}", stacklevel=4)
+
+
+def require_memory(name: str, count: int, bytes_each: int) -> None:
+    """Refuses what could never fit, before any of it is touched."""
+    if count * bytes_each > MEMORY_BYTES:
+        raise ValueError(
+            f"{name}: {brief(count)} would take more than this machine's memory, "
+            f"{byte_size(MEMORY_BYTES)}; expected at most {MEMORY_BYTES // bytes_each:,}"
+        )
 
 
 def suggestion(unknown: object, known: Iterable[object]) -> str:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self, TypedDict, Unpack, overload
 
 from numpy.typing import ArrayLike
 
-from ._arguments import FilePath, file_path, integer
+from ._arguments import FilePath, file_path, flag, integer
 from ._config.config import Config
 from ._errors import InvariantError
 from ._ring.layout import RingLayout
@@ -17,7 +17,9 @@ from ._sampling.loader import Loader
 from ._sampling.options import BatchOptions, PairOptions
 from ._sampling.sampler import Sampler
 from ._sampling.selection import Selection
+from ._shm.exiting import file_work
 from ._shm.handle import Handle
+from ._shm.interrupts import interrupted_safely, opens
 from ._shm.seats import totals
 from ._shm.segment import closed_on_error
 from ._shm.waiting import Deadline, wait
@@ -51,6 +53,7 @@ class Access:
         self.prioritized = ring.layout.alpha is not None
         self.identity = ring.segment.header.identity  # unlike the name, it is never reused
         self.mass = selection.mass
+        self.is_full = ring.core.is_full
         self.is_shut_down = ring.core.is_shut_down
 
     def wait_to_sample(self, rows: int, deadline: Deadline) -> None:
@@ -65,6 +68,7 @@ class RingBuffer(Handle):
     _layout_type: ClassVar[type[RingLayout]]
 
     @classmethod
+    @opens
     def open(
         cls,
         path: FilePath,
@@ -81,6 +85,7 @@ class RingBuffer(Handle):
             return self
 
     @classmethod
+    @opens
     def load(
         cls,
         source: FilePath | None = None,
@@ -109,7 +114,8 @@ class RingBuffer(Handle):
         fields: RingLayout | None = None,
         progress: bool = False,
     ) -> Self:
-        with open_source(path, cls._layout_type) as source:
+        progress = flag("progress", progress)
+        with file_work(), open_source(path, cls._layout_type) as source:
             load = Load(source, fields, capacity, options)
             with cls._creating(load.layout, **load.lifetime) as self:
                 if not self._segment.ready:  # or else exist_ok found it running
@@ -117,6 +123,7 @@ class RingBuffer(Handle):
                 return self
 
     @classmethod
+    @opens
     def from_config(cls, path: FilePath) -> Self:
         """Create a buffer from a YAML file. Its autosave and log run until this handle closes."""
         from ._config.parse import read_config
@@ -138,9 +145,10 @@ class RingBuffer(Handle):
                 capacity = options.pop("capacity", None)
                 self = cls._load(file, options, capacity=capacity, fields=fields)
         with closed_on_error(self._segment.attachment):
-            start_services(self, config, self._segment.attachment.before_close)
+            start_services(self, config, self._segment.attachment)
         return self
 
+    @interrupted_safely
     def save(
         self, path: FilePath, *, compression: str | None = None, progress: bool = False
     ) -> None:
@@ -148,16 +156,19 @@ class RingBuffer(Handle):
 
         `compression` is None, "lzf" or "gzip". `progress` shows a bar on stderr.
         """
-        from ._storage import checkpoint
+        with file_work():
+            from ._storage.saving import save
 
-        checkpoint.save(self._reader, path, compression, progress)
+            save(self._reader, path, compression, flag("progress", progress))
 
+    @interrupted_safely
     def restore(self, path: FilePath, *, progress: bool = False) -> int:
         """Append the rows of any file that `load` takes, under new ids, and return how many.
 
         The whole file is verified first. A rate limiter counts the rows but does not block them.
         """
-        return loading.restore(self._ring, path, progress)
+        with file_work():
+            return loading.restore(self._ring, path, flag("progress", progress))
 
     def record(self, path: FilePath, *, limit: int | None = None) -> Recording:
         """For a `with` block: copy rows to a new log as any process adds them, up to `limit`.
@@ -242,9 +253,13 @@ class RingBuffer(Handle):
         return Loader(sample, size, device, prefetch, sample_arguments)
 
     def wait_for(self, size: int, timeout: float | None = None) -> None:
-        """Sleep until `len(self) >= size`, or raise `TimeoutError` after `timeout` seconds."""
-        size = integer("size", size, 0, self.capacity)
-        wait(self._core, lambda: self._core.size() >= size, Deadline(timeout), f"{size} rows")
+        """Sleep until `len(self) >= size`, or raise `TimeoutError` after `timeout` seconds.
+
+        A buffer that is as full as it can get has reached any size: resets take slots too, and
+        compressed fields may run out of room.
+        """
+        size, core = integer("size", size, 0, self.capacity), self._core
+        wait(core, lambda: core.size() >= size or core.is_full(), Deadline(timeout), f"{size} rows")
 
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""

@@ -1,5 +1,6 @@
 """The C core. Its sources are in csrc/, and csrc/base/layout.h explains the constants."""
 
+from collections.abc import Callable
 from collections.abc import Mapping as _Mapping
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ _Int64 = NDArray[np.int64]
 _UInt32 = NDArray[np.uint32]
 _DType = np.dtype[Any]
 _Arrays = tuple[list[Any], Any, Any, Any]  # outputs, ids, weights, probabilities
+_Pieces = tuple[bytes | None, ...]  # for each row and each field in the pool; None leaves one alone
 _Links = tuple[_Int64, _Int64 | None, _Int64 | None]
 
 LAYOUT_VERSION: int
@@ -56,6 +58,23 @@ def sum_backwards(sums: _Array, stops: _Array, lanes: int, decay: float, /) -> N
 def seatless_token(random_bits: int, /) -> int:
     """A token that names no seat, and so was never alive."""
 
+def pool_bytes(blocks: int, block_bytes: int, /) -> int: ...
+def set_exit_status(status: int, /) -> None:
+    """From an exit hook: the interpreter finishes as usual, and exits with the first one set."""
+
+def set_main_thread(ident: int, /) -> None: ...
+def safe_point() -> None:
+    """Runs the signal handlers that a `Shielded` call has held back, unless it is `whole`."""
+
+class Shielded:
+    """Calls `function` with signal handlers held back. If one raises after the function has
+    returned, `undo` is called with the result and the tuple of arguments."""
+
+    def __new__(
+        cls, function: Callable[..., Any], whole: bool, undo: Callable[[Any, Any], object] | None, /
+    ) -> Self: ...
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
 def fence() -> None: ...
 def index_bytes(capacity: int, prioritized: bool, /) -> int:
     """The bytes of a ring's body that come before its rows."""
@@ -78,6 +97,9 @@ class Seats:
         """Takes a seat if need be, and cleans up after everyone who has died."""
     def close(self) -> bool:
         """False while another thread is inside a call: try again."""
+    def watch(self, watcher: Callable[[], None], /) -> None:
+        """It is called by `look_around`, and by one in every few thousand writes and samples."""
+    def look_around(self) -> None: ...
     def disown(self) -> None: ...
     def seed(self, seed: int, /) -> None: ...
     def random(self) -> int: ...
@@ -155,6 +177,7 @@ class Ring(Seats):
         alpha: float,  # negative for uniform
         eps: float,
         limiter: tuple[Any, ...],
+        pool: tuple[int, ...],  # where; blocks, and their bytes; where references lie, and how many
     ) -> Self: ...
     def write_one(
         self,
@@ -175,11 +198,18 @@ class Ring(Seats):
         limited: bool,
         leaf_values: _UInt32 | None,
         links: _Links | None,
+        pieces: _Pieces = ...,
         /,
     ) -> _Int64 | None:
         """The ids, ending in -1 where the free slots ran out. None if nothing was written."""
     def update(
-        self, form: Form, values: tuple[Any, ...], named: _Mapping[str, Any], ids: _Int64, /
+        self,
+        form: Form,
+        values: tuple[Any, ...],
+        named: _Mapping[str, Any],
+        ids: _Int64,
+        pieces: _Pieces = ...,
+        /,
     ) -> int: ...
     def sample(
         self,
@@ -195,6 +225,12 @@ class Ring(Seats):
     def read(
         self, plan: Plan, arrays: _Arrays, gaps: _Int64 | None, ids: _Int64, any_lap: bool, /
     ) -> int: ...
+    def fetch(self, field: int, place: int, seal: int, /) -> bytes | None:
+        """The pool's bytes for the two words of a reference. None if their row has changed."""
+    def is_full(self) -> bool:
+        """As full as it can get, which for episodes or compressed fields is below the capacity."""
+    def starve(self) -> None:
+        """Has the rate limiter let writers through until the next row is sampled."""
     def size(self) -> int:
         """Also recovers processes that died in the middle of something."""
     def glance(self) -> int:

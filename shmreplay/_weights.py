@@ -6,6 +6,7 @@ fills it, stamps it, and swaps `current`. Dying before that swap leaves the vers
 slot that the next publisher takes over. A reader's copy is good if the stamp outlasted it.
 """
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any, Self, cast
@@ -17,10 +18,11 @@ from ._arguments import brief, integer, suggestion
 from ._errors import FormatError
 from ._shm.handle import Handle
 from ._shm.header import round_up
+from ._shm.interrupts import interrupted_safely, opens, safe_point
 from ._shm.waiting import Deadline, wait
 from ._values.convert import as_array
 from ._values.field import DTYPES, Field
-from ._values.tensors import as_bytes, assign_bytes, is_tensor
+from ._values.tensors import as_bytes, assign_bytes, from_bytes, is_tensor
 from ._values.types import Array, Model
 
 MAX_ARRAYS = 65536
@@ -68,6 +70,7 @@ class SharedWeights(Handle):
     _parsers = {"SharedWeights": WeightsLayout.parse}  # noqa: RUF012
 
     @classmethod
+    @opens
     def create(
         cls, model: Model, *, name: str | None = None, persist: bool = False, exist_ok: bool = False
     ) -> Self:
@@ -75,7 +78,9 @@ class SharedWeights(Handle):
 
         With `exist_ok`, weights that already exist are attached to, and left as they are.
         """
-        layout = WeightsLayout({key: _spec(value) for key, value in _state(model).items()})
+        layout = WeightsLayout(
+            {key: _spec(value) for key, value in _as_arrays(_state_of(model)).items()}
+        )
         with cls._creating(layout, name=name, persist=persist, exist_ok=exist_ok) as self:
             if not self._segment.ready:
                 self.publish(model)
@@ -92,13 +97,14 @@ class SharedWeights(Handle):
         """How many times weights have been published, counting `create`."""
         return self._core.load(self._current) // _SLOTS
 
+    @interrupted_safely
     def publish(self, model: Model, *, timeout: float | None = None) -> int:
         """Make `model`'s weights the current ones, and return their version.
 
         It waits only while two other publishers are both in the middle of this call.
         """
         deadline, core, slot = Deadline(timeout), self._core, -1
-        sources = {key: as_bytes(value) for key, value in self._checked_state(model).items()}
+        sources = {key: as_bytes(value) for key, value in self._checked(_state_of(model)).items()}
         token = core.token(0)
 
         def take_a_slot() -> bool:
@@ -131,7 +137,14 @@ class SharedWeights(Handle):
         forks = self._segment.attachment.forks
         if self._pulled == (forks, self.version):
             return False
-        targets = self._checked_state(model, writable=True)
+        self._load_current(model, forks)
+        return True
+
+    @interrupted_safely
+    def _load_current(self, model: Model, forks: int) -> None:
+        is_module = hasattr(model, "load_state_dict")
+        state = _state_of(model)
+        targets = self._checked(state, writable=not is_module)
         while True:
             version, slot = divmod(self._core.load(self._current), _SLOTS)
             data = self._data(slot).copy()
@@ -141,11 +154,21 @@ class SharedWeights(Handle):
                 raise FormatError(
                     f"weights {self.name!r} are damaged: the current slot has no stamp"
                 )
-        for key, place in self._layout.places.items():
-            assign_bytes(targets[key], data[place])
+            safe_point()
+        if is_module:
+            self._load_module(model, state, data)
+        else:
+            for key, place in self._layout.places.items():
+                assign_bytes(targets[key], data[place])
         self._pulled = (forks, version)
         self._core.count(0, 1)
-        return True
+
+    def _load_module(self, module: Any, state: Mapping[str, Any], data: Array) -> None:
+        """Through its own loader: a module's state may be copies, or not tensors at all."""
+        loaded: Any = copy.copy(state)  # with torch's `_metadata`, the versions of its parts
+        for key, place in self._layout.places.items():
+            loaded[key] = from_bytes(data[place], like=state[key])
+        module.load_state_dict(loaded)
 
     def _take_slot(self, token: int) -> int:
         """The slot that was current longest ago comes first, to give readers the most time."""
@@ -169,8 +192,8 @@ class SharedWeights(Handle):
         start = _WORDS_BYTES + slot * self._layout.slot_bytes
         return self._segment.body()[start : start + self._layout.slot_bytes]
 
-    def _checked_state(self, model: Model, *, writable: bool = False) -> dict[str, Any]:
-        state, specs = _state(model), self._layout.specs
+    def _checked(self, given: Mapping[str, Any], *, writable: bool = False) -> dict[str, Any]:
+        state, specs = _as_arrays(given), self._layout.specs
         for key, value in state.items():
             if key not in specs:
                 raise ValueError(
@@ -189,10 +212,14 @@ class SharedWeights(Handle):
         return state
 
 
-def _state(model: Any) -> dict[str, Any]:
+def _state_of(model: Any) -> Mapping[str, Any]:
     state = model.state_dict() if hasattr(model, "state_dict") else model
     if not isinstance(state, Mapping):
         raise TypeError(f"model: expected a torch module or a dict of arrays, got {brief(model)}")
+    return state
+
+
+def _as_arrays(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         if is_tensor(value) or isinstance(value, np.ndarray)

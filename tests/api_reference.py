@@ -20,6 +20,7 @@ TYPES = """\
 | `FieldTree` | A `Field`, a gymnasium `Space`, or dicts and tuples of them |
 | `DType` | A dtype as NumPy or torch spells it |
 | `Device` | A torch device, its name or index, or `"auto"` |
+| `VectorInfo` | A vector environment's `info`: a dict of arrays, or a list of dicts |
 | `Model` | A torch module, or a dict of arrays |
 | `FilePath` | A string or a `pathlib.Path` |
 | `Unpack[...Options]` | The keywords of the call that the text names |
@@ -30,6 +31,7 @@ with `source`, and a `RingBuffer` is a `ReplayBuffer` or a `TrajectoryBuffer`.""
 
 def definition(function):
     """Its syntax tree, in which types still have the names that the source gave them."""
+    function = inspect.unwrap(function)
     if inspect.ismethoddescriptor(function):  # in C
         stub = ast.parse(Path(shmreplay.__file__).with_name("_core.pyi").read_text())
         return next(n for n in ast.walk(stub) if getattr(n, "name", "") == function.__name__)
@@ -39,7 +41,9 @@ def definition(function):
 def call(name, item):
     if isinstance(item, property):
         return f"{name}: {ast.unparse(definition(item.fget).returns)}"
-    if inspect.isclass(item) and item.__init__.__code__.co_filename.startswith("<"):  # a dataclass
+    if inspect.isclass(item) and inspect.unwrap(item.__init__).__code__.co_filename.startswith(
+        "<"
+    ):  # a dataclass
         return f"{name}{inspect.signature(item)}".removesuffix(" -> None")
     node = definition(item.__init__ if inspect.isclass(item) else item)
     arguments = re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(node.args)).replace("=", " = ")

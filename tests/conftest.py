@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shmreplay import _core
 from shmreplay._cli.report import all_reports
 
 settings.register_profile(
@@ -17,33 +18,48 @@ settings.load_profile("quick")
 os.environ["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive the forks in these tests
 
 
-@pytest.fixture(autouse=True)
-def nothing_is_left_in_shared_memory():
-    def leftovers():
-        """New segments, except those that other programs on this machine are using."""
-        if set(os.listdir("/dev/shm")) <= before:
-            return []
-        return [
-            r["name"]
-            for r in all_reports()
-            if f"shmreplay.{r['name']}" not in before
-            and r["state"] != "being created"
-            and (r["state"] != "in use" or {s["pid"] for s in r["attached"]} == {os.getpid()})
-        ]
+RUN = f"test-{secrets.token_hex(3)}-"  # in the name of every segment that this process makes
 
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_in_shared_memory(monkeypatch):
+    """Other programs' segments are never removed, not even by the sweep in `create`."""
+
+    def is_left(report):
+        if f"shmreplay.{report['name']}" in before or report["state"] == "being created":
+            return False
+        if RUN not in report["name"]:  # an interpreter that a test started, or else a stranger
+            return report["name"].startswith("auto-") and report["state"] == "abandoned"
+        return report["state"] != "in use" or {s["pid"] for s in report["attached"]} == {
+            os.getpid()
+        }
+
+    def leftovers():
+        nothing_new = set(os.listdir("/dev/shm")) <= before
+        return [] if nothing_new else [r["name"] for r in all_reports() if is_left(r)]
+
+    monkeypatch.setattr("shmreplay._shm.names.AUTOMATIC", f"auto-{RUN}")
     before = set(os.listdir("/dev/shm"))
     yield
     if leftovers():
         gc.collect()
     left = leftovers()
     for name in left:
-        Path(f"/dev/shm/shmreplay.{name}").unlink(missing_ok=True)
+        if RUN in name:
+            Path(f"/dev/shm/shmreplay.{name}").unlink(missing_ok=True)
     assert not left
 
 
 @pytest.fixture
 def name():
-    return f"test-{secrets.token_hex(6)}"
+    return RUN + secrets.token_hex(4)
+
+
+@pytest.fixture(params=[1, 2], ids=["heap", "pool"])
+def layout_version(request, monkeypatch):
+    """Version 1 keeps every compressed field in a heap."""
+    monkeypatch.setattr(_core, "LAYOUT_VERSION", request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -72,12 +72,10 @@ def blocked(call, *args, **kwargs):
     return future
 
 
-def python(code, *args, before=(), check=True, **options):
+def python(code, *args, before=(), check=True, timeout=2 * PATIENCE, **options):
     """Runs code in an interpreter that is not related to this one."""
     command = [*before, sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, timeout=2 * PATIENCE, **options
-    )
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert not check or result.returncode == 0, result.stderr
     return result
 

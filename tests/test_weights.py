@@ -94,3 +94,24 @@ def test_exist_ok_keeps_what_was_published(name):
             assert second.pull(model) and model["a"].all()
             with pytest.raises(ClosedError):
                 second.publish(model)
+
+
+@pytest.mark.parametrize(
+    "kind", [int, float, lambda n: [n, n], lambda n: torch.tensor(n), np.array]
+)
+def test_a_modules_extra_state_arrives_as_load_state_dict_would_bring_it(kind):
+    class Counting(nn.Linear):
+        count = 0
+
+        def get_extra_state(self):
+            return kind(self.count)
+
+        def set_extra_state(self, state):
+            self.received = state
+
+    source, target = (nn.Sequential(Counting(1, 1)) for _ in range(2))
+    source[0].count = 7
+    with SharedWeights.create(source) as weights:
+        assert weights.pull(target)
+    assert type(target[0].received) is type(kind(7)) and target[0].weight == source[0].weight
+    assert_same(target[0].received, kind(7))

@@ -4,7 +4,7 @@ import argparse
 import errno
 from typing import Any
 
-from .._shm.names import Name, opened, remove, remove_if_unused, sweep
+from .._shm.names import Name, opened, remove_if_unused, remove_in_use, sweep
 
 
 def add_commands(commands: Any) -> None:
@@ -21,7 +21,7 @@ def add_commands(commands: Any) -> None:
 def _rm(options: argparse.Namespace) -> None:
     for name in [Name.of(name) for name in options.names]:
         with opened(name) as fd:
-            removed = remove(name, fd) if options.force else remove_if_unused(name, fd)
+            removed = remove_in_use(name, fd) if options.force else remove_if_unused(name, fd)
             if not removed and name.leads_to(fd):
                 raise OSError(errno.EBUSY, f"{name} is in use; pass --force to remove it anyway")
         print(f"removed {name.name}")

@@ -4,6 +4,7 @@ It is read as text, and each value by what its key expects. YAML's own guesses w
 a string, and a field named `on` or `no` for a bool.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -38,7 +39,7 @@ def read_config(path: FilePath) -> Config:
     try:
         if len(data) > MAX_BYTES:
             raise ValueError(f"expected at most {MAX_BYTES >> 10} KiB")
-        root = yaml.compose(_decode(data), yaml.BaseLoader)
+        root = yaml.compose(data.decode(json.detect_encoding(data), "replace"), _Loader)
         if root is None:
             raise ValueError("it is empty")
         settings = _Parser(os.path.dirname(path)).root(root)
@@ -56,23 +57,26 @@ def read_config(path: FilePath) -> Config:
     return Config(path, settings, *extra)
 
 
-def _decode(data: bytes) -> str:
-    """What editors save: UTF-8, UTF-16 with its mark, or Windows' default if only in comments."""
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        text = data.decode("utf-16")
-    else:
-        text = data.decode("utf-8-sig", "surrogateescape")
-        text = re.sub(
-            r"(?m)(?:^|\s)#.*", lambda comment: re.sub("[\udc80-\udcff]", "?", comment[0]), text
-        )
-    text = text.replace("\u00a0", " ")  # as pasted from a web page
-    # YAML allows tabs between and after values, though this parser does not.
-    return re.sub(r"(?<=\S) *+\t[ \t]*+", " ", text)
+class _Loader(yaml.BaseLoader):
+    """Takes a no-break space, or a tab after the indentation, for a space between tokens.
+
+    PyYAML decides by `peek` and copies values from the text itself, so within a value both stay.
+    """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        spaced = text.replace("\u00a0", " ")  # as pasted from a web page
+        self._spaced = re.sub(r"(?<=\S)[ \t]++", lambda run: " " * len(run[0]), spaced) + "\0"
+
+    def peek(self, index: int = 0) -> str:
+        return self._spaced[self.pointer + index]
 
 
 def _text(node: Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("expected one value, got a list or a mapping")
+    if "\ufffd" in node.value:
+        raise _Mistake(node, f"{brief(node.value)} is not valid text; save the file as UTF-8")
     return str(node.value)
 
 
@@ -139,7 +143,7 @@ def _entries(node: Node, depth: int = 0) -> dict[str, tuple[Node, Node]]:
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode) or key.value in entries:
             raise _Mistake(key, f"expected each key once, got {brief(getattr(key, 'value', ''))}")
-        entries[key.value] = key, value
+        entries[_text(key)] = key, value
     return {**_entries(entries.pop("<<")[1], depth + 1), **entries} if "<<" in entries else entries
 
 
@@ -210,14 +214,12 @@ class _Parser:
             raise _Mistake(node, f"expected at most {MAX_FIELDS} fields, {MAX_NESTING} deep")
         try:
             if not isinstance(node, yaml.MappingNode):
-                named = isinstance(node, yaml.ScalarNode) and node.value[:1].isalpha()
-                return (
-                    Field()
-                    if _is_null(node)
-                    else Field((), node.value)
-                    if named
-                    else Field(_shape(node))
+                if _is_null(node):
+                    return Field()
+                is_dtype = isinstance(node, yaml.ScalarNode) and re.match(
+                    r"[^\W\d]|[?<=]", node.value
                 )
+                return Field((), _text(node)) if is_dtype else Field(_shape(node))
             children = [value for _, value in _entries(node).values()]
             if any(isinstance(child, yaml.MappingNode) for child in children):
                 return self._named_fields(node, depth + 1)

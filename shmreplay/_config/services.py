@@ -9,11 +9,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from .._storage import checkpoint  # noqa: F401  # h5py must be loaded before our exit hook is set
+from .. import _core
+from .._shm.attachment import Attachment
+from .._shm.exiting import is_exiting, run_at_exit
+from .._storage import saving  # noqa: F401  # h5py must be loaded before our exit hook is set
 from .config import Autosave, Config
 
 _POLL = 0.02
@@ -31,8 +34,8 @@ class Served(Protocol):
     def record(self, path: str, *, limit: int | None) -> AbstractContextManager[object]: ...
 
 
-def start_services(buffer: Served, config: Config, before_close: contextlib.ExitStack) -> None:
-    """They run until `before_close` is closed, or the process exits."""
+def start_services(buffer: Served, config: Config, attachment: Attachment) -> None:
+    """They run until the buffer's attachment closes, or the process exits."""
     if not (config.record or config.autosave):
         return
     with contextlib.ExitStack() as running:
@@ -41,9 +44,9 @@ def start_services(buffer: Served, config: Config, before_close: contextlib.Exit
                 buffer.record(_unused(config.record["path"]), limit=config.record.get("limit"))
             )
         if config.autosave:
-            running.enter_context(_autosaving(buffer, config.autosave))
-        before_close.callback(running.pop_all().close)
-    atexit.register(before_close.close)
+            running.enter_context(_autosaving(buffer, config.autosave, attachment.rescue))
+        attachment.before_close.callback(running.pop_all().close)
+    atexit.register(run_at_exit, attachment.before_close.close)
     _exit_on_sigterm()
 
 
@@ -59,10 +62,13 @@ def _exit_on_sigterm() -> None:
     owner = os.getpid()
 
     def leave(number: int, _: Any) -> None:
-        if os.getpid() == owner:
+        if os.getpid() != owner:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif is_exiting():
+            _core.set_exit_status(128 + number)
+        else:
             sys.exit(128 + number)
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
 
     if (
         threading.current_thread() is threading.main_thread()
@@ -72,7 +78,7 @@ def _exit_on_sigterm() -> None:
 
 
 @contextlib.contextmanager
-def _autosaving(buffer: Served, plan: Autosave) -> Iterator[None]:
+def _autosaving(buffer: Served, plan: Autosave, rescue: Callable[[], str]) -> Iterator[None]:
     stop, owner = threading.Event(), os.getpid()
     thread = threading.Thread(
         target=_save_when_due, args=(buffer, plan, buffer.stats()["added"], stop), daemon=True
@@ -85,24 +91,33 @@ def _autosaving(buffer: Served, plan: Autosave) -> Iterator[None]:
             stop.set()
             thread.join()
             if plan.at_exit:
-                buffer.save(plan.path, compression=plan.compression)
+                _save_last(buffer, plan, rescue)
+
+
+def _save_last(buffer: Served, plan: Autosave, rescue: Callable[[], str]) -> None:
+    """Closing and exiting hold signals back until this has ended."""
+    try:
+        buffer.save(plan.path, compression=plan.compression)
+    except Exception as error:
+        # Logged too, since the exit that a signal asks for would hide the exception.
+        _log.error("the last autosave failed: %s. %s", error, where := rescue())
+        error.add_note(where)
+        raise
 
 
 def _save_when_due(buffer: Served, plan: Autosave, saved: int, stop: threading.Event) -> None:
     """`saved` is how many rows had been added at the last save."""
     saved_at = time.monotonic()
     while not stop.wait(_POLL):
-        added, now = buffer.stats()["added"], time.monotonic()
-        due = (
-            (plan.at_rows and saved < plan.at_rows <= added)
-            or (plan.every_rows and added - saved >= plan.every_rows)
-            or (plan.every_seconds and now - saved_at >= plan.every_seconds)
-        )
-        if not due:
-            continue
         try:
-            buffer.save(plan.path, compression=plan.compression)
-            saved, saved_at = added, time.monotonic()
-        except OSError as error:
+            added, now = buffer.stats()["added"], time.monotonic()
+            if (
+                (plan.at_rows and saved < plan.at_rows <= added)
+                or (plan.every_rows and added - saved >= plan.every_rows)
+                or (plan.every_seconds and now - saved_at >= plan.every_seconds)
+            ):
+                buffer.save(plan.path, compression=plan.compression)
+                saved, saved_at = added, time.monotonic()
+        except Exception as error:
             _log.warning("autosave failed, and will be tried again: %s", error)
             stop.wait(_RETRY)

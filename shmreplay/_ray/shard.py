@@ -63,6 +63,9 @@ class Shard:
     def size(self) -> int:
         return len(self._buffer)
 
+    def is_full(self) -> bool:
+        return bool(self._buffer._access.is_full())
+
     def stats(self) -> Any:
         return self._buffer.stats()
 

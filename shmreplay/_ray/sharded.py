@@ -224,11 +224,17 @@ class ShardedBuffer(Closing):
         }
 
     def wait_for(self, size: int, timeout: float | None = None) -> None:
-        """Sleep until the shards together hold `size` rows."""
+        """Sleep until the shards together hold `size` rows, or are as full as they can get."""
         size, deadline = integer("size", size, 0, 2**62), Deadline(timeout)
         while len(self) < size:
             if any(self._ask_all("is_shut_down")):
                 raise ClosedError("the buffer has been shut down")
+            if (full := self._ask_all("is_full")) and all(full):
+                capacity = self.stats().get("capacity", 0)
+                if size <= capacity:
+                    return
+                if deadline.forever and not self._late:
+                    raise ValueError(f"size: the reachable shards hold at most {capacity:,} rows")
             if deadline.left() <= 0:
                 raise TimeoutError(f"waited {deadline.timeout:g} s for {size} rows")
             time.sleep(0.02)

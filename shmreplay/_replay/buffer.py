@@ -14,8 +14,9 @@ from .._ring.limiter import RateLimiter
 from .._ring.plan import Plan
 from .._ring.priorities import encode_priorities
 from .._ring.write import RowWriter
-from .._ring.write_heap import row_writer
+from .._ring.writers import row_writer
 from .._sampling.window import Rows
+from .._shm.interrupts import opens
 from .._values.batch import Batch
 from .._values.convert import as_ids
 from .._values.field import FieldTree
@@ -35,6 +36,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
     _parsers = {RingLayout.kind: RingLayout.parse}  # noqa: RUF012
 
     @classmethod
+    @opens
     def create(
         cls,
         fields: Mapping[str, FieldTree] | Space,
@@ -83,7 +85,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         **named: Value,
     ) -> int:
         """`add` is in the core, which calls this to convert, to wait, or to raise."""
-        leaf_value = None if priority is None else encode_priorities(self._core, priority)
+        leaf_value = None if priority is None else encode_priorities(self._core, priority, 1)
         hint = "; use extend() to add several rows"
         return self._writer.write_one(values, named, leaf_value, timeout, hint=hint)
 

@@ -1,8 +1,6 @@
 """Reading rows where they lie: the whole ring, a random choice, or a held run."""
 
-import contextlib
-import threading
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,18 +8,18 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._arguments import integer
-from .._errors import EmptyError
 from .._ring.layout import ID, STAMP
 from .._ring.limiter import wait_to_sample
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
 from .._sampling.sampler import Sampler
 from .._sampling.window import Rows
-from .._shm.waiting import Deadline, wait
+from .._shm.waiting import Deadline
 from .._values.batch import Batch, Borrowed
 from .._values.nesting import Nesting
 from .._values.tensors import resolve_device, to_device
 from .._values.types import Array
+from .holds import Hold, Holds, View
 
 _STAMPS = Rows(Plan.of_columns({"stamps": STAMP}))
 
@@ -60,7 +58,7 @@ class ZeroCopy:
         self._ring, self._sampler = ring, sampler
         self._segment, self._core, self._layout = ring.segment, ring.core, ring.layout
         self._nesting = Nesting(_uncompressed(self._layout.schema.tree()) or {})
-        self._viewers: list[tuple[int, int]] = []  # for each open view: forks so far, and thread
+        self._holds = Holds(ring)
 
     def _columns(self, *, writable: bool) -> list[Array]:
         """Every uncompressed field of every slot, then the ids."""
@@ -77,9 +75,10 @@ class ZeroCopy:
         chosen = self._sampler.sample(_STAMPS, batch_size, beta=beta, timeout=timeout)
         return Draw(owner, self._ring, chosen)
 
-    @contextlib.contextmanager
-    def view(self, owner: object, n: int, device: Any, timeout: float | None) -> Iterator[Batch]:
-        """`owner` is kept here so that its handle stays open as long as the view."""
+    def view(self, owner: object, n: int, device: Any, timeout: float | None) -> View:
+        return View(owner, functools.partial(self._hold, n, device, timeout), self._holds)
+
+    def _hold(self, n: int, device: Any, timeout: float | None) -> tuple[Hold, Batch]:
         n, deadline = integer("n", n, 1), Deadline(timeout)
         if n > self._layout.capacity // 2:
             raise ValueError(
@@ -87,50 +86,19 @@ class ZeroCopy:
             )
         if device is not None and resolve_device(device).type != "cpu":
             raise ValueError(f"device: a view is host memory; use sample() for a copy on {device}")
-        *columns, ids = self._columns(writable=device is not None)
+        *columns, slot_ids = self._columns(writable=device is not None)
         wait_to_sample(self._core, self._layout.limiter, n, deadline)
-        viewer = (self._segment.attachment.forks, threading.get_ident())
-        first = self._hold(
-            n, deadline, may_wait=not deadline.forever or viewer not in self._viewers
-        )
+        hold = self._holds.take(n, deadline)
         try:
-            self._viewers.append(viewer)
-            held = ids[first : first + n].copy()
+            slots = slice(hold.first, hold.first + n)
+            held = slot_ids[slots].copy()
             outputs, ids, weights, probabilities = Arrays(
-                [column[first : first + n] for column in columns],
+                [column[slots] for column in columns],
                 held,
                 np.ones(n, np.float32),
                 self._sampler.selection.probabilities(held).astype(np.float32),
             ).on(device)
-            yield Borrowed(self._nesting.nest(outputs), ids, weights, probabilities)
-        finally:
-            if viewer[0] == self._segment.attachment.forks:
-                self._core.release(first, n)
-            self._viewers.remove(viewer)
-
-    def _hold(self, n: int, deadline: Deadline, may_wait: bool) -> int:
-        """A thread that has a view never waits forever for a second: it might wait for itself."""
-        first, core = -1, self._core
-
-        def try_hold() -> bool:
-            nonlocal first
-            first = core.hold(n)
-            if first >= 0:
-                return True
-            span = self._ring.span()
-            oldest, end = span.first, span.end
-            before_wrap = min(end - oldest, self._layout.capacity - oldest % self._layout.capacity)
-            if core.size() < n or max(before_wrap, end - oldest - before_wrap) < n:
-                raise EmptyError(
-                    f"no {n} neighbouring rows are stored; the buffer has {core.size()}"
-                )
-            if not may_wait:
-                raise ValueError(
-                    f"no room to hold {n} more rows, since at most half the ring is held; "
-                    "leave this thread's other view first"
-                )
-            return False
-
-        if not try_hold():
-            wait(core, try_hold, deadline, f"{n} neighbouring rows that nobody holds or writes")
-        return first
+        except BaseException:
+            self._holds.release(hold)
+            raise
+        return hold, Borrowed(self._nesting.nest(outputs), ids, weights, probabilities)

@@ -18,6 +18,7 @@ from .._values.types import Array
 from .limiter import RateLimiter, require_room
 
 MAX_PACKED_BYTES = 2**30
+MAX_BLOCKS = 2**32 - 1
 HEAP_HEAD = 128
 _CACHE_LINE = 64
 _LARGE = 1024  # fields from this size on start on a cache line, after the small ones
@@ -43,7 +44,7 @@ class Column:
 
 
 STAMP, ID = Column.word(0), Column.word(_core.ID_AT)
-REFERENCE = Column(0, (2,), ID.dtype, ID.dtype)  # see heap.py
+REFERENCE = Column(0, (2,), ID.dtype, ID.dtype)  # see compression.py
 
 
 class RingLayout:
@@ -66,22 +67,30 @@ class RingLayout:
         eps: float = 1e-6,
         batch_size: int | None = None,
         limiter: RateLimiter | None = None,
-        version: int = _core.LAYOUT_VERSION,
+        version: int | None = None,
     ) -> None:
-        self.schema, self.version = schema, version
+        self.schema, self.version = schema, version or _core.LAYOUT_VERSION
         self.capacity = integer("capacity", capacity, 1, _core.MAX_CAPACITY)
         self.alpha = None if alpha is None else real("alpha", alpha, 0, 10)
         self.eps = real("eps", eps, 0, 1000)
         self.batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
         self.limiter = limiter
         self._check_limiter()
-        # With compressed fields: where in the heap a row's bytes began, which decides its eviction.
+        # Compressed bytes lie after the rows: in a pool if they can be updated, else in a heap.
+        self.compressed = [path for path, field in schema.fields.items() if field.compress]
+        self.pooled = self.version >= 2 and any(map(self._may_be_updated, self.compressed))
+        # With a heap: where a row's bytes began in it, which decides its eviction.
         self.birth = Column.word(round_up(self.head_bytes, 8))
         self.columns, self.stride = self._place_columns()
         self.rows_at = _core.index_bytes(self.capacity, self.alpha is not None)
         self.heap_at = round_up(self.rows_at + self.capacity * self.stride, 128)
         self.heap_bytes = self._size_heap()
-        self.body_bytes = self.heap_at + (HEAP_HEAD + self.heap_bytes if self.heap_bytes else 0)
+        self.blocks, self.block_bytes = self._size_pool() if self.pooled else (0, 0)
+        self.body_bytes = self.heap_at
+        if self.pooled:
+            self.body_bytes += _core.pool_bytes(self.blocks, self.block_bytes)
+        elif self.compressed:
+            self.body_bytes += HEAP_HEAD + self.heap_bytes
         if self.body_bytes > MAX_BODY_BYTES:
             raise ValueError(
                 f"capacity: {self.capacity:,} rows of {self.stride:,} bytes are too many"
@@ -112,18 +121,23 @@ class RingLayout:
         """The shape of what one row keeps of a field."""
         return field.shape
 
+    def _may_be_updated(self, path: Path) -> bool:
+        return True
+
     def _place_columns(self) -> tuple[dict[Path, Column], int]:
         columns = {
             path: Column(0, self.row_shape(path, field), stored_dtype(field), field.dtype)
             for path, field in self.schema.fields.items()
         }
-        fixed, end = self.in_head, self.head_bytes
-        for path, field in self.schema.fields.items():
-            if field.compress:
-                if not 0 < columns[path].nbytes <= MAX_PACKED_BYTES:
-                    raise ValueError(f"{label(path)}: only 1 byte to 1 GiB can be compressed")
-                columns[path] = dataclasses.replace(REFERENCE, packed=columns[path])
-                end = self.birth.offset + 8
+        fixed, end = dict(self.in_head), self.head_bytes
+        if self.compressed:
+            end = self.birth.offset if self.pooled else self.birth.offset + 8
+        for path in self.compressed:
+            if not 0 < columns[path].nbytes <= MAX_PACKED_BYTES:
+                raise ValueError(f"{label(path)}: only 1 byte to 1 GiB can be compressed")
+            columns[path] = dataclasses.replace(REFERENCE, packed=columns[path])
+            if self.pooled:  # side by side, for the core
+                fixed[path], end = end, end + REFERENCE.nbytes
         order = sorted(
             columns, key=lambda p: (columns[p].nbytes >= _LARGE, -columns[p].stored.itemsize)
         )
@@ -148,6 +162,22 @@ class RingLayout:
         ]
         wanted = sum(math.ceil(self.capacity * raw / ratio) for raw, ratio in sizes)
         return max(wanted, 4 * (self.frame_stack + 1) * sum(raw for raw, _ in sizes))
+
+    def _size_pool(self) -> tuple[int, int]:
+        """Blocks that hold `heap_bytes` however the values end, and their size.
+
+        The size balances a block's link of 8 bytes against a value's unused last block.
+        """
+        values = self.capacity * len(self.compressed)
+        size = round_up(math.isqrt(8 * self.heap_bytes // values) + 1, 16)
+        largest_row = sum(c.packed.nbytes for c in self.columns.values() if c.packed)
+        blocks = values + -(-(self.heap_bytes + largest_row) // size)
+        if blocks > MAX_BLOCKS:
+            size = round_up(-(-(self.heap_bytes + largest_row) // max(1, MAX_BLOCKS - values)), 16)
+            blocks = values + -(-(self.heap_bytes + largest_row) // size)
+        if blocks > MAX_BLOCKS or size > MAX_PACKED_BYTES:
+            raise ValueError(f"capacity: {values:,} compressed values are too many")
+        return blocks, size
 
     def row_schema(self) -> Schema:
         """The fields as one row keeps them: a frame in place of a stack."""
@@ -181,6 +211,13 @@ class RingLayout:
         return Schema.from_json(document)
 
     def core(self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int) -> _core.Ring:
+        pool = (
+            body_at + self.heap_at,
+            self.blocks,
+            self.block_bytes,
+            self.birth.offset,
+            len(self.compressed),
+        )
         return _core.Ring(
             mapping,
             lock_fd,
@@ -193,11 +230,13 @@ class RingLayout:
             alpha=-1.0 if self.alpha is None else self.alpha,
             eps=self.eps,
             limiter=dataclasses.astuple(self.limiter) if self.limiter else (0.0, 0, 0.0),
+            pool=pool if self.pooled else (0, 0, 0, 0, 0),
         )
 
     def view(self, body: Array, column: Column) -> Array:
         """A column of every slot, as a strided array over the segment's body."""
-        inner = np.empty((0, *column.shape), column.stored).strides[1:]
+        shape, size = column.shape, column.stored.itemsize
+        inner = [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         offset = self.rows_at + column.offset
         return np.ndarray(
             (self.capacity, *column.shape), column.stored, body, offset, (self.stride, *inner)

@@ -61,3 +61,11 @@ def wait_to_sample(
     if not core.may_sample(rows):  # asked first, since reads go on after a shutdown
         what = "collectors to add what the rate limiter requires"
         wait(core, lambda: core.may_sample(rows), deadline, what)
+
+
+def starve(core: _core.Ring, limiter: RateLimiter | None) -> str:
+    """For a sampler that got nothing, and so never catches up. Returns the end of its message."""
+    if limiter is None:
+        return ""
+    core.starve()
+    return "; the rate limiter lets writers through until something is drawn"

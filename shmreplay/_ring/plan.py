@@ -13,6 +13,8 @@ from .._values.tensors import resolve_device, tensor_maker
 from .._values.types import Spec
 from .layout import Column, RingLayout
 
+_MODEST_BYTES = 128 << 20
+
 
 class Arrays(NamedTuple):
     """What a read fills, with a position for each window. One whose id is -1 is still to fill."""
@@ -88,6 +90,10 @@ class Plan(Nesting):
         )
         self.packed = [i for i, output in enumerate(self.outputs) if output.column.packed]
         self.nbytes = sum(math.prod(o.axes) * o.column.nbytes for o in self.outputs)
+        self.position_bytes = 16 + sum(
+            math.prod(shape) * dtype.itemsize for shape, dtype in self.unpacked_specs
+        )
+        self.modest = _MODEST_BYTES // self.position_bytes  # positions that need no second look
         self.core = _core.Plan(specs, *self.walk)
 
     @staticmethod

@@ -1,19 +1,22 @@
 """Between users' priorities and the values that the tree's leaves hold."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from .._values.convert import as_array
+from .._values.convert import as_array, is_large, outline
 
 LeafValues = NDArray[np.uint32]
 
 
-def as_priorities(priorities: Any) -> NDArray[np.float64]:
+def as_priorities(priorities: Any, rows: int | None = None) -> NDArray[np.float64]:
     """A vector, or with no axis one priority for every row."""
     plain = type(priorities) is np.ndarray and priorities.dtype.char in "fd"
+    if rows is not None and is_large(priorities):
+        _require_one_each(math.prod(outline(priorities)), rows)
     array = priorities if plain else as_array(priorities, "priority")
     if array.ndim > 1:
         if array.shape[1:] != (1,):
@@ -22,8 +25,8 @@ def as_priorities(priorities: Any) -> NDArray[np.float64]:
     return array.astype(np.float64, order="C")
 
 
-def encode_priorities(core: _core.Ring, priorities: Any) -> LeafValues:
-    values = core.encode_priorities(array := as_priorities(priorities))
+def encode_priorities(core: _core.Ring, priorities: Any, rows: int | None = None) -> LeafValues:
+    values = core.encode_priorities(array := as_priorities(priorities, rows))
     if isinstance(values, int):
         bad = float(array.flat[values])
         if 0 <= bad < np.inf:
@@ -36,14 +39,18 @@ def encode_priorities(core: _core.Ring, priorities: Any) -> LeafValues:
 def one_each(values: NDArray[Any], rows: int) -> NDArray[Any]:
     if not values.ndim:
         return np.full(rows, values)
-    if len(values) != rows:
-        raise ValueError(f"priority: expected {rows} values, one for each row, got {len(values)}")
+    _require_one_each(len(values), rows)
     return values
+
+
+def _require_one_each(count: int, rows: int) -> None:
+    if count != rows:
+        raise ValueError(f"priority: expected {rows} values, one for each row, got {count}")
 
 
 def checked_priorities(core: _core.Ring, priorities: Any, rows: int) -> NDArray[np.float64]:
     """A priority for each row, all of which this ring will take."""
-    array = one_each(as_priorities(priorities), rows)
+    array = one_each(as_priorities(priorities, rows), rows)
     encode_priorities(core, array)
     return array
 

@@ -1,7 +1,9 @@
 """`RowReader`: copying rows, or the windows around them, by id."""
 
+from .._arguments import require_memory
 from .._shm.waiting import attempts
 from .._values.types import Ids
+from .compression import Known
 from .plan import Arrays, Plan
 from .ring import Ring
 
@@ -15,12 +17,14 @@ class RowReader:
 
         Where one is gone, its id comes back as -1. Weights are 1, and probabilities 0.
         """
+        require_memory("the number of rows", len(ids), plan.position_bytes)
         core, arrays = self.ring.core, plan.allocate(len(ids))
         arrays.weights.fill(1)
         arrays.probabilities.fill(0)
+        known: Known = {}
         for attempt in attempts():
             core.read(plan.core, arrays, None, ids, any_lap)
-            unpacked = self.unpack(plan, arrays, attempt)
+            unpacked = self.unpack(plan, arrays, known, attempt)
             missing = ids[arrays.ids < 0]
             # A missing row that is still stored is being updated. Windows have other reasons too.
             if not len(missing) or plan.walk.stack or not core.stamps(missing).any():
@@ -28,8 +32,8 @@ class RowReader:
             core.size()  # which recovers the dead
         return unpacked
 
-    def unpack(self, plan: Plan, arrays: Arrays, attempt: int) -> Arrays:
-        """With data in place of references into the heap. Where some is gone, the id becomes -1."""
-        if self.ring.heap is None or not plan.packed:
+    def unpack(self, plan: Plan, arrays: Arrays, known: Known, attempt: int) -> Arrays:
+        """With compressed fields' data. Where some is gone, the id becomes -1."""
+        if self.ring.compressed is None or not plan.packed:
             return arrays
-        return self.ring.heap.unpack(plan, arrays, tidy=attempt > 0)
+        return self.ring.compressed.unpack(plan, arrays, known, tidy=attempt > 0)

@@ -87,6 +87,9 @@ class StepLayout(RingLayout):
             )
         return field.shape[1:]
 
+    def _may_be_updated(self, path: Path) -> bool:
+        return path[0] != "obs"
+
     def options(self) -> dict[str, Any]:
         return super().options() | {"frame_stack": self.frame_stack}
 

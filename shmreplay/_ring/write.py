@@ -1,7 +1,7 @@
 """Writing rows: the core's fast path, and behind it the conversions, errors and waits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -173,32 +173,36 @@ class RowWriter(BaseRowWriter):
         deadline: Deadline,
         links: Links | None,
     ) -> None:
-        """Writes all but the first `done` rows, and sets their ids."""
-
-        def try_to_finish() -> bool:
-            nonlocal done
-            rest = slice(done, None)
-            written = self.core.write_many(
-                self.form,
-                (),
-                self.schema.nest(array[rest] for array in arrays),
-                False,
-                None if leaf_values is None else leaf_values[rest],
-                links and links.part(rest),
+        def write(rest: slice) -> Ids | None:
+            named = self.schema.nest(array[rest] for array in arrays)
+            part = None if leaf_values is None else leaf_values[rest]
+            return self.core.write_many(
+                self.form, (), named, False, part, links and links.part(rest)
             )
-            if written is not None:
-                ids[rest] = written
-                done += _written(written)
-            return done == len(ids)
 
-        try:
-            wait(self.core, try_to_finish, deadline, "a free slot: each is being written or held")
-        except TimeoutError as error:
-            error.add_note(f"{done} of this call's {len(ids)} rows were stored")
-            raise
+        write_until_done(self.core, write, ids, done, deadline)
 
     def update(self, ids: Ids, arrays: list[Array]) -> int:
         return self.core.update(self.form, (), self.schema.nest(arrays), ids)
+
+
+def write_until_done(
+    core: _core.Ring, write: Callable[[slice], Ids | None], ids: Ids, done: int, deadline: Deadline
+) -> None:
+    """Writes all but the first `done` rows, through the core's `write_many`, and sets their ids."""
+
+    def try_to_finish() -> bool:
+        nonlocal done
+        while done < len(ids) and (written := write(slice(done, None))) is not None:
+            ids[done : done + len(written)] = written
+            done += _written(written)
+        return done == len(ids)
+
+    try:
+        wait(core, try_to_finish, deadline, "a free slot: each is being written or held")
+    except TimeoutError as error:
+        error.add_note(f"{done} of this call's {len(ids)} rows were stored")
+        raise
 
 
 def _written(ids: Ids) -> int:

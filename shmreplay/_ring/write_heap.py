@@ -1,4 +1,4 @@
-"""Writing rows that have compressed fields: bytes go to the heap, and references to the row."""
+"""Writing rows whose compressed fields are in a heap: first the bytes, and then the row."""
 
 from collections.abc import Iterator
 
@@ -14,14 +14,6 @@ from .ring import Ring
 from .write import BaseRowWriter, Links, RowWriter
 
 _MOST_AT_ONCE = 4 << 20
-
-
-def row_writer(ring: Ring, schema: Schema, *, updates: bool = False) -> BaseRowWriter:
-    """The writer for these of the ring's fields: of new rows, or with `updates` of stored ones."""
-    columns = [ring.layout.columns[path] for path in schema.fields]
-    if ring.heap is None or (updates and not any(column.packed for column in columns)):
-        return RowWriter(ring, schema, columns)
-    return HeapRowWriter(ring, ring.heap, schema, updates=updates)
 
 
 class HeapRowWriter(BaseRowWriter):
@@ -63,10 +55,7 @@ class HeapRowWriter(BaseRowWriter):
         count, pieces, size, start = len(arrays[0]), [], 0, 0
         for row in range(count):
             for i, column in self._packed.items():
-                value = arrays[i][row]
-                pieces.append(
-                    self._heap.compress(value if value.shape == column.shape else value[-1])
-                )
+                pieces.append(self._heap.compress(arrays[i][row], column))
                 size += len(pieces[-1])
             if row + 1 < count and size < min(self._heap.size // 8, _MOST_AT_ONCE):
                 continue

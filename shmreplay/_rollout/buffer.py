@@ -7,9 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import integer
+from .._arguments import integer, require_memory
 from .._errors import EmptyError, WriterDiedError
 from .._shm.handle import Handle
+from .._shm.interrupts import interrupted_safely, opens
 from .._shm.seats import totals
 from .._shm.waiting import Deadline, wait
 from .._values.batch import Batch
@@ -29,6 +30,7 @@ class RolloutBuffer(Handle):
     _parsers = {"RolloutBuffer": RolloutLayout.parse}  # noqa: RUF012
 
     @classmethod
+    @opens
     def create(
         cls,
         observation: FieldTree,
@@ -79,6 +81,7 @@ class RolloutBuffer(Handle):
         sizes = {"size": len(self), "capacity": self._layout.capacity}
         return {**sizes, "rollouts": self._lanes.round(), **totals(self._segment)}
 
+    @opens
     def writer(self, lanes: int | slice | ArrayLike, autoreset_mode: str | Enum) -> RolloutWriter:
         """Claim some lanes, which must have no living writer.
 
@@ -87,6 +90,7 @@ class RolloutBuffer(Handle):
         """
         return RolloutWriter(self, self._lanes, lanes, autoreset_mode)
 
+    @interrupted_safely
     def wait_full(self, timeout: float | None = None) -> None:
         """Sleep until every lane is finished.
 
@@ -132,7 +136,8 @@ class RolloutBuffer(Handle):
 
     def sample(self, batch_size: int, *, device: Device | None = None) -> Batch:
         """Copies of valid steps, drawn uniformly with replacement."""
-        batch_size = integer("batch_size", batch_size, 1)
+        batch_size, layout = integer("batch_size", batch_size, 1), self._layout
+        require_memory("batch_size", batch_size, 16 + layout.body_bytes // layout.capacity)
         round_, valid = self._valid_steps()
         if not len(valid):
             raise EmptyError("nothing can be drawn: the rollout has no valid step")

@@ -10,6 +10,7 @@ from .. import _core
 from .._arguments import brief, integer
 from .._errors import ClosedError
 from .._shm.handle import StaysInProcess
+from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline, wait
 from .._values.autoreset import NEXT_STEP, parse_mode
 from .._values.convert import as_ids, fit
@@ -107,6 +108,7 @@ class RolloutWriter(StaysInProcess):
             self._final_values[step] = self._per_lane("final_value", final_value)
         self._steps += 1  # only now, so that a refused step is written over
 
+    @uninterrupted
     def finish(self, last_value: Numbers) -> None:
         """Compute advantages and hand the lanes over. Steps that were not added are not valid.
 
@@ -161,13 +163,15 @@ class RolloutWriter(StaysInProcess):
             self._just_ended = self._block["terminated"][last] | self._block["truncated"][last]
         self._round, self._steps, self._finished = shared.round(), 0, False
 
+    @uninterrupted
     def close(self) -> None:
         """Give the lanes up. If they are needed and nobody has taken them, `wait_full` says so."""
         forks, self._forks = self._forks, None
-        if forks == self._shared.segment.attachment.forks:
+        if forks is not None and forks == self._shared.segment.attachment.forks:
             with contextlib.suppress(ClosedError):  # closing the handle gave them up
                 self._shared.release(self._lanes.tolist(), self._token)
 
+    @uninterrupted
     def __del__(self) -> None:
         self.close()
 

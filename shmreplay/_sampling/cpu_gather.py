@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._errors import EmptyError
+from .._ring.compression import Known
 from .._ring.plan import Arrays, Plan
 from .._ring.read import RowReader
 from .._shm.waiting import attempts
@@ -25,10 +26,11 @@ class CpuGather:
             request.gaps = request.rng().integers(*gap_range, len(arrays.ids), endpoint=True)
         if not plan.packed and request.try_to_fill(plan, arrays, counts):
             return arrays
+        known: Known = {}
         for attempt in attempts():
             if not request.try_to_fill(plan, arrays):
                 arrays = fill_exactly(request, self._reader, plan, arrays)
-            unpacked = self._reader.unpack(plan, arrays, attempt)
+            unpacked = self._reader.unpack(plan, arrays, known, attempt)
             if (arrays.ids >= 0).all():
                 self._reader.ring.core.count(0, len(arrays.ids) if counts else 0)
                 return unpacked

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import EmptyError
+from .._ring.limiter import starve
 from .._ring.plan import Arrays, Plan
 from .._ring.read import RowReader
+from .._ring.ring import Ring
 from .._shm.waiting import attempts
 from .._values.types import Ids
 from .request import Request
@@ -34,8 +36,8 @@ def fill_exactly(request: Request[Any], reader: RowReader, plan: Plan, arrays: A
         found.obstacle = "the others stay in the middle of a write; raise the capacity"
     filled = arrays.ids >= 0
     n = int(filled.sum())
-    if not request.partial:
-        raise too_few(len(filled), n, found.obstacle if found.stored or size else None)
+    obstacle = found.obstacle if found.stored or size else None
+    fall_short(reader.ring, len(filled), n, obstacle, request.partial)
     for array in arrays.flat():
         array[:n] = array[filled]
     arrays = arrays.map(itemgetter(slice(n)))
@@ -99,10 +101,16 @@ def _choose(
     return chosen
 
 
-def too_few(asked: int, found: int, obstacle: str | None) -> EmptyError:
-    if not found:
+def fall_short(ring: Ring, asked: int, found: int, obstacle: str | None, partial: bool) -> None:
+    """Raises `EmptyError`, unless `partial` accepts the `found` windows."""
+    if found:
+        message = (
+            f"asked for {asked}, and only {found} can be drawn: {obstacle}; partial=True takes them"
+        )
+    else:
         why = obstacle.replace("the others", "the rows") if obstacle else "the buffer is empty"
-        return EmptyError(f"nothing can be drawn: {why}")
-    return EmptyError(
-        f"asked for {asked}, and only {found} can be drawn: {obstacle}; partial=True takes them"
-    )
+        message = f"nothing can be drawn: {why}"
+    if not (partial and found):
+        message += starve(ring.core, ring.layout.limiter)
+    if not partial:
+        raise EmptyError(message)

@@ -1,6 +1,7 @@
 """The way to a device's memory. All that is special to CUDA is in `CudaBus`."""
 
 import contextlib
+import ctypes
 import logging
 import math
 import os
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from .. import _core
+from .._arguments import brief
 from .._ring.layout import RingLayout
 from .._ring.ring import Ring
 from .._shm.header import round_up
@@ -20,6 +22,7 @@ from .._shm.segment import Segment
 from .._values.tensors import torch_dtype
 from .._values.types import Array, Spec
 
+SWITCH = "SHMREPLAY_DIRECT_READS"
 _PORTABLE_AND_MAPPED = 1 | 2
 _log = logging.getLogger("shmreplay")
 
@@ -56,7 +59,7 @@ class Bus:
         self.device, self._segment, self._layout = device, ring.segment, ring.layout
 
     def allocate(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8)
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def send(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
         parcel = Parcel(self, [(array.shape, array.dtype) for array in arrays])
@@ -84,11 +87,12 @@ class CudaBus(Bus):
         super().__init__(device, ring)
         self._stream: Any = torch.cuda.Stream(device)
         self._slots: torch.Tensor | None = None
-        self._tried = not isinstance(ring.segment.attachment.place, Name)  # a file cannot be pinned
+        in_memory = isinstance(ring.segment.attachment.place, Name)  # a file cannot be pinned
+        self._tried = not in_memory or not _direct_reads_are_on()
 
     def allocate(self, size: int) -> torch.Tensor:
         # Torch keeps pinned blocks, and reuses one only when the transfers from it have finished.
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def slots(self) -> torch.Tensor | None:
         if not self._tried:
@@ -124,6 +128,25 @@ class CudaBus(Bus):
         self._stream.synchronize()
 
 
+def _direct_reads_are_on() -> bool:
+    """ROCm passes for CUDA in torch, but has no driver that `device_address` could ask."""
+    setting = os.environ.get(SWITCH, "").strip().lower()
+    if setting not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
+        raise ValueError(f"{SWITCH}: expected 0 or 1, got {brief(setting)}")
+    return setting not in ("0", "off", "false", "no") and not torch.version.hip
+
+
+def device_address(host_address: int) -> int:
+    """Where kernels see registered host memory. Torch does not offer this call."""
+    address = ctypes.c_uint64()
+    status = ctypes.CDLL("libcuda.so.1").cuMemHostGetDevicePointer_v2(
+        ctypes.byref(address), ctypes.c_void_p(host_address), 0
+    )
+    if status:
+        raise RuntimeError(f"cuMemHostGetDevicePointer failed with error {status}")
+    return address.value
+
+
 def bus_to(device: torch.device, ring: Ring) -> Bus:
     return CudaBus(device, ring) if device.type == "cuda" else Bus(device, ring)
 
@@ -141,7 +164,15 @@ class _Registration:
         )
         if status:
             raise RuntimeError(f"cudaHostRegister failed with error {status}")
-        weakref.finalize(self, _unregister, runtime, memory, os.getpid()).atexit = False
+        unregister = weakref.finalize(self, _unregister, runtime, memory, os.getpid())
+        unregister.atexit = False
+        try:
+            # Under WSL2 the two differ, and a kernel that used the host's would kill the context.
+            if device_address(memory.ctypes.data) != memory.ctypes.data:
+                raise RuntimeError("it sees host memory at another address")
+        except BaseException:
+            unregister()
+            raise
         self.__cuda_array_interface__: dict[str, Any] = {
             "shape": (layout.capacity, layout.stride // 8),
             "typestr": "<i8",

@@ -1,21 +1,87 @@
 """`Loader`: batches sampled ahead, by a thread, while the learner trains."""
 
+import atexit
+import functools
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from .._arguments import integer
 from .._errors import ClosedError
 from .._shm.handle import StaysInProcess
+from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
 from .._values.batch import arrays_of
-from .._values.tensors import hand_over, resolve_device, settle, with_index
+from .._values.tensors import hand_over, resolve_device, settle, with_index, work_apart
 from .._values.types import Device
 
 Item = TypeVar("Item", covariant=True)
 _SLICE = 0.05  # of a wait for the rate limiter, after which the thread sees whether to stop
+
+
+class _Producer:
+    """The thread's side. It must not refer to the loader, or dropping that could never stop it."""
+
+    def __init__(
+        self, sample: Callable[..., Any], device: Any, prefetch: int, timeout: float
+    ) -> None:
+        self._sample, self._device, self._prefetch, self._timeout = (
+            sample,
+            device,
+            prefetch,
+            timeout,
+        )
+        self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.nudges: queue.SimpleQueue[None] = queue.SimpleQueue()  # each says: look again
+        self.stopped, self.pid = False, os.getpid()
+        self.thread = threading.Thread(target=self._run, name="shmreplay loader", daemon=True)
+
+    def _run(self) -> None:
+        try:
+            work_apart(self._device)
+            while not self.stopped:
+                if self.results.qsize() >= self._prefetch or not self.nudges.empty():
+                    self.nudges.get()
+                else:
+                    self._produce()
+        except BaseException as error:
+            self.results.put(error)
+        self.results.put(StopIteration())  # for a consumer that is waiting
+
+    def _produce(self) -> None:
+        deadline = Deadline(self._timeout)
+        while not self.stopped:
+            try:
+                batch = self._sample(
+                    device=self._device, timeout=max(0, min(deadline.left(), _SLICE))
+                )
+            except TimeoutError as error:
+                if deadline.left() <= 0:
+                    raise TimeoutError(f"waited {self._timeout:g} s for a batch") from error
+            else:
+                settle(self._device)
+                self.results.put(batch)
+                return
+
+    def stop(self, *, join: bool) -> None:
+        if self.pid == os.getpid():
+            self.stopped = True
+            self.nudges.put(None)
+            if join:
+                self.thread.join()
+
+
+_producers: weakref.WeakSet[_Producer] = weakref.WeakSet()
+
+
+@uninterrupted
+def _stop_all() -> None:
+    """At exit. A thread that Python froze inside torch would abort the process."""
+    for producer in list(_producers):
+        producer.stop(join=True)
 
 
 class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
@@ -25,8 +91,7 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
     block, and garbage collection.
     """
 
-    _pid = 0
-
+    @uninterrupted
     def __init__(
         self,
         sample: Callable[..., Item],
@@ -40,72 +105,39 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
             raise TypeError("a loader takes no out=, since it samples while a batch is in use")
         self._device = None if device is None else with_index(resolve_device(device))
         timeout = Deadline(arguments.pop("timeout", None)).timeout
-        self._orders: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._stop = threading.Event()
-        for _ in range(integer("prefetch", prefetch, 1, 1024)):
-            self._orders.put(None)
-
-        def one(timeout: float, device: Any = self._device) -> Any:
-            batch = sample(batch_size, device=device, timeout=timeout, **arguments)
-            settle(device)
-            return batch
-
-        # The thread must not refer to `self`, or dropping the loader could never stop it.
-        work = one, timeout, self._orders, self._results, self._stop
-        self._thread = threading.Thread(
-            target=_produce, args=work, name="shmreplay loader", daemon=True
-        )
-        self._thread.start()
-        self._pid = os.getpid()
+        sample = functools.partial(sample, batch_size, **arguments)
+        producer = _Producer(sample, self._device, integer("prefetch", prefetch, 1, 1024), timeout)
+        producer.thread.start()
+        self._producer = producer
+        _producers.add(producer)
+        atexit.unregister(_stop_all)
+        atexit.register(_stop_all)  # anew, to run before the hooks of whatever it samples from
 
     def __next__(self) -> Item:
-        if self._stop.is_set():
+        producer = self._producer
+        if producer.stopped:
             raise StopIteration
-        if self._pid != os.getpid():
+        if producer.pid != os.getpid():
             raise ClosedError("a loader belongs to the process that made it")
-        result = self._results.get()
+        if producer.results.empty():  # Ctrl-C may have come before the last call's nudge
+            producer.nudges.put(None)
+        result = producer.results.get()
         if isinstance(result, BaseException):
             self.close()
+            producer.results.put(StopIteration())  # for any other consumer
             raise result
-        self._orders.put(None)
+        producer.nudges.put(None)
         for batch in result if isinstance(result, tuple) else (result,):
             hand_over(arrays_of(batch), self._device)
         item: Item = result
         return item
 
+    @uninterrupted
     def close(self) -> None:
         """Stop sampling, and wait for the thread."""
-        self.__del__()
-        if self._pid == os.getpid():
-            self._thread.join()
+        self._producer.stop(join=True)
 
+    @uninterrupted
     def __del__(self) -> None:
-        if self._pid == os.getpid():
-            self._stop.set()
-            self._orders.put(None)
-            self._results.put(StopIteration())  # for a consumer that is waiting in another thread
-
-
-def _produce(
-    one: Callable[[float], Any],
-    timeout: float,
-    orders: "queue.SimpleQueue[None]",
-    results: "queue.SimpleQueue[Any]",
-    stop: threading.Event,
-) -> None:
-    try:
-        while True:
-            orders.get()
-            deadline = Deadline(timeout)
-            while not stop.is_set():
-                try:
-                    results.put(one(max(0, min(deadline.left(), _SLICE))))
-                    break
-                except TimeoutError as error:
-                    if deadline.left() <= 0:
-                        raise TimeoutError(f"waited {timeout:g} s for a batch") from error
-            else:
-                return
-    except BaseException as error:
-        results.put(error)
+        if hasattr(self, "_producer"):  # or else the arguments were refused
+            self._producer.stop(join=False)

@@ -1,8 +1,10 @@
 """`Sampler`: one handle's way from a call's arguments to a batch, at random or by id."""
 
+from typing import Any
+
 from numpy.typing import ArrayLike
 
-from .._arguments import integer, real
+from .._arguments import flag, integer, real, require_memory
 from .._ring.limiter import wait_to_sample
 from .._ring.plan import Arrays
 from .._ring.read import RowReader
@@ -12,7 +14,7 @@ from .._values.tensors import resolve_device
 from .._values.types import Device
 from .cpu_gather import CpuGather
 from .destinations import Destination, Devices, NewArrays, Refill
-from .exact import too_few
+from .exact import fall_short
 from .request import Request
 from .selection import ByMass, Uniform
 from .window import Result, Window
@@ -46,8 +48,13 @@ class Sampler:
         # The usual arguments pass their checks without a call.
         if type(size) is not int or not 0 < size < 2**31:
             size = self.batch_size(size)
+        if type(replace) is not bool or type(partial) is not bool:
+            replace, partial = flag("replace", replace), flag("partial", partial)
         if type(beta) is not float or not 0 <= beta <= 1:
             beta = real("beta", beta, 0, 10)
+        if large := size > window.plan.modest:
+            most = size if replace else min(size, self._layout.capacity)
+            require_memory("batch_size", most, window.plan.position_bytes)
         target = None if device is None else resolve_device(device)
         destination: Destination = self._new_arrays
         if out is not None:
@@ -58,6 +65,8 @@ class Sampler:
             wait_to_sample(self._core, self._layout.limiter, size, Deadline(timeout))
         if out is not None or not replace:
             size = self._available(size, replace, partial)
+        if large and not self._can_draw(window, partial):
+            size = 0
         return destination.deliver(Request(window, self.selection, size, beta, replace, partial))
 
     def _available(self, wanted: int, replace: bool, partial: bool) -> int:
@@ -65,14 +74,19 @@ class Sampler:
         stored = self._core.size()
         if stored >= (1 if replace else wanted):
             return wanted
-        if not partial:
-            raise too_few(wanted, stored, "no more are stored" if stored else None)
+        obstacle = "no more are stored" if stored else None
+        fall_short(self.reader.ring, wanted, stored, obstacle, partial)
         return stored
+
+    def _can_draw(self, window: Window[Any], partial: bool) -> bool:
+        """Tries one, before a large batch's memory is touched. Raises unless `partial`."""
+        one = Request(window, self.selection, size=1, beta=0.0, replace=True, partial=partial)
+        return bool(len(self._gather.fill(one, window.plan, window.plan.allocate(1), False).ids))
 
     def get(
         self, window: Window[Result], ids: ArrayLike, *, partial: bool, device: Device | None
     ) -> Result:
-        wanted = as_ids(ids)
+        wanted, partial = as_ids(ids), flag("partial", partial)
         arrays = self.reader.read(window.plan, wanted)
         gone = wanted[arrays.ids < 0]
         if len(gone) and not partial:

@@ -5,11 +5,15 @@ import os
 import secrets
 import threading
 import time
+import warnings
+import weakref
 
 from .. import _core
-from .header import read_identity
-from .linux import reopen
-from .names import Place, is_in_use, opened, remove, remove_if_abandoned
+from .exiting import finish_file_work, run_at_exit
+from .header import is_marked_removed, read_identity
+from .interrupts import uninterrupted
+from .linux import link, reopen
+from .names import Name, Place, is_in_use, opened, remove_if_abandoned, remove_in_use
 
 _open: set["Attachment"] = set()
 _left: dict[Place, bytes] = {}  # segments that we closed while others stayed, and their identities
@@ -31,6 +35,8 @@ class Attachment:
         self.removes = new  # whether closing may remove the name; not for mere onlookers
         self.companion: Attachment | None = None  # for a file: the name that leads to it
         self.before_close = contextlib.ExitStack()
+        self._owner: weakref.ref[object] | None = None
+        self._warned = False
         self.forks = 0  # holds and writers from before a fork belong to the parent
         with _no_fork:
             _close_all_at_exit()
@@ -46,6 +52,44 @@ class Attachment:
         """Keeps the name alive. False if it has been removed, or is about to be."""
         present = _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.SHARED)
         return present and self.place.leads_to(self.fd)
+
+    def close_with(self, owner: object) -> None:
+        """When `owner` is collected."""
+        self._owner = weakref.ref(owner, self._owner_has_gone)
+
+    @uninterrupted
+    def _owner_has_gone(self, _: object) -> None:
+        self.close()
+
+    def warn_if_vanished(self) -> None:
+        """Once, if something other than this library has removed the name."""
+        try:
+            if self._warned or self.place.leads_to(self.fd) or is_marked_removed(self.fd):
+                return
+        except OSError:
+            return  # another thread has closed it
+        self._warned = True
+        warnings.warn(
+            f"{self.place} has lost its name, as when systemd's RemoveIPC cleans up at logout. "
+            "Open handles still work, but a new process will not find them. Save the buffer, and "
+            "see 'A name that vanishes' in docs/processes.md",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+    def rescue(self) -> str:
+        """Makes the rows outlive every handle, if it can. Returns a sentence on where they are."""
+        if self.companion:
+            return f"The rows are still in {self.place}."
+        kept = Name.of(f"rescued-{secrets.token_hex(4)}")
+        try:  # a second name, which nobody removes on closing or replaces on restarting
+            link(self.fd, kept.path)
+        except OSError as error:
+            return f"The rows could not be kept in shared memory either: {error.strerror}."
+        return (
+            f"The rows are kept in shared memory: `shmreplay save {kept.name} FILE` saves them, "
+            f"and `shmreplay rm {kept.name}` then frees them."
+        )
 
     def close(self) -> None:
         try:
@@ -71,7 +115,7 @@ class Attachment:
                     os.fsync(self.fd)  # the last to leave a file makes it safe from a power cut
             finally:
                 _open.remove(self)
-                self.mapping = None
+                self.mapping = self._owner = None
                 os.close(self.lock_fd)
                 os.close(self.fd)
 
@@ -87,12 +131,12 @@ class Attachment:
             return
         with _no_fork:  # our threads share lock_fd, so the guard byte cannot keep them apart
             if self in _open:
-                remove(self.place, self.lock_fd)
+                remove_in_use(self.place, self.lock_fd)
                 return
         # The inode's number may have been reused since we closed, so compare what never is.
         with contextlib.suppress(FileNotFoundError), opened(self.place) as fd:
             if read_identity(fd) == self.identity:
-                remove(self.place, fd)
+                remove_in_use(self.place, fd)
 
     def _after_fork(self) -> None:
         """Lets go of the parent's locks. The child takes a seat when it first uses the handle."""
@@ -118,6 +162,7 @@ def _before_daemons_end() -> None:
 
 
 def _close_all() -> None:
+    finish_file_work()
     for place, identity in list(_left.items()):
         with contextlib.suppress(OSError), opened(place) as fd:
             if read_identity(fd) == identity:
@@ -141,7 +186,7 @@ def _close_all_at_exit(*, again: bool = False) -> None:
         util.register_after_fork(_close_all_at_exit, lambda register: register(again=True))
     _exit_hook_pid = os.getpid()
     util.Finalize(None, _before_daemons_end, exitpriority=0)
-    util.Finalize(None, _close_all, exitpriority=-100)
+    util.Finalize(None, run_at_exit, (_close_all,), exitpriority=-100)
 
 
 def _in_child() -> None:

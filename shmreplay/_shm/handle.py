@@ -2,13 +2,13 @@
 
 import contextlib
 import errno
-import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from .._arguments import FilePath, file_path, flag, integer
+from .._arguments import FilePath, file_path, flag, integer, warn_of_suffix
+from .interrupts import enters, opens, uninterrupted
 from .linux import machine_identity
 from .names import Name, Place, sweep
 from .segment import (
@@ -30,9 +30,11 @@ class Closing:
     def close(self) -> None:
         raise NotImplementedError
 
+    @enters
     def __enter__(self) -> Self:
         return self
 
+    @uninterrupted
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -61,7 +63,8 @@ class Handle(Closing):
     def _over(cls, segment: Segment, name: Name, seed: int | None) -> Self:
         self = cls.__new__(cls)
         self._segment, self._name = segment, name.name
-        weakref.finalize(self, segment.attachment.close).atexit = False  # it has its own hook
+        segment.attachment.close_with(self)
+        segment.core.watch((segment.attachment.companion or segment.attachment).warn_if_vanished)
         if seed is not None:
             segment.core.seed(int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]))
         self._open()
@@ -86,6 +89,8 @@ class Handle(Closing):
         seed, persist, exist_ok = _seed(seed), flag("persist", persist), flag("exist_ok", exist_ok)
         place = Name.automatic() if name is None else Name.of(name)
         file = None if path is None else Place(file_path("path", path))
+        if file and blueprint:
+            warn_of_suffix(file.path, "a mapped buffer")
         sweep(automatic_only=True)
         first = Alias(file.path) if file else blueprint
         assert first is not None
@@ -106,6 +111,7 @@ class Handle(Closing):
             undo.pop_all()
 
     @classmethod
+    @opens
     def attach(cls, name: str, *, timeout: float | None = 0, seed: int | None = None) -> Self:
         """Open what another process created, waiting up to `timeout` seconds for it to appear.
 
@@ -128,6 +134,7 @@ class Handle(Closing):
         """Make every wait and write, in every process, raise `ClosedError`. Reads still work."""
         self._segment.core.set_shut_down(True)
 
+    @uninterrupted
     def close(self) -> None:
         """Detach this handle. The last one to close removes the name, unless it is persistent.
 
@@ -135,6 +142,7 @@ class Handle(Closing):
         """
         self._segment.attachment.close()
 
+    @uninterrupted
     def unlink(self) -> None:
         """Remove the name now. Open handles keep working; the memory goes with the last.
 

@@ -3,6 +3,7 @@
 Both are read with `pread` and verified before anything is mapped, and never read again.
 """
 
+import contextlib
 import json
 import os
 import stat
@@ -22,6 +23,7 @@ _PAGE = 4096
 _FIXED = struct.Struct("<8sII16sQI")
 _WORD = struct.Struct("<I")
 _READY_AT = _FIXED.size + _WORD.size
+_REMOVED_AT = 64  # a byte that says: its name was removed on purpose
 _PERSIST, _AUTOMATIC = 1, 2
 
 
@@ -66,6 +68,16 @@ class Header:
 
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
+
+
+def mark_removed(fd: int) -> None:
+    with contextlib.suppress(OSError):  # whatever else has such a name is removed all the same
+        if os.pread(fd, len(MAGIC), 0) == MAGIC:
+            os.pwrite(fd, b"\1", _REMOVED_AT)
+
+
+def is_marked_removed(fd: int) -> bool:
+    return os.pread(fd, 1, _REMOVED_AT) == b"\1"
 
 
 def read_identity(fd: int) -> bytes:

@@ -18,12 +18,14 @@ import posix_ipc
 from .. import _core
 from .._arguments import brief, byte_size
 from .._errors import FormatError
-from .header import read_header
+from .header import mark_removed, read_header
+from .interrupts import safe_point
 from .linux import DIRECTORY
 
 PREFIX = "shmreplay."
 AUTOMATIC = "auto-"
 MAX_NAME_BYTES = 200
+_PIECE = 2 << 20
 PATIENCE = 5.0  # for a process that is in the middle of removing a name
 
 
@@ -52,7 +54,10 @@ class Place:
         return "free some space, or lower the capacity"
 
     def _allocate(self, fd: int, size: int) -> None:
-        os.posix_fallocate(fd, 0, size)
+        """In pieces: older kernels undo a whole call on any signal, so a long one may never end."""
+        for start in range(0, size, _PIECE):
+            safe_point()
+            os.posix_fallocate(fd, start, min(_PIECE, size - start))
 
     def reserve(self, fd: int, size: int) -> None:
         """Allocates every page now: a sparse file would fail later, with SIGBUS."""
@@ -170,6 +175,12 @@ def remove(place: Place, fd: int) -> bool:
             raise TimeoutError(f"another process began to remove {place}, and has stopped")
         time.sleep(0.001)
     return False
+
+
+def remove_in_use(place: Place, fd: int) -> bool:
+    """As `remove`, and those who are attached can tell that it was meant."""
+    mark_removed(fd)
+    return remove(place, fd)
 
 
 def _is_disposable(place: Place, fd: int, automatic_only: bool) -> bool:

@@ -26,6 +26,7 @@ def read_seats(core: _core.Seats) -> list[Seat]:
 
 
 def totals(segment: Segment) -> dict[str, int]:
+    segment.core.look_around()
     seats = read_seats(segment.core)
     return {
         **{key: sum(getattr(seat, key) for seat in seats) for key in COUNTS},

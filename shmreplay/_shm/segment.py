@@ -17,6 +17,7 @@ from .._errors import FormatError
 from .._values.types import Array
 from .attachment import Attachment
 from .header import Header, read_header
+from .interrupts import safe_point
 from .names import PATIENCE, Name, Place, is_in_use, remove_if_abandoned
 from .waiting import Deadline
 
@@ -101,6 +102,11 @@ def closed_on_error(attachment: Attachment) -> Iterator[None]:
         raise
 
 
+def _pause() -> None:
+    safe_point()
+    time.sleep(_POLL)
+
+
 def _map(attachment: Attachment, header: Header, blueprint: Blueprint, *, ready: bool) -> Segment:
     attachment.identity = header.identity
     attachment.mapping = _core.Mapping(attachment.fd, header.total_bytes)
@@ -177,7 +183,7 @@ def attach(place: Place, parsers: Mapping[str, Parser], timeout: float | None) -
         # Someone who only considered removing it lets go in a moment.
         if deadline.left() <= 0 and (header is None or grace.left() <= 0):
             raise FileNotFoundError(errno.ENOENT, f"{place} {problem}")
-        time.sleep(_POLL)
+        _pause()
 
 
 @contextlib.contextmanager
@@ -210,7 +216,7 @@ def create(
             try:
                 attachment, new = Attachment(place, new=False), False
             except FileNotFoundError:
-                time.sleep(_POLL)
+                _pause()
                 continue
         with closed_on_error(attachment):
             if new:
@@ -220,7 +226,7 @@ def create(
             if segment:
                 return segment
         attachment.close()
-        time.sleep(_POLL)
+        _pause()
     raise TimeoutError(f"another process began to create or remove {place}, and has not finished")
 
 

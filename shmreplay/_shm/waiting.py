@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from .. import _core
 from .._arguments import real
+from .interrupts import safe_point
 
 _LOOK_AGAIN = 0.05  # whoever should wake us may have died
 _LONGEST_PAUSE = 0.001
@@ -34,6 +35,8 @@ def wait(core: _core.Seats, ready: Callable[[], object], deadline: Deadline, wha
     while not done():
         if deadline.left() <= 0:
             raise TimeoutError(f"waited {deadline.timeout:g} s for {what}")
+        safe_point()
+        core.look_around()
         armed = core.arm_bell()
         if done():
             return
@@ -52,5 +55,6 @@ def attempts() -> Iterator[int]:
     for attempt in itertools.count(1):
         if attempt > 3 and deadline.left() <= 0:
             return
+        safe_point()
         time.sleep(0.0001 * min(attempt - 1, 10))
         yield attempt

@@ -9,6 +9,8 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
+from .._shm.linux import link
+
 
 class Draft(io.FileIO):
     """A file whose writes do not raise, since HDF5 could not close it afterwards; see `check`."""
@@ -66,8 +68,8 @@ def replacing(path: str) -> Iterator[Draft]:
             yield draft
             draft.check()
             os.fsync(fd)
-            if not named:  # a descriptor makes Python use linkat, which can follow /proc's link
-                os.link(f"/proc/self/fd/{fd}", temporary, src_dir_fd=fd)
+            if not named:
+                link(fd, temporary)
         os.replace(temporary, path)
         sync_directory(path)
     except BaseException as error:

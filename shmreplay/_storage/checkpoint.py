@@ -2,27 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import h5py
 import numpy as np
 
-from .._arguments import FilePath, brief, file_path, integer
+from .._arguments import integer
 from .._errors import FormatError
 from .._ring.layout import RingLayout
-from .._ring.read import RowReader
 from .._shm.header import MAX_DESCRIPTION_BYTES
-from .._shm.names import Place
-from .._shm.seats import totals
-from .._shm.waiting import attempts
+from .._shm.interrupts import safe_point
 from .._values.types import Ids
 from . import blocks, hdf5
 from .atomic import replacing
-from .blocks import Block, array_specs, block_rows, note_types, reblock, row_bytes
-from .export import block_reader
+from .blocks import Block, array_specs, note_types, reblock, row_bytes
 from .formats import Source, checksum, layout_in, require_version
-from .progress import progress_bar
 
 VERSION = 1
 GROUP = "_shmreplay"
@@ -41,37 +36,20 @@ def _dataset_names(layout: RingLayout) -> list[str]:
     return fields + [f"{GROUP}/{note}" for note in note_types(layout)]
 
 
-def _snapshot(reader: RowReader, first: int, end: int, rows: int) -> Iterator[Block]:
-    """Whatever each slot holds when we come to it, so being lapped costs no row."""
-    exporter, core, capacity = block_reader(reader), reader.ring.core, reader.ring.layout.capacity
-    for start in range(first, end, rows):
-        places, parts = np.arange(start, min(start + rows, end)), []
-        for _ in attempts():  # for slots that are being written at this moment
-            parts.append(exporter.read(places, any_lap=True))
-            if len(parts[-1]) == len(places):
-                break
-            places = places[~np.isin(places % capacity, parts[-1].notes["id"] % capacity)]
-            if not len(places := places[core.occupants(places) != -1]):
-                break
-            core.size()  # which recovers the dead
-        yield Block.join(parts).by_id()
-
-
-def save(reader: RowReader, path: FilePath, compression: str | None, progress: bool) -> None:
-    path, segment, layout = file_path("path", path), reader.ring.segment, reader.ring.layout
-    if compression not in COMPRESSIONS:
-        raise ValueError(f"compression: expected None, 'lzf' or 'gzip', got {brief(compression)}")
-    segment.core.join()
-    if Place(path).leads_to(segment.attachment.fd):
-        raise ValueError(f"path: {path!r} is the buffer itself; save to another file")
-    span = reader.ring.span()
-    first, end = span.first, span.end
-    counts, rows = totals(segment), max(1, min(block_rows(layout), end - first))
+def write_checkpoint(
+    path: str,
+    layout: RingLayout,
+    blocks_of_rows: Iterator[Block],
+    *,
+    rows: int,
+    counts: Mapping[str, int],
+    compression: str | None,
+) -> None:
+    """`rows` is the size of the file's blocks, and `counts` has those added and sampled."""
     with (
         replacing(path) as draft,
         # The 1.10 layout has checksums on its own metadata. Whole chunks need no cache.
         h5py.File(draft, "w", libver=("v110", "v110"), rdcc_nbytes=0, track_order=True) as file,
-        progress_bar(progress, "saving", end - first) as advance,
     ):
         datasets = [
             file.create_dataset(
@@ -88,13 +66,13 @@ def save(reader: RowReader, path: FilePath, compression: str | None, progress: b
             )
         ]
         written, checksums = 0, []
-        for block in reblock(_snapshot(reader, first, end, rows), rows):
+        for block in reblock(blocks_of_rows, rows):
             checksums.append(checksum(*block.arrays()))
             for dataset, array in zip(datasets, block.arrays(), strict=True):
                 _append(dataset, written, array, direct=len(block) == rows and not compression)
             written += len(block)
             draft.check()
-            advance(len(block))
+            safe_point()
         about = {"buffer": layout.describe(), "rows": written, "block_rows": rows}
         text = json.dumps(about | {key: counts[key] for key in ("added", "sampled")}).encode()
         group = file[GROUP]

@@ -1,5 +1,6 @@
 """Opening HDF5 files that may be damaged, or may claim anything."""
 
+import atexit
 import contextlib
 import math
 from collections.abc import Iterator
@@ -8,20 +9,31 @@ from typing import Any
 import h5py
 
 from .._errors import FormatError
+from .._shm.exiting import file_work, finish_file_work
+from .._shm.interrupts import safe_point
 
 _LARGEST_CHUNK = 2**31
+
+atexit.register(finish_file_work)  # after h5py's own hook, and so run before it
 
 
 @contextlib.contextmanager
 def reading(what: str) -> Iterator[None]:
     """Turns whatever a reader of files raises into one error that names the file."""
+    safe_point()
     try:
-        yield
+        with file_work(has_open_file=True):
+            yield
     except FormatError:
         raise
     except (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError) as error:
         problem = "cut short" if "truncated" in str(error) else "damaged"
         raise FormatError(f"{what} is {problem}: {error!s:.200}") from None
+
+
+def close(file: Any) -> None:
+    with file_work(has_open_file=True, closing=True):
+        file.close()
 
 
 def member(group: Any, name: str, what: str) -> Any:

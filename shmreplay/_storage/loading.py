@@ -15,7 +15,8 @@ from .._ring.priorities import LeafValues, encode_priorities
 from .._ring.ring import Ring
 from .._ring.steps import WRITER, StepLayout, new_chains
 from .._ring.write import Links
-from .._ring.write_heap import row_writer
+from .._ring.writers import row_writer
+from .._shm.exiting import file_work
 from .._shm.waiting import Deadline
 from .._values.schema import label
 from .._values.types import Array
@@ -123,7 +124,8 @@ class _Importer:
 
     def _write(self, block: Block, links: Links | None) -> None:
         arrays, leaf_values = self.convert(block)
-        self._writer.write_arrays(arrays, leaf_values, Deadline(None), links)
+        with file_work():  # so that an exit does not wait for the rest of the file
+            self._writer.write_arrays(arrays, leaf_values, Deadline(None), links)
         self.steps += int(block.steps().sum())
 
     def _leaf_values(self, block: Block) -> Any:
@@ -139,7 +141,8 @@ class _Importer:
         if saved.alpha and (saved.alpha, saved.eps) != (layout.alpha, layout.eps):
             priorities = np.maximum(mass.astype(np.float64) ** (1 / saved.alpha) - saved.eps, 0)
             values = encode_priorities(self._core, priorities) & np.uint32(_core.GIVEN - 1)
-        return np.where(block.notes["given"], values | np.uint32(_core.GIVEN), values)
+        defaulted = np.where(values, values, np.uint32(self._core.default_leaf_value()))  # never 0
+        return np.where(block.notes["given"], values | np.uint32(_core.GIVEN), defaulted)
 
 
 class _StepImporter(_Importer):

@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._arguments import FilePath, file_path, integer
+from .._arguments import FilePath, file_path, integer, warn_of_suffix
 from .._errors import OverrunError
 from .._ring.read import RowReader
+from .._shm.interrupts import enters, uninterrupted
 from . import log
 from .atomic import sync_directory
 from .blocks import Block, block_rows
@@ -27,6 +28,7 @@ class Recording:
     def __init__(self, owner: object, reader: RowReader, path: FilePath, limit: int | None) -> None:
         self._owner, self._ring = owner, reader.ring
         self._path = file_path("path", path)
+        warn_of_suffix(self._path, "a log")
         self._limit = 2**62 if limit is None else integer("limit", limit, 0, 2**62)
         self._reader, self._block_rows = block_reader(reader), block_rows(reader.ring.layout)
         self._stop = threading.Event()
@@ -36,6 +38,7 @@ class Recording:
         self._awaited, self._since = np.empty(0, np.int64), np.empty(0)
         self.rows = self.missed = 0
 
+    @enters
     def __enter__(self) -> Self:
         self._start = self._next = self._ring.span().end
         self._file = open(self._path, "ab", buffering=0)
@@ -52,6 +55,7 @@ class Recording:
         self._thread.start()
         return self
 
+    @uninterrupted
     def __exit__(self, kind: object, *exception: object) -> None:
         if os.getpid() != self._pid:
             return

@@ -12,7 +12,9 @@ from .._arguments import file_path
 from .._errors import FormatError
 from .._ring.layout import RingLayout
 from .._ring.steps import StepLayout
+from .._shm.exiting import file_work
 from .._shm.header import MAGIC
+from .._shm.interrupts import safe_point
 from .._values.types import Ids
 from . import log
 from .blocks import MAX_ID, Block
@@ -34,7 +36,8 @@ def open_source(path: Any, kind: type[RingLayout] | None = None) -> Iterator[Sou
         if start == log.MAGIC:
             source: Source = log.Log(file.fileno(), what)
         else:
-            source = _open_with_libraries(stack, file, start, status.st_size, what, kind)
+            with file_work():
+                source = _open_with_libraries(stack, file, start, status.st_size, what, kind)
         if kind not in (None, type(source.layout)):
             raise FormatError(f"{what} holds a {source.layout.kind}; use {source.layout.kind}.load")
         yield source
@@ -61,11 +64,13 @@ def _open_with_libraries(
         arrays = datasets.npz_arrays(file, size, what)
     elif h5py.is_hdf5(file.name):
         with hdf5.reading(what):
-            root = stack.enter_context(h5py.File(file.name, "r", locking=False, rdcc_nbytes=0))
+            stack.callback(
+                hdf5.close, root := h5py.File(file.name, "r", locking=False, rdcc_nbytes=0)
+            )
             if checkpoint.GROUP in list(root):
                 return checkpoint.Checkpoint(root, what)
             root.close()  # other people's chunks are not our blocks, so they need the cache
-            root = stack.enter_context(h5py.File(file.name, "r", locking=False))
+            stack.callback(hdf5.close, root := h5py.File(file.name, "r", locking=False))
             arrays = datasets.hdf5_arrays(root, what)
     elif size < 8:
         raise FormatError(f"{what} is cut short: it has {size} bytes")
@@ -85,6 +90,7 @@ class Order:
         self._source = source
         runs = [np.empty((4, 0), np.int64)]
         for block in range(len(source.bounds) - 1):
+            safe_point()
             ids = source.ids(block)
             starts = np.flatnonzero(np.diff(ids, prepend=ids[:1]) != 1)
             runs.append(
@@ -116,6 +122,7 @@ class Order:
         for number, start, length in zip(
             self._block.tolist(), self._start.tolist(), self._length.tolist(), strict=True
         ):
+            safe_point()
             if block is None or number != current:
                 current, block = number, self._source.read(number)
             yield block[start : start + length]

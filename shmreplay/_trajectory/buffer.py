@@ -13,11 +13,13 @@ from .._buffer import RingBuffer
 from .._ring.limiter import RateLimiter
 from .._ring.plan import Plan
 from .._ring.steps import StepLayout, episode_schema
+from .._shm.interrupts import opens
 from .._shm.waiting import Deadline
 from .._values.autoreset import mode_of
 from .._values.batch import Batch, Pair
 from .._values.field import FieldTree
 from .._values.types import Device, Ids, Numbers, Value, VectorEnv
+from .ale import AleVectorWriter, is_ale
 from .chains import Chains, EpisodeRows, add_episode
 from .episode_map import EpisodeMap
 from .windows import MAX_STEPS, Pairs, Sequences, Transitions, plan_pairs
@@ -35,6 +37,7 @@ class TrajectoryBuffer(RingBuffer):
     _layout: StepLayout
 
     @classmethod
+    @opens
     def create(
         cls,
         observation: FieldTree,
@@ -88,6 +91,7 @@ class TrajectoryBuffer(RingBuffer):
             return "sample_sequences"
         return "sample_pairs" if "min_gap" in keywords else "sample"
 
+    @opens
     def writer(self, defer_priority: bool = False) -> Writer:
         """A writer for one environment.
 
@@ -96,12 +100,12 @@ class TrajectoryBuffer(RingBuffer):
         """
         return Writer(self, Chains(self._rows, 1, flag("defer_priority", defer_priority)))
 
+    @opens
     def vector_writer(self, envs: VectorEnv, defer_priority: bool = False) -> VectorWriter:
         """A writer for a gymnasium vector environment, in any autoreset mode."""
         mode, count = mode_of(envs), integer("num_envs", envs.num_envs, 1, 2**20)
-        return VectorWriter(
-            self, Chains(self._rows, count, flag("defer_priority", defer_priority)), mode
-        )
+        kind = AleVectorWriter if is_ale(envs) else VectorWriter
+        return kind(self, Chains(self._rows, count, flag("defer_priority", defer_priority)), mode)
 
     def add_episode(
         self,

@@ -11,7 +11,8 @@ from .._ring.priorities import LeafValues, encode_priorities, one_each
 from .._ring.ring import Ring
 from .._ring.steps import INDEX, new_chains
 from .._ring.write import Links
-from .._ring.write_heap import row_writer
+from .._ring.writers import row_writer
+from .._shm.interrupts import interrupted_safely, uninterrupted
 from .._shm.waiting import Deadline
 from .._values.convert import as_array, cast
 from .._values.schema import Schema, label
@@ -48,10 +49,12 @@ class EpisodeRows:
 class Chains:
     """The core moves `state` on as it commits, so no exception can leave it behind the ring."""
 
+    _forks: int | None = None  # as of taking our tokens; None when closed
+
     def __init__(self, rows: EpisodeRows, count: int, deferring: bool) -> None:
         self.rows, self._deferring = rows, deferring
         self.state = new_chains([-1] * count)
-        self._forks: int | None = -1  # as of taking our tokens; None once closed
+        self._forks = -1
         self._openings: list[Array] = []  # each chain's last reset observation, if it is a stack
         self.require_mine()
 
@@ -59,6 +62,10 @@ class Chains:
         """After a fork the episodes are the parent's, and this process starts its own."""
         if self._forks == self.rows.attachment.forks:
             return
+        self._take_tokens()
+
+    @uninterrupted
+    def _take_tokens(self) -> None:
         if self._forks is None:
             raise ClosedError("this writer is closed")
         core = self.rows.core
@@ -67,11 +74,13 @@ class Chains:
             core.begin_deferring()
         self._forks = self.rows.attachment.forks
 
+    @uninterrupted
     def close(self) -> None:
         forks, self._forks = self._forks, None
-        if forks == self.rows.attachment.forks:
+        if forks is not None and forks == self.rows.attachment.forks:
             self.rows.core.end_chains(self.state, self._deferring)
 
+    @uninterrupted
     def __del__(self) -> None:
         self.close()
 
@@ -105,6 +114,7 @@ class Chains:
             self.rows.require_stacks(before, [array[first] for array in arrays[: len(before)]])
 
 
+@interrupted_safely
 def add_episode(
     rows: EpisodeRows,
     obs: Any,

@@ -10,11 +10,12 @@ from .._ring.priorities import LeafValues, one_each
 from .._ring.steps import INDEX, TAIL
 from .._ring.write import PER_LANE, Links
 from .._shm.handle import StaysInProcess
+from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
-from .._values.autoreset import NEXT_STEP, SAME_STEP
+from .._values.autoreset import NEXT_STEP, SAME_STEP, per_environment
 from .._values.convert import as_array, fit
 from .._values.schema import Schema
-from .._values.types import Array, Ids, Numbers, Value
+from .._values.types import Array, Ids, Numbers, Value, VectorInfo
 from .chains import Chains
 
 _ONLY_LANE = np.zeros(1, np.int64)
@@ -27,6 +28,7 @@ class _BaseWriter(StaysInProcess):
         self._state, self._links = chains.state, Links(chains.state)
         self._stacked = chains.rows.stack > 1
 
+    @uninterrupted
     def close(self) -> None:
         """End any open episode as truncated, and release deferred steps at the default priority.
 
@@ -104,7 +106,7 @@ class VectorWriter(_BaseWriter):
         reward: Numbers,
         terminated: Numbers,
         truncated: Numbers,
-        info: Mapping[str, Any] | None = None,
+        info: VectorInfo | None = None,
         *,
         priority: Numbers | None = None,
         timeout: float | None = None,
@@ -188,14 +190,15 @@ class VectorWriter(_BaseWriter):
 
     def _final(self, observations: list[Array], ended: Array, info: Any) -> list[Array]:
         """The observations that the steps led to, where the environment has already moved on."""
-        if not hasattr(info, "get") or info.get("final_obs") is None:
+        lanes, given = np.flatnonzero(ended), per_environment(info, "final_obs")
+        if any(given is None or given[lane] is None for lane in lanes):
             raise ValueError(
                 "an episode ended in SameStep mode, so its last observation is in "
                 "info['final_obs']; pass info, as in step(action, *envs.step(action))"
             )
         finals = [array.copy() for array in observations]
-        for lane in np.flatnonzero(ended):
-            final = self._rows.observation.convert((info["final_obs"][lane],), {}, batched=False)
+        for lane in lanes:
+            final = self._rows.observation.convert((given[lane],), {}, batched=False)
             for array, value in zip(finals, final, strict=True):
                 array[lane] = value[0]
         return finals

@@ -27,3 +27,10 @@ def mode_of(envs: Any) -> str:
             f"metadata['autoreset_mode'], got {brief(envs)}"
         )
     return parse_mode(mode)
+
+
+def per_environment(info: Any, key: str) -> Any:
+    """A vector step's `info[key]`, or None. `DictInfoToList` makes `info` a dict for each."""
+    if isinstance(info, list | tuple):
+        return [one.get(key) if hasattr(one, "get") else None for one in info]
+    return info.get(key) if hasattr(info, "get") else None

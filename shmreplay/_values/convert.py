@@ -8,8 +8,27 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .._arguments import brief
+from .._arguments import brief, require_memory
 from .types import Array, Ids
+
+_LARGE = 1 << 20  # numbers: the shape of so many is checked before they are converted
+
+
+def outline(value: Any) -> tuple[int, ...]:
+    """The shape that `value` would have as an array, judged by its first items alone."""
+    axes: list[int] = []
+    while isinstance(value, list | tuple) and value and len(axes) < 32:
+        axes.append(len(value))
+        value = value[0]
+    if isinstance(value, range):  # whose len() may overflow
+        return (*axes, (value[-1] - value[0]) // value.step + 1 if value else 0)
+    shape = getattr(value, "shape", ())
+    return (*axes, *shape) if isinstance(shape, tuple) and None not in shape else tuple(axes)
+
+
+def is_large(value: Any) -> bool:
+    size: int = value.size if type(value) is np.ndarray else math.prod(outline(value))
+    return size > _LARGE
 
 
 def as_array(value: Any, label: str, *, exact: bool = False) -> Array:
@@ -17,6 +36,8 @@ def as_array(value: Any, label: str, *, exact: bool = False) -> Array:
 
     `exact` is for values bound for an integer: NumPy rounds a list such as [2**53 + 1, 0.0].
     """
+    if isinstance(value, list | tuple | range):
+        require_memory(label, math.prod(outline(value)), 8)
     try:
         value = _without_tensors(value)
         array = np.asarray(value)
@@ -71,6 +92,7 @@ def _from_objects(array: Array, label: str, exact: bool) -> Array:
 def cast(array: Array, dtype: np.dtype[Any], label: str) -> Array:
     """A contiguous array of `dtype`. Floats round; nothing else may change."""
     if not (array.flags.c_contiguous and array.flags.aligned):
+        require_memory(label, array.size, array.itemsize)  # it may be broadcast from very little
         array = array.copy()
     if array.dtype == dtype:
         return array
@@ -85,6 +107,17 @@ def cast(array: Array, dtype: np.dtype[Any], label: str) -> Array:
     return result
 
 
+def require_shape(
+    given: tuple[int, ...], shape: tuple[int, ...], label: str, batched: bool, hint: str
+) -> None:
+    found = given[1:] if batched else given
+    if (batched and not given) or (found != shape and {found, shape} != {(), (1,)}):
+        expected = str(("n", *shape)).replace("'", "") if batched else shape
+        only_the_leading_axis = given == shape if batched else given[1:] == shape
+        hint = hint if only_the_leading_axis else ""
+        raise ValueError(f"{label}: expected shape {expected}, got {given}{hint}")
+
+
 def fit(
     value: Any,
     shape: tuple[int, ...],
@@ -95,15 +128,10 @@ def fit(
 ) -> Array:
     """`value` with exactly this shape and dtype after a leading axis, which is 1 unless batched."""
     plain = type(value) is np.ndarray and value.dtype == dtype
+    if not plain and is_large(value):
+        require_shape(outline(value), shape, label, batched, hint)
     given = value if plain else as_array(value, label, exact=dtype.kind != "f")
-    found = given.shape[1:] if batched else given.shape
-    if (batched and not given.ndim) or (found != shape and {found, shape} != {(), (1,)}):
-        expected = str(("n", *shape)).replace("'", "") if batched else shape
-        if not batched:
-            hint = hint if given.shape[1:] == shape else ""
-        elif given.shape != shape:
-            hint = ""
-        raise ValueError(f"{label}: expected shape {expected}, got {given.shape}{hint}")
+    require_shape(given.shape, shape, label, batched, hint)
     return cast(given, dtype, label).reshape((len(given) if batched else 1, *shape))
 
 

@@ -97,7 +97,7 @@ def _dtype(name: str, spelling: Any) -> np.dtype[Any]:
     try:
         # NumPy would take None for float64, and lists and commas for structured types.
         simple = isinstance(spelling, type | np.dtype) or re.fullmatch(
-            r"[<>=|]?[a-z]+\d{0,3}_?", spelling
+            r"[<>=|]?(\?|[A-Za-z]+\d{0,3}_?)", spelling
         )
         found = np.dtype(spelling).name if simple else None
     except (TypeError, ValueError, AttributeError, DeprecationWarning):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._arguments import brief, suggestion
-from .convert import fit
+from .convert import fit, is_large, outline, require_shape
 from .field import Field, stored_dtype
 from .nesting import Nesting, Path
 from .types import Array
@@ -83,13 +83,26 @@ class Schema(Nesting):
         values = dict(zip(self.names, positional, strict=False))
         if twice := values.keys() & named.keys():
             raise TypeError(f"{label((twice.pop(),))} was given both by position and by name")
-        given, arrays = list(in_order_of(self.structure, {**values, **named})), []
+        given = list(in_order_of(self.structure, {**values, **named}))
+        if any(map(is_large, given)):
+            self._require_shapes(list(map(outline, given)), batched, hint, rows, rows_of)
+        arrays = []
         for (shape, dtype, name), value in zip(self._targets, given, strict=True):
             arrays.append(array := fit(value, shape, dtype, name, batched, hint))
-            rows = len(array) if rows is None else rows
-            if len(array) != rows:
-                raise ValueError(f"{name}: expected {rows} rows, {rows_of}, got {len(array)}")
+            rows = _require_rows(name, len(array), rows, rows_of)
         return arrays
+
+    def _require_shapes(
+        self,
+        outlines: list[tuple[int, ...]],
+        batched: bool,
+        hint: str,
+        rows: int | None,
+        rows_of: str,
+    ) -> None:
+        for (shape, _, name), found in zip(self._targets, outlines, strict=True):
+            require_shape(found, shape, name, batched, hint)
+            rows = _require_rows(name, found[0] if batched else 1, rows, rows_of)
 
     @functools.cached_property
     def _targets(self) -> list[tuple[tuple[int, ...], Any, str]]:
@@ -101,6 +114,12 @@ class Schema(Nesting):
     @staticmethod
     def from_json(document: Any) -> "Schema":
         return Schema(_from_json(document))
+
+
+def _require_rows(name: str, found: int, rows: int | None, rows_of: str) -> int:
+    if rows not in (None, found):
+        raise ValueError(f"{name}: expected {rows} rows, {rows_of}, got {found}")
+    return found
 
 
 def with_extras(fixed: dict[str, Any], extras: Any, taken: Sequence[str]) -> Schema:

@@ -80,6 +80,15 @@ def join(*arrays: Any) -> Any:
     return sys.modules["torch"].cat(arrays) if is_tensor(arrays[0]) else np.concatenate(arrays)
 
 
+def work_apart(device: "torch.device | None") -> None:
+    """For a new thread, which would start on GPU 0 and queue behind the default stream."""
+    if device is not None and device.type == "cuda":
+        import torch
+
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream(device))
+
+
 def settle(device: "torch.device | None") -> None:
     """Before tensors leave the thread that made them: its stream must have finished with them."""
     if device is not None and device.type == "cuda":
@@ -110,10 +119,22 @@ def as_bytes(value: Any) -> Array:
     return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
 
 
+def from_bytes(data: Array, *, like: Any) -> Any:
+    """The reverse of `as_bytes`: a tensor or array over `data`, or the list or number it spells."""
+    if is_tensor(like):
+        if not data.size:
+            return like
+        return sys.modules["torch"].from_numpy(data).view(like.dtype).reshape(like.shape)
+    example = np.asarray(like)
+    array = data.view(example.dtype).reshape(example.shape)
+    if isinstance(like, np.ndarray):
+        return array
+    return array[()] if isinstance(like, np.generic) else array.tolist()
+
+
 def assign_bytes(target: Any, data: Array) -> None:
-    if not is_tensor(target):
-        target[...] = data.view(target.dtype).reshape(target.shape)
-    elif data.size:
-        target.detach().copy_(
-            sys.modules["torch"].from_numpy(data).view(target.dtype).reshape(target.shape)
-        )
+    source = from_bytes(data, like=target)
+    if is_tensor(target):
+        target.detach().copy_(source)
+    else:
+        target[...] = source

@@ -1,6 +1,6 @@
 """The types in public signatures. Other libraries' are protocols, so that none is imported."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, SupportsFloat, TypeAlias
 
 import numpy as np
@@ -47,5 +47,6 @@ class VectorEnv(Protocol):
 Device: TypeAlias = str | int | TorchDevice
 DType: TypeAlias = DTypeLike | TorchDType
 Model: TypeAlias = Module | Mapping[str, ArrayLike]
+VectorInfo: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Numbers: TypeAlias = ArrayLike | SupportsFloat
 Value: TypeAlias = Numbers | Mapping[str, "Value"] | tuple["Value", ...]

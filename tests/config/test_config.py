@@ -185,3 +185,22 @@ def test_the_save_command_rescues_an_abandoned_buffer_and_leaves_it(name, start,
     assert main(["save", name, str(tmp_path / "a.h5")]) == 0
     path_of(name).unlink()
     assert len(ReplayBuffer.load(tmp_path / "a.h5")) == 3
+
+
+@pytest.mark.parametrize("quote", ["", "'", '"'])
+@pytest.mark.parametrize("space", ["\t", "\u00a0", " \t "])
+def test_spaces_within_a_value_are_kept_as_they_are(space, quote, config, tmp_path):
+    text = NUMBERS + f"path:{space}{quote}my{space}ring{quote}{space}# a comment\n"
+    ReplayBuffer.from_config(config(text)).close()
+    assert (tmp_path / f"my{space}ring").exists()
+
+
+@pytest.mark.parametrize("line", ["path: caf\xe9", "fields: {caf\xe9: }"])
+def test_a_value_in_an_unknown_encoding_is_refused_with_its_line(line, config):
+    with pytest.raises(ValueError, match="line 2: .* save the file as UTF-8"):
+        ReplayBuffer.from_config(config(f"capacity: 9\n{line}".encode("cp1252")))
+
+
+def test_a_dtype_may_be_one_of_numpys_codes(config):
+    with ReplayBuffer.from_config(config("capacity: 9\nfields: {a: '?', b: <f2}")) as buffer:
+        assert buffer.fields == {"a": Field((), "bool"), "b": Field((), "float16")}

@@ -2,6 +2,7 @@
 
 import contextlib
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from shmreplay import (
     SharedWeights,
     TrajectoryBuffer,
     WriterDiedError,
+    _core,
 )
 
 CAPACITY = 16
@@ -115,14 +117,15 @@ class Rows(Scenario):
         self.shared.clear()
 
 
-class Compressed(Scenario):
+class InHeap(Scenario):
     """Rows do not compress, so the heap holds only a few."""
 
     def __init__(self, action):
         super().__init__(action)
-        self.shared = ReplayBuffer.create(
-            {"a": Field(), "b": Field((2,), compress="lz4")}, CAPACITY, alpha=1
-        )
+        with mock.patch.object(_core, "LAYOUT_VERSION", 1):  # in which plain rows have a heap too
+            self.shared = ReplayBuffer.create(
+                {"a": Field(), "b": Field((2,), compress="lz4")}, CAPACITY, alpha=1
+            )
         for value in range(CAPACITY):
             self.add(value)
 
@@ -144,6 +147,48 @@ class Compressed(Scenario):
             self.add(value)
         assert self.shared[:]["a"].tolist() == list(range(8, 16)) and len(self.shared) == 8
         self.shared.check()
+
+
+class InPool(Scenario):
+    """A row of noise takes several blocks, and too many of them overflow the pool."""
+
+    NOISE = np.random.default_rng(0).integers(1, 256, (256, 128), np.uint8)
+
+    def __init__(self, action):
+        super().__init__(action)
+        fields = {"a": Field((), "uint8"), "b": Field(128, "uint8", compress="lz4")}
+        self.shared = ReplayBuffer.create(fields, 2 * CAPACITY, alpha=1)
+        self.write(range(2 * CAPACITY))
+        self.shared.update([30], a=[0], b=[self.bytes_of(0)])
+
+    def bytes_of(self, value):
+        return self.NOISE[value] * (value > 0)
+
+    def write(self, values):
+        for value in values:
+            self.shared.add(value, self.bytes_of(value))
+
+    def read(self):
+        for row in self.shared.sample(32).rows():
+            assert (row.b == self.bytes_of(row.a)).all()
+
+    def carry_on(self, order):
+        self.write(range(100, 100 + order * CAPACITY))
+        self.read()
+
+    def verify(self):
+        """No block has leaked: rows that fit their ratio fill every slot again."""
+        self.read()
+        self.shared.check()
+        self.write([0] * 2 * CAPACITY)
+        assert len(self.shared) == 2 * CAPACITY
+        self.shared.check()
+
+    def add(self):
+        self.write([255])
+
+    def update(self):
+        self.shared.update([31, 30], a=[0, 255], b=[self.bytes_of(0), self.bytes_of(255)])
 
 
 class Episodes(Scenario):
@@ -249,7 +294,9 @@ SCENARIOS = [
     partial(Rows, Rows.view),
     partial(Rows, Rows.clear, rows=3),
     partial(Rows, Rows.recover),
-    partial(Compressed, Compressed.add),
+    partial(InHeap, InHeap.add),
+    partial(InPool, InPool.add),
+    partial(InPool, InPool.update),
     partial(Episodes, Episodes.steps),
     partial(Episodes, Episodes.deferred_steps),
     partial(Weights, Weights.publish),

@@ -24,7 +24,11 @@ from shmreplay._ring.layout import RingLayout
 from shmreplay._shm.segment import parse_description
 
 DATA = ROOT / "tests" / "data"
-LAYOUTS = json.loads((DATA / "layouts-v1.json").read_text())
+LAYOUTS = {
+    version: json.loads((DATA / f"layouts-v{version}.json").read_text()) for version in (1, 2)
+}
+# Version 2 differs only for compressed fields, so the other cases hold for it too.
+LAYOUTS[2] = LAYOUTS[1] | LAYOUTS[2]
 ROW_FIELDS = {
     "x": Field((), "int64", store_as="int16"),
     "image": Field((40,), "uint8", compress="lz4"),
@@ -33,13 +37,16 @@ ROW_FIELDS = {
 
 def test_files_of_each_format_version_still_open(tmp_path):
     expected = {"x": np.arange(2, 6), "image": np.arange(2, 6).repeat(40).reshape(4, 40)}
-    (tmp_path / "ring").write_bytes(gzip.decompress((DATA / "rows-v1.ring.gz").read_bytes()))
+    for name in ("rows-v1.ring", "rows-v2.ring"):
+        (tmp_path / name).write_bytes(gzip.decompress((DATA / f"{name}.gz").read_bytes()))
     for buffer in (
         ReplayBuffer.load(DATA / "rows-v1.h5"),
         ReplayBuffer.load(DATA / "rows-v1.log"),
-        ReplayBuffer.open(tmp_path / "ring"),
+        ReplayBuffer.open(tmp_path / "rows-v1.ring"),
+        ReplayBuffer.open(tmp_path / "rows-v2.ring"),
     ):
         with buffer:
+            buffer.check()
             assert_same(buffer[-4:], expected)
             np.testing.assert_allclose(
                 buffer[-4:].probabilities / buffer[-1].probabilities, np.arange(2, 6) / 5, rtol=1e-5
@@ -70,23 +77,37 @@ def places_in(layout):
     else:
         offsets = [column.offset for column in layout.columns.values()]
         sizes = ["stride", "rows_at", "heap_at", "heap_bytes"]
+        sizes += ["blocks", "block_bytes"] if layout.pooled else []
     return {"offsets": offsets} | {size: getattr(layout, size) for size in [*sizes, "body_bytes"]}
 
 
-@pytest.mark.parametrize("case", LAYOUTS)
-def test_a_description_puts_every_field_where_version_1_did(case):
+@pytest.mark.parametrize(("version", "case"), [(v, case) for v in LAYOUTS for case in LAYOUTS[v]])
+def test_a_description_puts_every_field_where_its_version_did(version, case):
     """A segment stores no offsets, so a change to their rules would misread old files."""
     parsers = {}
     for kind in (ReplayBuffer, TrajectoryBuffer, RolloutBuffer, SharedWeights):
         parsers |= kind._parsers
-    layout = parse_description(json.dumps(LAYOUTS[case]["description"]), 1, parsers, case)
-    assert places_in(layout) == LAYOUTS[case]["places"]
+    stored = LAYOUTS[version][case]
+    layout = parse_description(json.dumps(stored["description"]), version, parsers, case)
+    assert places_in(layout) == stored["places"]
 
 
 @pytest.fixture
 def old_ring(tmp_path):
     (tmp_path / "ring").write_bytes(gzip.decompress((DATA / "rows-v1.ring.gz").read_bytes()))
     return tmp_path / "ring"
+
+
+def test_a_version_1_file_takes_more_rows_and_moves_to_a_pool_through_a_checkpoint(
+    old_ring, tmp_path
+):
+    with ReplayBuffer.open(old_ring) as old:
+        old.add(6, np.full(40, 6))
+        old.save(tmp_path / "a.h5")
+    with ReplayBuffer.load(tmp_path / "a.h5", path=tmp_path / "new") as new:
+        for _ in range(100):
+            new.update([6], image=[np.full(40, 9)])
+        assert new[:]["image"][:, 0].tolist() == [3, 4, 5, 9]
 
 
 def add_an_option(monkeypatch):

@@ -54,8 +54,9 @@ def source(tmp_path_factory):
         ("git", sys.executable, "numpy"),
         ("sdist", "python3.12", "numpy"),
         ("sdist", "python3.13", "numpy"),
+        ("sdist", "python3.14", "numpy"),
     ],
-    ids=["wheel with the oldest NumPy", "sdist", "git URL", "3.12", "3.13"],
+    ids=["wheel with the oldest NumPy", "sdist", "git URL", "3.12", "3.13", "3.14"],
 )
 def test_it_installs_and_runs(form, interpreter, numpy, source, tmp_path):
     if subprocess.run(["env", interpreter, "-V"], capture_output=True).returncode:
@@ -64,7 +65,7 @@ def test_it_installs_and_runs(form, interpreter, numpy, source, tmp_path):
     target = f"git+file://{source}" if form == "git" else next(source.glob(pattern))
     run(interpreter, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
-    run(programs / "pip", "install", numpy, "posix-ipc", "rich")  # which is all that these two need
+    run(programs / "pip", "install", numpy, "posix-ipc", "rich", "h5py", "xxhash")  # all that runs
     run(programs / "pip", "install", "--no-deps", target)
     (tmp_path / "readme.py").write_text(snippets(ROOT / "README.md"))
     run(programs / "python", "readme.py", cwd=tmp_path)

@@ -2,9 +2,9 @@ import gc
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_distributed, blocked, finish, numbers
+from support import PATIENCE, assert_distributed, assert_same, blocked, finish, numbers
 
-from shmreplay import EmptyError, ReplayBuffer
+from shmreplay import EmptyError, Field, ReplayBuffer
 
 
 def test_arrays_tensors_and_views_are_the_segment(start):
@@ -19,6 +19,18 @@ def test_arrays_tensors_and_views_are_the_segment(start):
                 assert np.shares_memory(np.asarray(view["x"]), array)
         with pytest.raises(ValueError):
             array.flags.writeable = True
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3), (2, 1, 4), (2, 0)])
+def test_every_number_of_a_field_with_axes_is_in_its_place(shape):
+    values = np.arange(4 * np.prod(shape)).reshape(4, *shape)
+    with ReplayBuffer.create({"x": Field(shape, "int16")}, 4) as buffer:
+        buffer.extend(values)
+        assert_same(buffer.arrays()["x"], values)
+        assert_same(buffer.tensors()["x"], values)
+        for device in (None, "cpu"):
+            with buffer.view(2, device=device) as view:
+                assert_same(view["x"], values[np.asarray(view.ids)])
 
 
 def test_arrays_outlive_the_handle():
@@ -111,3 +123,30 @@ def test_clear_hides_held_rows_without_changing_them():
         assert view["x"].tolist() == view.ids.tolist()
         assert len(buffer) == 2 and set(buffer.sample(50)["x"]) == {7}
         buffer.check()
+
+
+def test_a_view_never_joins_rows_from_either_side_of_a_gap():
+    for seed in range(8):
+        with numbers(8, 8, seed=seed) as buffer:
+            with buffer.view(1):
+                buffer.extend(range(10))
+            for _ in range(100):
+                with buffer.view(2) as view:
+                    assert view.ids[1] == view.ids[0] + 1
+
+
+def test_a_view_does_not_wait_for_a_run_that_gaps_have_broken():
+    refused = 0
+    for seed in range(20):
+        with numbers(8, 8, seed=seed) as buffer:
+            with buffer.view(1), buffer.view(1), buffer.view(1):
+                buffer.extend(range(5))
+            slots = buffer[:].ids[np.argsort(buffer[:].ids % 8)]
+            if any((np.diff(slots[at : at + 4]) == 1).all() for at in range(5)):
+                with buffer.view(4, timeout=0) as view:
+                    assert (np.diff(view.ids) == 1).all()
+            else:
+                refused += 1
+                with pytest.raises(EmptyError, match="no 4 neighbouring rows"):
+                    buffer.view(4, timeout=1).__enter__()
+    assert 0 < refused < 20

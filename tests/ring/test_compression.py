@@ -1,6 +1,9 @@
+import contextlib
+
 import numpy as np
 import pytest
-from support import assert_recorded, assert_same, atari, finish, record_singly
+from lz4 import block
+from support import PATIENCE, assert_recorded, assert_same, atari, blocked, finish, record_singly
 
 from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
 
@@ -37,16 +40,17 @@ def test_pong_frames_take_at_most_a_tenth_of_their_size():
 
 
 @pytest.mark.parametrize("alpha", [None, 0.6])
-def test_incompressible_rows_come_back_right_and_are_evicted_sooner(alpha):
+def test_incompressible_rows_come_back_right_and_are_evicted_sooner(alpha, layout_version):
+    # A quarter of the rows; a pool has some more room, for values that end within a block.
+    kept = 50 if layout_version == 1 else 60
     with ReplayBuffer.create(FIELDS, 200, alpha=alpha) as buffer:
         buffer.extend(range(300), NOISE[:300])
         for i in range(300, 500):
             buffer.add(i, NOISE[i])
-        assert_same(buffer[:], {"i": np.arange(450, 500), "image": NOISE[450:]})
+        assert_same(buffer[:], {"i": np.arange(500 - kept, 500), "image": NOISE[-kept:]})
         batch = buffer.sample(2000)
-        assert (
-            len(buffer) == len(set(batch.ids)) == 50 and (batch["image"] == NOISE[batch["i"]]).all()
-        )
+        assert len(buffer) == len(set(batch.ids)) == kept
+        assert (batch["image"] == NOISE[batch["i"]]).all()
         assert (
             buffer.sample(2000, out=batch) is batch and (batch["image"] == NOISE[batch["i"]]).all()
         )
@@ -55,7 +59,7 @@ def test_incompressible_rows_come_back_right_and_are_evicted_sooner(alpha):
         buffer.check()
 
 
-def test_update_rewrites_a_compressed_field(start):
+def test_update_rewrites_a_compressed_field(start, layout_version):
     with ReplayBuffer.create(FIELDS, 200) as buffer:
         buffer.extend(range(3), NOISE[:3])
         finish(start(lambda: buffer.update([1, 77], image=NOISE[8:10])))
@@ -63,14 +67,15 @@ def test_update_rewrites_a_compressed_field(start):
         assert_same(buffer[:], {"i": [0, 8, 2], "image": NOISE[[0, 8, 2]]})
 
 
-def test_a_row_whose_bytes_were_overwritten_is_dropped():
+@pytest.mark.parametrize("layout_version", [1], indirect=True)
+def test_a_row_whose_bytes_were_overwritten_is_dropped(layout_version):
     with ReplayBuffer.create(FIELDS, 200, alpha=1) as buffer:
         buffer.extend(range(3), NOISE[:3], priority=[1, 1e9, 1])
-        buffer._ring.heap._bytes()[1500] ^= 1  # as a stopped writer might, on waking
+        buffer._ring.compressed._bytes()[1500] ^= 1  # as a stopped writer might, on waking
         assert set(buffer.sample(50)["i"]) == {0, 2} and len(buffer) == 2
 
 
-def test_windows_over_compressed_frames_equal_those_over_plain_ones(closing):
+def test_windows_over_compressed_frames_equal_those_over_plain_ones(closing, layout_version):
     batches = []
     for compress in (None, "lz4"):
         observation, extras = (
@@ -97,3 +102,85 @@ def test_windows_over_compressed_frames_equal_those_over_plain_ones(closing):
             )
         )
     assert_same(*batches)
+
+
+def with_noise(length, row=0, width=256):
+    """Bytes that compress to a little more than `length`."""
+    return np.where(np.arange(width) < length, NOISE[row % 500, :width], 0).astype(np.uint8)
+
+
+def test_updates_that_fit_the_ratio_cost_no_row():
+    with ReplayBuffer.create({"x": Field(256, "uint8", compress="lz4")}, 1000) as buffer:
+        ids = buffer.extend(np.zeros((1000, 256)))
+        for turn in range(6):
+            rows = np.array([with_noise(54 - (i + turn) % 7, i + turn) for i in ids])
+            assert (
+                62
+                < np.mean([len(block.compress(r.tobytes(), store_size=False)) for r in rows])
+                <= 64
+            )
+            assert buffer.update(ids, x=rows) == len(buffer) == 1000
+        for turn in range(3000):
+            buffer.update([7], x=[with_noise(turn % 50, turn)])
+        rows[7] = with_noise(2999 % 50, 2999)
+        assert_same(buffer[:]["x"], rows)
+        buffer.check()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_pool_agrees_with_a_dict_and_evicts_only_the_oldest_when_it_must(seed):
+    rng, model, capacity = np.random.default_rng(seed), {}, 40
+    field = Field(256, "uint8", compress="lz4", ratio=2)
+
+    def value():
+        return with_noise(rng.integers(257 if seed % 2 else 100), rng.integers(500))
+
+    with ReplayBuffer.create({"a": field, "n": Field(), "b": field}, capacity) as buffer:
+        for step in range(1500):
+            if rng.random() < 0.005:
+                buffer.clear()
+                model = {}
+            elif not model or rng.random() < 0.4:
+                row = {"a": value(), "n": step, "b": value()}
+                model[row_id := buffer.add(**row)] = row
+                model.pop(row_id - capacity, None)
+            else:
+                row_id, key = rng.choice(list(model)), rng.choice(["a", "b"])
+                model[row_id][key] = value()
+                assert buffer.update([row_id], **{key: [model[row_id][key]]}) == 1
+            stored = buffer[:]
+            evicted = model.keys() - set(stored.ids)
+            assert not evicted or (seed % 2 and len(stored.ids) >= capacity / 2)
+            assert evicted == set(sorted(evicted | set(stored.ids) - {row_id})[: len(evicted)])
+            model = {i: model[i] for i in stored.ids.tolist()}
+            for key in stored if model else ():
+                assert_same(stored[key], np.array([row[key] for row in model.values()]))
+        buffer.check()
+
+
+def test_a_write_waits_while_views_hold_every_block():
+    fields = {"image": Field(1000, "uint8", compress="lz4", ratio=1000)}
+    with ReplayBuffer.create(fields, 40) as buffer:
+        buffer.extend(NOISE[:20])
+        small = buffer.add(np.zeros(1000))
+        with contextlib.ExitStack() as views:
+            views.enter_context(buffer.view(len(buffer)))
+            with pytest.raises(TimeoutError):
+                buffer.add(NOISE[0], timeout=0.01)
+            adding = blocked(buffer.add, NOISE[1])
+        assert_same(buffer.get([adding.result(PATIENCE)])["image"][0], NOISE[1])
+        assert small in buffer[:].ids
+        buffer.check()
+
+
+def test_an_opening_frame_leaves_no_stale_extra_to_spoil_a_checkpoint(tmp_path):
+    extras = {"h": Field(1000, "uint8", compress="lz4", ratio=1)}
+    with TrajectoryBuffer.create(Field(), Field(), 10, extras=extras) as buffer:
+        for steps in (3, 4, 2, 3, 1, 2, 4, 3):
+            zeros = np.zeros(steps)
+            buffer.add_episode(range(steps + 1), zeros, zeros, terminated=True, h=NOISE[:steps])
+        buffer.save(tmp_path / "a.h5")
+        with TrajectoryBuffer.load(tmp_path / "a.h5") as loaded:
+            assert_same(tuple(loaded.episodes()), tuple(buffer.episodes()))
+            assert [episode.size for episode in loaded.episodes()] == [4, 3]
+        buffer.check()

@@ -63,9 +63,18 @@ def test_the_real_core_has_no_fault_points():
         ("csrc/ring/recover.c", "ring_finish_commit(ring, seat);", ""),
         ("csrc/ring/recover.c", "tree_touch_all(&ring->tree);", "(void)0;"),
         ("csrc/ring/recover.c", "if (ring->episodes) undefer", "if (!ring) undefer"),
+        ("csrc/ring/recover.c", "pool_sweep(&ring->pool, slot);", ""),
+        ("csrc/ring/recover.c", "if (unfinished) pool_forget_full(&ring->pool);", ""),
         ("csrc/ring/priority.c", " || slot_of(ring, id) != slot", ""),
     ],
-    ids=["no journal replay", "no tree repair", "no undeferring", "sweeps a new leaf"],
+    ids=[
+        "no journal replay",
+        "no tree repair",
+        "no undeferring",
+        "no sweep of blocks",
+        "keeps full marks",
+        "sweeps a new leaf",
+    ],
 )
 def test_the_fault_points_expose_a_broken_recovery(edit, tmp_path):
     result = drive(with_fault_points(tmp_path, edits=[edit]), "once")
@@ -77,6 +86,8 @@ MODES = {
     "lapped": ["--capacity", "64", "--row-bytes", "28000", "--uniform"],
     "trajectories": ["--trajectories", "--capacity", "500"],
     "compressed": ["--compress", "--capacity", "2000"],
+    "fitting its ratio": ["--compress", "--capacity", "500", "--row-bytes", "1024", "--ratio", "8"],
+    "compressed episodes": ["--trajectories", "--compress", "--capacity", "2000"],
 }
 
 
@@ -91,6 +102,9 @@ def test_a_soak_of_random_kills_and_stops(mode, faults):
     assert [report[key] for key in ("hangs", "torn", "lost", "leaked")] == [0, 0, 0, 0]
     assert report["kills"] + report["stops"] == faults
     assert report["audited"] == report["acknowledged"] > 0 and report["sampled"] > 0
+    assert report["checkpoints"] > 0 and (report["updated"] > 0) != (
+        "--trajectories" in MODES[mode]
+    )
 
 
 def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
@@ -113,6 +127,37 @@ def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("edit", "violation"),
+    [
+        (
+            (
+                "csrc/ring/pooled.c",
+                "if (!changes) continue;",
+                "if (!changes || (slot == 7 && version % 2)) continue;",
+            ),
+            "torn",
+        ),
+        (
+            (
+                "csrc/ring/pooled.c",
+                "if (pool_push(",
+                "if ((slot != 7 || *count % 2 || ring_evict_oldest(ring)) && pool_push(",
+            ),
+            "lost",
+        ),
+        (("_storage/saving.py", "yield block\n", "yield block[1:]\n"), "checkpoint"),
+    ],
+    ids=["stale bytes", "needless eviction", "a short checkpoint"],
+)
+def test_stress_catches_broken_updates_and_checkpoints(edit, violation, tmp_path):
+    report = stress(
+        *MODES["fitting its ratio"], "--seconds", "3", env=build(tmp_path, edits=[edit])
+    )
+    assert any(violation in text for text in report["violations"])
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
@@ -124,6 +169,7 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
     }
     names = "values model sampling zero_copy concurrency waiting weights damage episodes"
     names += " episode_model rollout compression checkpoints logs devices rows limiter batch"
+    names += " interrupts"
     tests = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in names.split()]
     subprocess.run(
         [

@@ -8,7 +8,7 @@ import torch
 from support import assert_same, eventually, numbers
 from workers import lap, tagged
 
-from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
+from shmreplay import Field, Mixture, ReplayBuffer, TrajectoryBuffer
 from shmreplay._sampling import gpu_memory
 from shmreplay._values.batch import arrays_of
 from shmreplay._values.field import DTYPES
@@ -144,26 +144,6 @@ def test_one_tensor_may_be_changed_in_place_while_autograd_holds_another(device,
     assert weight.grad == 6
 
 
-def test_batches_are_copied_where_the_device_cannot_read_the_ring(monkeypatch, caplog):
-    class Runtime:
-        def cudaHostRegister(self, *arguments):
-            return 1
-
-    class Refused(gpu_memory.CudaBus):
-        allocate, side_stream = gpu_memory.Bus.allocate, None
-
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "device", torch.device)
-    monkeypatch.setattr(torch.cuda, "cudart", Runtime)
-    with numbers(8, 8) as buffer:
-        monkeypatch.setattr(gpu_memory, "bus_to", Refused)
-        monkeypatch.setattr("shmreplay._sampling.destinations.GATHERING_DEVICES", ("cpu",))
-        for _ in range(2):
-            batch = buffer.sample(100_000, device="cpu")
-            assert torch.equal(batch["x"], batch.ids)
-    assert caplog.text.count("cudaHostRegister failed") == 1
-
-
 @needs_cuda
 def test_a_gpu_reads_the_ring_itself_on_any_stream_and_batches_outlive_the_handle(monkeypatch):
     buses, bus_to = [], gpu_memory.bus_to
@@ -180,3 +160,12 @@ def test_a_gpu_reads_the_ring_itself_on_any_stream_and_batches_outlive_the_handl
     gc.collect()
     torch.cuda.synchronize()
     assert sum(sums) == 0 and torch.equal(batch["x"], batch.ids)
+
+
+def test_torchs_default_device_changes_nothing(device, way):
+    with numbers(8, 8) as buffer, torch.device("meta"):
+        batch = buffer.sample(4, device=device)
+        buffer.sample(4, out=batch)
+        mixed = Mixture([(buffer, 1)]).sample(4, device=device).take([0])
+        assert buffer.tensors()["x"].tolist() == list(range(8))
+    assert batch["x"].tolist() == batch.ids.tolist() and mixed.source.device.type == device

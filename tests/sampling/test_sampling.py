@@ -1,6 +1,7 @@
 import itertools
 import pickle
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from cores import build
 from support import NUMBER, assert_distributed, numbers, python
 
+import shmreplay
 from shmreplay import EmptyError, Field, ReplayBuffer
 
 
@@ -221,3 +223,29 @@ def test_the_portable_and_the_vector_code_draw_the_same(tmp_path):
         print(batch.ids.tolist(), batch.probabilities.tolist())
     """
     assert python(code).stdout == python(code, env=build(tmp_path, "-DSHMREPLAY_NO_AVX2")).stdout
+
+
+def test_the_default_mass_is_never_zero():
+    with ReplayBuffer.create(NUMBER, 600, alpha=1, eps=0, seed=0) as buffer:
+        buffer.add(0, priority=0)
+        buffer.sample(1, partial=True)
+        buffer.extend(range(1, 501))
+        assert_distributed(buffer.sample(20_000)["x"], np.arange(501) > 0)
+
+
+@pytest.mark.parametrize("option", ["replace", "partial"])
+def test_a_flag_is_true_or_false_and_nothing_like_it(option):
+    with numbers(8, 8) as buffer:
+        for good in (0, 1, np.True_):
+            assert buffer.sample(2, **{option: good}).size == 2
+        with pytest.raises(TypeError, match=f"{option}: expected True or False"):
+            buffer.sample(2, **{option: "no"})
+        with pytest.raises(TypeError, match="partial"):
+            buffer.get([0], partial="no")
+
+
+def test_the_tree_is_fenced_between_taking_dirty_bits_and_reading_leaves():
+    """No x86 processor could show that this fence is missing, so the source is read instead."""
+    (source,) = Path(shmreplay.__file__).parent.rglob("tree.c")
+    recompute = source.read_text().split("void recompute(")[1]
+    assert "fence_after_locked_instruction();" in recompute.split("read_block(")[0]

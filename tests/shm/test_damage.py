@@ -33,6 +33,13 @@ def rows():
     return buffer
 
 
+def pooled():
+    fields = {"a": Field((3,), compress="lz4"), "b": {"c": (Field((), "int8", compress="lz4"),)}}
+    buffer = ReplayBuffer.create(fields, 40, alpha=0.6)
+    buffer.extend(np.ones((50, 3)), {"c": (np.ones(50),)})
+    return buffer
+
+
 def episodes():
     buffer = TrajectoryBuffer.create(Field((2,)), Field(), 40, frame_stack=2, alpha=0.6)
     for _ in range(6):
@@ -166,6 +173,7 @@ def use(buffer):
     if isinstance(buffer, ReplayBuffer):
         calls += [
             lambda: buffer.add([1, 2, 3], {"c": (1,)}, timeout=0),
+            lambda: buffer.update([30, 40], a=np.zeros((2, 3))),
             lambda: buffer[:],
             lambda: buffer.view(4, timeout=0).__enter__(),
         ]
@@ -181,7 +189,7 @@ def use(buffer):
             call()
 
 
-@pytest.mark.parametrize("make", [rows, episodes])
+@pytest.mark.parametrize("make", [rows, pooled, episodes])
 def test_scribbles_on_seats_links_stamps_and_tree_never_crash_or_hang(
     make, planted, start, monkeypatch
 ):

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import gc
 import itertools
@@ -6,6 +7,7 @@ import os
 import pickle
 import resource
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -34,6 +36,7 @@ from shmreplay import (
     SharedWeights,
     TrajectoryBuffer,
 )
+from shmreplay._cli import main
 
 KINDS = {
     ReplayBuffer: lambda size=4, **options: ReplayBuffer.create(NUMBER, size, **options),
@@ -407,3 +410,46 @@ def test_close_returns_descriptors_and_memory_though_the_handle_is_kept():
     assert len(os.listdir("/proc/self/fd")) == before
     with open("/proc/self/maps") as maps:
         assert buffer.name not in maps.read()
+
+
+@pytest.mark.parametrize("use", ["add", "extend", "sample", "stats", "wait"])
+def test_a_handle_warns_once_if_its_name_vanishes(use):
+    with numbers(4, 1) as buffer, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call, times = {
+            "add": (lambda: buffer.add(1), 10_000),
+            "extend": (lambda: buffer.extend([1]), 10_000),
+            "sample": (lambda: buffer.sample(1), 10_000),
+            "stats": (buffer.stats, 2),
+            "wait": (lambda: buffer.wait_for(4, 0.01), 2),
+        }[use]
+        path_of(buffer.name).unlink()
+        for _ in range(times):
+            with contextlib.suppress(TimeoutError):
+                call()
+    assert [f"{buffer.name!r} has lost its name" in str(w.message) for w in caught] == [True]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_name_that_was_removed_on_purpose_is_no_surprise():
+    for remove in (ReplayBuffer.unlink, lambda buffer: main(["rm", "--force", buffer.name])):
+        with numbers(4) as buffer, ReplayBuffer.attach(buffer.name) as guest:
+            remove(buffer)
+            assert guest.stats()["handles"] == 2 and not path_of(buffer.name).exists()
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_memory_is_reserved_under_a_kernel_that_signals_make_start_again(
+    in_file, tmp_path, monkeypatch
+):
+    allocate, reserved = os.posix_fallocate, []
+
+    def interrupted_if_long(fd, start, length):
+        assert length <= 8 << 20, "under a profiler's timer, this call would never end"
+        reserved.append(length)
+        allocate(fd, start, length)
+
+    monkeypatch.setattr(os, "posix_fallocate", interrupted_if_long)
+    path = tmp_path / "ring" if in_file else None
+    with ReplayBuffer.create({"x": Field(1000)}, 5000, path=path) as buffer:
+        assert sum(reserved) >= buffer.stats()["nbytes"] > 20e6

@@ -262,7 +262,8 @@ def test_bad_files_get_an_error_that_says_so_and_leave_no_buffer(file, name):
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "log", "npz"])
-def test_a_fuzzed_file_loads_unchanged_or_gets_a_clear_error(kind, file):
+def test_a_fuzzed_file_loads_unchanged_or_gets_a_clear_error(kind, tmp_path):
+    file = tmp_path / "fuzzed"
     with numbers(20, alpha=1) as buffer:
         with buffer.record(file):
             buffer.extend(range(20))
@@ -345,3 +346,19 @@ def test_large_buffers_come_back_intact_with_little_private_memory(width, rows, 
         assert int(python(PEAK, file, width, rows).stdout) < 100e6
     finally:
         file.unlink(missing_ok=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_suffix_that_promises_another_format_gets_a_warning(tmp_path):
+    with numbers(4, 2) as buffer:
+        for fitting in ("a.h5", "a.HDF5", "a.ckpt", "a"):
+            buffer.save(tmp_path / fitting)
+        with pytest.warns(UserWarning, match="will hold HDF5, not .npz"):
+            buffer.save(tmp_path / "a.npz")
+        with pytest.warns(UserWarning, match="will hold a log, not .h5"):
+            buffer.record(tmp_path / "b.h5")
+        with pytest.warns(UserWarning, match="not .npy"):
+            numbers(4, path=tmp_path / "c.npy").close()
+        with pytest.raises(TypeError, match="progress"):
+            buffer.save(tmp_path / "a.h5", progress="no")
+    assert len(ReplayBuffer.load(tmp_path / "a.npz")) == 2

@@ -157,3 +157,44 @@ def test_a_vector_step_needs_a_reset_first_and_a_row_for_each_environment():
         with pytest.raises(ValueError, match="expected 3 rows, one for each environment, got 2"):
             writer.step(zeros[:2], obs[:2], zeros[:2], zeros[:2], zeros[:2])
         assert len(buffer) == 0
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_a_lost_life_ends_an_episode_without_a_reset(mode, closing):
+    """The same game, with and without the option, has the same steps in more episodes."""
+    steps = []
+    for life_loss_info in (False, True):
+        envs = ale_py.AtariVectorEnv(
+            "breakout", 1, autoreset_mode=mode, noop_max=0, life_loss_info=life_loss_info
+        )
+        spaces = envs.single_observation_space, envs.single_action_space
+        buffer = closing(TrajectoryBuffer.create(*spaces, 500, frame_stack=4))
+        writer = buffer.vector_writer(envs)
+        writer.reset(envs.reset(seed=0)[0])
+        for _ in range(160):
+            writer.step(action := np.array([1]), *envs.step(action))
+        envs.close()
+        steps.append(buffer.get(range(500), partial=True))
+        buffer.check()
+    games, lives = steps
+    for key in ("obs", "action", "reward", "next_obs"):
+        assert_same(lives[key], games[key])
+    assert (games["terminated"].sum(), lives["terminated"].sum()) == (1, 6)
+
+
+def test_info_may_be_a_list(closing):
+    found = []
+    for wrap in (lambda envs: envs, gym.wrappers.vector.DictInfoToList):
+        envs = wrap(
+            SyncVectorEnv(
+                [lambda: Counting(2), lambda: Counting(3)], autoreset_mode=AutoresetMode.SAME_STEP
+            )
+        )
+        spaces = envs.single_observation_space, envs.single_action_space
+        buffer = closing(TrajectoryBuffer.create(*spaces, 99))
+        writer = buffer.vector_writer(envs)
+        writer.reset(envs.reset()[0])
+        for _ in range(7):
+            writer.step(action := np.zeros(2, int), *envs.step(action))
+        found.append(by_observation(buffer))
+    assert found[0] == found[1] and len(found[0]) == 14

@@ -232,3 +232,12 @@ def test_a_million_atari_steps_fit_in_7_3_gb():
         Field((4, 84, 84), "uint8"), Field((), "int64"), 10_000, frame_stack=4, alpha=0.6
     ) as buffer:
         assert buffer.stats()["nbytes"] * 100 <= 7.3e9
+
+
+@pytest.mark.parametrize("extra", ["second", "first", "second_ids", "source"])
+def test_an_extras_name_steers_nothing(extra):
+    with TrajectoryBuffer.create(Field(), Field(), 9, extras={extra: Field()}) as buffer:
+        buffer.add_episode(range(3), [0, 0], [0, 0], terminated=True, **{extra: [5, 6]})
+        with pytest.raises(EmptyError, match="shorter than the window"):
+            buffer.sample_sequences(1, 3)
+        assert [batch[extra].item() for batch in buffer.sample_pairs(1, 1, 1)] == [5, 6]

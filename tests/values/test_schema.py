@@ -146,3 +146,8 @@ def test_a_collector_loads_no_heavy_library():
         heavy = {"torch", "gymnasium", "rich", "h5py", "yaml", "lz4", "ray"} & set(sys.modules)
         assert not heavy, heavy
     """)
+
+
+@pytest.mark.parametrize("code", ["?", "|?", "b1", "B", "H", "<I", "Q", "e", "d"])
+def test_numpys_one_letter_codes_are_dtypes_too(code):
+    assert Field((), code).dtype == np.dtype(code)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import secrets
+import tempfile
 from typing import Any
 
 from ..._arguments import integer, real
@@ -30,6 +31,7 @@ def add_commands(commands: Any) -> None:
     add("--trajectories", action="store_true", help="use a TrajectoryBuffer")
     add("--uniform", action="store_true", help="use no priorities")
     add("--compress", action="store_true", help="store the payload with LZ4")
+    add("--ratio", type=float, default=32, help="with --compress; rows that miss it are evicted")
     add("--seed", type=int, help="for the choice of faults and rows")
     add("--json", action="store_true", help="print the results as JSON")
     parser.set_defaults(run=_stress)
@@ -52,14 +54,15 @@ def _settings(options: argparse.Namespace) -> Settings:
         faults=None if options.faults is None else integer("--faults", options.faults, 1),
         trajectories=options.trajectories,
         uniform=options.uniform,
-        compress=options.compress,
+        ratio=real("--ratio", options.ratio, 1, 1e6) if options.compress else None,
         seed=secrets.randbits(32) if options.seed is None else options.seed,
     )
 
 
 def _stress(options: argparse.Namespace) -> int:
     settings = _settings(options)
-    results = {**Run(settings).run(), "seed": settings.seed}
+    with tempfile.TemporaryDirectory(prefix="shmreplay-stress-") as directory:
+        results = {**Run(settings, directory).run(), "seed": settings.seed}
     if options.json:
         print(json.dumps(results, indent=2))
     else:

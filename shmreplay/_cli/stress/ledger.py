@@ -17,6 +17,8 @@ COUNTERS = (
     "lost",
     "sampled",
     "torn",
+    "updated",
+    "checkpoints",
     "timed",
     "stalls",
 )
@@ -37,6 +39,8 @@ class Ledger:
     lost: int
     sampled: int
     torn: int
+    updated: int
+    checkpoints: int
     timed: int
     stalls: int  # rounds in which a writer was lapped in the heap of compressed bytes
 
@@ -70,3 +74,17 @@ class Ledger:
     def latencies(self) -> Array:
         times: Array = self._times[: self.timed]
         return times
+
+
+class Updates:
+    """The ids that one learner is updating. If it is killed they stay: one of them may be lost."""
+
+    def __init__(self, capacity: int) -> None:
+        self._marks = _shared(capacity)
+
+    def mark(self, ids: Array, updating: bool) -> None:
+        self._marks[ids % len(self._marks)] = ids + 1 if updating else 0
+
+    def has(self, ids: Array) -> Array:
+        marked: Array = self._marks[ids % len(self._marks)] == ids + 1
+        return marked

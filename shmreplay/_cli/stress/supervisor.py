@@ -1,24 +1,25 @@
 """Runs the workers, injects the faults, and settles the accounts."""
 
-import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
 import random
 import signal
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..._errors import EmptyError, InvariantError
+from ..._errors import FormatError, InvariantError
 from ..._shm.names import Name
 from .ledger import Ledger
+from .roles import audit_new, learn, save, write
 from .workloads import ROUND, Rows, Trajectories
 
 HANG_SECONDS = 20.0
+MAX_SAVED_BYTES = 128 << 20  # a larger buffer gets no checkpoints, which might fill the disk
 
 
 @dataclass(frozen=True)
@@ -33,48 +34,13 @@ class Settings:
     faults: int | None  # run until this many, instead of for `seconds`
     trajectories: bool
     uniform: bool
-    compress: bool
+    ratio: float | None  # None for no compression
     seed: int
 
 
-def _write(workload: Rows, ledger: Ledger, life: int, rng: random.Random) -> Iterator[None]:
-    position = workload.heap_position()
-    for written in workload.write(life << 40, rng):
-        ledger.acknowledge(written.ids, written.tags, position)
-        ledger.stalls += bool(workload.heap_has_lapped(position))
-        position = workload.heap_position()
-        ledger.time(written.nanoseconds)
-        _audit_new(workload, ledger)
-        yield
-
-
-def _audit_new(workload: Rows, ledger: Ledger) -> None:
-    """After a kill in here, the successor looks at these rows again."""
-    workload.audit(ledger.since(ledger.audited), ledger)
-    ledger.audited = ledger.acknowledged
-
-
-def _learn(workload: Rows, ledger: Ledger, life: int, rng: random.Random) -> Iterator[None]:
-    buffer, priorities = workload.buffer, np.random.default_rng(rng.getrandbits(64))
-    while True:
-        with contextlib.suppress(EmptyError, TimeoutError):
-            start = time.perf_counter_ns()
-            batch = workload.sample()
-            ledger.time([time.perf_counter_ns() - start])
-            ledger.sampled += batch.size
-            ledger.torn += workload.torn_in(batch)
-            if buffer._access.prioritized:
-                buffer.update_priorities(batch.ids, priorities.lognormal(0, 2, batch.size))
-            yield
-            if rng.random() < 0.25:
-                read, torn = workload.read_otherwise()
-                ledger.sampled += read
-                ledger.torn += torn
-
-
 class _Worker:
-    def __init__(self, role: Any, ledger: Ledger) -> None:
-        self.role, self.ledger = role, ledger
+    def __init__(self, title: str, role: Any, ledger: Ledger) -> None:
+        self.title, self.role, self.ledger = title, role, ledger
         self.process: Any = None
 
     def start(self, workload: Rows, life: int, seed: int) -> None:
@@ -102,7 +68,8 @@ class _Violation(Exception):
 
 
 class Run:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, directory: str) -> None:
+        """Checkpoints go to `directory`."""
         self.settings, self._rng, self._lives = (
             settings,
             random.Random(settings.seed),
@@ -112,14 +79,23 @@ class Run:
         self.workload = kind(
             settings.capacity,
             -(-settings.row_bytes // 8),
-            settings.compress,
+            settings.ratio,
+            settings.learners,
             alpha=None if settings.uniform else 0.6,
         )
         self.writers = [
-            _Worker(_write, Ledger(settings.capacity + 2 * ROUND)) for _ in range(settings.writers)
+            _Worker("writer", write, Ledger(settings.capacity + 2 * ROUND))
+            for _ in range(settings.writers)
         ]
-        self.learners = [_Worker(_learn, Ledger(1)) for _ in range(settings.learners)]
-        self.workers = self.writers + self.learners
+        self.learners = [
+            _Worker("learner", functools.partial(learn, updates), Ledger(1))
+            for updates in self.workload.updates
+        ]
+        self.checkpoint, self.savers = os.path.join(directory, "buffer.h5"), []
+        if settings.capacity * (settings.row_bytes + 64) <= MAX_SAVED_BYTES:
+            self.workload.buffer.save(self.checkpoint)  # and so imports once what savers need
+            self.savers = [_Worker("saver", functools.partial(save, self.checkpoint), Ledger(1))]
+        self.workers = self.writers + self.learners + self.savers
         self.review = Ledger(1)  # the supervisor's own, second look at rows
         self.faults = {"kills": 0, "stops": 0}
         self.violations: list[str] = []
@@ -152,15 +128,14 @@ class Run:
         goals = [(worker, worker.ledger.beats + 2) for worker in workers]
         deadline = time.monotonic() + HANG_SECONDS
         for worker, goal in goals:
-            role = "writer" if worker in self.writers else "learner"
             while worker.ledger.beats < goal:
                 if not worker.process.is_alive():
                     raise _Violation(
-                        f"a {role} ended by itself, with code {worker.process.exitcode}"
+                        f"a {worker.title} ended by itself, with code {worker.process.exitcode}"
                     )
                 if time.monotonic() > deadline:
                     self.hangs += 1
-                    raise _Violation(f"a {role} made no progress for {HANG_SECONDS:g} s")
+                    raise _Violation(f"a {worker.title} made no progress for {HANG_SECONDS:g} s")
                 time.sleep(0.0005)
 
     def _inject_faults(self, start: float) -> None:
@@ -172,7 +147,8 @@ class Run:
             if time.monotonic() >= end:
                 return
             victim = self._rng.choice(self.workers)
-            others = [worker for worker in self.workers if worker is not victim]
+            # A saver waits a second for each stopped writer, so it is judged only at the end.
+            others = [worker for worker in self.writers + self.learners if worker is not victim]
             if not victim.process.is_alive():
                 self._await_progress([victim])  # which reports it
             if self._rng.random() * rate < settings.kills:
@@ -200,7 +176,7 @@ class Run:
     def _settle(self) -> int:
         """With everyone dead: the last audits, and the buffer's own check."""
         for writer in self.writers:
-            _audit_new(self.workload, writer.ledger)
+            audit_new(self.workload, writer.ledger)
         self._review(self.writers)
         ids = np.concatenate(
             [
@@ -212,10 +188,17 @@ class Run:
             self.violations.append("one id was given to two rows")
         try:
             self.workload.buffer.check()
-        except InvariantError as error:
+            if self.savers:
+                self._check_checkpoints()
+        except (InvariantError, FormatError) as error:
             self.violations.append(str(error))
         recovered: int = self.workload.buffer.stats()["recovered"]
         return recovered
+
+    def _check_checkpoints(self) -> None:
+        self.review.torn += self.workload.torn_in_file(self.checkpoint)
+        if changed := self.workload.differences_after_reload(self.checkpoint):
+            self.violations.append(f"{changed} rows did not come back from a checkpoint")
 
     def _results(self, seconds: float, recovered: int, leaked: int) -> dict[str, Any]:
         def total(name: str) -> int:
@@ -236,13 +219,14 @@ class Run:
             "violations": self.violations,
             "seconds": round(seconds, 2),
             **{name: total(name) for name in ("acknowledged", "audited", "sampled")},
+            **{name: total(name) for name in ("updated", "checkpoints")},
             "rows_written_per_second": round(total("acknowledged") / seconds),
             "rows_sampled_per_second": round(total("sampled") / seconds),
             "write_latency_us": _percentiles(self.writers),
             "sample_latency_us": _percentiles(self.learners),
             **self.faults,
             "recovered": recovered,
-            **({"stalls": total("stalls"), "dropped": dropped} if self.settings.compress else {}),
+            **({"stalls": total("stalls"), "dropped": dropped} if self.settings.ratio else {}),
             "hangs": self.hangs,
             **faults,
         }

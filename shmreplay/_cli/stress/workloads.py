@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from ..._replay.buffer import ReplayBuffer
+from ..._ring.heap import Heap
 from ..._ring.plan import Plan
+from ..._storage.playback import read_log
 from ..._trajectory.buffer import TrajectoryBuffer
 from ..._values.field import Field
 from ..._values.types import Array
-from .ledger import Ledger
+from .ledger import Ledger, Updates
 
 ROUND = 64  # the most rows that a writer writes between audits
 _BATCH = 64
-_RATIO = 32  # more than small rows reach, so that the heap evicts rows too
+_VARIED_WORDS = 8
 
 
 @dataclass
@@ -32,22 +34,36 @@ def _mixed(payload: Array, tags: Array) -> Array:
     return mixed
 
 
+def _spelled(tags: Array, revisions: Array, words: int) -> Array:
+    """A payload. An update changes its first few words, and so its compressed size."""
+    places = np.arange(words)
+    varied = places < revisions[:, None] % _VARIED_WORDS
+    payloads: Array = tags[:, None] + np.where(varied, revisions[:, None] * (places + 1), 0)
+    return payloads
+
+
 class Rows:
     payload, tag = "payload", "tag"
 
-    def __init__(self, capacity: int, words: int, compress: bool, **options: Any) -> None:
+    def __init__(
+        self, capacity: int, words: int, ratio: float | None, learners: int, **options: Any
+    ) -> None:
+        """With a `ratio`, the payload is compressed."""
         self.words = words
-        self.buffer: Any = self._create(
-            Field((words,), "int64", compress="lz4" if compress else None, ratio=_RATIO),
-            capacity,
-            options,
-        )
+        payload = Field((words,), "int64", compress="lz4" if ratio else None, ratio=ratio or 1)
+        self.buffer: Any = self._create(payload, capacity, options)
         self.rows = Plan.of_rows(self.buffer._layout)
+        self.updates = [Updates(capacity) for _ in range(learners)]
+        # LZ4 needs no more than this for a payload: its varied words, and then one repeated.
+        largest = min(8 * words, 8 * _VARIED_WORDS + 48 + words // 25)
+        self._fits = ratio is None or largest <= 8 * words / ratio
+        store = self.buffer._ring.compressed
+        self._heap = store if isinstance(store, Heap) else None
 
     def _create(self, payload: Field, capacity: int, options: dict[str, Any]) -> Any:
-        return ReplayBuffer.create(
-            {"tag": Field((), "int64"), "payload": payload}, capacity, **options
-        )
+        number = Field((), "int64")
+        fields = {"tag": number, "revision": number, "payload": payload}
+        return ReplayBuffer.create(fields, capacity, **options)
 
     def write(self, tag: int, rng: random.Random) -> Iterator[Written]:
         """Rounds of writes, with tags from `tag` up."""
@@ -56,11 +72,11 @@ class Rows:
             payloads = tags[:, None].repeat(self.words, axis=1)
             written = Written([], tags.tolist(), [])
             if rng.random() < 0.25:
-                written.ids += self.buffer.extend(tags, payloads).tolist()
+                written.ids += self.buffer.extend(tags, 0 * tags, payloads).tolist()
             else:
-                for row in zip(written.tags, payloads, strict=True):
+                for row_tag, payload in zip(written.tags, payloads, strict=True):
                     start = time.perf_counter_ns()
-                    written.ids.append(self.buffer.add(*row))
+                    written.ids.append(self.buffer.add(row_tag, 0, payload))
                     written.nanoseconds.append(time.perf_counter_ns() - start)
             yield written
 
@@ -68,11 +84,31 @@ class Rows:
         return self.buffer.sample(_BATCH)
 
     def torn_in(self, batch: Any) -> int:
-        return int(_mixed(batch["payload"], batch["tag"]).sum())
+        return int(self._is_torn(batch).sum())
+
+    def _is_torn(self, rows: Any) -> Array:
+        """For rows as they are stored."""
+        torn: Array = (rows["payload"] != _spelled(rows["tag"], rows["revision"], self.words)).any(
+            -1
+        )
+        return torn
+
+    def update(self, batch: Any, updates: Updates, rng: random.Random) -> int:
+        """Rewrites a few rows of a batch, and returns how many."""
+        ids, tags = batch.ids[:8], batch["tag"][:8]
+        revisions = np.array([rng.randrange(1, 1000) for _ in ids])
+        updates.mark(ids, True)
+        payloads = _spelled(tags, revisions, self.words)
+        changed: int = self.buffer.update(ids, revision=revisions, payload=payloads)
+        updates.mark(ids, False)
+        return changed
+
+    def torn_in_file(self, path: str) -> int:
+        return sum(map(self.torn_in, read_log(path, 1 + 2**18 // self.words)))
 
     def read_otherwise(self) -> tuple[int, int]:
         """Rows read, and torn, through the other ways to read."""
-        if self.buffer._ring.heap:
+        if self.buffer._ring.compressed:
             batch = self.buffer[-8:]
             return batch.size, self.torn_in(batch)
         with self.buffer.view(max(1, min(8, self.buffer.capacity // 8)), timeout=0) as view:
@@ -80,27 +116,50 @@ class Rows:
             return view.size, self.torn_in(view) + int((view["tag"] != before).sum())
 
     def heap_position(self) -> int:
-        return self.buffer._ring.heap.position() if self.buffer._ring.heap else 0
+        return self._heap.position() if self._heap else 0
 
     def heap_has_lapped(self, position: Any) -> Any:
-        return (
-            bool(self.buffer._ring.heap)
-            and self.heap_position() - position > self.buffer._ring.heap.size
-        )
+        return self._heap is not None and self._heap.position() - position > self._heap.size
 
     def audit(self, rows: Array, ledger: Ledger) -> None:
-        """An acknowledged row is there, whole, unless the cursor or the heap's has come round."""
-        ids, tags, positions = rows
-        arrays = self.buffer._reader.read(self.rows, np.ascontiguousarray(ids))
+        """An acknowledged row is there, whole, unless something explains its absence."""
+        ids, tags, positions = map(np.ascontiguousarray, rows)
+        arrays = self.buffer._reader.read(self.rows, ids)
         stored, found = self.rows.nest(arrays.outputs), arrays.ids >= 0
-        lapped = self.buffer._ring.span().end > ids + self.buffer.capacity
-        evicted = ~found & (lapped | self.heap_has_lapped(positions))
-        ledger.torn += int(
-            (found & ((stored[self.tag] != tags) | _mixed(stored[self.payload], tags))).sum()
-        )
+        ledger.torn += int((found & ((stored[self.tag] != tags) | self._is_torn(stored))).sum())
+        evicted = ~found & self._may_be_absent(ids, positions)
         ledger.found += int(found.sum())
         ledger.evicted += int(evicted.sum())
         ledger.lost += int((~found & ~evicted).sum())
+
+    def _may_be_absent(self, ids: Array, positions: Array) -> Array:
+        in_update = np.any([updates.has(ids) for updates in self.updates], axis=0)
+        if self._heap is None:  # a row that could not be read was in a stopped learner's update
+            in_update = in_update | (self.buffer._core.stamps(ids) != 0)
+        span = self.buffer._ring.span()
+        if self._heap:
+            out_of_room = self.heap_has_lapped(positions)
+        else:
+            out_of_room = (ids < span.evicted) & (not self._fits)
+        explained: Array = (span.end > ids + self.buffer.capacity) | out_of_room | in_update
+        return explained
+
+    def differences_after_reload(self, path: str) -> int:
+        """With everyone gone: the rows that a checkpoint gives back otherwise, or not at all."""
+        self.buffer.save(path)
+        differences, ids = 0, self.buffer._ring.stored_ids()
+        with type(self.buffer).load(path) as loaded:
+            loaded.check()
+            plan = Plan.of_rows(loaded._layout)
+            for part in np.array_split(ids, 1 + len(ids) * self.words // 2**21):
+                ours, theirs = (
+                    self.buffer._reader.read(self.rows, part),
+                    loaded._reader.read(plan, part),
+                )
+                payloads = (plan.nest(rows.outputs)[self.payload] for rows in (ours, theirs))
+                differ = (theirs.ids != ours.ids) | np.not_equal(*payloads).any(-1)
+                differences += int((differ & (ours.ids >= 0)).sum())
+        return differences
 
 
 class Trajectories(Rows):
@@ -134,6 +193,12 @@ class Trajectories(Rows):
         before, steps = batch["action"] - 1, batch["reward"].astype(np.int64)
         wrong = _mixed(batch["obs"], before) | _mixed(batch["next_obs"], before + steps)
         return int((wrong | (steps < 1) | (steps > 3)).sum())
+
+    def _is_torn(self, rows: Any) -> Array:
+        return _mixed(rows["obs"], rows["action"])
+
+    def update(self, batch: Any, updates: Updates, rng: random.Random) -> int:
+        return 0  # a stored step cannot be changed
 
     def read_otherwise(self) -> tuple[int, int]:
         batch = self.buffer.sample_sequences(8, 4, burn_in=2, pad=True)

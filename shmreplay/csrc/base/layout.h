@@ -4,9 +4,10 @@
  *   CONTROL_AT   struct control
  *   SEATS_AT     struct seat[SEATS]
  *   SEATS_END    the description, as JSON (written by _shm/header.py)
- *   body         for a ring: struct ring_head, dirty bits, tree, leaves, rows
+ *   body         for a ring: struct ring_head, dirty bits, tree, leaves, rows, heap or pool
  *
- * All zeros is a valid empty body. A change to this file needs a new LAYOUT_VERSION.
+ * All zeros is a valid empty body. Moving a word, or changing its meaning, needs a new
+ * LAYOUT_VERSION. Version 1 differs only in that it has no pool.
  */
 #pragma once
 
@@ -38,7 +39,7 @@ static inline void fence_after_locked_instruction(void) {
 #endif
 }
 
-enum { LAYOUT_VERSION = 1, SEATS = 1024, CONTROL_AT = 128, SEATS_AT = 256 };
+enum { LAYOUT_VERSION = 2, SEATS = 1024, CONTROL_AT = 128, SEATS_AT = 256 };
 
 /* Bytes of the file that are locked, never read. The kernel drops a lock when its owner dies. */
 enum {
@@ -88,7 +89,9 @@ struct ring_head {
     _Atomic u32 largest_batch;       /* raised by samplers, for the rate limiter */
     alignas(128) _Atomic u32 lock;   /* guards the tree: see tree_lock.c */
     _Atomic i64 gaps_end;            /* ids from here on were all used; raised on a skip */
-    _Atomic i64 evicted;             /* ids below were looked at by ring_evict, which raises it */
+    _Atomic i64 evicted;             /* ids below were looked at for eviction; raised by writers */
+    _Atomic i64 crowded;    /* one above the last id evicted for its bytes; raised by writers */
+    _Atomic u64 starved_at; /* the rows sampled + 1, when a sampler last found none; stored by it */
 };
 
 /* A stamp: count (48 bits), seat (12), COUNTED (1), state (3). The count rises whenever the row's
@@ -137,6 +140,18 @@ enum { STEP_BYTES = offsetof(struct step, truncated) + 1 };
 #define GIVEN 0x80000000u /* the priority was passed in rather than defaulted */
 enum { FAN_OUT = 16 };
 
+/* Where a compressed field's bytes are in the pool. Written like the rest of its row. */
+struct reference {
+    u32 first, slot;     /* the chain's first block, and the row's own slot */
+    u32 version, length; /* the stamp's count when it was written; 0 bytes for no chain */
+};
+
+/* A block's link: its owner's slot + 1 (32 bits; the whole link is 0 if it is free), and the next
+ * block. Swapped from 0, and stored back, by whoever has that slot. */
+static inline u64 link_of(u64 slot, u32 next) { return (slot + 1) << 32 | next; }
+static inline bool link_is_owned_by(u64 link, u64 slot) { return link >> 32 == slot + 1; }
+
+static_assert(sizeof(struct reference) == 16, "a reference has changed");
 static_assert(sizeof(void *) == 8 && ATOMIC_LLONG_LOCK_FREE == 2, "needs 64-bit atomics");
 static_assert(CONTROL_AT + sizeof(struct control) <= SEATS_AT, "control overlaps the seats");
 static_assert(sizeof(struct seat) == 128, "a seat has its cache lines to itself");

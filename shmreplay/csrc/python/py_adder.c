@@ -57,6 +57,7 @@ static i64 try_add(Ring *ring, const Form *form, PyObject *const *args, Py_ssize
 
 static PyObject *adder_add(Adder *self, PyObject *const *args, Py_ssize_t nargs,
                            PyObject *keywords) {
+    if (self->form && !look_around_now_and_then(&self->ring->base)) return NULL;
     i64 id = self->form ? try_add(self->ring, self->form, args, nargs, keywords) : -1;
     if (id >= 0) return PyLong_FromLongLong(id);
     PyObject *slow = PyObject_GetAttrString((PyObject *)self, "_add_slowly");

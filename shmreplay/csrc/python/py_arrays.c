@@ -45,9 +45,13 @@ bool parse_shape(PyObject *tuple, int *ndim, npy_intp *shape, size_t *count) {
     return false;
 }
 
+/* Python looks at the shape of anything larger before it copies it. */
+enum { MOST_TO_COPY = 1 << 20 };
+
 static bool numbers_of_array(PyArrayObject *array, struct numbers *numbers) {
     if ((numbers->type = type_of(PyArray_DESCR(array))) == NO_TYPE) return false;
     if (PyArray_ISCARRAY_RO(array)) Py_INCREF(array);
+    else if (PyArray_SIZE(array) > MOST_TO_COPY) return false;
     else if (!(array = (PyArrayObject *)PyArray_NewCopy(array, NPY_CORDER)))
         return PyErr_Clear(), false;
     numbers->owner = (PyObject *)array;
@@ -93,7 +97,7 @@ static enum type take_scalar(PyObject *value, struct numbers *numbers) {
 static bool numbers_of_list(PyObject *list, struct numbers *numbers) {
     Py_ssize_t n = PyList_GET_SIZE(list);
     PyTypeObject *kind = n ? Py_TYPE(PyList_GET_ITEM(list, 0)) : NULL;
-    if (kind != &PyFloat_Type && kind != &PyLong_Type) return false;
+    if (n > MOST_TO_COPY || (kind != &PyFloat_Type && kind != &PyLong_Type)) return false;
     for (Py_ssize_t i = 1; i < n; i++)
         if (!Py_IS_TYPE(PyList_GET_ITEM(list, i), kind)) return false;
     PyObject *array = PyArray_FROM_OT(list, kind == &PyFloat_Type ? NPY_FLOAT64 : NPY_INT64);

@@ -7,6 +7,7 @@
 #include "python/py_plan.h"
 #include "python/py_ring.h"
 #include "python/py_seats.h"
+#include "python/py_signals.h"
 
 static PyObject *py_byte_lock(PyObject *module, PyObject *args) {
     int fd, kind;
@@ -40,6 +41,22 @@ static PyObject *py_seatless_token(PyObject *module, PyObject *args) {
     return PyLong_FromUnsignedLongLong(token_of((u32)-1, (u32)(bits >> 32), (u32)bits));
 }
 
+static int exit_status;
+static void exit_with_status(void) { exit(exit_status); }
+
+static PyObject *py_set_exit_status(PyObject *module, PyObject *args) {
+    int status;
+    if (!PyArg_ParseTuple(args, "i", &status)) return NULL;
+    if (!exit_status && status) Py_AtExit(exit_with_status), exit_status = status;
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_pool_bytes(PyObject *module, PyObject *args) {
+    struct pool pool;
+    if (!PyArg_ParseTuple(args, "II", &pool.blocks, &pool.block_bytes)) return NULL;
+    return PyLong_FromSize_t(pool_place(&pool, NULL));
+}
+
 static PyObject *py_fence(PyObject *module, PyObject *unused) {
     atomic_thread_fence(memory_order_seq_cst);
     Py_RETURN_NONE;
@@ -61,6 +78,10 @@ static PyObject *py_sum_backwards(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     METHOD("sum_backwards", py_sum_backwards, METH_VARARGS),
     METHOD("seatless_token", py_seatless_token, METH_VARARGS),
+    METHOD("set_main_thread", py_set_main_thread, METH_O),
+    METHOD("safe_point", py_safe_point, METH_NOARGS),
+    METHOD("set_exit_status", py_set_exit_status, METH_VARARGS),
+    METHOD("pool_bytes", py_pool_bytes, METH_VARARGS),
     METHOD("fence", py_fence, METH_NOARGS),
     METHOD("byte_lock", py_byte_lock, METH_VARARGS),
     METHOD("byte_is_locked", py_byte_is_locked, METH_VARARGS),
@@ -117,7 +138,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     ClosedError = errors ? PyObject_GetAttrString(errors, "ClosedError") : NULL;
     Py_XDECREF(errors);
     PyObject *module = ClosedError ? PyModule_Create(&definition) : NULL;
-    PyTypeObject *types[] = {&MappingType, &SeatsType, &RingType, &FormType, &PlanType, &AdderType};
+    PyTypeObject *types[] = {&MappingType, &SeatsType, &RingType,    &FormType,
+                             &PlanType,    &AdderType, &ShieldedType};
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     for (size_t i = 0; module && i < sizeof constants / sizeof *constants; i++)

@@ -5,6 +5,7 @@
 #include "python/py_plan.h"
 #include "read/sample.h"
 #include "read/select.h"
+#include "ring/pooled.h"
 
 static bool plan_suits(const Ring *self, PyObject *object) {
     const Plan *plan = (Plan *)object;
@@ -30,7 +31,8 @@ PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != 6) return PyErr_Format(PyExc_TypeError, "sample() takes 6 arguments");
     double beta = PyFloat_AsDouble(args[3]);
     int replace = PyObject_IsTrue(args[4]), counts = PyObject_IsTrue(args[5]);
-    if (PyErr_Occurred() || !plan_suits(self, args[0])) return NULL;
+    if (PyErr_Occurred() || !look_around_now_and_then(&self->base) || !plan_suits(self, args[0]))
+        return NULL;
     const Plan *plan = (Plan *)args[0];
     struct request request;
     char *outputs[plan->plan.outputs + 1];
@@ -73,4 +75,17 @@ PyObject *py_read(Ring *self, PyObject *args) {
     i64 unfilled = sample_read(&self->ring, &request, wanted, any_lap);
     reenter(&self->base, state);
     return unfilled < 0 ? PyErr_NoMemory() : PyLong_FromLongLong(unfilled);
+}
+
+PyObject *py_fetch(Ring *self, PyObject *args) {
+    u32 field;
+    u64 words[2];
+    struct reference reference;
+    if (!PyArg_ParseTuple(args, "IKK", &field, &words[0], &words[1])) return NULL;
+    memcpy(&reference, words, sizeof reference);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, reference.length);
+    if (!bytes || !seated(&self->base)) return Py_XDECREF(bytes), NULL;
+    if (pooled_fetch(&self->ring, field, reference, PyBytes_AS_STRING(bytes))) return bytes;
+    Py_DECREF(bytes);
+    Py_RETURN_NONE;
 }

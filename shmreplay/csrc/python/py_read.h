@@ -5,3 +5,4 @@
 
 PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *py_read(Ring *self, PyObject *args);
+PyObject *py_fetch(Ring *self, PyObject *args);

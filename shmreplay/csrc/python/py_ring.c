@@ -17,17 +17,27 @@ static u64 mend(struct seats *seats, u32 number) {
     return ring_mend(&self->ring, number);
 }
 
+static bool place_pool(struct ring *ring, char *base, u64 size, u64 at) {
+    struct pool *pool = &ring->pool;
+    if (!pool->fields) return !pool->blocks;
+    return pool->block_bytes && pool->references_at % 8 == 0 &&
+           pool->references_at + (u64)pool->fields * sizeof(struct reference) <= ring->stride &&
+           at % 128 == 0 && at <= size && pool_place(pool, base + at) <= size - at;
+}
+
 static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *mapping;
     int lock_fd, probe_fd, episodes;
-    u64 head_at, rows_at;
+    u64 head_at, rows_at, pool_at;
     struct ring ring = {0};
-    static char *names[] = {"",       "",         "",      "head_at", "rows_at", "capacity",
-                            "stride", "episodes", "alpha", "eps",     "limiter", NULL};
+    static char *names[] = {"",         "",      "",    "head_at", "rows_at", "capacity", "stride",
+                            "episodes", "alpha", "eps", "limiter", "pool",    NULL};
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OiiKKKKpdd(dLd)", names, &mapping, &lock_fd, &probe_fd, &head_at,
+            args, kwargs, "OiiKKKKpdd(dLd)(KIIII)", names, &mapping, &lock_fd, &probe_fd, &head_at,
             &rows_at, &ring.capacity, &ring.stride, &episodes, &ring.alpha, &ring.eps,
-            &ring.limiter.samples_per_insert, &ring.limiter.min_size, &ring.limiter.tolerance))
+            &ring.limiter.samples_per_insert, &ring.limiter.min_size, &ring.limiter.tolerance,
+            &pool_at, &ring.pool.blocks, &ring.pool.block_bytes, &ring.pool.references_at,
+            &ring.pool.fields))
         return NULL;
     Ring *self = (Ring *)type->tp_alloc(type, 0);
     if (!self || !seats_init(&self->base, mapping, lock_fd, probe_fd))
@@ -42,7 +52,8 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
         head_at >= SEATS_END && head_at <= size && (head_at | rows_at) % 128 == 0 &&
         rows_at <= size && ring.stride <= (size - rows_at) / ring.capacity &&
         tree_at + (prioritized ? tree_place(&ring.tree, ring.capacity, NULL) : 0) <= rows_at;
-    if (!fits || (prioritized && !priority_value(&ring, 1, &ring.unit_value))) {
+    if (!fits || !place_pool(&ring, base, size, pool_at) ||
+        (prioritized && !priority_value(&ring, 1, &ring.unit_value))) {
         Py_DECREF(self);
         return PyErr_Format(PyExc_ValueError, "the ring does not fit its segment");
     }
@@ -242,6 +253,16 @@ static PyObject *py_default_leaf_value(Ring *self, PyObject *unused) {
     return seated(&self->base) ? PyLong_FromUnsignedLong(priority_default(&self->ring)) : NULL;
 }
 
+static PyObject *py_is_full(Ring *self, PyObject *unused) {
+    return seated(&self->base) ? PyBool_FromLong(ring_is_full(&self->ring)) : NULL;
+}
+
+static PyObject *py_starve(Ring *self, PyObject *unused) {
+    if (!seated(&self->base)) return NULL;
+    ring_starve(&self->ring);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_may_add(Ring *self, PyObject *args) {
     i64 n;
     if (!PyArg_ParseTuple(args, "L", &n) || !seated(&self->base)) return NULL;
@@ -301,6 +322,9 @@ static PyMethodDef ring_methods[] = {
     METHOD("update", py_update, METH_VARARGS),
     METHOD("sample", py_sample, METH_FASTCALL),
     METHOD("read", py_read, METH_VARARGS),
+    METHOD("fetch", py_fetch, METH_VARARGS),
+    METHOD("is_full", py_is_full, METH_NOARGS),
+    METHOD("starve", py_starve, METH_NOARGS),
     METHOD("size", py_size, METH_NOARGS),
     METHOD("glance", py_glance, METH_NOARGS),
     METHOD("span", py_span, METH_NOARGS),

@@ -77,6 +77,7 @@ static PyObject *seats_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 }
 
 static void seats_dealloc(Seats *self) {
+    Py_XDECREF(self->watcher);
     Py_XDECREF(self->mapping);
     Py_TYPE(self)->tp_free(self);
 }
@@ -102,6 +103,23 @@ bool may_write(Seats *self) {
                             PyErr_Format(ClosedError, "the buffer has been shut down"));
 }
 
+bool look_around(Seats *self) {
+    if (!self->watcher) return true;
+    PyObject *watcher = Py_NewRef(self->watcher), *result = PyObject_CallNoArgs(watcher);
+    Py_DECREF(watcher);
+    Py_XDECREF(result);
+    return result;
+}
+
+static PyObject *py_watch(Seats *self, PyObject *watcher) {
+    Py_XSETREF(self->watcher, Py_NewRef(watcher));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_look_around(Seats *self, PyObject *unused) {
+    return look_around(self) ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *py_join(Seats *self, PyObject *unused) {
     if (!seated(self)) return NULL;
     seats_patrol(&self->seats, true);
@@ -113,6 +131,7 @@ static PyObject *py_close(Seats *self, PyObject *unused) {
     if (self->unlocked_calls) Py_RETURN_FALSE;
     seat_leave(&self->seats);
     Py_CLEAR(self->mapping);
+    Py_CLEAR(self->watcher);
     Py_RETURN_TRUE;
 }
 
@@ -244,7 +263,9 @@ static PyObject *py_fetch_add(Seats *self, PyObject *args) {
 
 static PyObject *py_count(Seats *self, PyObject *args) {
     i64 added, sampled;
-    if (!PyArg_ParseTuple(args, "LL", &added, &sampled) || !seated(self)) return NULL;
+    if (!PyArg_ParseTuple(args, "LL", &added, &sampled) || !look_around_now_and_then(self) ||
+        !seated(self))
+        return NULL;
     count_up(&self->seats.mine->added, (u64)added);
     count_up(&self->seats.mine->sampled, (u64)sampled);
     bell_ring(self->seats.control);
@@ -252,6 +273,8 @@ static PyObject *py_count(Seats *self, PyObject *args) {
 }
 
 static PyMethodDef seats_methods[] = {
+    METHOD("watch", py_watch, METH_O),
+    METHOD("look_around", py_look_around, METH_NOARGS),
     METHOD("join", py_join, METH_NOARGS),
     METHOD("close", py_close, METH_NOARGS),
     METHOD("disown", py_disown, METH_NOARGS),

@@ -7,7 +7,7 @@
 #include "python/binding.h"
 #include "ring/ring.h"
 
-enum { LONG_COPY = 256 << 10 };
+enum { LONG_COPY = 256 << 10, CALLS_BETWEEN_LOOKS = 4096 };
 
 extern PyTypeObject MappingType, SeatsType;
 extern PyObject *ClosedError;
@@ -24,6 +24,8 @@ typedef struct {
     bool closing;
     int unlocked_calls; /* threads that are in shared memory without the GIL */
     u64 random;
+    PyObject *watcher; /* or NULL: see look_around */
+    u32 calls;
     struct seats seats;
 } Seats;
 
@@ -38,6 +40,12 @@ bool take_a_seat(Seats *self);
 bool may_write(Seats *self);
 static inline bool seated(Seats *self) {
     return (self->seats.mine && !self->closing) || take_a_seat(self);
+}
+
+/* Calls the watcher, which looks whether the name is still there. It runs Python code. */
+bool look_around(Seats *self);
+static inline bool look_around_now_and_then(Seats *self) {
+    return ++self->calls % CALLS_BETWEEN_LOOKS || look_around(self);
 }
 
 /* Lets other threads run during a long copy. Closing waits for reenter. */

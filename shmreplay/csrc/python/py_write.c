@@ -20,11 +20,26 @@ static bool parse_links(struct job *job, PyObject *links, npy_intp rows) {
 }
 
 /* The arguments of write_one and write_many. */
-enum { FORM, POSITIONAL, NAMED, LIMITED, LEAF_VALUES, LINKS, ARGUMENTS };
+enum { FORM, POSITIONAL, NAMED, LIMITED, LEAF_VALUES, LINKS, PIECES };
 
-static bool arguments_suit(const Ring *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "a write takes 6 arguments");
-    return form_suits(self, args[FORM]);
+static bool arguments_suit(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != PIECES + !!self->ring.pool.fields)
+        return PyErr_Format(PyExc_TypeError, "a write takes 6 arguments, and pieces for a pool");
+    return form_suits(self, args[FORM]) && look_around_now_and_then(&self->base);
+}
+
+/* From a tuple of bytes or None, for each row and each of the pool's fields. Free the result. */
+static struct piece *parse_pieces(const struct ring *ring, PyObject *tuple, Py_ssize_t rows) {
+    Py_ssize_t n = rows * ring->pool.fields;
+    if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != n)
+        return PyErr_Format(PyExc_ValueError, "not pieces for this ring"), NULL;
+    struct piece *pieces = PyMem_Calloc((size_t)n + 1, sizeof *pieces);
+    for (Py_ssize_t i = 0; pieces && i < n; i++) {
+        PyObject *item = PyTuple_GET_ITEM(tuple, i);
+        if (PyBytes_Check(item))
+            pieces[i] = (struct piece){PyBytes_AS_STRING(item), (u32)PyBytes_GET_SIZE(item)};
+    }
+    return pieces ? pieces : (struct piece *)PyErr_NoMemory();
 }
 
 /* Returns how many rows were written. With none, an error may be set. */
@@ -40,7 +55,13 @@ static size_t write_values(Ring *self, const struct values *values, PyObject *co
     if (self->ring.episodes && !parse_links(&job, args[LINKS], values->rows)) return 0;
     if (!may_write(&self->base)) return 0;
     if (args[LIMITED] == Py_True && !ring_may_add(&self->ring, values->rows)) return 0;
-    return write_rows(self, values, &job, (size_t)values->rows, ids);
+    struct piece *pieces = NULL;
+    if (self->ring.pool.fields &&
+        !(job.pieces = pieces = parse_pieces(&self->ring, args[PIECES], values->rows)))
+        return 0;
+    size_t written = write_rows(self, values, &job, (size_t)values->rows, ids);
+    PyMem_Free(pieces);
+    return written;
 }
 
 PyObject *py_write_one(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
@@ -74,7 +95,8 @@ PyObject *py_write_many(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
 }
 
 /* Row by row, so that a reader never finds much of the ring unreadable. */
-static PyObject *update_rows(Ring *self, const struct values *values, PyObject *id_array) {
+static PyObject *update_rows(Ring *self, const struct values *values, PyObject *id_array,
+                             const struct piece *pieces) {
     npy_intp rows = values->rows;
     const i64 *ids = array_data(id_array, NPY_INT64, &rows, false);
     if (!ids || !may_write(&self->base)) return NULL;
@@ -84,24 +106,28 @@ static PyObject *update_rows(Ring *self, const struct values *values, PyObject *
     for (npy_intp row = 0; row < rows; row++) {
         struct claim claim;
         if (!ring_claim_stored(ring, ids[row], &claim)) continue;
-        values_copy(values, ring, row, &claim, 1);
+        if (!pieces || pooled_store(ring, claim.slot, pieces + row * ring->pool.fields)) {
+            values_copy(values, ring, row, &claim, 1);
+            updated++;
+        }
         ring_commit_update(ring, claim);
-        updated++;
     }
     ring_end(ring);
     return PyLong_FromSize_t(updated);
 }
 
 PyObject *py_update(Ring *self, PyObject *args) {
-    PyObject *form, *positional, *named, *ids;
-    if (!PyArg_ParseTuple(args, "OOOO", &form, &positional, &named, &ids) ||
+    PyObject *form, *positional, *named, *ids, *piece_tuple = NULL;
+    if (!PyArg_ParseTuple(args, "OOOO|O", &form, &positional, &named, &ids, &piece_tuple) ||
         !form_suits(self, form))
         return NULL;
     struct values values;
     struct source sources[((Form *)form)->columns];
     if (!values_take_call(&values, (Form *)form, positional, named, true, sources))
         return PyErr_Format(PyExc_ValueError, "the values do not suit the form");
-    PyObject *result = update_rows(self, &values, ids);
+    struct piece *pieces = piece_tuple ? parse_pieces(&self->ring, piece_tuple, values.rows) : NULL;
+    PyObject *result = piece_tuple && !pieces ? NULL : update_rows(self, &values, ids, pieces);
+    PyMem_Free(pieces);
     values_release(&values);
     return result;
 }

@@ -4,6 +4,7 @@
 
 #include "python/py_form.h"
 #include "python/py_seats.h"
+#include "ring/pooled.h"
 #include "ring/priority.h"
 
 enum { MAX_CHUNK = 1024, CHUNK_BYTES = 8 << 20 };
@@ -14,6 +15,7 @@ struct job {
     struct chain *chains;
     const i64 *lanes;   /* each row's chain, or NULL for the first */
     const i64 *indexes; /* in its episode, -1 for an opening row; or NULL to follow the chain */
+    const struct piece *pieces; /* for each row and each of the pool's fields; NULL with no pool */
 };
 
 /* Claimed slots cannot be sampled, so a chunk is a small part of the ring. */
@@ -23,17 +25,22 @@ static inline size_t chunk_rows(const struct ring *ring, size_t rows) {
     return most ? Py_MIN(rows, most) : 1;
 }
 
-/* Returns the rows written: all, unless no slot is free or the handle is closed meanwhile. */
+/* Returns the rows written: all, unless there is no room or the handle is closed meanwhile. */
 static inline size_t write_rows(Ring *self, const struct values *values, const struct job *job,
                                 size_t rows, i64 *ids) {
     struct ring *ring = &self->ring;
-    size_t chunk = chunk_rows(ring, rows), done = 0;
+    size_t chunk = job->pieces ? 1 : chunk_rows(ring, rows), done = 0;
     struct claim claims[chunk];
     u32 fallback = priority_default(ring);
     ring_begin(ring);
     while (done < rows && !self->base.closing) {
         size_t n = ring_claim(ring, Py_MIN(chunk, rows - done), claims);
         if (!n) break;
+        if (job->pieces &&
+            !pooled_store(ring, claims->slot, job->pieces + done * ring->pool.fields)) {
+            ring_abandon(ring, *claims);
+            break;
+        }
         PyThreadState *state = leave_gil(&self->base, 2 * n * ring->stride);
         values_copy(values, ring, (Py_ssize_t)done, claims, n);
         reenter(&self->base, state);

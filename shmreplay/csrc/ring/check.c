@@ -44,6 +44,23 @@ static const char *check_slot(const struct ring *ring, u64 slot, i64 floor, i64 
     return broken || id < 0 || !ring->episodes ? broken : check_links(ring, slot, id, floor);
 }
 
+static const char *check_pool(const struct ring *ring, i64 *slot) {
+    const struct pool *pool = &ring->pool;
+    i64 linked = 0;
+    for (*slot = 0; pool->fields && (u64)*slot < ring->capacity; ++*slot) {
+        for (u32 field = 0; field < pool->fields; field++) {
+            struct reference reference = references_at(ring, (u64)*slot)[field];
+            u32 blocks = pool_blocks_for(pool, reference.length);
+            if (blocks && (blocks > pool->blocks || reference.slot != *slot ||
+                           !pool_copy(pool, reference, NULL)))
+                return "a compressed value's blocks belong to its slot";
+            linked += blocks;
+        }
+    }
+    *slot = -1;
+    return linked == pool_census(pool) ? NULL : "every block is in a value, or can be found free";
+}
+
 static bool tree_is_sound(struct ring *ring) {
     struct tree spare, fresh;
     const struct tree *tree = tree_acquire(ring, &spare);
@@ -72,5 +89,5 @@ const char *ring_check(struct ring *ring, i64 *slot) {
         held -= atomic_load(&ring->seats->all[number].held);
     if (held) return "the seats account for every held slot";
     if (ring->tree.leaves && !tree_is_sound(ring)) return "every node is the sum of its children";
-    return NULL;
+    return check_pool(ring, slot);
 }

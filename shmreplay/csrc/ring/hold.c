@@ -17,36 +17,39 @@ static void release_slots(struct ring *ring, u64 first, u64 n) {
     }
 }
 
-/* Holds all n slots from `first`, or none. Returns how many lie before the first obstacle. */
+/* Holds all n slots from `first`, or none. Returns 0, or how many slots on the next run can start.
+ * The ids must follow each other: a slot that writers stepped over is a lap older than the next. */
 static u64 try_run(struct ring *ring, u64 first, u64 n, i64 floor) {
-    if (first + n > ring->capacity) return ring->capacity - first - 1;
+    if (first + n > ring->capacity) return ring->capacity - first;
+    i64 previous = -1;
     for (u64 i = 0; i < n; i++) {
         u64 stamp;
-        bool held = ring_id_at(ring, first + i, floor, &stamp) >= 0 && state_of(stamp) == READY &&
-                    compare_swap(&row_at(ring, first + i)->stamp, &stamp,
-                                 restamp(stamp, HELD, ring->seats->number));
-        if (!held) {
+        i64 id = ring_id_at(ring, first + i, floor, &stamp);
+        bool ready = id >= 0 && state_of(stamp) == READY, follows = !i || id - 1 == previous;
+        if (!ready || !follows ||
+            !compare_swap(&row_at(ring, first + i)->stamp, &stamp,
+                          restamp(stamp, HELD, ring->seats->number))) {
             release_slots(ring, first, i);
-            return i;
+            return ready && !follows ? i : i + 1;
         }
+        previous = id;
         FAULT("hold: slot held");
     }
-    return n;
+    return 0;
 }
 
-/* Runs are chosen by id, so that none puts the oldest row after the newest. */
 static i64 find_run(struct ring *ring, u64 n, u64 *random) {
     i64 first, floor = ring_floor(ring);
     u64 span = ring_span(ring, &first);
     if (span < n) return -1;
     for (int tries = 0; tries < RANDOM_TRIES; tries++) {
         u64 slot = slot_of(ring, first + (i64)random_below(random, span - n + 1));
-        if (try_run(ring, slot, n, floor) == n) return (i64)slot;
+        if (!try_run(ring, slot, n, floor)) return (i64)slot;
     }
-    for (u64 age = 0; age + n <= span;) {
-        u64 slot = slot_of(ring, first + (i64)age), reached = try_run(ring, slot, n, floor);
-        if (reached == n) return (i64)slot;
-        age += reached + 1;
+    for (u64 age = 0; age < span;) {
+        u64 slot = slot_of(ring, first + (i64)age), skip = try_run(ring, slot, n, floor);
+        if (!skip) return (i64)slot;
+        age += skip;
     }
     return -1;
 }

@@ -6,7 +6,7 @@
 bool priority_value(const struct ring *ring, double priority, u32 *value); /* false if refused */
 static inline u32 priority_default(const struct ring *ring) {
     u32 top = load_relaxed(&ring->head->top_priority);
-    return top & GIVEN ? top & ~GIVEN : ring->unit_value;
+    return top > GIVEN ? top & ~GIVEN : ring->unit_value; /* never 0, or it would not be drawn */
 }
 size_t priority_update(struct ring *ring, size_t n, const i64 *ids, const u32 *values); /* serial */
 void priority_undefer(const struct ring *ring, i64 id);

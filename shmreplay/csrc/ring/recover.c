@@ -11,8 +11,12 @@ static bool take_back(struct ring *ring, u32 number, u64 slot) {
     struct row *row = row_at(ring, slot);
     u64 stamp = load_acquire(&row->stamp);
     if (!is_taken(stamp) || seat_of(stamp) != number) return false;
-    if (state_of(stamp) == HELD) store_release(&row->stamp, restamp(stamp, READY, 0));
-    else ring_erase(ring, &ring->seats->all[number], slot);
+    if (state_of(stamp) == HELD) {
+        store_release(&row->stamp, restamp(stamp, READY, 0));
+    } else {
+        pool_sweep(&ring->pool, slot);
+        ring_erase(ring, &ring->seats->all[number], slot);
+    }
     FAULT("recover: slot taken back");
     return true;
 }
@@ -46,6 +50,7 @@ u64 ring_mend(struct ring *ring, u32 number) {
     bool locked = lock_is_held_by(ring, number);
     u64 slots = unfinished ? sweep(ring, number) : 0;
     if (ring->tree.leaves && (unfinished || locked)) tree_touch_all(&ring->tree);
+    if (unfinished) pool_forget_full(&ring->pool);
     FAULT("recover: swept");
     if (locked) lock_release(ring);
     store_release(&seat->held, 0);

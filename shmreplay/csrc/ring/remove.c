@@ -1,5 +1,5 @@
 /* A clear raises the floor. Any other removal is a claim and a commit like a write's; it is for a
- * ring whose compressed fields lie in a heap that is overwritten at its own pace. */
+ * ring whose compressed fields run out of room before its slots do. */
 #include "ring/remove.h"
 
 #include "base/faults.h"
@@ -43,7 +43,32 @@ void ring_evict(struct ring *ring, size_t birth_at, i64 oldest_byte) {
         memcpy(&birth, (char *)row_at(ring, slot) + birth_at, sizeof birth);
         if (birth >= oldest_byte) break;
         raise_to(&ring->head->evicted, id + 1); /* first, so that a missing row is explained */
+        raise_to(&ring->head->crowded, stored + 1);
         ring_remove(ring, stored);
     }
     if (id > start) raise_to(&ring->head->evicted, id);
+}
+
+static bool evict_first(struct ring *ring, i64 from, i64 end) {
+    for (i64 id = from; id < end; id++) {
+        u64 stamp;
+        struct claim claim;
+        i64 stored = ring_id_at(ring, slot_of(ring, id), 0, &stamp); /* cleared rows have blocks */
+        if (stored < 0 || stored > id || state_of(stamp) != READY) continue;
+        raise_to(&ring->head->evicted, id + 1); /* first, so that a missing row is explained */
+        if (!ring_claim_row(ring, stored, &claim)) continue;
+        raise_to(&ring->head->crowded, stored + 1);
+        ring_erase(ring, ring->seats->mine, claim.slot);
+        return true;
+    }
+    return false;
+}
+
+/* Rows that were busy or held when their turn came go last, after the dead have been recovered. */
+bool ring_evict_oldest(struct ring *ring) {
+    i64 end = atomic_load(&ring->head->cursor), resume = atomic_load(&ring->head->evicted);
+    i64 start = end > (i64)ring->capacity ? end - (i64)ring->capacity : 0;
+    if (evict_first(ring, resume > start ? resume : start, end)) return true;
+    seats_patrol(ring->seats, false);
+    return evict_first(ring, start, end);
 }

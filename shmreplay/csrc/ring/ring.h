@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/seats.h"
+#include "ring/pool.h"
 #include "ring/tree.h"
 
 #define MAX_CAPACITY (((u64)1 << 31) - 1)
@@ -23,6 +24,7 @@ struct ring {
     u64 capacity, stride;
     bool episodes; /* slots start with struct step */
     struct tree tree;
+    struct pool pool;
     double alpha, eps;
     u32 unit_value; /* the leaf value for a defaulted priority of 1 */
     struct limiter limiter;
@@ -35,6 +37,10 @@ static inline struct row *row_at(const struct ring *ring, u64 slot) {
 }
 static inline u64 slot_of(const struct ring *ring, i64 id) { return (u64)id % ring->capacity; }
 static inline u64 lap_of(const struct ring *ring, i64 id) { return (u64)id / ring->capacity; }
+
+static inline struct reference *references_at(const struct ring *ring, u64 slot) {
+    return (struct reference *)((char *)row_at(ring, slot) + ring->pool.references_at);
+}
 
 /* Reading a row: take its stamp, copy, and keep the copy only if row_unchanged. */
 static inline bool row_unchanged(const struct row *row, u64 stamp) {
@@ -57,7 +63,9 @@ u64 ring_span(const struct ring *ring, i64 *first); /* ids whose slots cover eve
 i64 ring_size(const struct ring *ring);
 i64 ring_tally(const struct ring *ring); /* ring_size before it is kept within bounds */
 i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp); /* or -1 */
-void ring_seek(struct ring *ring, i64 id); /* only while nobody else can attach */
+void ring_seek(struct ring *ring, i64 id);  /* only while nobody else can attach */
+bool ring_is_full(const struct ring *ring); /* as it can get, which may be below its capacity */
+void ring_starve(const struct ring *ring);  /* lets writers through until the next row is sampled */
 bool ring_may_add(const struct ring *ring, i64 n);
 bool ring_may_sample(const struct ring *ring, u32 n);
 

@@ -98,6 +98,9 @@ static inline double sum_family(const double *masses) {
 /* Recomputes these blocks and their ancestors, using `nodes` as scratch. */
 VECTORIZED static void recompute(const struct tree *tree, u64 *nodes, size_t n,
                                  const struct set *left_out) {
+    /* A writer stores its leaf and then finds the dirty bit set; we clear the bit and then read
+     * the leaf. Only with a fence on both sides must one of us see the other. */
+    fence_after_locked_instruction();
     for (size_t i = 0; i < n; i++) {
         if (i + AHEAD < n) prefetch_family(&tree->leaves[nodes[i + AHEAD] * FAN_OUT]);
         double masses[FAN_OUT];

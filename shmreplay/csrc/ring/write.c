@@ -61,7 +61,10 @@ size_t ring_claim(struct ring *ring, size_t n, struct claim *claims) {
 }
 
 bool ring_claim_stored(struct ring *ring, i64 id, struct claim *claim) {
-    if (id < ring_floor(ring)) return false;
+    return id >= ring_floor(ring) && ring_claim_row(ring, id, claim);
+}
+
+bool ring_claim_row(struct ring *ring, i64 id, struct claim *claim) {
     *claim = (struct claim){id, slot_of(ring, id), lap_of(ring, id)};
     struct row *row = row_at(ring, claim->slot);
     u64 stamp = load_acquire(&row->stamp);
@@ -174,11 +177,17 @@ void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size
 }
 
 void ring_erase(struct ring *ring, struct seat *owner, u64 slot) {
+    pool_release(&ring->pool, slot, references_at(ring, slot));
     if (ring->tree.leaves) {
         atomic_store(&ring->tree.leaves[slot], 0);
         tree_touch(&ring->tree, slot);
     }
     commit(ring, owner, slot, load_relaxed(&row_at(ring, slot)->id), EMPTY);
+}
+
+void ring_abandon(struct ring *ring, struct claim claim) {
+    raise_to(&ring->head->gaps_end, claim.id + 1);
+    ring_erase(ring, ring->seats->mine, claim.slot);
 }
 
 /* Dying here changes nothing: a dead writer's open link counts as cut, and recovery undefers. */

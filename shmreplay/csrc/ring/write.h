@@ -22,6 +22,8 @@ void ring_commit(struct ring *ring, struct claim claim, bool counted, u32 value,
                  struct chain *chain);
 void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted);
 bool ring_claim_stored(struct ring *ring, i64 id, struct claim *claim);
+bool ring_claim_row(struct ring *ring, i64 id, struct claim *claim); /* even if it was cleared */
+void ring_abandon(struct ring *ring, struct claim claim);            /* instead of ring_commit */
 void ring_commit_update(struct ring *ring, struct claim claim);
 void ring_erase(struct ring *ring, struct seat *owner, u64 slot); /* a slot that owner claimed */
 void ring_finish_commit(struct ring *ring, struct seat *owner);

@@ -1,0 +1,51 @@
+"""Keeping Ctrl-C out of the calls that take or give back something shared.
+
+Death is easy: the kernel drops the seat's lock, and others recover. But an exception from a signal
+handler leaves the process alive, and can come between any two steps, a `finally` block's included.
+So these calls hold Python's handlers back, and run them at their end or at a `safe_point()`.
+"""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from .. import _core
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+safe_point = _core.safe_point
+
+
+def uninterrupted(function: Function) -> Function:
+    """Decorates a call that runs to its end. It must not wait for another process."""
+    return _shielded(function, whole=True)
+
+
+def interrupted_safely(function: Function) -> Function:
+    """Decorates a call that may be long, and that signals interrupt only at safe points."""
+    return _shielded(function, whole=False)
+
+
+def opens(function: Function) -> Function:
+    """As `interrupted_safely`, for a result that is closed if the caller will never get it."""
+    return _shielded(function, whole=False, undo=lambda result, _: result.close())
+
+
+def enters(function: Function) -> Function:
+    """As `interrupted_safely`, for an `__enter__`, which is undone if its block will never run."""
+    return _shielded(
+        function, whole=False, undo=lambda _, given: given[0].__exit__(None, None, None)
+    )
+
+
+def _shielded(
+    function: Function, *, whole: bool, undo: Callable[[Any, Any], object] | None = None
+) -> Function:
+    shielded: Any = functools.update_wrapper(_core.Shielded(function, whole, undo), function)
+    return cast(Function, shielded)
+
+
+_core.set_main_thread(threading.main_thread().ident or 0)
+os.register_at_fork(after_in_child=lambda: _core.set_main_thread(threading.get_ident()))
