@@ -7,6 +7,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from h5py._objects import phil
 
 from .._arguments import integer
 from .._errors import FormatError
@@ -83,7 +84,9 @@ def write_checkpoint(
 def _append(dataset: Any, at: int, array: Any, direct: bool) -> None:
     dataset.id.set_extent((at + len(array), *array.shape[1:]))
     if array.size and direct:
-        dataset.id.write_direct_chunk((at,) + (0,) * (array.ndim - 1), array.data)
+        # Older h5py takes no lock in this call, and the draft's writes let other threads in.
+        with phil:
+            dataset.id.write_direct_chunk((at,) + (0,) * (array.ndim - 1), array.data)
     elif array.size:
         dataset[at:] = array
 
