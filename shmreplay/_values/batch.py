@@ -13,7 +13,7 @@ from .._arguments import brief
 from .convert import as_array
 from .nesting import Path, flatten_tree, map_tree, with_paths
 from .schema import label
-from .tensors import join, moved, resolve_device
+from .tensors import join, moved, resolve_device, take_rows
 from .types import Array, Device
 
 SomeBatch = TypeVar("SomeBatch", bound="Batch")
@@ -55,7 +55,7 @@ class Batch(Mapping[str, Any]):
         """A copy of the rows that a slice, a mask or some indices choose, with ids and weights."""
         _require_leading_axis(self)
         rows = np.arange(self.size)[index if isinstance(index, slice) else _as_index(index)]
-        return map_batches(itemgetter(rows.copy()), self)  # torch takes no negative stride
+        return map_batches(lambda array: take_rows(array, rows), self)
 
     def to(self, device: Device | None) -> Self:
         """The batch as tensors on `device`, or with None as NumPy arrays.

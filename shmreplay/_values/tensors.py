@@ -75,6 +75,17 @@ def moved(array: Any, device: "torch.device | None", *, copy: bool) -> Any:
     return to_device([array], device)[0]
 
 
+def take_rows(array: Any, rows: Array) -> Any:
+    """A copy of these rows of an array or a tensor."""
+    if not is_tensor(array):
+        return array[rows]
+    rows = rows.copy()  # torch takes no negative stride
+    if array.is_floating_point() or array.element_size() == 1:
+        return array[rows]
+    signed = torch_dtype(np.dtype(f"i{array.element_size()}"))  # older torch indexes no uint16
+    return array.view(signed)[rows].view(array.dtype)
+
+
 def join(*arrays: Any) -> Any:
     """Arrays, or tensors, along their leading axis."""
     return sys.modules["torch"].cat(arrays) if is_tensor(arrays[0]) else np.concatenate(arrays)

@@ -49,7 +49,7 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize(
     ("form", "interpreter", "numpy"),
     [
-        ("wheel", sys.executable, "numpy==1.26.0" if sys.version_info < (3, 13) else "numpy"),
+        ("wheel", sys.executable, "numpy==1.26.1" if sys.version_info < (3, 13) else "numpy"),
         ("sdist", sys.executable, "numpy"),
         ("git", sys.executable, "numpy"),
         ("sdist", "python3.12", "numpy"),
