@@ -27,8 +27,8 @@ def cluster():
         "plasma_directory": "/tmp",
     }
     cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    ray.init(cluster.address, _node_ip_address="127.0.0.1")  # now, or it may join the other node
     cluster.add_node(**node)
-    ray.init(cluster.address, _node_ip_address="127.0.0.1")
     yield cluster
     ray.shutdown()
     cluster.shutdown()
@@ -118,6 +118,22 @@ def test_trajectories_and_errors_cross_nodes(cluster):
         batch = buffer.sample(50, n_step=9, gamma=1, device="cpu")
         assert (batch["reward"] == 4 - batch["obs"]).all()
         assert buffer.sample(5, length=4)["obs"].tolist() == [[0, 1, 2, 3]] * 5
+
+
+def test_a_wait_ends_when_the_shards_are_as_full_as_they_can_get(cluster):
+    def fill(buffer):
+        for _ in range(3):
+            buffer.local().add_episode(range(5), range(4), [1] * 4, terminated=True)
+
+    with ShardedBuffer.create_trajectories(Field(), Field(), 10) as buffer:
+        for node in buffer._nodes:
+            on(node, fill, buffer)
+        buffer.wait_for(20, PATIENCE)
+        assert len(buffer) == 16
+        with pytest.raises(ValueError, match="at most 20"):
+            buffer.wait_for(21)
+        with pytest.raises(TypeError, match="no pairs"):
+            buffer.sample(1, min_gap=1, max_gap=1)
 
 
 def test_a_killed_actor_is_restarted_with_its_rows(cluster):
