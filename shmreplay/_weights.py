@@ -22,7 +22,7 @@ from ._shm.interrupts import interrupted_safely, opens, safe_point
 from ._shm.waiting import Deadline, wait
 from ._values.convert import as_array
 from ._values.field import DTYPES, Field
-from ._values.tensors import as_bytes, assign_bytes, from_bytes, is_tensor
+from ._values.tensors import as_bytes, assign_bytes, from_bytes, is_plain_module, is_tensor
 from ._values.types import Array, Model
 
 MAX_ARRAYS = 65536
@@ -142,9 +142,9 @@ class SharedWeights(Handle):
 
     @interrupted_safely
     def _load_current(self, model: Model, forks: int) -> None:
-        is_module = hasattr(model, "load_state_dict")
+        loads_itself = hasattr(model, "load_state_dict") and not is_plain_module(model)
         state = _state_of(model)
-        targets = self._checked(state, writable=not is_module)
+        targets = self._checked(state, writable=not loads_itself)
         while True:
             version, slot = divmod(self._core.load(self._current), _SLOTS)
             data = self._data(slot).copy()
@@ -155,7 +155,7 @@ class SharedWeights(Handle):
                     f"weights {self.name!r} are damaged: the current slot has no stamp"
                 )
             safe_point()
-        if is_module:
+        if loads_itself:
             self._load_module(model, state, data)
         else:
             for key, place in self._layout.places.items():

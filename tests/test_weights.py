@@ -115,3 +115,11 @@ def test_a_modules_extra_state_arrives_as_load_state_dict_would_bring_it(kind):
         assert weights.pull(target)
     assert type(target[0].received) is type(kind(7)) and target[0].weight == source[0].weight
     assert_same(target[0].received, kind(7))
+
+
+def test_a_modules_hooks_see_a_pull():
+    target, seen = nn.Sequential(nn.Linear(1, 1)), []
+    target[0].register_load_state_dict_post_hook(lambda part, _: seen.append(part.bias.item()))
+    with SharedWeights.create(source := nn.Sequential(nn.Linear(1, 1))) as weights:
+        weights.pull(target)
+    assert seen == [source[0].bias.item()]

@@ -1,6 +1,7 @@
 """Handing arrays to torch, which is imported only when someone asks for tensors."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -120,6 +121,28 @@ def hand_over(tensors: Iterable[Any], device: "torch.device | None") -> None:
 
 def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+_STATE_METHODS = operator.attrgetter(
+    "state_dict",
+    "load_state_dict",
+    "get_extra_state",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+)
+_STATE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+
+
+def is_plain_module(model: Any) -> bool:
+    """Whether copying into its state's tensors does all that the slower `load_state_dict` would."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        return False
+    usual = _STATE_METHODS(torch.nn.Module)
+    return all(
+        _STATE_METHODS(type(part)) == usual and not any(map(vars(part).get, _STATE_HOOKS))
+        for part in model.modules()
+    )
 
 
 def as_bytes(value: Any) -> Array:
