@@ -16,6 +16,7 @@ from ._replay.zero_copy import Draw
 from ._ring.limiter import RateLimiter
 from ._rollout.buffer import RolloutBuffer
 from ._rollout.writer import RolloutWriter
+from ._sampling.hindsight import Hindsight
 from ._sampling.loader import Loader
 from ._storage.playback import read_log
 from ._storage.recorder import Recording
@@ -32,6 +33,7 @@ __all__ = [
     "EmptyError",
     "Field",
     "FormatError",
+    "Hindsight",
     "InvariantError",
     "Loader",
     "Mixture",

@@ -13,6 +13,7 @@ from ._ring.limiter import RateLimiter, wait_to_sample
 from ._ring.priorities import checked_priorities
 from ._ring.read import RowReader
 from ._ring.ring import Ring
+from ._ring.writers import row_writer
 from ._sampling.loader import Loader
 from ._sampling.options import BatchOptions, PairOptions
 from ._sampling.sampler import Sampler
@@ -28,7 +29,8 @@ from ._storage.loading import Load
 from ._storage.recorder import Recording
 from ._storage.sources import open_source
 from ._values.batch import Batch, Pair
-from ._values.convert import as_ids
+from ._values.convert import as_id_array, one_row_each, outline
+from ._values.schema import in_order_of
 from ._values.types import Array, Device, Numbers
 
 
@@ -206,15 +208,30 @@ class RingBuffer(Handle):
         """Set these rows' priorities, and return how many were applied. Never waits.
 
         An update for a row that has been overwritten is dropped and counted in `stats()`. For a
-        repeated id the last value wins, and id -1 is ignored.
+        repeated id the last value wins, and id -1 is ignored. `ids` may have any shape.
         """
         applied: int | None = self._core.update_priorities(ids, priorities)
         if applied is None:
-            ids = as_ids(ids)
-            applied = self._core.update_priorities(
-                ids, checked_priorities(self._core, priorities, len(ids))
+            flat, axes = as_id_array(ids)
+            priorities = checked_priorities(
+                self._core, one_row_each(priorities, axes, ()), len(flat)
             )
+            applied = self._core.update_priorities(flat, priorities)
         return applied
+
+    def _update(self, ids: ArrayLike, values: dict[str, Any]) -> int:
+        if not values:
+            raise TypeError("update() needs at least one field, as in update(ids, reward=...)")
+        part, (flat, _) = self._layout.schema.part(values), as_id_array(ids)
+        given, axes = in_order_of(part.structure, values), outline(ids)
+        rows = [
+            one_row_each(value, axes, f.shape)
+            for value, f in zip(given, part.fields.values(), strict=True)
+        ]
+        arrays = part.convert(
+            (), part.nest(rows), batched=True, rows=len(flat), rows_of="one for each id"
+        )
+        return row_writer(self._ring, part, updates=True).update(flat, arrays)
 
     @overload
     def loader(

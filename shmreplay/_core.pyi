@@ -35,6 +35,14 @@ RETURN: int
 DISCOUNT: int
 TRUNCATED: int
 MASK: int
+IS_FIRST: int
+STEP_ID: int
+GAP: int
+NO_FUTURE: int
+UNIFORM: int
+FINAL: int
+GEOMETRIC: int
+MAX_WINDOW: int
 COUNTED: int
 COUNT_SHIFT: int
 GIVEN: int
@@ -103,6 +111,8 @@ class Seats:
     def disown(self) -> None: ...
     def seed(self, seed: int, /) -> None: ...
     def random(self) -> int: ...
+    def fractions(self, n: int, /) -> NDArray[np.float64]:
+        """Random numbers from 0 to 1."""
     def token(self, serial: int, /) -> int: ...
     def is_alive(self, token: int, /) -> bool: ...
     def counters(self) -> _Int64:
@@ -142,11 +152,11 @@ class Form:
         """Stores row i at `first + lanes[i]` of contiguous columns. False if it needs Python."""
 
 class Plan:
-    """How a window becomes outputs, each (role, offset, stored, dtype, shape, of partner)."""
+    """How a window becomes outputs, each (role, offset, stored, dtype, shape, frames, partner)."""
 
     def __new__(
         cls,
-        outputs: tuple[tuple[int, int, _DType, _DType, tuple[int, ...], bool], ...],
+        outputs: tuple[tuple[int, int, _DType, _DType, tuple[int, ...], int, bool], ...],
         stack: int,
         burn_in: int,
         steps: int,
@@ -155,6 +165,8 @@ class Plan:
         timeline: bool,
         across_episodes: bool,
         gamma: float,
+        future: int,
+        decay: float,
         /,
     ) -> Self: ...
     def allocate(self, n: int, /) -> _Arrays:
@@ -219,12 +231,14 @@ class Ring(Seats):
         beta: float,
         replace: bool,
         counts: bool,
+        among: tuple[int, int] | None,
         /,
     ) -> int:
         """Returns the positions left unfilled. With none, sets the weights and counts the batch."""
     def read(
         self, plan: Plan, arrays: _Arrays, gaps: _Int64 | None, ids: _Int64, any_lap: bool, /
-    ) -> int: ...
+    ) -> bool:
+        """Whether some window failed only because a row of it was being rewritten."""
     def fetch(self, field: int, place: int, seal: int, /) -> bytes | None:
         """The pool's bytes for the two words of a reference. None if their row has changed."""
     def is_full(self) -> bool:
@@ -242,7 +256,9 @@ class Ring(Seats):
     def stamps(self, ids: _Int64, /) -> _Int64:
         """0 for a row that is not stored."""
     def leaf_values(self, ids: _Int64, /) -> _UInt32: ...
-    def total_mass(self) -> float: ...
+    def total_mass(self, least_id: int = 0, /) -> float: ...
+    def newest(self, n: int, /) -> tuple[int, int]:
+        """The least id of the n newest rows that count, and how many they are; zeros for all."""
     def encode_priorities(self, priorities: NDArray[np.float64], /) -> _UInt32 | int:
         """Leaf values, or the index of the first priority that is refused."""
     def update_priorities(self, ids: Any, priorities: Any, /) -> Any:

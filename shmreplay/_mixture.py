@@ -1,7 +1,8 @@
 """`Mixture`: batches drawn from several buffers in fixed proportions."""
 
+import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Unpack, overload
+from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from ._buffer import RingBuffer
 from ._sampling.loader import Loader
 from ._sampling.options import BatchOptions, PairOptions, SequenceOptions, TransitionOptions
 from ._shm.waiting import Deadline
-from ._values.batch import Batch, map_batches
-from ._values.convert import as_ids
+from ._values.batch import Batch, SequenceBatch, map_batches
+from ._values.convert import as_id_array, one_row_each
+from ._values.nesting import Keys, as_keys
 from ._values.schema import label
 from ._values.tensors import join, to_device
 from ._values.types import Device, Numbers
@@ -25,7 +27,15 @@ class MixedBatch(Batch):
     source: Any
 
 
+class MixedSequences(MixedBatch):
+    __slots__ = ("step_ids",)
+    _attributes = (*MixedBatch._attributes, "step_ids")
+    step_ids: Any
+
+
 MixedPair = tuple[MixedBatch, MixedBatch]
+Mixed = TypeVar("Mixed", bound=MixedBatch)
+_OBSERVATIONS = ("next_obs", "future_obs")  # keys of a batch that hold the field obs
 
 
 class _Part(NamedTuple):
@@ -36,21 +46,26 @@ class _Part(NamedTuple):
     result: Any
 
 
-def _mixed(parts: list[_Part], device: Device | None) -> MixedBatch:
+def _mixed(kind: type[Mixed], parts: list[_Part], device: Device | None) -> Mixed:
+    """With `batches=`, the buffers' shares lie side by side within each batch."""
     batches: list[Batch] = [part.result for part in parts]
     for part, batch in zip(parts, batches, strict=True):
         batch.probabilities *= part.share
-    joined = map_batches(join, *batches)  # the buffers' fields are known to agree
-    mixed = MixedBatch(dict(joined.items()), joined.ids, joined.weights, joined.probabilities)
-    sources = np.repeat([part.source for part in parts], [batch.size for batch in batches])
-    (mixed.source,) = to_device([sources], device)
+    axis = batches[0].ids.ndim - 1
+    joined = map_batches(functools.partial(join, axis=axis), *batches)
+    mixed = kind(dict(joined.items()), joined.ids, joined.weights, joined.probabilities)
+    sources = [np.full(tuple(part.result.ids.shape), part.source) for part in parts]
+    (mixed.source,) = to_device([np.concatenate(sources, axis)], device)
+    if isinstance(mixed, MixedSequences) and isinstance(joined, SequenceBatch):
+        mixed.step_ids = joined.step_ids
     return mixed
 
 
 class Mixture:
     """Draws a fixed share of each batch from each buffer, such as live data and demonstrations.
 
-    `parts` are (buffer, share) pairs. The buffers must be of one kind, with the same fields.
+    `parts` are (buffer, share) pairs. The buffers must be of one kind, and agree in the fields
+    that are sampled: all, or those that `fields=` names.
     """
 
     def __init__(self, parts: Iterable[tuple[RingBuffer, float]]) -> None:
@@ -65,8 +80,10 @@ class Mixture:
         if not shares.any():
             raise ValueError("expected some share above 0")
         self._shares = shares / shares.sum()
-        for buffer in self._buffers[1:]:
-            _require_alike(self._buffers[0], buffer)
+        if self._differences.keys() >= set(
+            self._buffers[0]._access.schema.names
+        ):  # nothing in common
+            raise ValueError(next(iter(self._differences.values())))
 
     def _counts(self, n: int) -> list[int]:
         """What is left after rounding down goes to the largest remainders."""
@@ -87,7 +104,9 @@ class Mixture:
         The batch's `source` is each row's buffer's place in the mixture. A row's weight corrects
         for priorities within its own buffer, and not for the shares.
         """
-        return _mixed(self._draw("sample", batch_size, device=device, **sample_arguments), device)
+        return _mixed(
+            MixedBatch, self._draw("sample", batch_size, device=device, **sample_arguments), device
+        )
 
     def sample_sequences(
         self,
@@ -96,12 +115,12 @@ class Mixture:
         *,
         device: Device | None = None,
         **sample_arguments: Unpack[SequenceOptions],
-    ) -> MixedBatch:
+    ) -> MixedSequences:
         """As `sample`, from each buffer's `sample_sequences`."""
         parts = self._draw(
             "sample_sequences", batch_size, length=length, device=device, **sample_arguments
         )
-        return _mixed(parts, device)
+        return _mixed(MixedSequences, parts, device)
 
     def sample_pairs(
         self,
@@ -123,7 +142,7 @@ class Mixture:
         )
         firsts = [part._replace(result=part.result[0]) for part in parts]
         seconds = [part._replace(result=part.result[1]) for part in parts]
-        return _mixed(firsts, device), _mixed(seconds, device)
+        return _mixed(MixedBatch, firsts, device), _mixed(MixedBatch, seconds, device)
 
     def _draw(
         self, method: str, batch_size: int, *, timeout: float | None = None, **arguments: Any
@@ -133,15 +152,34 @@ class Mixture:
             raise TypeError("a mixture takes no out=")
         if not hasattr(self._buffers[0], method):
             raise TypeError(f"{method} needs episodes, and this mixes {self._buffers[0]!r}")
+        if arguments.get("fields") is not None:
+            arguments["fields"] = as_keys(arguments["fields"])
+        self._require_agreement(arguments.get("fields"))
+        batches = (
+            1 if arguments.get("batches") is None else integer("batches", arguments["batches"], 1)
+        )
         counts = {i: count for i, count in enumerate(self._counts(n)) if count}
         for i, count in counts.items():  # so that a timeout comes before any row is counted
-            self._buffers[i]._access.wait_to_sample(count, deadline)
+            self._buffers[i]._access.wait_to_sample(count * batches, deadline)
         parts = []
         for i, count in counts.items():
             sample = getattr(self._buffers[i], method)
             result = sample(count, timeout=max(0, deadline.left()), **arguments)
             parts.append(_Part(i, count / n, result))
         return parts
+
+    def _require_agreement(self, fields: Keys) -> None:
+        of_steps = hasattr(self._buffers[0], "sample_sequences")
+        names = [
+            ("obs" if of_steps and key in _OBSERVATIONS else key)
+            for key in fields or self._differences
+        ]
+        for name in self._differences.keys() & names:
+            raise ValueError(f"{self._differences[name]}; sample the others with fields=")
+
+    @functools.cached_property
+    def _differences(self) -> dict[str, str]:
+        return _differences(self._buffers)
 
     def update_priorities(self, batch: MixedBatch, priorities: Numbers) -> int:
         """Send each row's priority to its buffer, and return how many were applied.
@@ -150,7 +188,8 @@ class Mixture:
         """
         if not isinstance(batch, MixedBatch):
             raise TypeError(f"batch: expected one from this mixture's sample(), got {brief(batch)}")
-        ids, source = as_ids(batch.ids), as_ids(batch.source)
+        (ids, axes), (source, _) = as_id_array(batch.ids), as_id_array(batch.source)
+        priorities = one_row_each(priorities, axes, ())
         buffers = {i: b for i, b in enumerate(self._buffers) if b._access.prioritized}
         checked = {
             i: b._access.checked_priorities(priorities, len(ids)) for i, b in buffers.items()
@@ -193,15 +232,20 @@ class Mixture:
         return Loader(sample, batch_size, device, prefetch, sample_arguments)
 
 
-def _require_alike(first: RingBuffer, other: RingBuffer) -> None:
-    if first._access.kind != other._access.kind:
-        raise TypeError(f"expected buffers of one kind, got {first!r} and {other!r}")
-    ours, theirs = (
-        {p: (f.shape, f.dtype.name) for p, f in b._access.schema.fields.items()}
-        for b in (first, other)
-    )
-    for path in ours | theirs:
-        if ours.get(path) != theirs.get(path):
-            raise ValueError(
-                f"{label(path)}: {first!r} has {ours.get(path)}, {other!r} has {theirs.get(path)}"
-            )
+def _differences(buffers: list[RingBuffer]) -> dict[str, str]:
+    """For each top-level field in which some buffer differs from the first: how."""
+    first, found = buffers[0], {}
+    for other in buffers[1:]:
+        if first._access.kind != other._access.kind:
+            raise TypeError(f"expected buffers of one kind, got {first!r} and {other!r}")
+        ours, theirs = (
+            {p: (f.shape, f.dtype.name) for p, f in b._access.schema.fields.items()}
+            for b in (first, other)
+        )
+        for path in ours | theirs:
+            if ours.get(path) != theirs.get(path):
+                found[str(path[0])] = (
+                    f"{label(path)}: {first!r} has {ours.get(path)}, "
+                    f"{other!r} has {theirs.get(path)}"
+                )
+    return found

@@ -11,7 +11,7 @@ import shmreplay.ray
 import shmreplay.sb3
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
-CONSTRUCTED = ("Field", "Mixture", "RateLimiter", "SharedReplayBuffer")
+CONSTRUCTED = ("Field", "Hindsight", "Mixture", "RateLimiter", "SharedReplayBuffer")
 TYPES = """\
 | Type | What to pass |
 | --- | --- |
@@ -26,7 +26,8 @@ TYPES = """\
 | `Unpack[...Options]` | The keywords of the call that the text names |
 
 `Ids` is a NumPy vector of int64, and `Pair` a tuple of two batches. A `MixedBatch` is a `Batch`
-with `source`, and a `RingBuffer` is a `ReplayBuffer` or a `TrajectoryBuffer`."""
+with `source`, and a `SequenceBatch` one with `step_ids`; `MixedSequences` has both.
+A `RingBuffer` is a `ReplayBuffer` or a `TrajectoryBuffer`."""
 
 
 def definition(function):

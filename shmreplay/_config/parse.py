@@ -147,6 +147,12 @@ def _entries(node: Node, depth: int = 0) -> dict[str, tuple[Node, Node]]:
     return {**_entries(entries.pop("<<")[1], depth + 1), **entries} if "<<" in entries else entries
 
 
+def _frame_stack(node: Node) -> int | dict[str, int]:
+    if isinstance(node, yaml.MappingNode):
+        return {name: _integer(value) for name, (_, value) in _entries(node).items()}
+    return _integer(node)
+
+
 def _mapping(
     node: Node, readers: Mapping[str, Reader], required: tuple[str, ...] = ()
 ) -> dict[str, Any]:
@@ -172,11 +178,12 @@ class _Parser:
     def root(self, node: Node) -> dict[str, Any]:
         readers: dict[str, Reader] = {
             **dict.fromkeys(("fields", "extras"), self._named_fields),
-            **dict.fromkeys(("observation", "action"), self._field),
-            **dict.fromkeys(("capacity", "frame_stack", "batch_size", "seed"), _integer),
+            **dict.fromkeys(("observation", "action", "reward"), self._field),
+            **dict.fromkeys(("capacity", "batch_size", "seed"), _integer),
             **dict.fromkeys(("alpha", "eps"), _real),
             **dict.fromkeys(("persist", "exist_ok"), _flag),
             **dict.fromkeys(("path", "load"), self._path),
+            "frame_stack": _frame_stack,
             "name": _text,
             "limiter": self._limiter,
             "autosave": self._autosave,

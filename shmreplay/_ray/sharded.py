@@ -15,6 +15,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 import ray
 from numpy.typing import ArrayLike
+from ray import cloudpickle
 from ray.exceptions import (
     ActorDiedError,
     ActorUnschedulableError,
@@ -29,15 +30,17 @@ from .._buffer import CreateOptions
 from .._errors import ClosedError, EmptyError
 from .._replay.buffer import ReplayBuffer
 from .._ring.priorities import as_priorities, one_each
+from .._sampling.folded import weights_of
 from .._sampling.loader import Loader
 from .._sampling.options import BatchOptions
 from .._shm.handle import Closing
 from .._shm.waiting import Deadline
 from .._storage.sources import holds_episodes
 from .._trajectory.buffer import TrajectoryBuffer
-from .._values.batch import Batch, first_rows, map_batches
-from .._values.convert import as_ids
-from .._values.field import FieldTree
+from .._values.batch import Batch, SequenceBatch, first_rows, map_batches
+from .._values.convert import as_id_array, one_row_each
+from .._values.field import Field, FieldTree
+from .._values.nesting import as_keys
 from .._values.types import Array, Device, Numbers, Space
 from . import shard
 
@@ -83,11 +86,12 @@ class ShardedBuffer(Closing):
         capacity: int,
         *,
         extras: Mapping[str, FieldTree] | None = None,
-        frame_stack: int = 1,
+        reward: Field | None = None,
+        frame_stack: int | Mapping[str, int] = 1,
         **options: Unpack[CreateOptions],
     ) -> Self:
         """A `TrajectoryBuffer` of `capacity` observations on each living node."""
-        keywords = {"extras": extras, "frame_stack": frame_stack, **options}
+        keywords = {"extras": extras, "reward": reward, "frame_stack": frame_stack, **options}
         return cls._start(TrajectoryBuffer, (observation, action, capacity), keywords, [])
 
     @classmethod
@@ -244,27 +248,32 @@ class ShardedBuffer(Closing):
         batch_size: int,
         *,
         beta: float = 0.4,
+        batches: int | None = None,
         device: Device | None = None,
         timeout: float | None = None,
         **arguments: Any,
     ) -> Batch:
         """Rows drawn, with replacement, by their share of all shards' mass, and weighted so.
 
-        Trajectories take `n_step` and `gamma`, or `length` and `sample_sequences`' other keywords.
+        It takes the other keywords of a buffer's `sample`, or with `length` of `sample_sequences`,
+        but for `replace`, `partial`, `newest` and `out`.
         A shard that takes over 5 s, or a longer `timeout`, is left out until it answers.
         """
         n, beta = integer("batch_size", batch_size, 1), real("beta", beta, 0, 10)
-        for option in arguments.keys() & {"replace", "partial", "out"}:
+        for option in arguments.keys() & {"replace", "partial", "newest", "out"}:
             raise TypeError(f"a ShardedBuffer's sample takes no {option}=")
         method = self._kind._sampling_method(arguments)
         if method == "sample_pairs":
             raise TypeError("a ShardedBuffer samples no pairs; use local().sample_pairs")
+        if arguments.get("fields") is not None:
+            arguments["fields"] = as_keys(arguments["fields"])
+        axes = (n,) if batches is None else (integer("batches", batches, 1), n)
         patience, parts = max(Deadline(timeout or 0).timeout, _PATIENCE), None
         while parts is None:  # again only if a shard failed between two calls
-            parts = self._draw(method, n, arguments, patience)
-        order = self._rng.permutation(n)
+            parts = self._draw(method, math.prod(axes), arguments, patience)
+        order = self._rng.permutation(math.prod(axes)).reshape(axes)
         batch = map_batches(lambda *arrays: np.concatenate(arrays).take(order, axis=0), *parts)
-        batch.weights = (batch.probabilities.min() / batch.probabilities) ** np.float32(beta)
+        batch.weights = weights_of(batch.probabilities, beta)
         return batch if device is None else batch.to(device)
 
     def _draw(
@@ -292,6 +301,9 @@ class ShardedBuffer(Closing):
             if count:
                 parts.append(part := first_rows(rows[number], count))
                 part.ids = part.ids * len(self._actors) + number
+                if isinstance(part, SequenceBatch):
+                    steps = part.step_ids
+                    part.step_ids = np.where(steps < 0, -1, steps * len(self._actors) + number)
                 part.probabilities = np.maximum(
                     part.probabilities * np.float32(shares[number]), np.float32(1e-37)
                 )
@@ -302,7 +314,7 @@ class ShardedBuffer(Closing):
     ) -> tuple[Array, dict[int, Batch]]:
         (here, local), deadline = self._here(), Deadline(patience)
         calls = {
-            i: self._actors[i].sample.remote(pickle.dumps((method, n, arguments)))
+            i: self._actors[i].sample.remote(cloudpickle.dumps((method, n, arguments)))
             for i, n in counts.items()
             if i != here
         }
@@ -318,7 +330,8 @@ class ShardedBuffer(Closing):
 
     def update_priorities(self, ids: ArrayLike, priorities: Numbers) -> None:
         """Send each priority to its row's shard, without waiting for it."""
-        ids, (here, local) = as_ids(ids), self._here()
+        (ids, axes), (here, local) = as_id_array(ids), self._here()
+        priorities = one_row_each(priorities, axes, ())
         if (ids < -1).any():
             raise ValueError(f"ids: expected ids or -1, got {ids.min()}")
         priorities = one_each(as_priorities(priorities), len(ids))

@@ -1,6 +1,7 @@
 """`ReplayBuffer`: a ring of independent rows."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -18,8 +19,8 @@ from .._ring.writers import row_writer
 from .._sampling.window import Rows
 from .._shm.interrupts import opens
 from .._values.batch import Batch
-from .._values.convert import as_ids
 from .._values.field import FieldTree
+from .._values.nesting import Keys, as_keys, chosen
 from .._values.schema import Schema
 from .._values.types import Device, Ids, Numbers, Space, Value
 from .indexing import read_by_age
@@ -72,6 +73,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         super()._open()
         self._writer = row_writer(self._ring, self._layout.schema)
         self._rows = Rows(Plan.of_rows(self._layout))
+        self._some_fields = functools.lru_cache(32)(functools.partial(_rows_of, self._layout))
         self._zero_copy = ZeroCopy(self._ring, self._sampler)
         if isinstance(self._writer, RowWriter):
             self._bind(self._core, self._writer.form)
@@ -112,6 +114,9 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         beta: float = 0.4,
         replace: bool = True,
         partial: bool = False,
+        newest: int | None = None,
+        batches: int | None = None,
+        fields: Iterable[str] | None = None,
         device: Device | None = None,
         out: Batch | None = None,
         timeout: float | None = None,
@@ -122,21 +127,35 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         `partial` accepts a smaller batch. `device=None` gives NumPy arrays; a torch device or
         "auto" gives tensors. `out` is an earlier batch to refill. Only a rate limiter makes it
         wait, for at most `timeout` seconds.
+
+        `newest=N` draws only from the N newest rows, and probabilities are then relative to those.
+        `batches=K` gives K independent batches, as `[K, batch_size, ...]`. `fields` names the only
+        keys to copy, in the order to give them.
         """
         return self._sampler.sample(
-            self._rows,
+            self._rows if fields is None else self._some_fields(as_keys(fields)),
             batch_size,
             beta=beta,
             replace=replace,
             partial=partial,
+            newest=newest,
+            batches=batches,
             device=device,
             out=out,
             timeout=timeout,
         )
 
-    def get(self, ids: ArrayLike, *, partial: bool = False, device: Device | None = None) -> Batch:
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        partial: bool = False,
+        fields: Iterable[str] | None = None,
+        device: Device | None = None,
+    ) -> Batch:
         """Copy the rows with these ids. One that is gone raises `KeyError`, unless `partial`."""
-        return self._sampler.get(self._rows, ids, partial=partial, device=device)
+        rows = self._rows if fields is None else self._some_fields(as_keys(fields))
+        return self._sampler.get(rows, ids, partial=partial, device=device)
 
     def __getitem__(self, key: int | slice | ArrayLike) -> Batch:
         """Copy rows by age, oldest first. An int gives one row, without the leading axis."""
@@ -145,13 +164,10 @@ class ReplayBuffer(RingBuffer, _core.Adder):
     def update(self, /, ids: ArrayLike, **values: Value) -> int:
         """Rewrite some fields of stored rows, and return how many rows changed.
 
-        Readers see each row change at once. Rows that are gone, held or busy are skipped.
+        Readers see each row change at once. Rows that are gone, held or busy are skipped, as is
+        id -1. `ids` may have any shape, which the values then start with.
         """
-        if not values:
-            raise TypeError("update() needs at least one field, as in update(ids, reward=...)")
-        ids, part = as_ids(ids), self._layout.schema.part(values)
-        arrays = part.convert((), values, batched=True, rows=len(ids), rows_of="one for each id")
-        return row_writer(self._ring, part, updates=True).update(ids, arrays)
+        return self._update(ids, values)
 
     def arrays(self) -> dict[str, Any]:
         """Every slot, as read-only arrays over the shared memory. They stay valid after `close`.
@@ -171,11 +187,20 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         return self._zero_copy.draw(self, batch_size, beta, timeout)
 
     def view(
-        self, n: int, *, device: Device | None = None, timeout: float | None = None
+        self,
+        n: int,
+        *,
+        fields: Iterable[str] | None = None,
+        device: Device | None = None,
+        timeout: float | None = None,
     ) -> AbstractContextManager[Batch]:
         """Hold `n` neighbouring rows from a random place still, for a `with` block, uncopied.
 
         Writers step over them. At most half the ring is held; beyond that, this waits for other
         views to end. `device="cpu"` gives tensors.
         """
-        return self._zero_copy.view(self, n, device, timeout)
+        return self._zero_copy.view(self, n, as_keys(fields), device, timeout)
+
+
+def _rows_of(layout: RingLayout, fields: Keys) -> Rows:
+    return Rows(Plan.of_columns(chosen(layout.schema.nest(layout.columns.values()), fields)))

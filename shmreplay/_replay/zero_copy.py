@@ -16,7 +16,7 @@ from .._sampling.sampler import Sampler
 from .._sampling.window import Rows
 from .._shm.waiting import Deadline
 from .._values.batch import Batch, Borrowed
-from .._values.nesting import Nesting
+from .._values.nesting import Keys, Nesting, chosen
 from .._values.tensors import resolve_device, to_device
 from .._values.types import Array
 from .holds import Hold, Holds, View
@@ -75,10 +75,10 @@ class ZeroCopy:
         chosen = self._sampler.sample(_STAMPS, batch_size, beta=beta, timeout=timeout)
         return Draw(owner, self._ring, chosen)
 
-    def view(self, owner: object, n: int, device: Any, timeout: float | None) -> View:
-        return View(owner, functools.partial(self._hold, n, device, timeout), self._holds)
+    def view(self, owner: object, n: int, fields: Keys, device: Any, timeout: float | None) -> View:
+        return View(owner, functools.partial(self._hold, n, fields, device, timeout), self._holds)
 
-    def _hold(self, n: int, device: Any, timeout: float | None) -> tuple[Hold, Batch]:
+    def _hold(self, n: int, fields: Keys, device: Any, timeout: float | None) -> tuple[Hold, Batch]:
         n, deadline = integer("n", n, 1), Deadline(timeout)
         if n > self._layout.capacity // 2:
             raise ValueError(
@@ -86,6 +86,7 @@ class ZeroCopy:
             )
         if device is not None and resolve_device(device).type != "cpu":
             raise ValueError(f"device: a view is host memory; use sample() for a copy on {device}")
+        chosen(self._nesting.structure, fields)  # refused before anything is held
         *columns, slot_ids = self._columns(writable=device is not None)
         wait_to_sample(self._core, self._layout.limiter, n, deadline)
         hold = self._holds.take(n, deadline)
@@ -101,4 +102,6 @@ class ZeroCopy:
         except BaseException:
             self._holds.release(hold)
             raise
-        return hold, Borrowed(self._nesting.nest(outputs), ids, weights, probabilities)
+        return hold, Borrowed(
+            chosen(self._nesting.nest(outputs), fields), ids, weights, probabilities
+        )

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -55,8 +56,8 @@ class RingLayout:
     field_arguments: ClassVar[tuple[str, ...]] = ("fields",)
     required_arguments: ClassVar[tuple[str, ...]] = ("fields",)
     head_bytes: ClassVar[int] = _core.ROW_BYTES  # what the core keeps at the start of a slot
-    in_head: ClassVar[Mapping[Path, int]] = {}  # the fields among that, with their offsets
-    frame_stack = 1
+    in_head: Mapping[Path, int] = MappingProxyType({})  # the fields among that, with their offsets
+    frame_stack = 1  # the rows that an observation takes
 
     def __init__(
         self,
@@ -116,6 +117,10 @@ class RingLayout:
     def changed(self, **options: Any) -> Self:
         """The same fields under other options."""
         return type(self)(self.schema, **self.options() | options)
+
+    def frames(self, path: Path) -> int:
+        """How many rows one value of this field is spread over."""
+        return 1
 
     def row_shape(self, path: Path, field: Field) -> tuple[int, ...]:
         """The shape of what one row keeps of a field."""

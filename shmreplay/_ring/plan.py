@@ -59,6 +59,8 @@ class Walk(NamedTuple):
     timeline: bool = False
     across_episodes: bool = False
     gamma: float = 1.0
+    future: int = _core.NO_FUTURE
+    decay: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Output:
     column: Column
     axes: tuple[int, ...] = ()  # time and frames, between the batch axis and the column's own
     of_partner: bool = False
+    frames: int = 1  # of a stack
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,7 +88,15 @@ class Plan(Nesting):
         self.walk = walk or Walk()
         self.outputs: list[Output] = list(flatten_tree(tree))
         specs = tuple(
-            (o.role, o.column.offset, o.column.stored, o.column.dtype, o.shape, o.of_partner)
+            (
+                o.role,
+                o.column.offset,
+                o.column.stored,
+                o.column.dtype,
+                o.shape,
+                o.frames,
+                o.of_partner,
+            )
             for o in self.outputs
         )
         self.packed = [i for i, output in enumerate(self.outputs) if output.column.packed]

@@ -1,5 +1,7 @@
 """`RowReader`: copying rows, or the windows around them, by id."""
 
+import numpy as np
+
 from .._arguments import require_memory
 from .._shm.waiting import attempts
 from .._values.types import Ids
@@ -23,11 +25,11 @@ class RowReader:
         arrays.probabilities.fill(0)
         known: Known = {}
         for attempt in attempts():
-            core.read(plan.core, arrays, None, ids, any_lap)
+            busy = core.read(plan.core, arrays, None, ids, any_lap)
+            found = np.count_nonzero(arrays.ids >= 0) if plan.packed else 0
             unpacked = self.unpack(plan, arrays, known, attempt)
-            missing = ids[arrays.ids < 0]
-            # A missing row that is still stored is being updated. Windows have other reasons too.
-            if not len(missing) or plan.walk.stack or not core.stamps(missing).any():
+            # Compressed bytes go when their row is rewritten, so losing them is worth a try too.
+            if not busy and (not found or found == np.count_nonzero(arrays.ids >= 0)):
                 break
             core.size()  # which recovers the dead
         return unpacked

@@ -1,17 +1,17 @@
 """A ring of episodes: its layout, and the words that link each row to its writer's others."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
 from .. import _core
-from .._arguments import integer
+from .._arguments import brief, integer, suggestion
 from .._shm.segment import Parser
 from .._values.field import Field
 from .._values.nesting import Path
 from .._values.schema import Schema, label, with_extras
-from .._values.types import Ids
+from .._values.types import Array, Ids
 from .layout import STAMP, Column, RingLayout
 
 MAX_STACK = 1024
@@ -37,8 +37,13 @@ def new_chains(tokens: Sequence[int]) -> Ids:
     return chains
 
 
-def episode_schema(observation: Any, action: Any, extras: Any) -> Schema:
-    fixed = {"obs": observation, "action": action, **_OUTCOME}
+def episode_schema(observation: Any, action: Any, extras: Any, reward: Any = None) -> Schema:
+    reward = Field() if reward is None else reward
+    if not isinstance(reward, Field):
+        raise TypeError(f"reward: expected a Field, such as Field(3), got {brief(reward)}")
+    if reward != Field(reward.shape):
+        raise ValueError(f"reward: expected plain float32, which is what is summed; got {reward}")
+    fixed = {"obs": observation, "action": action, **_OUTCOME, "reward": reward}
     return with_extras(fixed, extras, ("next_obs", "discount", "mask", "info"))
 
 
@@ -47,21 +52,38 @@ def _extras_in(schema: Schema) -> dict[str, Any]:
     return {name: field for name, field in schema.tree().items() if name not in fixed}
 
 
+def _parse_stacks(given: Any, observation: Any) -> int | dict[str, int]:
+    """One number for all of the observation, or those of its entries that are stacks."""
+    if not isinstance(given, Mapping):
+        return integer("frame_stack", given, 1, MAX_STACK)
+    if not isinstance(observation, dict):
+        raise ValueError("frame_stack: the observation is no dict, so expected one number")
+    for key in given.keys() - observation.keys():
+        raise ValueError(
+            f"frame_stack: no observation is {brief(key)}; {suggestion(key, observation)}"
+        )
+    stacks = {key: integer("frame_stack", given.get(key, 1), 1, MAX_STACK) for key in observation}
+    return {key: frames for key, frames in stacks.items() if frames > 1} or 1
+
+
 class StepLayout(RingLayout):
     """A row is a step with the frame that it led to, or only a frame that opens an episode."""
 
     kind = "TrajectoryBuffer"
-    field_arguments = ("observation", "action", "extras", "frame_stack")
+    field_arguments = ("observation", "action", "extras", "reward", "frame_stack")
     required_arguments = ("observation", "action")
     head_bytes = _core.STEP_BYTES
-    in_head: ClassVar[Mapping[Path, int]] = {
-        ("reward",): _core.REWARD_AT,
-        ("terminated",): _core.TERMINATED_AT,
-        ("truncated",): _core.TRUNCATED_AT,
-    }
 
-    def __init__(self, schema: Schema, capacity: int, *, frame_stack: int, **options: Any) -> None:
-        self.frame_stack = integer("frame_stack", frame_stack, 1, MAX_STACK)
+    def __init__(
+        self, schema: Schema, capacity: int, *, frame_stack: int | Mapping[str, int], **options: Any
+    ) -> None:
+        self._stacks = _parse_stacks(frame_stack, schema.tree()["obs"])
+        self.frame_stack = (
+            max(self._stacks.values()) if isinstance(self._stacks, dict) else self._stacks
+        )
+        self.in_head = {("terminated",): _core.TERMINATED_AT, ("truncated",): _core.TRUNCATED_AT}
+        if not schema.fields["reward",].shape:
+            self.in_head = {("reward",): _core.REWARD_AT, **self.in_head}
         self.extras = tuple(_extras_in(schema))
         # The observation's arrays come first in every list of a row's arrays.
         self.observation_arrays = sum(path[0] == "obs" for path in schema.fields)
@@ -70,36 +92,50 @@ class StepLayout(RingLayout):
     @classmethod
     def of(cls, capacity: int, **arguments: Any) -> Self:
         schema = episode_schema(
-            arguments.pop("observation"), arguments.pop("action"), arguments.pop("extras", None)
+            arguments.pop("observation"),
+            arguments.pop("action"),
+            arguments.pop("extras", None),
+            arguments.pop("reward", None),
         )
         return cls(schema, capacity, **{"frame_stack": 1} | arguments)
 
     def frames(self, path: Path) -> int:
-        return self.frame_stack if path[0] == "obs" else 1
+        if path[0] != "obs":
+            return 1
+        return self._stacks.get(str(path[1]), 1) if isinstance(self._stacks, dict) else self._stacks
 
     def row_shape(self, path: Path, field: Field) -> tuple[int, ...]:
         if self.frames(path) == 1:
             return field.shape
-        if field.shape[:1] != (self.frame_stack,):
+        if field.shape[:1] != (self.frames(path),):
             raise ValueError(
-                f"{label(path)}: frame_stack={self.frame_stack} needs a first axis of that length, "
-                f"got shape {field.shape}"
+                f"{label(path)}: frame_stack={self.frames(path)} needs a first axis of that "
+                f"length, got shape {field.shape}"
             )
         return field.shape[1:]
+
+    def observation_frames(self) -> list[int]:
+        """For each of the observation's arrays."""
+        return [self.frames(path) for path in self.schema.fields if path[0] == "obs"]
 
     def _may_be_updated(self, path: Path) -> bool:
         return path[0] != "obs"
 
     def options(self) -> dict[str, Any]:
-        return super().options() | {"frame_stack": self.frame_stack}
+        return super().options() | {"frame_stack": self._stacks}
 
     @staticmethod
     def _parse_schema(document: Any) -> Schema:
         """Built afresh, so that a description with other fixed fields does not match itself."""
         stored = Schema.from_json(document)
         tree = stored.tree()
-        return episode_schema(tree["obs"], tree["action"], _extras_in(stored))
+        return episode_schema(tree["obs"], tree["action"], _extras_in(stored), tree["reward"])
 
 
 RING_LAYOUTS: tuple[type[RingLayout], ...] = (RingLayout, StepLayout)
 RING_PARSERS: dict[str, Parser] = {layout.kind: layout.parse for layout in RING_LAYOUTS}
+
+
+def stacked(rows: Array, stack: int, frames: int) -> Array:
+    """An observation's array from `[n, stack, ...]` rows: the newest, or a stack of `frames`."""
+    return rows[:, -1] if frames == 1 else rows[:, stack - frames :]

@@ -1,6 +1,7 @@
 """`RolloutBuffer`: on-policy steps, filled lane by lane and read in place."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any, Self
 
@@ -13,8 +14,9 @@ from .._shm.handle import Handle
 from .._shm.interrupts import interrupted_safely, opens
 from .._shm.seats import totals
 from .._shm.waiting import Deadline, wait
-from .._values.batch import Batch
+from .._values.batch import Batch, map_batches
 from .._values.field import FieldTree
+from .._values.nesting import Keys, Nesting, as_keys, chosen, flatten_tree
 from .._values.tensors import to_device
 from .._values.types import Array, Device
 from .lanes import Lanes
@@ -134,15 +136,30 @@ class RolloutBuffer(Handle):
         order = np.random.default_rng(self._core.random()).permutation(valid)
         return self._batches(round_, order, len(valid), batch_size, device)
 
-    def sample(self, batch_size: int, *, device: Device | None = None) -> Batch:
-        """Copies of valid steps, drawn uniformly with replacement."""
-        batch_size, layout = integer("batch_size", batch_size, 1), self._layout
-        require_memory("batch_size", batch_size, 16 + layout.body_bytes // layout.capacity)
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        batches: int | None = None,
+        fields: Iterable[str] | None = None,
+        device: Device | None = None,
+    ) -> Batch:
+        """Copies of valid steps, drawn uniformly with replacement. The keywords are a buffer's."""
+        axes, layout = [integer("batch_size", batch_size, 1)], self._layout
+        if batches is not None:
+            axes.insert(0, integer("batches", batches, 1))
+        size, keys = math.prod(axes), as_keys(fields)
+        require_memory("batch_size", size, 16 + layout.body_bytes // layout.capacity)
         round_, valid = self._valid_steps()
         if not len(valid):
             raise EmptyError("nothing can be drawn: the rollout has no valid step")
-        chosen = np.random.default_rng(self._core.random()).choice(valid, batch_size)
-        return next(self._batches(round_, chosen, len(valid), batch_size, device))
+        drawn = np.random.default_rng(self._core.random()).choice(valid, size)
+        batch = next(self._batches(round_, drawn, len(valid), size, device, keys))
+        return (
+            batch
+            if batches is None
+            else map_batches(lambda a: a.reshape(*axes, *a.shape[1:]), batch)
+        )
 
     def _valid_steps(self) -> tuple[int, Array]:
         round_ = self._lanes.round()
@@ -154,29 +171,29 @@ class RolloutBuffer(Handle):
         return round_, np.flatnonzero(self.arrays()["valid"])
 
     def _batches(
-        self, round_: int, ids: Array, total: int, batch_size: int, device: Any
+        self, round_: int, ids: Array, total: int, batch_size: int, device: Any, fields: Keys = None
     ) -> Iterator[Batch]:
         layout = self._layout
-        columns = [
-            c.reshape(layout.capacity, *c.shape[2:]) for c in layout.columns(self._segment.body())
-        ]
+        block = chosen(layout.schema.nest(layout.columns(self._segment.body())), fields)
+        columns = [c.reshape(layout.capacity, *c.shape[2:]) for c in flatten_tree(block)]
+        nesting = Nesting(block)
         at_once = batch_size * max(
             1, _GATHER_BYTES * layout.capacity // (batch_size * layout.body_bytes)
         )
         for start in range(0, len(ids), at_once):
-            chosen = ids[start : start + at_once]
-            arrays = [column.take(chosen, axis=0) for column in columns]
+            some = ids[start : start + at_once]
+            arrays = [column.take(some, axis=0) for column in columns]
             if self._lanes.round() != round_:
                 raise EmptyError("the rollout was reset while its minibatches were being read")
-            self._core.count(0, len(chosen))
+            self._core.count(0, len(some))
             arrays += [
-                chosen,
-                np.ones(len(chosen), np.float32),
-                np.full(len(chosen), 1 / total, np.float32),
+                some,
+                np.ones(len(some), np.float32),
+                np.full(len(some), 1 / total, np.float32),
             ]
             parts = [_split(array, batch_size) for array in to_device(arrays, device)]
             for *values, batch_ids, weights, probabilities in zip(*parts, strict=True):
-                yield Batch(layout.schema.nest(values), batch_ids, weights, probabilities)
+                yield Batch(nesting.nest(values), batch_ids, weights, probabilities)
 
 
 def _split(array: Any, size: int) -> Any:

@@ -1,6 +1,10 @@
 """The gather that copies on the CPU: the core's quick tries, and the exact scan behind them."""
 
+import dataclasses
+from operator import itemgetter
 from typing import Any
+
+import numpy as np
 
 from .._errors import EmptyError
 from .._ring.compression import Known
@@ -22,6 +26,9 @@ class CpuGather:
 
         The result is `arrays` itself, unless it had to be unpacked or cut short.
         """
+        counts = counts and request.counts
+        if request.batches > 1:
+            return self._fill_each_batch(request, plan, arrays, counts)
         if gap_range := request.window.gap_range:
             request.gaps = request.rng().integers(*gap_range, len(arrays.ids), endpoint=True)
         if not plan.packed and request.try_to_fill(plan, arrays, counts):
@@ -35,3 +42,17 @@ class CpuGather:
                 self._reader.ring.core.count(0, len(arrays.ids) if counts else 0)
                 return unpacked
         raise EmptyError("compressed rows are overwritten before they are read; lower the ratio")
+
+    def _fill_each_batch(
+        self, request: Request[Any], plan: Plan, arrays: Arrays, counts: bool
+    ) -> Arrays:
+        one, size = dataclasses.replace(request, batches=1), len(arrays.ids) // request.batches
+        starts = range(0, len(arrays.ids), size)
+        parts = [arrays.map(itemgetter(slice(start, start + size))) for start in starts]
+        filled = [self.fill(one, plan, part, counts=False) for part in parts]
+        self._reader.ring.core.count(0, len(arrays.ids) if counts else 0)
+        if not plan.packed:
+            return arrays
+        return Arrays.from_flat(
+            list(map(np.concatenate, zip(*map(Arrays.flat, filled), strict=True)))
+        )

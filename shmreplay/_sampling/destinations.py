@@ -10,10 +10,11 @@ import numpy as np
 from .._arguments import brief
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
-from .._values.tensors import has_dtype, is_tensor, with_index
+from .._values.batch import Batch, arrays_of, first_rows
+from .._values.tensors import has_dtype, is_tensor, resolve_device, to_device, with_index
 from .cpu_gather import CpuGather
 from .request import Request
-from .window import Result, Window
+from .window import Result, Window, require_refillable
 
 if TYPE_CHECKING:
     import torch
@@ -73,8 +74,7 @@ class Refill:
         self._in_place = not plan.packed and plan.core.fits(targets) and len(targets.ids) == size
         if not self._in_place:
             _require_shapes(targets, plan, size)
-        if device is not None and (place is None or place.type != device.type):
-            raise ValueError(f"out: expected tensors on {device}; leave device out to follow out's")
+        _require_device(place, device)
         if place is not None and place.type == "cpu":
             self._targets = targets.map(lambda tensor: tensor.detach().numpy())
             self._in_place = not plan.packed and plan.core.fits(self._targets)
@@ -92,6 +92,11 @@ class Refill:
             for target, source in zip(targets.flat(), sources.flat(), strict=True):
                 target[: len(source)] = source
         return request.window.refilled(self._out, len(filled.ids))
+
+
+def _require_device(place: Any, wanted: Any) -> None:
+    if wanted is not None and (place is None or place.type != wanted.type):
+        raise ValueError(f"out: expected tensors on {wanted}; leave device out to follow out's")
 
 
 def _require_shapes(targets: Arrays, plan: Plan, size: int) -> None:
@@ -129,3 +134,31 @@ class Devices:
             self._ring.segment.attachment.before_close.callback(self._gathering.clear)
             self._gathering.setdefault(device, GatheredByDevice(gather.gather))
         return self._gathering[device]
+
+
+def deliver_copy(batch: Batch, device: Any, out: Any) -> Batch:
+    """For a batch that had to be finished on the host: the same destinations, one copy later."""
+    if out is None:
+        return batch if device is None else batch.to(device)
+    targets = list(arrays_of(require_refillable(out, tuple(batch))))
+    place = out.ids.device if is_tensor(out.ids) else None
+    _require_device(place, None if device is None else resolve_device(device))
+    sources = list(arrays_of(batch))
+    suit = len(targets) == len(sources) and all(
+        tuple(target.shape[1:]) == source.shape[1:]
+        and len(target) >= len(source)
+        and has_dtype(target, source.dtype)
+        for target, source in zip(targets, sources, strict=True)
+    )
+    if not suit:
+        raise ValueError(f"out: expected a batch from the same call, got {out!r}")
+    for target, source in zip(targets, to_device(sources, place and "cpu"), strict=True):
+        target[: len(source)] = source
+    filled: Batch = out if out.size == batch.size else first_rows(out, batch.size)
+    return filled
+
+
+def require_size(out: Any, size: int, batches: int | None) -> None:
+    axes = (size,) if batches is None else (batches, size)
+    if isinstance(out, Batch) and tuple(out.ids.shape) != axes:
+        raise ValueError(f"out: expected a batch of {axes}, got one of {tuple(out.ids.shape)}")

@@ -49,6 +49,7 @@ def fill_exactly(request: Request[Any], reader: RowReader, plan: Plan, arrays: A
 def _choose_ids(request: Request[Any], arrays: Arrays, found: Candidates) -> tuple[Ids, bool]:
     """A candidate for each open position, or -1; and whether there were enough of them."""
     pending, wanted = np.flatnonzero(arrays.ids < 0), np.full(len(arrays.ids), -1)
+    request.selection.narrow(found)
     if not request.replace:
         found.keep(~np.isin(found.ids, arrays.ids))
     if request.window.gap_range:

@@ -19,7 +19,15 @@ from .request import Request
 
 DIRECT_BYTES = 256 << 10
 _HEAD = Column(0, (2,), ID.dtype, ID.dtype)  # a row's stamp and id
-_COMPUTED = (_core.RETURN, _core.DISCOUNT, _core.TRUNCATED, _core.MASK)
+_COMPUTED = (
+    _core.RETURN,
+    _core.DISCOUNT,
+    _core.TRUNCATED,
+    _core.MASK,
+    _core.IS_FIRST,
+    _core.STEP_ID,
+    _core.GAP,
+)
 
 
 class _Located:
@@ -43,6 +51,7 @@ class GpuGather:
     def gather(self, request: Request[Any]) -> Arrays:
         plan, n = request.window.plan, request.size
         large = n * plan.nbytes >= DIRECT_BYTES and all(o.column.nbytes for o in plan.outputs)
+        large = large and any(output.role not in _COMPUTED for output in plan.outputs)
         slots = self._bus.slots() if large and not plan.packed else None
         if slots is not None:
             results: list[torch.Tensor] = []

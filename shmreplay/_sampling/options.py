@@ -3,16 +3,23 @@
 from collections.abc import Iterable
 from typing import TypedDict
 
+from .hindsight import Hindsight
+
 
 class DrawOptions(TypedDict, total=False):
     beta: float
     replace: bool
     partial: bool
+    newest: int | None
+    batches: int | None
+    fields: Iterable[str] | None
     timeout: float | None
 
 
 class TransitionOptions(DrawOptions, total=False):
     n_step: int
+    future: str | float | None
+    hindsight: Hindsight | None
     gamma: float
 
 
@@ -21,6 +28,7 @@ class SequenceOptions(DrawOptions, total=False):
     stride: int
     pad: bool
     first_only: Iterable[str]
+    same_episode: bool
 
 
 class PairOptions(DrawOptions, total=False):

@@ -19,6 +19,8 @@ class Request(Generic[Result]):
     beta: float
     replace: bool
     partial: bool
+    counts: bool = True  # whether its rows are added to those sampled
+    batches: int = 1  # without replacement, rows differ only within each of so many parts
     gaps: Ids | None = None  # for pairs: the steps to each position's partner
 
     def rng(self) -> np.random.Generator:
@@ -30,5 +32,5 @@ class Request(Generic[Result]):
         If `counts`, a full batch is added to the rows sampled.
         """
         return not self.selection.draw_and_copy(
-            plan.core, arrays, self.gaps, self.beta, self.replace, counts
+            plan.core, arrays, self.gaps, self.beta, self.replace, counts, self.selection.among
         )

@@ -1,5 +1,6 @@
 """`Sampler`: one handle's way from a call's arguments to a batch, at random or by id."""
 
+import dataclasses
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -9,14 +10,15 @@ from .._ring.limiter import wait_to_sample
 from .._ring.plan import Arrays
 from .._ring.read import RowReader
 from .._shm.waiting import Deadline
-from .._values.convert import as_ids
+from .._values.convert import as_id_array
 from .._values.tensors import resolve_device
 from .._values.types import Device
 from .cpu_gather import CpuGather
 from .destinations import Destination, Devices, NewArrays, Refill
 from .exact import fall_short
+from .folded import Folded
 from .request import Request
-from .selection import ByMass, Uniform
+from .selection import ByMass, Newest, Selection, Uniform
 from .window import Result, Window
 
 
@@ -41,9 +43,12 @@ class Sampler:
         beta: float,
         replace: bool = True,
         partial: bool = False,
+        newest: int | None = None,
+        batches: int | None = None,
         device: Device | None = None,
         out: Result | None = None,
         timeout: float | None = None,
+        counts: bool = True,
     ) -> Result:
         # The usual arguments pass their checks without a call.
         if type(size) is not int or not 0 < size < 2**31:
@@ -52,22 +57,47 @@ class Sampler:
             replace, partial = flag("replace", replace), flag("partial", partial)
         if type(beta) is not float or not 0 <= beta <= 1:
             beta = real("beta", beta, 0, 10)
+        each = size
+        if batches is not None:
+            window, size = self._fold(window, batches, size, beta, partial)
         if large := size > window.plan.modest:
-            most = size if replace else min(size, self._layout.capacity)
+            most = size if replace or batches else min(size, self._layout.capacity)
             require_memory("batch_size", most, window.plan.position_bytes)
-        target = None if device is None else resolve_device(device)
         destination: Destination = self._new_arrays
-        if out is not None:
-            destination = Refill(self._gather, out, window, size, target)
-        elif target is not None:
-            destination = self._devices.destination(target)
+        if out is not None or device is not None:
+            destination = self._destination(window, size, device, out)
+        if newest is not None:
+            newest = integer("newest", newest, 1, 2**62)
         if timeout is not None or self._layout.limiter is not None:
             wait_to_sample(self._core, self._layout.limiter, size, Deadline(timeout))
+        selection: Selection = self.selection
+        if newest is not None:
+            selection = Newest(self._core, newest, by_mass=self._layout.alpha is not None)
+        request = Request(window, selection, size, beta, replace, partial, counts)
         if out is not None or not replace:
-            size = self._available(size, replace, partial)
-        if large and not self._can_draw(window, partial):
-            size = 0
-        return destination.deliver(Request(window, self.selection, size, beta, replace, partial))
+            available = self._available(each, replace, partial)
+            request.size = size if batches else available
+            request.batches = 1 if replace else size // each
+        if large and not self._can_draw(request):
+            request.size = 0
+        return destination.deliver(request)
+
+    def _fold(
+        self, window: Window[Result], batches: int, size: int, beta: float, partial: bool
+    ) -> tuple[Window[Result], int]:
+        """The window for several batches, and their rows together."""
+        batches = integer("batches", batches, 1, (2**31 - 1) // size)
+        if partial:
+            raise ValueError("batches= takes no partial=True, since they could differ in size")
+        return Folded(
+            window, (batches, size), None if self._layout.alpha is None else beta
+        ), batches * size
+
+    def _destination(self, window: Window[Any], size: int, device: Any, out: Any) -> Destination:
+        target = None if device is None else resolve_device(device)
+        if out is not None or target is None:
+            return Refill(self._gather, out, window, size, target)
+        return self._devices.destination(target)
 
     def _available(self, wanted: int, replace: bool, partial: bool) -> int:
         """Asked before drawing, so that `out` is left alone and no scan is wasted."""
@@ -78,15 +108,19 @@ class Sampler:
         fall_short(self.reader.ring, wanted, stored, obstacle, partial)
         return stored
 
-    def _can_draw(self, window: Window[Any], partial: bool) -> bool:
-        """Tries one, before a large batch's memory is touched. Raises unless `partial`."""
-        one = Request(window, self.selection, size=1, beta=0.0, replace=True, partial=partial)
-        return bool(len(self._gather.fill(one, window.plan, window.plan.allocate(1), False).ids))
+    def _can_draw(self, request: Request[Any]) -> bool:
+        """Tries one, before a large batch's memory is touched. Raises unless it is partial."""
+        plan, one = request.window.plan, dataclasses.replace(request, size=1, batches=1)
+        return bool(len(self._gather.fill(one, plan, plan.allocate(1), counts=False).ids))
 
     def get(
         self, window: Window[Result], ids: ArrayLike, *, partial: bool, device: Device | None
     ) -> Result:
-        wanted, partial = as_ids(ids), flag("partial", partial)
+        (wanted, axes), partial = as_id_array(ids), flag("partial", partial)
+        if len(axes) > 1:
+            if partial:
+                raise ValueError(f"partial=True needs a vector of ids, and got shape {axes}")
+            window = Folded(window, axes)
         arrays = self.reader.read(window.plan, wanted)
         gone = wanted[arrays.ids < 0]
         if len(gone) and not partial:

@@ -72,7 +72,7 @@ class Load:
             added, sampled = self._source.counts
             core.count(max(0, added - importer.steps), sampled)
         nothing = Plan({})  # a draw sets the default priority
-        core.sample(nothing.core, nothing.allocate(1), None, 0.0, True, False)
+        core.sample(nothing.core, nothing.allocate(1), None, 0.0, True, False, None)
 
 
 def restore(ring: Ring, path: FilePath, progress: bool) -> int:
@@ -96,10 +96,11 @@ def _require_same_fields(source: Source, layout: RingLayout) -> None:
             raise ValueError(
                 f"{label(path)}: the buffer has {shapes[0]}, and {source.what} has {shapes[1]}"
             )
-    if source.layout.frame_stack != layout.frame_stack:
-        raise ValueError(
-            f"frame_stack: {source.what} has {source.layout.frame_stack}, not {layout.frame_stack}"
-        )
+        if source.layout.frames(path) != layout.frames(path):
+            raise ValueError(
+                f"frame_stack: {source.what} has {source.layout.frames(path)}, not "
+                f"{layout.frames(path)}, for {label(path)}"
+            )
 
 
 def _importer(ring: Ring, source: Source) -> "_Importer":

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from .._arguments import FilePath, integer
-from .._ring.steps import StepLayout
+from .._ring.steps import StepLayout, stacked
 from .._values.batch import Batch
 from .._values.nesting import Nesting
 from .._values.types import Device
 from .blocks import Block, reblock
-from .formats import Source
 from .sources import Order, open_source
 
 
@@ -29,7 +28,7 @@ def read_log(path: FilePath, batch_size: int, *, device: Device | None = None) -
         if isinstance(source.layout, StepLayout):
             frames = source.layout.observation_arrays
             tree, dtypes = {**tree, "next_obs": tree["obs"]}, dtypes + dtypes[:frames]
-            blocks = _steps(source, blocks, frames)
+            blocks = _steps(source.layout, blocks)
         nesting = Nesting(tree)
         for block in reblock(blocks, batch_size):
             arrays = [
@@ -42,9 +41,13 @@ def read_log(path: FilePath, batch_size: int, *, device: Device | None = None) -
             yield batch if device is None else batch.to(device)
 
 
-def _steps(source: Source, blocks: Iterator[Block], frames: int) -> Iterator[Block]:
+def _steps(layout: StepLayout, blocks: Iterator[Block]) -> Iterator[Block]:
     """Each step whose observation the file holds, with that first and the next one last."""
-    stack = source.layout.frame_stack
+    stack, frames, stacks = (
+        layout.frame_stack,
+        layout.observation_arrays,
+        layout.observation_frames(),
+    )
     recent: dict[int, tuple[int, collections.deque[Any]]] = {}  # by writer: last id, last frames
     for block in blocks:
         rows, windows = [], []
@@ -68,8 +71,6 @@ def _steps(source: Source, blocks: Iterator[Block], frames: int) -> Iterator[Blo
                 np.array([[frame[i] for frame in window] for window in windows])
                 for i in range(frames)
             ]
-            now, then = (0, 1) if stack == 1 else (slice(-1), slice(1, None))
-            yield Block(
-                [a[:, now] for a in seen] + steps.fields[frames:] + [a[:, then] for a in seen],
-                steps.notes,
-            )
+            now = [stacked(a[:, :-1], stack, k) for a, k in zip(seen, stacks, strict=True)]
+            then = [stacked(a[:, 1:], stack, k) for a, k in zip(seen, stacks, strict=True)]
+            yield Block(now + steps.fields[frames:] + then, steps.notes)

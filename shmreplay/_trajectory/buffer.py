@@ -1,28 +1,30 @@
 """`TrajectoryBuffer`: episodes, stored one observation a step and cut into windows when sampled."""
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
 from operator import itemgetter
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import FilePath, flag, integer, real
+from .._arguments import FilePath, flag
 from .._buffer import RingBuffer
 from .._ring.limiter import RateLimiter
 from .._ring.plan import Plan
-from .._ring.steps import StepLayout, episode_schema
+from .._ring.steps import StepLayout, episode_schema, stacked
+from .._sampling.destinations import deliver_copy, require_size
+from .._sampling.hindsight import Hindsight
 from .._shm.interrupts import opens
 from .._shm.waiting import Deadline
-from .._values.autoreset import mode_of
-from .._values.batch import Batch, Pair
-from .._values.field import FieldTree
+from .._values.autoreset import count_and_mode
+from .._values.batch import Batch, Pair, SequenceBatch
+from .._values.field import Field, FieldTree
 from .._values.types import Device, Ids, Numbers, Value, VectorEnv
 from .ale import AleVectorWriter, is_ale
 from .chains import Chains, EpisodeRows, add_episode
 from .episode_map import EpisodeMap
-from .windows import MAX_STEPS, Pairs, Sequences, Transitions, plan_pairs
+from .options import Windows
 from .writers import VectorWriter, Writer
 
 
@@ -45,7 +47,8 @@ class TrajectoryBuffer(RingBuffer):
         capacity: int,
         *,
         extras: Mapping[str, FieldTree] | None = None,
-        frame_stack: int = 1,
+        reward: Field | None = None,
+        frame_stack: int | Mapping[str, int] = 1,
         name: str | None = None,
         alpha: float | None = None,
         eps: float = 1e-6,
@@ -60,10 +63,11 @@ class TrajectoryBuffer(RingBuffer):
 
         `observation`, `action` and each of `extras` is a `Field`, a gymnasium space or a dict of
         them. `frame_stack=k` says that an observation's first axis is k frames, oldest first, so
-        that each step stores only one. The other options are `ReplayBuffer.create`'s.
+        that each step stores only one; as a dict, it names the entries that are such stacks.
+        `reward=Field(n)` gives each step n rewards. The other options are `ReplayBuffer.create`'s.
         """
         layout = StepLayout(
-            episode_schema(observation, action, extras),
+            episode_schema(observation, action, extras, reward),
             capacity,
             alpha=alpha,
             eps=eps,
@@ -79,11 +83,7 @@ class TrajectoryBuffer(RingBuffer):
     def _open(self) -> None:
         super()._open()
         self._rows = EpisodeRows(self._ring)
-        # Planning takes far longer than sampling, so the windows last used are kept.
-        cached = functools.lru_cache(32)
-        self._transitions = cached(functools.partial(Transitions, self._layout))
-        self._sequences = cached(functools.partial(Sequences, self._layout))
-        self._pair_plans = cached(functools.partial(plan_pairs, self._layout))
+        self._windows = Windows(self._layout)
 
     @staticmethod
     def _sampling_method(keywords: Mapping[str, object]) -> str:
@@ -101,9 +101,19 @@ class TrajectoryBuffer(RingBuffer):
         return Writer(self, Chains(self._rows, 1, flag("defer_priority", defer_priority)))
 
     @opens
-    def vector_writer(self, envs: VectorEnv, defer_priority: bool = False) -> VectorWriter:
-        """A writer for a gymnasium vector environment, in any autoreset mode."""
-        mode, count = mode_of(envs), integer("num_envs", envs.num_envs, 1, 2**20)
+    def vector_writer(
+        self,
+        envs: VectorEnv | int,
+        defer_priority: bool = False,
+        *,
+        autoreset_mode: str | Enum | None = None,
+    ) -> VectorWriter:
+        """A writer for a gymnasium vector environment, in any autoreset mode.
+
+        For any other, pass the number of its environments and its `autoreset_mode`: "NextStep",
+        "SameStep" or "Disabled".
+        """
+        count, mode = count_and_mode(envs, autoreset_mode)
         kind = AleVectorWriter if is_ale(envs) else VectorWriter
         return kind(self, Chains(self._rows, count, flag("defer_priority", defer_priority)), mode)
 
@@ -129,24 +139,20 @@ class TrajectoryBuffer(RingBuffer):
             self._rows, obs, rest, terminated, truncated, priority, Deadline(timeout)
         )
 
-    def _n_steps(self, n_step: int, gamma: float) -> Transitions:
-        if (
-            type(n_step) is not int
-            or type(gamma) is not float
-            or not (0 < n_step <= MAX_STEPS and 0 <= gamma <= 1)
-        ):
-            n_step, gamma = integer("n_step", n_step, 1, MAX_STEPS), real("gamma", gamma, 0, 1)
-        return self._transitions(n_step, gamma)
-
     def sample(
         self,
         batch_size: int | None = None,
         *,
         n_step: int = 1,
         gamma: float = 0.99,
+        future: str | float | None = None,
+        hindsight: Hindsight | None = None,
         beta: float = 0.4,
         replace: bool = True,
         partial: bool = False,
+        newest: int | None = None,
+        batches: int | None = None,
+        fields: Iterable[str] | None = None,
         device: Device | None = None,
         out: Batch | None = None,
         timeout: float | None = None,
@@ -156,14 +162,40 @@ class TrajectoryBuffer(RingBuffer):
 
         The batch has obs, action, reward, next_obs, discount, terminated, and the first step's
         extras. The other keywords are `ReplayBuffer.sample`'s.
+
+        `future` adds future_obs, a later observation of the step's episode, and gap, its distance
+        from obs in steps. "uniform" and "final" draw only from finished episodes. A number g below
+        1 gives gap k in proportion to `g ** k`, over the steps stored so far. `hindsight` relabels
+        goals, and adds relabelled.
         """
-        window = self._n_steps(n_step, gamma)
+        if hindsight is not None:
+            relabelling = self._windows.relabelling(hindsight, n_step, gamma, future, fields)
+            if out is not None:
+                require_size(out, self._sampler.batch_size(batch_size), batches)
+            drawn = self._sampler.sample(
+                relabelling.window,
+                batch_size,
+                beta=beta,
+                replace=replace,
+                partial=partial,
+                newest=newest,
+                batches=batches,
+                timeout=timeout,
+                counts=False,
+            )
+            chances = self._core.fractions(drawn.ids.size)
+            batch = deliver_copy(relabelling.relabel(drawn, hindsight, chances), device, out)
+            self._core.count(0, drawn.ids.size)  # only now, so that an error changes nothing
+            return batch
+        window = self._windows.transitions(n_step, gamma, future, fields)
         return self._sampler.sample(
             window,
             batch_size,
             beta=beta,
             replace=replace,
             partial=partial,
+            newest=newest,
+            batches=batches,
             device=device,
             out=out,
             timeout=timeout,
@@ -175,14 +207,42 @@ class TrajectoryBuffer(RingBuffer):
         *,
         n_step: int = 1,
         gamma: float = 0.99,
+        length: int | None = None,
+        burn_in: int = 0,
+        stride: int = 1,
+        pad: bool = False,
+        first_only: Iterable[str] = (),
+        same_episode: bool = True,
         partial: bool = False,
+        fields: Iterable[str] | None = None,
         device: Device | None = None,
     ) -> Batch:
         """The transitions with these ids, deferred ones too: what a collector needs for priorities.
 
-        One that is gone or still lacks steps raises `KeyError`, or with `partial` is left out.
+        With `length`, the sequences that they name, as `sample_sequences` gives them. One that is
+        gone or still lacks steps raises `KeyError`, or with `partial` is left out.
         """
-        return self._sampler.get(self._n_steps(n_step, gamma), ids, partial=partial, device=device)
+        if length is not None:
+            if n_step != 1:
+                raise ValueError("n_step= is for transitions, and length= asks for sequences")
+            sequences = self._windows.sequences(
+                length, burn_in, stride, pad, first_only, same_episode, fields
+            )
+            return self._sampler.get(sequences, ids, partial=partial, device=device)
+        if burn_in or stride != 1 or pad or tuple(first_only) or not same_episode:
+            raise ValueError("burn_in, stride, pad, first_only and same_episode need length=")
+        transitions = self._windows.transitions(n_step, gamma, None, fields)
+        return self._sampler.get(transitions, ids, partial=partial, device=device)
+
+    def update(self, /, ids: ArrayLike, **values: Value) -> int:
+        """Rewrite the action, reward or extras of stored steps, and return how many changed.
+
+        `ids` may have any shape, such as a batch's `step_ids`, which the values then start with.
+        Id -1 is passed over, as are steps that are gone or busy. For a repeated id the last wins.
+        """
+        for name in values.keys() & {"obs", "terminated", "truncated"}:
+            raise ValueError(f"update() cannot change {name!r}, on which other steps depend")
+        return self._update(ids, values)
 
     def sample_sequences(
         self,
@@ -193,26 +253,29 @@ class TrajectoryBuffer(RingBuffer):
         stride: int = 1,
         pad: bool = False,
         first_only: Iterable[str] = (),
+        same_episode: bool = True,
         beta: float = 0.4,
         replace: bool = True,
         partial: bool = False,
+        newest: int | None = None,
+        batches: int | None = None,
+        fields: Iterable[str] | None = None,
         device: Device | None = None,
-        out: Batch | None = None,
+        out: SequenceBatch | None = None,
         timeout: float | None = None,
-    ) -> Batch:
+    ) -> SequenceBatch:
         """Random runs of one episode's steps, as `[batch, burn_in + length, ...]`.
 
         The batch has obs, action, reward, next_obs, terminated, truncated, mask, and the extras.
         `ids` name the first step after the burn-in, whose index in its episode is a multiple of
         `stride`. Steps before an episode's start, and with `pad` after its end, are zeros with
         `mask` false. Extras in `first_only` have no time axis, and are the first unmasked step's.
+        The batch's `step_ids` name every step, and are -1 where it is masked.
+
+        `same_episode=False` follows one writer through its resets, pads nothing, and adds is_first.
         """
-        window = self._sequences(
-            integer("length", length, 1, MAX_STEPS),
-            burn_in=integer("burn_in", burn_in, 0, MAX_STEPS),
-            stride=integer("stride", stride, 1),
-            pad=flag("pad", pad),
-            first_only=(first_only,) if isinstance(first_only, str) else tuple(first_only),
+        window = self._windows.sequences(
+            length, burn_in, stride, pad, first_only, same_episode, fields
         )
         return self._sampler.sample(
             window,
@@ -220,6 +283,8 @@ class TrajectoryBuffer(RingBuffer):
             beta=beta,
             replace=replace,
             partial=partial,
+            newest=newest,
+            batches=batches,
             device=device,
             out=out,
             timeout=timeout,
@@ -236,6 +301,9 @@ class TrajectoryBuffer(RingBuffer):
         beta: float = 0.4,
         replace: bool = True,
         partial: bool = False,
+        newest: int | None = None,
+        batches: int | None = None,
+        fields: Iterable[str] | None = None,
         device: Device | None = None,
         out: Pair | None = None,
         timeout: float | None = None,
@@ -246,15 +314,15 @@ class TrajectoryBuffer(RingBuffer):
         step. `same_episode=False` follows one writer across its resets. Both batches have the
         first's weights and probabilities.
         """
-        min_gap = integer("min_gap", min_gap, 0)
-        gaps = min_gap, integer("max_gap", max_gap, min_gap)
-        plan = self._pair_plans(flag("same_episode", same_episode), real("gamma", gamma, 0, 1))
+        window = self._windows.pairs(min_gap, max_gap, same_episode, gamma, fields)
         return self._sampler.sample(
-            Pairs(plan, gaps),
+            window,
             batch_size,
             beta=beta,
             replace=replace,
             partial=partial,
+            newest=newest,
+            batches=batches,
             device=device,
             out=out,
             timeout=timeout,
@@ -272,8 +340,13 @@ class TrajectoryBuffer(RingBuffer):
             if (rows.ids < 0).any():
                 continue  # evicted since the map was made
             steps = self._sampler.with_probabilities(rows.map(itemgetter(slice(stack, None))))
-            stacks = np.arange(len(ids) - stack + 1)[:, None] + np.arange(stack)
-            observations = [a[stacks] if stack > 1 else a for a in rows.outputs[:frames]]
+            spans = np.arange(len(ids) - stack + 1)[:, None] + np.arange(stack)
+            observations = [
+                array[stacked(spans, stack, count)] if stack > 1 else array
+                for array, count in zip(
+                    rows.outputs, self._layout.observation_frames(), strict=False
+                )
+            ]
             values = plan.nest(observations + steps.outputs[frames:])
             values["truncated"][-1] |= not values["terminated"][-1]
             episode = Batch(values, steps.ids, steps.weights, steps.probabilities)

@@ -27,6 +27,7 @@ class EpisodeRows:
     def __init__(self, ring: Ring) -> None:
         self.attachment, self.core, layout = ring.segment.attachment, ring.core, ring.layout
         self.stack, self.limiter = layout.frame_stack, layout.limiter
+        self.stacks = [layout.frames(path) for path in layout.schema.fields if path[0] == "obs"]
         self.serials = itertools.count()
         self.steps = row_writer(ring, layout.schema)
         self.frames = row_writer(ring, Schema({"obs": layout.row_schema().tree()["obs"]}))
@@ -36,14 +37,24 @@ class EpisodeRows:
 
     def require_stacks(self, before: list[Array], after: list[Array]) -> None:
         """Only the newest frame will be stored, so the others must be the ones we have."""
-        for path, old, new in zip(self.observation.fields, before, after, strict=False):
-            if self.stack > 1 and not np.array_equal(
-                old[:, 1:], new[:, :-1], old.dtype.kind == "f"
-            ):
+        for path, frames, old, new in zip(
+            self.observation.fields, self.stacks, before, after, strict=False
+        ):
+            if frames > 1 and not np.array_equal(old[:, 1:], new[:, :-1], old.dtype.kind == "f"):
                 raise ValueError(
-                    f"{label(path)}: expected a stack of {self.stack} frames, oldest first, that "
+                    f"{label(path)}: expected a stack of {frames} frames, oldest first, that "
                     "moves on by one at each step; use frame_stack=1 for other observations"
                 )
+
+    def opening_rows(self, observations: list[Array]) -> list[Array]:
+        """A row for each frame of the largest stack. An entry with fewer repeats its oldest."""
+        rows = []
+        for array, frames in zip(observations, self.stacks, strict=True):
+            stacks = array if frames > 1 else array[:, None]
+            if frames < self.stack:
+                stacks = stacks[:, np.maximum(np.arange(frames - self.stack, frames), 0)]
+            rows.append(stacks.reshape(len(array) * self.stack, *stacks.shape[2:]))
+        return rows
 
 
 class Chains:
@@ -98,7 +109,7 @@ class Chains:
             ]
             for opening, array in zip(self._openings, observations, strict=True):
                 opening[lanes] = array
-            frames = [array.reshape(len(array) * stack, *array.shape[2:]) for array in observations]
+            frames = self.rows.opening_rows(observations)
         links = Links(self.state, lanes.repeat(stack), np.full(len(lanes) * stack, -1))
         try:
             self.rows.frames.write_arrays(frames, None, deadline, links)

@@ -9,6 +9,7 @@ from .._ring.read import RowReader
 from .._ring.steps import STEP_HEAD
 from .._values.types import Ids
 
+NEEDS_END = (_core.UNIFORM, _core.FINAL)  # the futures that only a finished episode has
 _HEADS = Plan.of_columns(STEP_HEAD)
 
 
@@ -48,14 +49,23 @@ class EpisodeMap:
 
     def has_frames(self, walk: Walk) -> NDArray[np.bool_]:
         """The steps whose observation and burn-in are stored."""
-        needed = walk.stack + np.minimum(self.index, walk.burn_in)
-        whole: NDArray[np.bool_] = self.is_step & (self.position - self.chain_start >= needed)
+        if walk.timeline and walk.across_episodes:
+            steps = np.flatnonzero(self.is_step)
+            earliest = np.full(len(self.ids), -1)  # each step's first of the burn-in
+            earliest[steps[walk.burn_in :]] = steps[: max(0, len(steps) - walk.burn_in)]
+        else:
+            earliest = self.position - np.minimum(self.index, walk.burn_in)
+        whole: NDArray[np.bool_] = self.is_step & (earliest - self.chain_start >= walk.stack)
         return whole
 
     def has_steps(self, walk: Walk) -> NDArray[np.bool_]:
         """The rows from which the walk's steps are stored, or may end early and do."""
-        enough: NDArray[np.bool_] = self.steps_ahead(across_episodes=False) + 1 >= walk.steps
-        return enough | self.ends_episode[self.episode_end] if walk.may_end_early else enough
+        ended: NDArray[np.bool_] = self.ends_episode[self.episode_end]
+        if walk.future in NEEDS_END:
+            return ended
+        across = walk.timeline and walk.across_episodes
+        enough: NDArray[np.bool_] = self.steps_ahead(across_episodes=across) + 1 >= walk.steps
+        return enough | ended if walk.may_end_early else enough
 
     def steps_ahead(self, *, across_episodes: bool) -> Ids:
         """How many stored steps follow each row: in its episode, or by its writer."""

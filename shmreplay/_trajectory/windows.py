@@ -13,13 +13,16 @@ from .._ring.plan import Arrays, Output, Plan, Walk
 from .._ring.read import RowReader
 from .._ring.steps import StepLayout
 from .._sampling.window import BatchWindow, Candidates, Result, Window, require_refillable
-from .._values.batch import Batch, Pair, first_rows
-from .._values.nesting import flatten_tree
+from .._values.batch import Batch, Pair, SequenceBatch, first_rows
+from .._values.nesting import Keys, Nesting, chosen, flatten_tree
 from .._values.tensors import copied
-from .episode_map import EpisodeMap
+from .episode_map import NEEDS_END, EpisodeMap
 
 MAX_STEPS = 2**20
-_FLOAT, _FLAG = Column.word(0, "float32"), Column.word(0, "bool")  # computed, so from no offset
+Future = tuple[int, float]  # the core's kind, and its decay
+NO_FUTURE = _core.NO_FUTURE, 0.0
+# Computed, and so from no offset.
+_FLOAT, _FLAG, _INTEGER = Column.word(0, "float32"), Column.word(0, "bool"), Column.word(0)
 
 
 def _stored(
@@ -28,8 +31,10 @@ def _stored(
     """An output for every field, in one role."""
 
     def output(path: Any, _: object) -> Output:
-        frames = (layout.frame_stack,) if layout.frames(path) > 1 else ()
-        return Output(role, layout.columns[path], time + frames, partner)
+        frames = layout.frames(path)
+        return Output(
+            role, layout.columns[path], (*time, frames) if frames > 1 else time, partner, frames
+        )
 
     return layout.schema.tree(output)
 
@@ -39,12 +44,18 @@ def _transition(layout: StepLayout, partner: bool = False) -> dict[str, Any]:
     return {
         "obs": _stored(layout, _core.BEFORE, (), partner)["obs"],
         "action": first["action"],
-        "reward": Output(_core.RETURN, _FLOAT, (), partner),
+        "reward": Output(_core.RETURN, layout.columns["reward",], (), partner),
         "next_obs": _stored(layout, _core.AFTER, (), partner)["obs"],
         "discount": Output(_core.DISCOUNT, _FLOAT, (), partner),
         "terminated": _stored(layout, _core.LAST, (), partner)["terminated"],
         **{name: first[name] for name in layout.extras},
     }
+
+
+def with_keys(tree: dict[str, Any], added: dict[str, Any], keyword: str) -> dict[str, Any]:
+    for key in added.keys() & tree.keys():
+        raise ValueError(f"{keyword} adds the key {key!r} to a batch, and an extra has that name")
+    return tree | added
 
 
 class _StepWindow(Window[Result]):
@@ -55,7 +66,7 @@ class _StepWindow(Window[Result]):
         started = episodes.has_frames(walk)
         drawable = started & (episodes.index % walk.stride == 0) & episodes.has_steps(walk)
         reach = episodes.steps_ahead(across_episodes=walk.across_episodes)
-        if started.any():
+        if started.any() or (walk.timeline and walk.across_episodes and episodes.is_step.any()):
             obstacle = self._obstacle(episodes, started)
         else:
             obstacle = "the observations before the stored steps were evicted; raise the capacity"
@@ -67,12 +78,35 @@ class _StepWindow(Window[Result]):
         """Why a step cannot be drawn though it is `started`: its observation is stored."""
 
 
+def transition_outputs(layout: StepLayout, future: int) -> dict[str, Any]:
+    tree = _transition(layout)
+    if future == _core.NO_FUTURE:
+        return tree
+    later = {
+        "future_obs": _stored(layout, _core.AFTER, (), True)["obs"],
+        "gap": Output(_core.GAP, _INTEGER),
+    }
+    return with_keys(tree, later, "future=")
+
+
+def transition_walk(layout: StepLayout, n_step: int, gamma: float, future: Future) -> Walk:
+    kind, decay = future
+    return Walk(
+        layout.frame_stack, steps=n_step, may_end_early=True, gamma=gamma, future=kind, decay=decay
+    )
+
+
 class Transitions(_StepWindow[Batch], BatchWindow):
-    def __init__(self, layout: StepLayout, n_step: int, gamma: float) -> None:
-        walk = Walk(layout.frame_stack, steps=n_step, may_end_early=True, gamma=gamma)
-        super().__init__(Plan(_transition(layout), walk))
+    @staticmethod
+    def of(
+        layout: StepLayout, n_step: int, gamma: float, future: Future, fields: Keys
+    ) -> "Transitions":
+        tree = chosen(transition_outputs(layout, future[0]), fields)
+        return Transitions(Plan(tree, transition_walk(layout, n_step, gamma, future)))
 
     def _obstacle(self, episodes: EpisodeMap, started: NDArray[np.bool_]) -> str:
+        if self.plan.walk.future in NEEDS_END:
+            return "a future step is chosen only in an episode that has ended"
         return _lacks_steps(self.plan.walk)
 
 
@@ -80,7 +114,7 @@ def _lacks_steps(walk: Walk) -> str:
     return f"a step needs {walk.steps} steps stored from it on, or its episode's end"
 
 
-class Sequences(_StepWindow[Batch], BatchWindow):
+class Sequences(_StepWindow[SequenceBatch]):
     def __init__(
         self,
         layout: StepLayout,
@@ -90,7 +124,18 @@ class Sequences(_StepWindow[Batch], BatchWindow):
         stride: int,
         pad: bool,
         first_only: tuple[str, ...],
+        same_episode: bool,
+        fields: Keys,
     ) -> None:
+        if pad and not same_episode:
+            raise ValueError(
+                "same_episode=False takes no pad=True, since it runs on past an ending"
+            )
+        if (
+            not same_episode
+            and (burn_in + length + 1) * (layout.frame_stack + 1) > _core.MAX_WINDOW
+        ):
+            raise ValueError(f"length: {burn_in + length:,} steps across resets are too many")
         for name in first_only:
             if name not in layout.extras:
                 raise ValueError(
@@ -108,6 +153,10 @@ class Sequences(_StepWindow[Batch], BatchWindow):
             "mask": Output(_core.MASK, _FLAG, time),
             **{name: (first if name in first_only else each)[name] for name in layout.extras},
         }
+        if not same_episode:
+            is_first = {"is_first": Output(_core.IS_FIRST, _FLAG, time)}
+            tree = with_keys(tree, is_first, "same_episode=False")
+        self._fields = Nesting(tree := chosen(tree, fields))
         walk = Walk(
             layout.frame_stack,
             burn_in=burn_in,
@@ -115,13 +164,34 @@ class Sequences(_StepWindow[Batch], BatchWindow):
             stride=stride,
             may_end_early=pad,
             timeline=True,
+            across_episodes=not same_episode,
         )
-        super().__init__(Plan(tree, walk))
+        super().__init__(
+            Plan({"fields": tree, "step_ids": Output(_core.STEP_ID, _INTEGER, time)}, walk)
+        )
+
+    def batch(self, arrays: Arrays) -> SequenceBatch:
+        outputs, ids, weights, probabilities = arrays
+        batch = SequenceBatch(self._fields.nest(outputs), ids, weights, probabilities)
+        batch.step_ids = outputs[-1]
+        return batch
+
+    def arrays_in(self, out: object) -> Arrays:
+        batch = require_refillable(out, self._fields.names)
+        if not isinstance(batch, SequenceBatch):
+            raise ValueError(f"out: expected a batch of sequences from this buffer, got {out!r}")
+        outputs = [*self._fields.unnest(batch.values()), batch.step_ids]
+        return Arrays(outputs, batch.ids, batch.weights, batch.probabilities)
+
+    def refilled(self, out: SequenceBatch, size: int) -> SequenceBatch:
+        return out if size == out.size else first_rows(out, size)
 
     def _obstacle(self, episodes: EpisodeMap, started: NDArray[np.bool_]) -> str:
         walk, longest = self.plan.walk, int(episodes.index[episodes.is_step].max()) + 1
-        if (episodes.index[started] % walk.stride).all():
+        if started.any() and (episodes.index[started] % walk.stride).all():
             return f"no stored step's index in its episode is a multiple of {walk.stride}"
+        if walk.across_episodes:
+            return f"a window needs {walk.burn_in + walk.steps} stored steps of one writer"
         if walk.may_end_early:
             return _lacks_steps(walk)
         if longest < walk.steps:
@@ -132,11 +202,11 @@ class Sequences(_StepWindow[Batch], BatchWindow):
         return f"a window needs {walk.steps} stored steps of one episode, and its burn-in"
 
 
-def plan_pairs(layout: StepLayout, same_episode: bool, gamma: float) -> Plan:
+def plan_pairs(layout: StepLayout, same_episode: bool, gamma: float, fields: Keys) -> Plan:
     """Apart from `Pairs`, so that one plan serves every range of gaps."""
     tree = {
-        "first": _transition(layout),
-        "second": _transition(layout, partner=True),
+        "first": chosen(_transition(layout), fields),
+        "second": chosen(_transition(layout, partner=True), fields),
         "second_ids": Output(_core.FIRST, ID, of_partner=True),
     }
     return Plan(tree, Walk(layout.frame_stack, across_episodes=not same_episode, gamma=gamma))

@@ -1,8 +1,9 @@
 """Gymnasium's three ways to restart a vector environment, without importing gymnasium."""
 
+import numbers
 from typing import Any
 
-from .._arguments import brief
+from .._arguments import brief, integer
 
 NEXT_STEP, SAME_STEP, DISABLED = MODES = ("NextStep", "SameStep", "Disabled")
 
@@ -16,7 +17,7 @@ def parse_mode(mode: Any) -> str:
     raise ValueError(f"autoreset_mode: expected one of {', '.join(MODES)}, got {brief(mode)}")
 
 
-def mode_of(envs: Any) -> str:
+def _mode_of(envs: Any) -> str:
     # The attribute comes first: vector environments of one class share a metadata dict, in which
     # the newest of them overwrites the others' mode.
     mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
@@ -34,3 +35,13 @@ def per_environment(info: Any, key: str) -> Any:
     if isinstance(info, list | tuple):
         return [one.get(key) if hasattr(one, "get") else None for one in info]
     return info.get(key) if hasattr(info, "get") else None
+
+
+def count_and_mode(envs: Any, mode: Any) -> tuple[int, str]:
+    """From a vector environment or a number of environments, and the mode if one was given."""
+    if mode is None and isinstance(envs, numbers.Integral):
+        raise TypeError(
+            f"a number of environments needs autoreset_mode=, one of {', '.join(MODES)}"
+        )
+    known = _mode_of(envs) if mode is None else parse_mode(mode)
+    return integer("num_envs", getattr(envs, "num_envs", envs), 1, 2**20), known

@@ -13,7 +13,7 @@ from .._arguments import brief
 from .convert import as_array
 from .nesting import Path, flatten_tree, map_tree, with_paths
 from .schema import label
-from .tensors import join, moved, resolve_device, take_rows
+from .tensors import join, mover, resolve_device, take_rows
 from .types import Array, Device
 
 SomeBatch = TypeVar("SomeBatch", bound="Batch")
@@ -63,8 +63,7 @@ class Batch(Mapping[str, Any]):
         As in torch, what is there already is not copied. The result of a view is always a copy.
         """
         target = None if device is None else resolve_device(device)
-        copy = isinstance(self, Borrowed)
-        return map_batches(lambda array: moved(array, target, copy=copy), self)
+        return map_batches(mover(target, copy=isinstance(self, Borrowed)), self)
 
     @staticmethod
     def concatenate(batches: Iterable[SomeBatch]) -> SomeBatch:
@@ -113,6 +112,14 @@ class Borrowed(Batch):
     __slots__ = ()
 
 
+class SequenceBatch(Batch):
+    """A batch whose `step_ids`, `[batch, time]`, name each step, and are -1 where it is masked."""
+
+    __slots__ = ("step_ids",)
+    _attributes = (*Batch._attributes, "step_ids")
+    step_ids: Any
+
+
 Pair = tuple[Batch, Batch]
 
 
@@ -131,8 +138,15 @@ def map_batches(change: Callable[..., Any], first: SomeBatch, *others: Batch) ->
     result: SomeBatch = kind.__new__(kind)
     result._values = map_tree(change, first._values, *(other._values for other in others))
     for name in result._attributes:
-        setattr(result, name, change(*(getattr(batch, name) for batch in (first, *others))))
+        setattr(result, name, change(*[getattr(batch, name) for batch in (first, *others)]))
     return result
+
+
+def map_result(change: Callable[[Any], Any], result: Any) -> Any:
+    """As `map_batches`, for a batch or a pair."""
+    if isinstance(result, tuple):
+        return tuple(map_batches(change, batch) for batch in result)
+    return map_batches(change, result)
 
 
 def first_rows(batch: SomeBatch, count: int) -> SomeBatch:

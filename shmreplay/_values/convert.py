@@ -1,5 +1,6 @@
 """Turning what users pass into exact arrays, or saying why it cannot be done."""
 
+import functools
 import math
 import numbers
 import sys
@@ -145,3 +146,27 @@ def as_ids(ids: Any, label: str = "ids") -> Ids:
     if array.ndim > 1 and array.shape[1:] != (1,):
         raise ValueError(f"{label}: expected shape (n,), got {array.shape}")
     return cast(array, np.dtype(np.int64), label).reshape(-1)
+
+
+def as_id_array(ids: Any) -> tuple[Ids, tuple[int, ...]]:
+    """Ids of any shape as a vector, and that shape. One id, or a column of them, is a vector."""
+    array = ids if type(ids) is np.ndarray else as_array(ids, "ids")
+    flat = as_ids(array if array.ndim == 1 else array.reshape(-1))
+    return flat, array.shape if array.ndim > 1 and array.shape[1:] != (1,) else flat.shape
+
+
+def one_row_each(value: Any, leading: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    """`value` with these leading axes as one, if it has them before `shape`. Else unchanged."""
+    found = outline(value)
+    rest = found[len(leading) :]
+    if (
+        len(leading) < 2
+        or found[: len(leading)] != leading
+        or (rest != shape and {rest, shape} != {(), (1,)})
+    ):
+        return value
+    if isinstance(value, list | tuple):  # whose numbers must not pass through a dtype of our choice
+        return functools.reduce(
+            lambda rows, _: [x for row in rows for x in row], leading[1:], value
+        )
+    return as_array(value, "value").reshape(math.prod(leading), *rest)

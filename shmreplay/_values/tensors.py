@@ -67,13 +67,18 @@ def copied(array: Any) -> Any:
     return array.clone() if is_tensor(array) else array.copy()
 
 
-def moved(array: Any, device: "torch.device | None", *, copy: bool) -> Any:
-    """An array or a tensor as a tensor on `device`, or with None as an array."""
-    if is_tensor(array):
-        array = array.clone() if copy else array
-        return array.numpy(force=True) if device is None else array.to(device)
-    array = np.array(array) if copy or not array.flags.writeable else array
-    return to_device([array], device)[0]
+def mover(device: "torch.device | None", *, copy: bool) -> Callable[[Any], Any]:
+    """From an array or a tensor to a tensor on `device`, or with None to an array."""
+    make_tensor = None if device is None else tensor_maker(device)
+
+    def move(array: Any) -> Any:
+        if type(array) is not np.ndarray and is_tensor(array):
+            array = array.clone() if copy else array
+            return array.numpy(force=True) if device is None else array.to(device)
+        array = np.array(array) if copy or not array.flags.writeable else array
+        return array if make_tensor is None else make_tensor(array)
+
+    return move
 
 
 def take_rows(array: Any, rows: Array) -> Any:
@@ -87,9 +92,10 @@ def take_rows(array: Any, rows: Array) -> Any:
     return array.view(signed)[rows].view(array.dtype)
 
 
-def join(*arrays: Any) -> Any:
-    """Arrays, or tensors, along their leading axis."""
-    return sys.modules["torch"].cat(arrays) if is_tensor(arrays[0]) else np.concatenate(arrays)
+def join(*arrays: Any, axis: int = 0) -> Any:
+    """Arrays, or tensors, along an axis."""
+    concatenate = sys.modules["torch"].cat if is_tensor(arrays[0]) else np.concatenate
+    return concatenate(arrays, axis)
 
 
 def work_apart(device: "torch.device | None") -> None:

@@ -3,6 +3,8 @@
 import os
 import signal
 
+from shmreplay import Hindsight
+
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
 
 import numpy as np
@@ -118,6 +120,28 @@ def test_trajectories_and_errors_cross_nodes(cluster):
         batch = buffer.sample(50, n_step=9, gamma=1, device="cpu")
         assert (batch["reward"] == 4 - batch["obs"]).all()
         assert buffer.sample(5, length=4)["obs"].tolist() == [[0, 1, 2, 3]] * 5
+
+
+def test_batches_fields_and_hindsight_cross_nodes(cluster):
+    def fill(buffer):
+        obs = {"achieved_goal": range(5), "desired_goal": [9] * 5}
+        buffer.local().add_episode(obs, range(4), np.ones((4, 2)), terminated=True)
+
+    goals = {"achieved_goal": Field(), "desired_goal": Field()}
+    with ShardedBuffer.create_trajectories(goals, Field(), 9, reward=Field(2), alpha=1) as buffer:
+        for node in buffer._nodes:
+            on(node, fill, buffer)
+        hindsight = Hindsight(lambda a, b, _: np.c_[a, b], share=1, future="final")
+        batch = buffer.sample(40, batches=3, hindsight=hindsight, fields=["reward", "action"])
+        assert (batch["reward"][..., 0] == batch["action"] + 1).all() and batch.ids.shape == (3, 40)
+        assert (batch["reward"][..., 1] == 4).all() and set((batch.ids % 2).flat) == {0, 1}
+        buffer.update_priorities(batch.ids, batch["action"] + 1)
+        batch = buffer.sample(40, length=2, pad=True)
+        assert (batch.step_ids[:, 0] == batch.ids).all() and (
+            (batch.step_ids < 0) != batch["mask"]
+        ).all()
+        with pytest.raises(TypeError, match="newest"):
+            buffer.sample(1, newest=1)
 
 
 def test_a_wait_ends_when_the_shards_are_as_full_as_they_can_get(cluster):

@@ -213,6 +213,7 @@ class Episodes(Scenario):
         assert (batch["next_obs"] == batch["obs"] + batch["reward"][:, None]).all()
 
     def carry_on(self, order):
+        self.shared.update(range(100), reward=np.ones(100))  # the victim's newest step too
         self.play(100, 2 * CAPACITY if order else 3)
         self.read()
 

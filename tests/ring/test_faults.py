@@ -102,9 +102,7 @@ def test_a_soak_of_random_kills_and_stops(mode, faults):
     assert [report[key] for key in ("hangs", "torn", "lost", "leaked")] == [0, 0, 0, 0]
     assert report["kills"] + report["stops"] == faults
     assert report["audited"] == report["acknowledged"] > 0 and report["sampled"] > 0
-    assert report["checkpoints"] > 0 and (report["updated"] > 0) != (
-        "--trajectories" in MODES[mode]
-    )
+    assert report["checkpoints"] > 0 and report["updated"] > 0
 
 
 def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
@@ -169,7 +167,7 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
     }
     names = "values model sampling zero_copy concurrency waiting weights damage episodes"
     names += " episode_model rollout compression checkpoints logs devices rows limiter batch"
-    names += " interrupts"
+    names += " interrupts futures hindsight shaping"
     tests = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in names.split()]
     subprocess.run(
         [

@@ -50,6 +50,9 @@ def assert_agree(buffer, device, sample):
     for tensors, arrays in zip(found, expected, strict=True):
         assert tensors.ids.device.type == device
         assert_same(on_host(tensors), on_host(arrays))
+        assert (
+            not hasattr(arrays, "step_ids") or tensors.step_ids.tolist() == arrays.step_ids.tolist()
+        )
         assert [t.cpu().numpy().dtype for t in arrays_of(tensors)] == [
             a.dtype for a in arrays_of(arrays)
         ]
@@ -99,6 +102,10 @@ def test_windows_arrive_as_on_the_host(device, way):
                 b.sample(20, n_step=3, device=d),
                 b.sample_sequences(20, 3, burn_in=2, pad=True, first_only="h", device=d),
                 *b.sample_pairs(20, 1, 2, device=d),
+                b.sample(20, future="uniform", newest=8, device=d),
+                b.sample(5, future=0.5, fields=["gap"], device=d),
+                b.sample(5, batches=3, replace=False, fields=["next_obs"], device=d),
+                b.sample_sequences(20, 2, same_episode=False, batches=2, device=d),
             ],
         )
 

@@ -164,6 +164,7 @@ def use(buffer):
         buffer.check,
         buffer.stats,
         lambda: buffer.sample(8, timeout=0),
+        lambda: buffer.sample(8, newest=9, timeout=0),
         lambda: buffer.sample(30, replace=False, timeout=0),
     ]
     calls += [
@@ -181,6 +182,10 @@ def use(buffer):
         calls += [
             lambda: buffer.sample_sequences(4, 3, burn_in=2),
             lambda: buffer.sample_pairs(4, 0, 9),
+            lambda: buffer.sample_sequences(4, 9, burn_in=3, same_episode=False),
+            lambda: buffer.sample(8, future=0.9),
+            lambda: buffer.sample(8, future="uniform"),
+            lambda: buffer.update(range(50), reward=np.ones(50)),
             lambda: list(buffer.episodes()),
         ]
         calls += [lambda: buffer.add_episode(np.ones((2, 2)), [1], [1], terminated=True, timeout=0)]

@@ -43,7 +43,7 @@ def test_under_a_loader_that_is_in_torch():
         buffer = shmreplay.ReplayBuffer.create({"x": shmreplay.Field(100_000)}, 9)
         buffer.add(numpy.ones(100_000))
         cat = torch.cat
-        torch.cat = lambda parts: [cat(parts) for _ in range(5)][0]
+        torch.cat = lambda *parts: [cat(*parts) for _ in range(5)][0]
         loader = shmreplay.Mixture([(buffer, 1), (buffer, 1)]).loader(16, device="cpu", prefetch=40)
         next(loader)
         time.slow = Slow()

@@ -2,129 +2,18 @@
 
 import itertools
 import multiprocessing
-from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+from episode_model import Model, play
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, dead, die
+from support import assert_distributed, assert_same, dead, die
 
 from shmreplay import EmptyError, Field, TrajectoryBuffer
 
 EVERYTHING = 200
-
-
-@dataclass
-class Episode:
-    writer: int
-    frames: list  # (row id, value)
-    steps: list = field(default_factory=list)  # (id, action, reward, terminated, truncated)
-    over: bool = False
-
-
-class Model:
-    def __init__(self, capacity, stack):
-        self.capacity, self.stack = capacity, stack
-        self.episodes, self.open, self.rows = [], {}, 0
-
-    def row(self):
-        self.rows += 1
-        return self.rows - 1, 1000 + self.rows
-
-    def end(self, writer):
-        if writer in self.open:
-            self.open.pop(writer).over = True
-
-    def reset(self, writer):
-        self.end(writer)
-        self.open[writer] = Episode(writer, [self.row() for _ in range(self.stack)])
-        self.episodes.append(self.open[writer])
-        return self.obs(self.open[writer], 0)
-
-    def step(self, writer, terminated, truncated):
-        episode = self.open[writer]
-        episode.frames.append(row := self.row())
-        episode.steps.append((row[0], -row[1], row[0] % 7 - 2.0, terminated, truncated))
-        if terminated or truncated:
-            self.end(writer)
-        return episode.steps[-1], self.obs(episode, len(episode.steps))
-
-    def obs(self, episode, t):
-        values = [value for _, value in episode.frames[t : t + self.stack]]
-        return values if self.stack > 1 else values[0]
-
-    def stored(self, episode, t):
-        """Whether the episode is there from the observation before step t on."""
-        return episode.frames[t][0] >= self.rows - self.capacity
-
-    def all_steps(self):
-        return [(e, t) for e in self.episodes for t in range(len(e.steps))]
-
-    def transitions(self, n, gamma):
-        found = {}
-        for episode, t in self.all_steps():
-            steps = episode.steps[t : t + n]
-            if self.stored(episode, t) and (len(steps) == n or episode.over):
-                found[steps[0][0]] = {
-                    "obs": self.obs(episode, t),
-                    "action": steps[0][1],
-                    "reward": sum(step[2] * gamma**i for i, step in enumerate(steps)),
-                    "next_obs": self.obs(episode, t + len(steps)),
-                    "discount": 0 if steps[-1][3] else gamma ** len(steps),
-                    "terminated": steps[-1][3],
-                    "memory": steps[0][1],
-                }
-        return found
-
-    def timestep(self, episode, t):
-        if not 0 <= t < len(episode.steps):
-            nothing = np.zeros_like(self.obs(episode, 0))
-            return nothing, 0, 0, nothing, False, False, False
-        _, action, reward, terminated, truncated = episode.steps[t]
-        truncated |= episode.over and t == len(episode.steps) - 1 and not terminated
-        return (
-            self.obs(episode, t),
-            action,
-            reward,
-            self.obs(episode, t + 1),
-            terminated,
-            truncated,
-            True,
-        )
-
-    def sequences(self, length, burn_in, stride, pad):
-        found, names = (
-            {},
-            ["obs", "action", "reward", "next_obs", "terminated", "truncated", "mask"],
-        )
-        for episode, t in self.all_steps():
-            first, complete = (
-                max(0, t - burn_in),
-                t + length <= len(episode.steps) or (pad and episode.over),
-            )
-            if t % stride == 0 and complete and self.stored(episode, first):
-                columns = zip(
-                    *(self.timestep(episode, u) for u in range(t - burn_in, t + length)),
-                    strict=True,
-                )
-                found[episode.steps[t][0]] = dict(
-                    zip(names, map(np.array, columns), strict=True), memory=episode.steps[first][1]
-                )
-        return found
-
-    def pairs(self, gap, same_episode):
-        groups = {}
-        for episode, t in self.all_steps():
-            groups.setdefault(id(episode) if same_episode else episode.writer, []).append(
-                (episode, t)
-            )
-        return {
-            e.steps[t][0]: later.steps[u][0]
-            for steps in groups.values()
-            for (e, t), (later, u) in zip(steps, steps[gap:], strict=False)
-            if self.stored(e, t)
-        }
+CERTAIN = {"replace": False, "partial": True}
 
 
 def assert_windows(batch, expected):
@@ -133,14 +22,64 @@ def assert_windows(batch, expected):
         assert_same(row._asdict(), expected[row_id])
 
 
+def compare_streams(buffer, model, options):
+    expected = model.streams(options["length"], options["burn_in"], options["stride"])
+    for batch in (
+        buffer.sample_sequences(EVERYTHING, same_episode=False, replace=False, **options),
+        buffer.get(range(model.rows), same_episode=False, **options),
+    ):
+        assert_windows(batch, {i: values for i, (values, _) in expected.items()})
+        assert batch.step_ids.tolist() == [expected[i][1] for i in batch.ids]
+
+
+def compare_futures(buffer, model, n, future):
+    batch = buffer.sample(EVERYTHING, n_step=n, gamma=0.5, future=future, **CERTAIN)
+    futures, transitions, expected = model.futures(future, n), model.transitions(n, 0.5), {}
+    assert sorted(batch.ids) == sorted(futures)
+    for row_id, gap in zip(batch.ids, batch["gap"], strict=True):
+        later, chances = futures[row_id]
+        assert gap >= 1 and chances[gap - 1] > 0
+        expected[row_id] = transitions[row_id] | {"future_obs": later[gap - 1], "gap": gap}
+    assert_windows(batch, expected)
+
+
+def compare_distributions(buffer, model, rng):
+    """Steps are drawn by mass among those that can be, and their futures as each kind says."""
+    masses = np.ones(model.rows)
+    if buffer._layout.alpha is not None:
+        masses = rng.uniform(1, 4, model.rows)
+        buffer.update_priorities(range(model.rows), masses ** (1 / 0.6))
+
+    def assert_by_mass(ids, drawable):
+        assert_distributed(ids, masses * np.isin(np.arange(model.rows), list(drawable)))
+
+    if len(streams := model.streams(3, 1, 1)) > 1:
+        assert_by_mass(buffer.sample_sequences(3000, 3, burn_in=1, same_episode=False).ids, streams)
+    if len(recent := model.transitions(1, 1).keys() & model.newest(7)) > 1:
+        batch = buffer.sample(100, newest=7, batches=30)
+        assert_by_mass(batch.ids, recent)
+        np.testing.assert_allclose(
+            batch.probabilities, masses[batch.ids] / masses[model.newest(7)].sum(), rtol=1e-4
+        )
+    for future in "uniform", "final", 0.8:
+        if len(futures := model.futures(future, 1)) > 1:
+            batch = buffer.sample(20_000, future=future, fields=["gap"])
+            joint = np.zeros((model.rows, model.rows))
+            for row_id, (_, chances) in futures.items():
+                joint[row_id, : len(chances)] = masses[row_id] * chances
+            common = joint.ravel() / joint.sum() * 20_000 > 5  # as a chi-square test needs
+            drawn = batch.ids * model.rows + batch["gap"] - 1
+            assert joint.ravel()[drawn].all()
+            assert_distributed(drawn[common[drawn]], joint.ravel() * common)
+
+
 def compare(buffer, model, n, burn_in, stride, flag):
-    everything = {"replace": False, "partial": True}
     buffer.check()
     assert len(buffer) == sum(
         e.steps[t][0] >= model.rows - model.capacity for e, t in model.all_steps()
     )
     expected = model.transitions(n, 0.5)
-    assert_windows(buffer.sample(EVERYTHING, n_step=n, gamma=0.5, **everything), expected)
+    assert_windows(buffer.sample(EVERYTHING, n_step=n, gamma=0.5, **CERTAIN), expected)
     assert_windows(buffer.get(range(model.rows), n_step=n, gamma=0.5, partial=True), expected)
     if expected:
         assert set(buffer.sample(50, n_step=n).ids) <= set(expected)
@@ -148,11 +87,23 @@ def compare(buffer, model, n, burn_in, stride, flag):
         with pytest.raises(EmptyError):
             buffer.sample(1, n_step=n)
     batch = buffer.sample_sequences(
-        EVERYTHING, n, burn_in=burn_in, stride=stride, pad=flag, first_only=["memory"], **everything
+        EVERYTHING, n, burn_in=burn_in, stride=stride, pad=flag, first_only=["memory"], **CERTAIN
     )
-    assert_windows(batch, model.sequences(n, burn_in, stride, flag))
+    assert_windows(batch, sequences := model.sequences(n, burn_in, stride, flag))
+    assert batch.step_ids.tolist() == [model.step_ids(i, n, burn_in) for i in batch.ids]
+    options = {"length": n, "burn_in": burn_in, "stride": stride, "partial": True}
+    assert_windows(
+        buffer.get(range(model.rows), pad=flag, first_only="memory", **options), sequences
+    )
+    compare_streams(buffer, model, options)
+    compare_futures(buffer, model, n, ["uniform", "final", 0.7][stride - 1])
+    newest = buffer.sample(EVERYTHING, n_step=n, newest=3 * stride, fields=["action"], **CERTAIN)
+    assert_windows(
+        newest,
+        {i: {"action": expected[i]["action"]} for i in model.newest(3 * stride) if i in expected},
+    )
     first, second = buffer.sample_pairs(
-        EVERYTHING, n - 1, n - 1, same_episode=flag, gamma=0.5, **everything
+        EVERYTHING, n - 1, n - 1, same_episode=flag, gamma=0.5, **CERTAIN
     )
     assert dict(zip(first.ids, second.ids, strict=True)) == model.pairs(n - 1, flag)
     single = model.transitions(1, 0.5)
@@ -165,32 +116,35 @@ def compare(buffer, model, n, burn_in, stride, flag):
         assert found.ids.tolist() == [step[0] for step in e.steps]
 
 
-def play(model, writer, key, event):
-    """`writer` is None when only the model is to follow."""
-    if event == "reset" or key not in model.open:
-        obs = model.reset(key)
-        return writer and writer.reset(obs)
-    (row_id, action, *outcome), obs = model.step(key, event == "terminate", event == "truncate")
-    assert not writer or writer.step(action, obs, *outcome, memory=action) == row_id
-
-
-EVENTS = ["step"] * 12 + ["terminate", "truncate", "reset", "close", "visitor", "look"]
+EVENTS = ["step"] * 12 + ["terminate", "truncate", "reset", "close", "visitor", "update", "look"]
 
 
 @settings(max_examples=200)
 @given(
     capacity=st.sampled_from([1, 5, 8, 23, 200]),
     stack=st.sampled_from([1, 3]),
+    rewards=st.sampled_from([(), (2,)]),
     alpha=st.sampled_from([None, 0.6]),
     seed=st.integers(0, 2**32),
     events=st.integers(0, 70),
 )
-def test_every_window_agrees_with_lists_of_episodes(capacity, stack, alpha, seed, events):
-    rng, model, keys = np.random.default_rng(seed), Model(capacity, stack), itertools.count()
+def test_every_window_agrees_with_lists_of_episodes(capacity, stack, rewards, alpha, seed, events):
+    rng, model, keys = (
+        np.random.default_rng(seed),
+        Model(capacity, stack, rewards),
+        itertools.count(),
+    )
     number = Field((), "int64")
     observation = Field((stack,), "int64") if stack > 1 else number
     with TrajectoryBuffer.create(
-        observation, number, capacity, extras={"memory": number}, frame_stack=stack, alpha=alpha
+        observation,
+        number,
+        capacity,
+        extras={"memory": number},
+        reward=Field(rewards),
+        frame_stack=stack,
+        alpha=alpha,
+        seed=seed,
     ) as buffer:
 
         def visit(writer, key):
@@ -205,6 +159,11 @@ def test_every_window_agrees_with_lists_of_episodes(capacity, stack, alpha, seed
                 compare(
                     buffer, model, *rng.integers([1, 0, 1], [6, 4, 4]).tolist(), rng.random() < 0.5
                 )
+            elif event == "update":
+                ids, values = rng.integers(-1, model.rows + 2, (2, 2, 3))
+                reward = np.multiply.outer(values, model.per_entry)
+                changed = buffer.update(ids, action=values, reward=reward, memory=values)
+                assert changed == sum(map(model.update, ids.flat, values.flat, values.flat))
             elif event == "close":
                 writer.close()
                 model.end(key)
@@ -219,3 +178,5 @@ def test_every_window_agrees_with_lists_of_episodes(capacity, stack, alpha, seed
                 visit(None, key)
             else:
                 play(model, writer, key, event)
+        if seed % 4 == 0:
+            compare_distributions(buffer, model, rng)

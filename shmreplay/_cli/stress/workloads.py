@@ -20,6 +20,7 @@ from .ledger import Ledger, Updates
 ROUND = 64  # the most rows that a writer writes between audits
 _BATCH = 64
 _VARIED_WORDS = 8
+_BETWEEN_EPISODES = 1000  # tags, so that a window across two episodes shows
 
 
 @dataclass
@@ -134,8 +135,8 @@ class Rows:
 
     def _may_be_absent(self, ids: Array, positions: Array) -> Array:
         in_update = np.any([updates.has(ids) for updates in self.updates], axis=0)
-        if self._heap is None:  # a row that could not be read was in a stopped learner's update
-            in_update = in_update | (self.buffer._core.stamps(ids) != 0)
+        # A row that is stored, and could not be read, was in a stopped learner's update.
+        in_update = in_update | (self.buffer._core.stamps(ids) != 0)
         span = self.buffer._ring.span()
         if self._heap:
             out_of_room = self.heap_has_lapped(positions)
@@ -173,7 +174,7 @@ class Trajectories(Rows):
     def write(self, tag: int, rng: random.Random) -> Iterator[Written]:
         writer = self.buffer.writer()
         while True:
-            tag += 1000  # so that a window across two episodes shows
+            tag += _BETWEEN_EPISODES
             writer.reset(np.full(self.words, tag))
             written, steps, ending = Written([], [], []), rng.randint(1, ROUND), rng.randrange(3)
             for step in range(1, steps + 1):
@@ -198,9 +199,35 @@ class Trajectories(Rows):
         return _mixed(rows["obs"], rows["action"])
 
     def update(self, batch: Any, updates: Updates, rng: random.Random) -> int:
-        return 0  # a stored step cannot be changed
+        """Windows check every value, so it writes the same ones. Links must survive that."""
+        ids = batch.ids[:8]
+        updates.mark(ids, True)
+        changed: int = self.buffer.update(ids, action=batch["action"][:8], reward=np.ones(len(ids)))
+        updates.mark(ids, False)
+        return changed
 
     def read_otherwise(self) -> tuple[int, int]:
+        read, torn = zip(
+            self._read_sequences(), self._read_across_resets(), self._read_futures(), strict=True
+        )
+        return sum(read), sum(torn)
+
+    def _read_across_resets(self) -> tuple[int, int]:
+        batch = self.buffer.sample_sequences(8, 4, burn_in=2, same_episode=False, partial=True)
+        tags = batch["action"]
+        wrong = _mixed(batch["next_obs"], tags) | _mixed(batch["obs"], tags - 1)
+        wrong[:, 1:] |= np.diff(tags) != np.where(
+            batch["is_first"][:, 1:], 1 + _BETWEEN_EPISODES, 1
+        )
+        return batch.size, int(wrong.any(-1).sum())
+
+    def _read_futures(self) -> tuple[int, int]:
+        batch = self.buffer.sample(8, future=0.9)
+        return batch.size, int(
+            _mixed(batch["future_obs"], batch["action"] - 1 + batch["gap"]).sum()
+        )
+
+    def _read_sequences(self) -> tuple[int, int]:
         batch = self.buffer.sample_sequences(8, 4, burn_in=2, pad=True)
         tags = (batch["action"][:, 2:3] + np.arange(-2, 4)) * batch["mask"]
         wrong = (batch["action"] != tags) | _mixed(batch["next_obs"], tags)

@@ -2,7 +2,7 @@
 
 #include "python/py_arrays.h"
 
-enum { MAX_OUTPUTS = 8192, MAX_WINDOW = 1 << 22 };
+enum { MAX_OUTPUTS = 8192 };
 
 /* How many rows, or computed values, a role yields for one window; 0 if it makes no sense. */
 static size_t parts_of(const struct plan *plan, const struct output *output) {
@@ -12,31 +12,38 @@ static size_t parts_of(const struct plan *plan, const struct output *output) {
     case LAST: return 1;
     case EACH: return plan->timeline ? times : 0;
     case BEFORE:
-    case AFTER: return times * plan->stack;
+    case AFTER: return output->frames <= plan->stack ? times * output->frames : 0;
     case RETURN:
+        return plan->stack && output->type == F32 && output->stored == F32 &&
+               output->offset % 4 == 0;
     case DISCOUNT: return plan->stack && output->type == F32;
     case TRUNCATED:
+    case IS_FIRST:
     case MASK: return plan->timeline && output->type == BOOL ? times : 0;
+    case STEP_ID: return plan->timeline && output->type == I64 ? times : 0;
+    case GAP: return plan->future && output->type == I64;
     default: return 0;
     }
 }
 
 static bool parse_output(Plan *self, PyObject *spec, struct output *output, struct layout *layout) {
     int role, of_partner;
+    u32 frames;
     Py_ssize_t offset;
     PyArray_Descr *stored, *descr;
     PyObject *shape;
     size_t count;
-    if (!PyArg_ParseTuple(spec, "inO!O!O!p", &role, &offset, &PyArrayDescr_Type, &stored,
-                          &PyArrayDescr_Type, &descr, &PyTuple_Type, &shape, &of_partner) ||
+    if (!PyArg_ParseTuple(spec, "inO!O!O!Ip", &role, &offset, &PyArrayDescr_Type, &stored,
+                          &PyArrayDescr_Type, &descr, &PyTuple_Type, &shape, &frames,
+                          &of_partner) ||
         !parse_shape(shape, &layout->ndim, layout->shape + 1, &count))
         return false;
     layout->descr = (PyArray_Descr *)Py_NewRef(descr);
-    *output = (struct output){(enum role)role, type_of(stored), type_of(descr), (size_t)offset,
-                              .of_partner = of_partner};
+    *output = (struct output){(enum role)role, type_of(stored),  type_of(descr),
+                              (size_t)offset,  .frames = frames, .of_partner = of_partner};
     size_t parts = parts_of(&self->plan, output);
     if (offset < 0 || output->stored == NO_TYPE || output->type == NO_TYPE || !parts ||
-        count % parts || (role >= RETURN && count != parts) || (of_partner && !self->plan.stack))
+        count % parts || (role > RETURN && count != parts) || (of_partner && !self->plan.stack))
         return PyErr_Format(PyExc_ValueError, "not an output: %R", spec);
     output->count = count / parts;
     output->bytes = count * type_size(output->type);
@@ -49,16 +56,17 @@ static bool parse_output(Plan *self, PyObject *spec, struct output *output, stru
 static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *outputs;
     struct plan plan = {0};
-    int may_end_early, timeline, across_episodes;
-    if (!PyArg_ParseTuple(args, "O!IIIIpppd", &PyTuple_Type, &outputs, &plan.stack, &plan.burn_in,
+    int may_end_early, timeline, across_episodes, future;
+    if (!PyArg_ParseTuple(args, "O!IIIIpppdid", &PyTuple_Type, &outputs, &plan.stack, &plan.burn_in,
                           &plan.steps, &plan.stride, &may_end_early, &timeline, &across_episodes,
-                          &plan.gamma))
+                          &plan.gamma, &future, &plan.decay))
         return NULL;
     plan.may_end_early = may_end_early, plan.timeline = timeline;
-    plan.across_episodes = across_episodes;
+    plan.across_episodes = across_episodes, plan.future = (enum future)future;
     size_t n = (size_t)PyTuple_GET_SIZE(outputs);
     if (!plan.steps || !plan.stride || n > MAX_OUTPUTS || path_length(&plan) > MAX_WINDOW ||
-        (!plan.stack && (path_length(&plan) > 1 || timeline)))
+        (!plan.stack && (path_length(&plan) > 1 || timeline || future)) ||
+        (future && (timeline || plan.burn_in || plan.stride > 1)))
         return PyErr_Format(PyExc_ValueError, "not a plan");
     Plan *self = (Plan *)type->tp_alloc(type, 0);
     if (!self) return NULL;

@@ -4,6 +4,8 @@
 #include "python/binding.h"
 #include "read/window.h"
 
+enum { MAX_WINDOW = 1 << 22 }; /* rows */
+
 extern PyTypeObject PlanType;
 
 /* The tuple that Python calls Arrays. Its outputs are a list. */

@@ -19,7 +19,23 @@ static bool make_request(struct request *request, const Plan *plan, PyObject *ar
     if (!plan_locate(plan, arrays, to)) return false;
     *request = (struct request){&plan->plan, (size_t)to->n, to->outputs, to->ids,
                                 .probabilities = to->probabilities};
-    return !plan->pairs || (request->gaps = array_data(gaps, NPY_INT64, &to->n, false));
+    return !plan->pairs || plan->plan.future ||
+           (request->gaps = array_data(gaps, NPY_INT64, &to->n, false));
+}
+
+/* Each thread that samples at once has lists of episodes to itself, so they need no lock. */
+static bool borrow_episodes(Ring *self, struct request *request) {
+    if (!request->plan->future) return true;
+    request->episodes = self->episodes ? self->episodes : episodes_new(&self->ring);
+    if (!request->episodes) return PyErr_NoMemory();
+    self->episodes = request->episodes->next;
+    return true;
+}
+
+static void return_episodes(Ring *self, struct request *request) {
+    if (!request->episodes) return;
+    request->episodes->next = self->episodes;
+    self->episodes = request->episodes;
 }
 
 /* Each window costs a cache miss or more, which takes as long as copying this many bytes. */
@@ -28,7 +44,10 @@ static size_t effort(const struct request *request) {
 }
 
 PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != 6) return PyErr_Format(PyExc_TypeError, "sample() takes 6 arguments");
+    if (nargs != 7) return PyErr_Format(PyExc_TypeError, "sample() takes 7 arguments");
+    struct newest among = {0};
+    if (args[6] != Py_None && !PyArg_Parse(args[6], "(LL)", &among.least_id, &among.count))
+        return NULL;
     double beta = PyFloat_AsDouble(args[3]);
     int replace = PyObject_IsTrue(args[4]), counts = PyObject_IsTrue(args[5]);
     if (PyErr_Occurred() || !look_around_now_and_then(&self->base) || !plan_suits(self, args[0]))
@@ -37,7 +56,10 @@ PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     struct request request;
     char *outputs[plan->plan.outputs + 1];
     struct destination to = {.outputs = outputs};
-    if (!make_request(&request, plan, args[1], args[2], &to) || !seated(&self->base)) return NULL;
+    if (!make_request(&request, plan, args[1], args[2], &to) || !seated(&self->base) ||
+        !borrow_episodes(self, &request))
+        return NULL;
+    request.among = among;
     request.replace = replace;
     request.random = random_next(&self->base.random);
 
@@ -48,6 +70,7 @@ PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     else
         for (size_t i = 0; i < request.n; i++) to.weights[i] = 1;
     reenter(&self->base, state);
+    return_episodes(self, &request);
 
     if (unfilled < 0) return PyErr_NoMemory();
     if (!unfilled && counts) {
@@ -70,11 +93,13 @@ PyObject *py_read(Ring *self, PyObject *args) {
     if (!make_request(&request, plan, arrays, gaps, &to)) return NULL;
     npy_intp n = (npy_intp)request.n;
     const i64 *wanted = array_data(ids, NPY_INT64, &n, false);
-    if (!wanted || !seated(&self->base)) return NULL;
+    if (!wanted || !seated(&self->base) || !borrow_episodes(self, &request)) return NULL;
+    if (request.episodes) request.random = random_next(&self->base.random);
     PyThreadState *state = leave_gil(&self->base, effort(&request));
     i64 unfilled = sample_read(&self->ring, &request, wanted, any_lap);
     reenter(&self->base, state);
-    return unfilled < 0 ? PyErr_NoMemory() : PyLong_FromLongLong(unfilled);
+    return_episodes(self, &request);
+    return unfilled < 0 ? PyErr_NoMemory() : PyBool_FromLong(request.busy);
 }
 
 PyObject *py_fetch(Ring *self, PyObject *args) {
@@ -88,4 +113,13 @@ PyObject *py_fetch(Ring *self, PyObject *args) {
     if (pooled_fetch(&self->ring, field, reference, PyBytes_AS_STRING(bytes))) return bytes;
     Py_DECREF(bytes);
     Py_RETURN_NONE;
+}
+
+PyObject *py_newest(Ring *self, PyObject *args) {
+    i64 n;
+    if (!PyArg_ParseTuple(args, "L", &n) || !seated(&self->base)) return NULL;
+    if (!self->tallies) self->tallies = calloc(newest_tallies(&self->ring), sizeof(struct tally));
+    if (!self->tallies) return PyErr_NoMemory();
+    struct newest among = newest_find(&self->ring, self->tallies, n);
+    return Py_BuildValue("LL", among.least_id, among.count);
 }

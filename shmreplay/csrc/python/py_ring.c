@@ -4,6 +4,7 @@
 #include "python/py_arrays.h"
 #include "python/py_read.h"
 #include "python/py_write.h"
+#include "read/select.h"
 #include "ring/check.h"
 #include "ring/hold.h"
 #include "ring/priority.h"
@@ -66,6 +67,15 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     memcpy(&self->ring, &ring, sizeof ring);
     self->base.seats.mend = mend;
     return (PyObject *)self;
+}
+
+static void ring_dealloc(Ring *self) {
+    free(self->tallies);
+    for (struct episodes *next; self->episodes; self->episodes = next) {
+        next = self->episodes->next;
+        episodes_free(self->episodes);
+    }
+    SeatsType.tp_dealloc((PyObject *)self);
 }
 
 static bool prioritized(Ring *self) {
@@ -151,12 +161,14 @@ static PyObject *py_leaf_values(Ring *self, PyObject *id_array) {
     return array;
 }
 
-static PyObject *py_total_mass(Ring *self, PyObject *unused) {
-    if (!prioritized(self) || !seated(&self->base)) return NULL;
+static PyObject *py_total_mass(Ring *self, PyObject *args) {
+    i64 least_id = 0;
+    if (!PyArg_ParseTuple(args, "|L", &least_id) || !prioritized(self) || !seated(&self->base))
+        return NULL;
     struct tree spare;
     const struct tree *tree = tree_acquire(&self->ring, &spare);
     if (!tree) return PyErr_NoMemory();
-    double total = tree_total(tree);
+    double total = selection_mass(&self->ring, tree, least_id);
     tree_release(&self->ring, tree, &spare);
     return PyFloat_FromDouble(total);
 }
@@ -322,6 +334,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("update", py_update, METH_VARARGS),
     METHOD("sample", py_sample, METH_FASTCALL),
     METHOD("read", py_read, METH_VARARGS),
+    METHOD("newest", py_newest, METH_VARARGS),
     METHOD("fetch", py_fetch, METH_VARARGS),
     METHOD("is_full", py_is_full, METH_NOARGS),
     METHOD("starve", py_starve, METH_NOARGS),
@@ -331,7 +344,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("occupants", py_occupants, METH_O),
     METHOD("stamps", py_stamps, METH_O),
     METHOD("leaf_values", py_leaf_values, METH_O),
-    METHOD("total_mass", py_total_mass, METH_NOARGS),
+    METHOD("total_mass", py_total_mass, METH_VARARGS),
     METHOD("encode_priorities", py_encode_priorities, METH_O),
     METHOD("update_priorities", py_update_priorities, METH_VARARGS),
     METHOD("clear", py_clear, METH_NOARGS),
@@ -354,5 +367,6 @@ PyTypeObject RingType = {
     .tp_basicsize = sizeof(Ring),
     .tp_base = &SeatsType,
     .tp_new = ring_new,
+    .tp_dealloc = (destructor)ring_dealloc,
     .tp_methods = ring_methods,
 };

@@ -150,6 +150,14 @@ static PyObject *py_random(Seats *self, PyObject *unused) {
     return PyLong_FromUnsignedLongLong(random_next(&self->random));
 }
 
+static PyObject *py_fractions(Seats *self, PyObject *size) {
+    double *fractions;
+    npy_intp n = PyLong_AsSsize_t(size);
+    PyObject *array = PyErr_Occurred() ? NULL : new_vector(n, NPY_FLOAT64, &fractions);
+    for (npy_intp i = 0; array && i < n; i++) fractions[i] = random_fraction(&self->random);
+    return array;
+}
+
 static PyObject *py_token(Seats *self, PyObject *args) {
     u32 serial;
     if (!PyArg_ParseTuple(args, "I", &serial) || !seated(self)) return NULL;
@@ -280,6 +288,7 @@ static PyMethodDef seats_methods[] = {
     METHOD("disown", py_disown, METH_NOARGS),
     METHOD("seed", py_seed, METH_O),
     METHOD("random", py_random, METH_NOARGS),
+    METHOD("fractions", py_fractions, METH_O),
     METHOD("token", py_token, METH_VARARGS),
     METHOD("is_alive", py_is_alive, METH_VARARGS),
     METHOD("counters", py_counters, METH_NOARGS),

@@ -5,7 +5,8 @@
 #pragma once
 
 #include "python/binding.h"
-#include "ring/ring.h"
+#include "read/episodes.h"
+#include "ring/newest.h"
 
 enum { LONG_COPY = 256 << 10, CALLS_BETWEEN_LOOKS = 4096 };
 
@@ -32,6 +33,8 @@ typedef struct {
 typedef struct {
     Seats base;
     struct ring ring;
+    struct tally *tallies;     /* or NULL, until newest= is used */
+    struct episodes *episodes; /* those that no thread is using */
 } Ring;
 
 bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd);

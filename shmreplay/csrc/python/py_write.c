@@ -106,7 +106,9 @@ static PyObject *update_rows(Ring *self, const struct values *values, PyObject *
     for (npy_intp row = 0; row < rows; row++) {
         struct claim claim;
         if (!ring_claim_stored(ring, ids[row], &claim)) continue;
-        if (!pieces || pooled_store(ring, claim.slot, pieces + row * ring->pool.fields)) {
+        bool counted = load_relaxed(&row_at(ring, claim.slot)->stamp) & COUNTED; /* no opening */
+        if (counted &&
+            (!pieces || pooled_store(ring, claim.slot, pieces + row * ring->pool.fields))) {
             values_copy(values, ring, row, &claim, 1);
             updated++;
         }

@@ -5,7 +5,10 @@
 #include "base/faults.h"
 #include "base/linux.h"
 #include "read/copy.h"
+#include "read/future.h"
 #include "read/select.h"
+#include "read/stream.h"
+#include "read/walk.h"
 
 enum { MIN_GROUP = 4, GROUP_BYTES = 256 << 10, PATROL = 10 * MILLISECOND };
 
@@ -42,15 +45,31 @@ static bool reader_open(struct reader *reader, struct ring *ring, struct request
     return true;
 }
 
+static inline bool has_partners(const struct request *request) {
+    return request->gaps || request->plan->future;
+}
+
+static void walk_group(struct reader *reader, size_t n) {
+    struct request *request = reader->request;
+    const struct plan *plan = request->plan;
+    struct ring *ring = reader->ring;
+    struct walk *walks = reader->walks, *partners = reader->partners;
+    reader->visits +=
+        (is_stream(plan) ? walk_streams : walk_windows)(ring, plan, reader->floor, n, walks);
+    if (request->gaps)
+        reader->visits +=
+            walk_to_partners(ring, plan, reader->floor, n, walks, request->gaps, partners);
+    if (plan->future)
+        reader->visits += walk_to_futures(request->episodes, ring, plan, reader->floor,
+                                          &request->random, n, walks, partners);
+}
+
 /* Walks, copies and validates n started walks. */
 static void read_group(struct reader *reader, size_t n) {
     const struct request *request = reader->request;
     const struct plan *plan = request->plan;
     struct walk *walks = reader->walks, *partners = reader->partners;
-    if (plan->stack) reader->visits += walk_windows(reader->ring, plan, reader->floor, n, walks);
-    if (request->gaps)
-        reader->visits +=
-            walk_to_partners(reader->ring, plan, reader->floor, n, walks, request->gaps, partners);
+    if (plan->stack) walk_group(reader, n);
     FAULT("read: stamps taken");
     for (size_t i = 0; i < plan->outputs; i++) {
         const struct output *output = &plan->output[i];
@@ -59,14 +78,16 @@ static void read_group(struct reader *reader, size_t n) {
     for (size_t i = 0; i < n; i++) {
         if (!walks[i].ok) continue;
         walks[i].ok = walk_unchanged(plan, &walks[i]);
+        walks[i].busy = !walks[i].ok;
         /* Writers are quick for this ring: be exposed to them for less time. */
         if (!walks[i].ok && reader->group > 1) reader->group /= 2;
-        if (request->gaps && partners[i].ok) partners[i].ok = walk_unchanged(plan, &partners[i]);
+        if (has_partners(request) && partners[i].ok)
+            partners[i].ok = walk_unchanged(plan, &partners[i]);
     }
 }
 
 static inline bool was_read(const struct reader *reader, size_t i) {
-    return reader->walks[i].ok && (!reader->request->gaps || reader->partners[i].ok);
+    return reader->walks[i].ok && (!has_partners(reader->request) || reader->partners[i].ok);
 }
 
 i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, bool any_lap) {
@@ -82,11 +103,14 @@ i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, b
             i64 id = wanted[walk->position = reader.pending[next]];
             n += walk_start(ring, request->plan, reader.floor, slot_of(ring, id), walk) &&
                  (any_lap || walk->id == id);
+            request->busy |= walk->busy && walk->id == id;
         }
         read_group(&reader, n);
-        for (size_t i = 0; i < n; i++)
+        for (size_t i = 0; i < n; i++) {
             if (was_read(&reader, i))
                 filled++, request->ids[reader.walks[i].position] = reader.walks[i].id;
+            else request->busy |= reader.walks[i].busy;
+        }
     }
     free(reader.paths);
     return (i64)(reader.unfilled - filled);
@@ -105,7 +129,7 @@ static size_t start_group(struct reader *reader, struct selection *selection,
         walk->position = reader->pending[n];
         bool good =
             walk_start(ring, reader->request->plan, reader->floor, pick.slot, walk) &&
-            !set_has(chosen, (u64)walk->id) &&
+            walk->id >= selection->least_id && !set_has(chosen, (u64)walk->id) &&
             (!ring->tree.leaves || (pick.leaf && leaf_has_lap(pick.leaf, lap_of(ring, walk->id))));
         if (good) n++;
         else selection_reject(selection, ring, pick);
@@ -158,7 +182,7 @@ i64 sample_fill(struct ring *ring, struct request *request) {
         if (request->ids[position] >= 0) set_add(&chosen, (u64)request->ids[position]);
 
     struct selection selection;
-    selection_open(&selection, ring, request->n);
+    selection_open(&selection, ring, request->among, request->n);
     size_t asked = reader.unfilled, drawn = 0;
     reader.budget = selection.stored ? 4 * selection.stored + 4096 : 0;
 

@@ -1,16 +1,20 @@
 /* Filling a batch with whole windows. Safe without the GIL: all state is in the request. */
 #pragma once
 
-#include "read/window.h"
+#include "read/episodes.h"
+#include "ring/newest.h"
 
 struct request {
     const struct plan *plan;
     size_t n;
-    char **data;          /* an array for each of the plan's outputs */
-    i64 *ids;             /* -1 marks a position that is still to fill */
-    float *probabilities; /* set by sample_fill, for the positions that it fills */
-    const i64 *gaps;      /* for pairs: the steps from each position's window to its partner */
+    char **data;               /* an array for each of the plan's outputs */
+    i64 *ids;                  /* -1 marks a position that is still to fill */
+    float *probabilities;      /* set by sample_fill, for the positions that it fills */
+    const i64 *gaps;           /* for pairs: the steps from each position's window to its partner */
+    struct episodes *episodes; /* for a plan with a future */
+    struct newest among;
     bool replace;
+    bool busy; /* set if a window failed only because a row of it was being rewritten */
     u64 random;
 };
 

@@ -8,16 +8,21 @@
 
 enum { MAX_LEFT_OUT = 4096 };
 
-void selection_open(struct selection *selection, const struct ring *ring, size_t batch_size) {
+void selection_open(struct selection *selection, const struct ring *ring, struct newest among,
+                    size_t batch_size) {
     selection->next = selection->n = 0;
-    selection->stored = (size_t)ring_size(ring);
+    selection->least_id = among.least_id;
+    selection->stored = (size_t)(among.count ? among.count : ring_size(ring));
     selection->size = selection->total = (double)(selection->stored ? selection->stored : 1);
     selection->left_out = (struct set){.limit = batch_size + MAX_LEFT_OUT};
 }
 
 static bool draw_uniformly(const struct ring *ring, struct selection *selection, u64 *random) {
     i64 first;
-    u64 span = ring_span(ring, &first), start = slot_of(ring, first);
+    u64 span = ring_span(ring, &first),
+        older = selection->least_id > first ? (u64)(selection->least_id - first) : 0;
+    span = older < span ? span - older : 0;
+    u64 start = slot_of(ring, first + (i64)older);
     for (size_t i = 0; i < selection->n; i++) {
         u64 slot = start + random_below(random, span);
         selection->picks[i].slot = slot < ring->capacity ? slot : slot - ring->capacity;
@@ -25,17 +30,44 @@ static bool draw_uniformly(const struct ring *ring, struct selection *selection,
     return span;
 }
 
+static double cover_newest(const struct ring *ring, const struct tree *tree, i64 least_id,
+                           const struct set *left_out, struct cover *cover) {
+    struct stretch stretches[2];
+    return tree_cover(tree, left_out, newest_slots(ring, least_id, stretches), stretches, cover);
+}
+
+double selection_mass(const struct ring *ring, const struct tree *tree, i64 least_id) {
+    struct cover cover;
+    return least_id ? cover_newest(ring, tree, least_id, &(struct set){0}, &cover)
+                    : tree_total(tree);
+}
+
+/* Returns the mass that was drawn from: none, if no row is left. */
+static double descend(const struct ring *ring, const struct tree *tree, struct selection *selection,
+                      u64 *random) {
+    const struct set *left_out = &selection->left_out;
+    if (!selection->least_id) {
+        if (tree_total(tree) > 0)
+            tree_descend(tree, left_out, random, selection->n, selection->picks);
+        return tree_total(tree);
+    }
+    struct cover cover;
+    double total = cover_newest(ring, tree, selection->least_id, left_out, &cover);
+    if (total > 0)
+        tree_descend_within(tree, left_out, &cover, random, selection->n, selection->picks);
+    return total;
+}
+
 static bool draw_by_mass(struct ring *ring, struct selection *selection, u64 *random) {
     struct tree spare;
     const struct tree *tree = tree_acquire(ring, &spare);
     if (!tree) return false;
-    selection->total = tree_total(tree);
+    selection->total = selection_mass(ring, tree, selection->least_id);
     if (load_relaxed(&ring->head->top_priority) != tree_top(tree))
         store_relaxed(&ring->head->top_priority, tree_top(tree));
     tree_leave_out(tree, &selection->left_out);
-    double total = tree_total(tree);
+    double total = descend(ring, tree, selection, random);
     selection->heavy = 8 * total / selection->size;
-    if (total > 0) tree_descend(tree, &selection->left_out, random, selection->n, selection->picks);
     FAULT("sample: drawn");
     tree_release(ring, tree, &spare);
     return total > 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "read/window.h"
+#include "ring/newest.h"
 
 enum { AHEAD = 12 }; /* how many rows early to start fetching one */
 
@@ -9,19 +10,23 @@ enum { AHEAD = 12 }; /* how many rows early to start fetching one */
 struct selection {
     struct pick picks[MAX_DESCENTS];
     size_t next, n;
-    size_t stored;       /* the ring's length */
-    double size, total;  /* what shares are of: that length but at least 1, and the ring's mass */
+    i64 least_id;        /* of the newest rows, or 0 for all */
+    size_t stored;       /* how many those are */
+    double size, total;  /* what shares are of: that number but at least 1, and their mass */
     double heavy;        /* a rejected row with this mass is worth leaving out */
     struct set left_out; /* or it might be drawn again and again */
 };
 
-void selection_open(struct selection *selection, const struct ring *ring, size_t batch_size);
+void selection_open(struct selection *selection, const struct ring *ring, struct newest among,
+                    size_t batch_size);
 static inline void selection_close(struct selection *selection) { set_free(&selection->left_out); }
 
 /* Replaces the picks by up to `wanted` new ones. False if there is nothing to draw. */
 bool selection_refill(struct selection *selection, struct ring *ring, size_t wanted, u64 *random);
 /* Notes that a pick's row could not be read. */
 void selection_reject(struct selection *selection, const struct ring *ring, struct pick pick);
+
+double selection_mass(const struct ring *ring, const struct tree *tree, i64 least_id);
 
 /* The importance weights of a batch, whose largest is 1. */
 void selection_weigh(size_t n, const float *probabilities, double beta, float *weights);

@@ -20,6 +20,9 @@ enum role {
     DISCOUNT,  /* computed: gamma ** steps, or 0 after termination */
     TRUNCATED, /* computed, for each step */
     MASK,      /* computed, for each step */
+    IS_FIRST,  /* computed, for each step: it is its episode's first */
+    STEP_ID,   /* computed, for each step: its id, or -1 for padding */
+    GAP,       /* computed: the steps from the first observation to the future one */
     ROLES,
 };
 
@@ -28,8 +31,12 @@ struct output {
     enum type stored, type;
     size_t offset, count; /* where in a row, and how many numbers */
     size_t bytes;         /* for one window */
-    bool of_partner;      /* from the second window of a pair */
+    u32 frames;           /* for BEFORE and AFTER: it takes the newest so many of the stack */
+    bool of_partner;      /* from the second window of a pair, or the future step */
 };
+
+/* How a later step of the drawn one's episode is chosen. */
+enum future { NO_FUTURE, UNIFORM, FINAL, GEOMETRIC };
 
 struct plan {
     u32 stack;   /* rows in an observation; 0 reads no links at all */
@@ -38,6 +45,8 @@ struct plan {
     u32 stride;  /* the drawn step's index in its episode is a multiple of this */
     bool may_end_early, timeline, across_episodes;
     double gamma;
+    enum future future;
+    double decay; /* for GEOMETRIC */
     size_t bytes; /* of all outputs, for one window */
     size_t outputs;
     struct output *output;
@@ -48,7 +57,8 @@ struct visit {
     u64 stamp;
 };
 
-/* One window on its way. Step t is path[stack + t], for begin <= t < end. */
+/* One window on its way. Step t is path[stack + t], for begin <= t < end. In a stream, the rows
+ * that open episodes lie among those too. */
 struct walk {
     struct visit *path;
     i64 id, at_id;
@@ -56,11 +66,23 @@ struct walk {
     u32 begin, end;
     i64 left; /* links still to follow */
     bool ok, ended;
+    bool busy;       /* it failed on a row that was being rewritten, and may succeed later */
+    u32 gap;         /* with a future */
     size_t position; /* in the batch */
 };
 
+/* A stream is a timeline that follows its writer through resets. */
+static inline bool is_stream(const struct plan *plan) {
+    return plan->timeline && plan->across_episodes;
+}
+
+/* The rows that so many steps may take: in a stream, each could open an episode. */
+static inline size_t room_for(const struct plan *plan, size_t steps) {
+    return is_stream(plan) ? steps * (plan->stack + 1) : steps;
+}
+
 static inline size_t path_length(const struct plan *plan) {
-    return (size_t)plan->stack + plan->burn_in + plan->steps;
+    return plan->stack + room_for(plan, (size_t)plan->burn_in + plan->steps);
 }
 
 static inline void prefetch_row(const struct ring *ring, u64 slot) {
@@ -77,9 +99,10 @@ static inline bool walk_start(const struct ring *ring, const struct plan *plan, 
     u64 stamp = load_acquire(&row->stamp);
     walk->id = load_relaxed(&row->id);
     walk->slot = slot;
-    walk->begin = plan->burn_in;
-    walk->end = plan->burn_in + 1;
-    walk->path[plan->stack + plan->burn_in] = (struct visit){row, stamp};
+    walk->begin = (u32)room_for(plan, plan->burn_in);
+    walk->end = walk->begin + 1;
+    walk->path[plan->stack + walk->begin] = (struct visit){row, stamp};
+    walk->busy = state_of(stamp) == UPDATING;
     walk->ok = is_readable(stamp) && walk->id >= floor;
     if (plan->stack && walk->ok)
         walk->ok = stamp & COUNTED && ((const struct step *)row)->index % plan->stride == 0;
@@ -91,9 +114,3 @@ static inline bool walk_unchanged(const struct plan *plan, const struct walk *wa
         if (!row_unchanged(walk->path[at].row, walk->path[at].stamp)) return false;
     return true;
 }
-
-/* These take started walks, leave `ok` false on those that fail, and return the rows visited. */
-size_t walk_windows(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
-                    struct walk *walks);
-size_t walk_to_partners(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
-                        const struct walk *walks, const i64 *gaps, struct walk *partners);

@@ -25,7 +25,7 @@ static void undefer_if_written_by(struct ring *ring, u64 token, u64 slot, i64 fl
     struct step *step = (struct step *)row_at(ring, slot);
     u64 stamp;
     i64 id = ring_id_at(ring, slot, floor, &stamp);
-    if (id >= 0 && same_stay(step->writer, token) && row_unchanged(&step->row, stamp))
+    if (id >= 0 && same_stay(step->writer, token) && row_still_is(&step->row, id))
         priority_undefer(ring, id);
 }
 

@@ -48,6 +48,13 @@ static inline bool row_unchanged(const struct row *row, u64 stamp) {
     return same_count(load_relaxed(&row->stamp), stamp);
 }
 
+/* Validates a read of a row's head instead: an update raises the count, but leaves the links. */
+static inline bool row_still_is(const struct row *row, i64 id) {
+    atomic_thread_fence(memory_order_acquire);
+    enum state state = state_of(load_acquire(&row->stamp));
+    return state != WRITING && state != EMPTY && load_relaxed(&row->id) == id;
+}
+
 static inline void raise_to(_Atomic i64 *word, i64 value) {
     i64 seen = atomic_load(word);
     while (seen < value && !compare_swap(word, &seen, value)) {}

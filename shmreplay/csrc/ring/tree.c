@@ -199,6 +199,18 @@ static inline u64 choose_child(const double *masses, double *target) {
     return column + 4 * choose_of_four(masses + column, 4, target);
 }
 
+/* Leaves may have changed since the fold, so this draws afresh from what they are now. */
+__attribute__((always_inline)) static inline struct pick
+pick_in_block(const struct tree *tree, const struct set *left_out, u64 block, u64 *random) {
+    double masses[FAN_OUT];
+    read_block(tree, block, left_out, masses);
+    double target = random_fraction(random) * sum_family(masses);
+    u64 child = choose_child(masses, &target), slot = block * FAN_OUT + child;
+    u64 leaf = load_relaxed(&tree->leaves[slot]);
+    bool hit = slot < tree->capacity && masses[child] > 0 && leaf_mass(leaf) > 0;
+    return hit ? (struct pick){slot, leaf} : (struct pick){0, 0};
+}
+
 /* The whole batch goes down a level at a time, so that its cache misses overlap. */
 VECTORIZED void tree_descend(const struct tree *tree, const struct set *left_out, u64 *random,
                              size_t n, struct pick *picks) {
@@ -218,14 +230,63 @@ VECTORIZED void tree_descend(const struct tree *tree, const struct set *left_out
             else prefetch_family(&tree->leaves[node * FAN_OUT]);
         }
     }
+    for (size_t i = 0; i < n; i++) picks[i] = pick_in_block(tree, left_out, nodes[i], random);
+}
+
+static void cover_add(const struct tree *tree, const struct set *left_out, struct cover *cover,
+                      int level, u64 node) {
+    struct pick pick = {node, level < 0 ? load_relaxed(&tree->leaves[node]) : 0};
+    double mass = level >= 0                          ? tree->sums[level][node]
+                  : set_has(left_out, pick_key(pick)) ? 0
+                                                      : leaf_mass(pick.leaf);
+    double before = cover->n ? cover->parts[cover->n - 1].end : 0;
+    if (mass > 0) cover->parts[cover->n++] = (struct part){level, (u32)node, before + mass};
+}
+
+double tree_cover(const struct tree *tree, const struct set *left_out, int n,
+                  const struct stretch *stretches, struct cover *cover) {
+    cover->n = 0;
+    for (const struct stretch *stretch = stretches; stretch < stretches + n; stretch++) {
+        u64 start = stretch->start, end = stretch->end;
+        for (int level = -1; start < end; level++, start /= FAN_OUT, end /= FAN_OUT) {
+            while (start < end && start % FAN_OUT) cover_add(tree, left_out, cover, level, start++);
+            while (start < end && end % FAN_OUT) cover_add(tree, left_out, cover, level, --end);
+        }
+    }
+    return cover->n ? cover->parts[cover->n - 1].end : 0;
+}
+
+static const struct part *choose_part(const struct cover *cover, double target) {
+    size_t low = 0, high = cover->n - 1;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (cover->parts[middle].end <= target) low = middle + 1;
+        else high = middle;
+    }
+    return &cover->parts[low];
+}
+
+VECTORIZED void tree_descend_within(const struct tree *tree, const struct set *left_out,
+                                    const struct cover *cover, u64 *random, size_t n,
+                                    struct pick *picks) {
+    const struct part *parts[MAX_DESCENTS];
     for (size_t i = 0; i < n; i++) {
-        double masses[FAN_OUT];
-        read_block(tree, nodes[i], left_out, masses);
-        /* Leaves may have changed since the fold, so draw afresh from what they are now. */
-        double target = random_fraction(random) * sum_family(masses);
-        u64 child = choose_child(masses, &target), slot = nodes[i] * FAN_OUT + child;
-        u64 leaf = load_relaxed(&tree->leaves[slot]);
-        bool hit = slot < tree->capacity && masses[child] > 0 && leaf_mass(leaf) > 0;
-        picks[i] = hit ? (struct pick){slot, leaf} : (struct pick){0, 0};
+        parts[i] = choose_part(cover, random_fraction(random) * cover->parts[cover->n - 1].end);
+        u64 node = parts[i]->node;
+        int level = parts[i]->level;
+        double target = level > 0 ? random_fraction(random) * tree->sums[level][node] : 0;
+        while (level-- > 0) {
+            node = node * FAN_OUT + choose_child(tree->sums[level] + node * FAN_OUT, &target);
+            node = node < tree->width[level] ? node : tree->width[level] - 1;
+        }
+        picks[i].slot = node;
+        if (parts[i]->level >= 0) prefetch_family(&tree->leaves[node * FAN_OUT]);
+    }
+    for (size_t i = 0; i < n; i++) {
+        u64 node = picks[i].slot,
+            leaf = parts[i]->level < 0 ? load_relaxed(&tree->leaves[node]) : 0;
+        picks[i] = parts[i]->level >= 0  ? pick_in_block(tree, left_out, node, random)
+                   : leaf_mass(leaf) > 0 ? (struct pick){node, leaf}
+                                         : (struct pick){0, 0};
     }
 }

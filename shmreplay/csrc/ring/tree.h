@@ -26,6 +26,22 @@ struct pick {
     u64 slot, leaf;
 };
 
+/* The slots from `start` up to `end`. */
+struct stretch {
+    u64 start, end;
+};
+
+/* Nodes that together cover up to two stretches. Their masses are only ever added: the difference
+ * of two sums would lose light rows beside heavy ones. */
+struct cover {
+    size_t n;
+    struct part {
+        int level; /* -1 for one leaf */
+        u32 node;
+        double end; /* its mass, and that of the parts before it */
+    } parts[2 * 2 * FAN_OUT * (MAX_LEVELS + 1)];
+};
+
 static inline float leaf_mass(u64 leaf) {
     u32 bits = (u32)leaf & ~GIVEN;
     float mass;
@@ -59,6 +75,12 @@ void tree_leave_out(const struct tree *tree, const struct set *picks); /* until 
 /* Draws n <= MAX_DESCENTS leaves by mass. Where rounding or a race misses, the leaf is 0. */
 void tree_descend(const struct tree *tree, const struct set *left_out, u64 *random, size_t n,
                   struct pick *picks);
+/* Returns the mass in these stretches. */
+double tree_cover(const struct tree *tree, const struct set *left_out, int n,
+                  const struct stretch *stretches, struct cover *cover);
+/* As tree_descend, within a cover that has some mass. */
+void tree_descend_within(const struct tree *tree, const struct set *left_out,
+                         const struct cover *cover, u64 *random, size_t n, struct pick *picks);
 bool tree_same_nodes(const struct tree *tree, const struct tree *other);
 
 static inline double tree_total(const struct tree *tree) { return *tree->sums[tree->levels - 1]; }

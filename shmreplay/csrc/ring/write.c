@@ -103,8 +103,7 @@ static inline void apply_journal(struct ring *ring, struct seat *owner, u64 slot
     FAULT("commit: counted");
     if (ring->episodes && state_of(stamp) == READY) {
         i64 previous = load_relaxed(&((struct step *)row)->previous);
-        if (row_unchanged(row, stamp))
-            link_from(ring, previous, stamp & COUNTED ? id : id | LINK_CUT);
+        if (row_still_is(row, id)) link_from(ring, previous, stamp & COUNTED ? id : id | LINK_CUT);
         FAULT("commit: linked");
     }
     store_release(&owner->journal.slot, 0);
@@ -196,11 +195,10 @@ void ring_end_chain(struct ring *ring, struct chain *chain, bool deferring) {
     FAULT("chain: cut");
     for (i64 id = chain->tail; deferring && id >= 0;) {
         struct step *step = (struct step *)row_at(ring, slot_of(ring, id));
-        u64 stamp = load_acquire(&step->row.stamp);
+        if (!row_still_is(&step->row, id)) break;
         i64 previous = load_relaxed(&step->previous);
-        if (!is_readable(stamp) || load_relaxed(&step->row.id) != id) break;
         priority_undefer(ring, id);
-        id = row_unchanged(&step->row, stamp) && previous < id ? previous : -1;
+        id = row_still_is(&step->row, id) && previous < id ? previous : -1;
     }
     chain->tail = chain->index = -1;
 }
