@@ -17,6 +17,7 @@ from .measure import OURS, figure
 ROOT = Path(__file__).parent.parent
 SECTIONS = {
     **dict.fromkeys(("vector", "image", "episodes", "inputs"), "rows"),
+    "goals": "goals",
     **dict.fromkeys(("contention", "latency"), "contention"),
     "end_to_end": "end_to_end",
     "growth": "growth",
@@ -25,8 +26,12 @@ SECTIONS = {
 }
 
 
+def find(name):
+    return getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)
+
+
 def run(name):
-    section = getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)
+    section = find(name)
     return {"title": section.__doc__, "rows": [dataclasses.asdict(row) for row in section()]}
 
 
@@ -73,14 +78,27 @@ def chart(rows, path):
     picture.savefig(path, dpi=110)
 
 
+def publish(results):
+    """Replaces these sections' tables in the manual, and keeps the others."""
+    page, marker = ROOT / "docs" / "performance.md", "<!-- benchmarks -->\n"
+    before, figures, after = page.read_text().split(marker)
+    old = {text.partition("\n")[0]: f"### {text.strip()}\n" for text in figures.split("### ")[1:]}
+    tables = [
+        table(results[name]) if name in results else old.get(find(name).__doc__)
+        for name in SECTIONS
+    ]
+    text = "\n".join([machine() + "\n", *filter(None, tables)])
+    page.write_text(marker.join([before, text, after]))
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"default: {' '.join(SECTIONS)}")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "benchmarks")
-    parser.add_argument("--publish", action="store_true", help="put a whole run into docs/")
+    parser.add_argument("--publish", action="store_true", help="put the sections into docs/")
     args = parser.parse_args()
-    if set(args.sections) - SECTIONS.keys() or (args.publish and args.sections):
-        parser.error(f"expected --publish, or some of: {' '.join(SECTIONS)}")
+    if set(args.sections) - SECTIONS.keys():
+        parser.error(f"expected some of: {' '.join(SECTIONS)}")
 
     results = {}
     for name in args.sections or SECTIONS:
@@ -98,9 +116,7 @@ def main():
             results["vector"]["rows"], (ROOT / "docs" if args.publish else args.out) / "speed.png"
         )
     if args.publish:
-        page, marker = ROOT / "docs" / "performance.md", "<!-- benchmarks -->\n"
-        before, _, after = page.read_text().split(marker)
-        page.write_text(marker.join([before, text, after]))
+        publish(results)
 
 
 if __name__ == "__main__":

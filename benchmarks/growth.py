@@ -46,3 +46,10 @@ def growth():
     yield Row(
         "episodes of 100: sample(256, n_step=3)", on_each("{b}.sample(256, n_step=3)", episodes)
     )
+    for buffer in episodes.values():
+        for _ in range(10):  # every episode is listed once
+            buffer.sample(buffer.capacity // 100, future="uniform", fields=["gap"])
+    yield Row(
+        "episodes of 100: sample(256, future=)",
+        on_each("{b}.sample(256, future='uniform')", episodes),
+    )

@@ -26,10 +26,17 @@ def run(example, *arguments, status=0, before=(), timeout=170):
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
-    "example", ["apex_cartpole", "ppo_cartpole", "recurrent_burn_in", "sac_pendulum"]
+    "example",
+    ["apex_cartpole", "her_bit_flip", "ppo_cartpole", "recurrent_burn_in", "sac_pendulum"],
 )
 def test_it_learns_its_task(example):
     assert re.search("solved|100 of 100|return -", run(example, timeout=390).splitlines()[-1])
+
+
+@pytest.mark.slow
+def test_bit_flipping_is_not_learned_without_relabelling():
+    output = run("her_bit_flip", "--share", 0, "--seconds", 20, status=1)
+    assert max(map(int, re.findall(r"(\d+)%", output))) < 10
 
 
 def test_apex_stops_cleanly_on_ctrl_c_and_resumes(tmp_path):
