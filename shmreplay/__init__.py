@@ -11,7 +11,9 @@ from ._errors import (
     WriterDiedError,
 )
 from ._mixture import Mixture
+from ._queue.queue import SharedQueue
 from ._replay.buffer import ReplayBuffer
+from ._replay.reader import Reader
 from ._replay.zero_copy import Draw
 from ._ring.limiter import RateLimiter
 from ._rollout.buffer import RolloutBuffer
@@ -21,6 +23,7 @@ from ._sampling.loader import Loader
 from ._storage.playback import read_log
 from ._storage.recorder import Recording
 from ._trajectory.buffer import TrajectoryBuffer
+from ._trajectory.reader import EpisodeReader
 from ._trajectory.writers import VectorWriter, Writer
 from ._values.batch import Batch
 from ._values.field import Field
@@ -31,6 +34,7 @@ __all__ = [
     "ClosedError",
     "Draw",
     "EmptyError",
+    "EpisodeReader",
     "Field",
     "FormatError",
     "Hindsight",
@@ -39,10 +43,12 @@ __all__ = [
     "Mixture",
     "OverrunError",
     "RateLimiter",
+    "Reader",
     "Recording",
     "ReplayBuffer",
     "RolloutBuffer",
     "RolloutWriter",
+    "SharedQueue",
     "SharedWeights",
     "ShmReplayError",
     "TrajectoryBuffer",

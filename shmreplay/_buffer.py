@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from ._arguments import FilePath, file_path, flag, integer
 from ._config.config import Config
-from ._errors import InvariantError
+from ._ring.handle import RingHandle
 from ._ring.layout import RingLayout
 from ._ring.limiter import RateLimiter, wait_to_sample
 from ._ring.priorities import checked_priorities
@@ -19,9 +19,7 @@ from ._sampling.options import BatchOptions, PairOptions
 from ._sampling.sampler import Sampler
 from ._sampling.selection import Selection
 from ._shm.exiting import file_work
-from ._shm.handle import Handle
 from ._shm.interrupts import interrupted_safely, opens
-from ._shm.seats import totals
 from ._shm.segment import closed_on_error
 from ._shm.waiting import Deadline, wait
 from ._storage import loading
@@ -66,7 +64,7 @@ class Access:
         return checked_priorities(self._ring.core, priorities, rows)
 
 
-class RingBuffer(Handle):
+class RingBuffer(RingHandle):
     _layout_type: ClassVar[type[RingLayout]]
 
     @classmethod
@@ -180,8 +178,7 @@ class RingBuffer(Handle):
         return Recording(self, self._reader, path, limit)
 
     def _open(self) -> None:
-        self._ring = Ring(self._segment)
-        self._core, self._layout = self._ring.core, self._ring.layout
+        super()._open()
         self._reader = RowReader(self._ring)
         self._sampler = Sampler(self._reader)
         self._access = Access(self._ring, self._sampler.selection)
@@ -190,19 +187,6 @@ class RingBuffer(Handle):
     def _sampling_method(keywords: Mapping[str, object]) -> str:
         """The name of the method that these keywords ask for."""
         return "sample"
-
-    @property
-    def capacity(self) -> int:
-        """The number of slots."""
-        return self._layout.capacity
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        """The schema: a `Field` for each name, nested as it was given."""
-        return self._layout.schema.tree()
-
-    def __len__(self) -> int:
-        return self._core.size()
 
     def update_priorities(self, ids: ArrayLike, priorities: Numbers) -> int:
         """Set these rows' priorities, and return how many were applied. Never waits.
@@ -281,20 +265,3 @@ class RingBuffer(Handle):
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""
         self._core.clear()
-
-    def stats(self) -> dict[str, int]:
-        """Counts over all processes, past and present.
-
-        `size`, `capacity`, `added`, `sampled`, `updated` and `stale_updates` (priorities applied
-        and dropped), `recovered` (slots taken back from the dead), `processes`, `handles` and
-        `nbytes`.
-        """
-        self._core.join()
-        return {"size": len(self), "capacity": self.capacity, **totals(self._segment)}
-
-    def check(self) -> None:
-        """Verify a buffer that nobody is changing, or raise `InvariantError` naming the fault."""
-        if broken := self._core.check():
-            invariant, slot = broken
-            where = f" at slot {slot}" if slot >= 0 else ""
-            raise InvariantError(f"buffer {self.name!r} breaks an invariant{where}: {invariant}")

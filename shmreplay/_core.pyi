@@ -43,6 +43,7 @@ UNIFORM: int
 FINAL: int
 GEOMETRIC: int
 MAX_WINDOW: int
+SERIAL_BITS: int
 COUNTED: int
 COUNT_SHIFT: int
 GIVEN: int
@@ -67,6 +68,7 @@ def seatless_token(random_bits: int, /) -> int:
     """A token that names no seat, and so was never alive."""
 
 def pool_bytes(blocks: int, block_bytes: int, /) -> int: ...
+def order_bytes(capacity: int, /) -> int: ...
 def set_exit_status(status: int, /) -> None:
     """From an exit hook: the interpreter finishes as usual, and exits with the first one set."""
 
@@ -272,12 +274,21 @@ class Ring(Seats):
     def default_leaf_value(self) -> int: ...
     def may_add(self, n: int, /) -> bool: ...
     def may_sample(self, n: int, /) -> bool: ...
-    def hold(self, n: int, /) -> int:
-        """The first of n held slots, or a negative number."""
-    def release(self, first: int, n: int, /) -> None: ...
+    def hold(self, n: int, spread: bool, /) -> tuple[int, int] | None:
+        """The first of n held slots, and their spacing."""
+    def release(self, first: int, step: int, n: int, /) -> None: ...
     def begin_deferring(self) -> None: ...
     def end_chains(self, chains: _Int64, deferring: bool, /) -> None: ...
     def check(self) -> tuple[str, int] | None: ...
+
+class Queue(Ring):
+    """Of a ring's methods, only the writes and those that count or check apply."""
+
+    def take(self, plan: Plan, arrays: _Arrays, least: int, /) -> int:
+        """Removes as many rows as fit the arrays, or none if fewer than `least` are there."""
+    def keep(self, slots: _UInt32, /) -> int | None:
+        """If so many rows are neighbours: removes and holds them, and gives their first id."""
+    def let_go(self, slots: _UInt32, /) -> None: ...
 
 class Adder:
     def add(
@@ -288,4 +299,8 @@ class Adder:
         timeout: float | None = None,
         **named: Value,
     ) -> int: ...
+    def _bind(self, ring: Ring, form: Form, /) -> None: ...
+
+class QueueAdder:
+    def add(self, /, *values: Value, timeout: float | None = None, **named: Value) -> int: ...
     def _bind(self, ring: Ring, form: Form, /) -> None: ...

@@ -21,7 +21,7 @@ TYPES = """\
 | `DType` | A dtype as NumPy or torch spells it |
 | `Device` | A torch device, its name or index, or `"auto"` |
 | `VectorInfo` | A vector environment's `info`: a dict of arrays, or a list of dicts |
-| `Model` | A torch module, or a dict of arrays |
+| `Model` | A torch module, or a nested dict of modules, arrays, tensors and numbers |
 | `FilePath` | A string or a `pathlib.Path` |
 | `Unpack[...Options]` | The keywords of the call that the text names |
 

@@ -54,7 +54,7 @@ def test_odd_tensors_keep_their_values():
 
 
 @pytest.mark.parametrize(
-    "change", [{"b": np.zeros(3)}, {"b": np.zeros(2, np.float32)}, {"c": np.zeros(2)}, {"b": None}]
+    "change", [{"b": np.zeros(3)}, {"b": np.zeros(2, np.int64)}, {"c": np.zeros(2)}, {"b": None}]
 )
 def test_another_model_is_refused_and_left_untouched(change):
     model = {
@@ -123,3 +123,83 @@ def test_a_modules_hooks_see_a_pull():
     with SharedWeights.create(source := nn.Sequential(nn.Linear(1, 1))) as weights:
         weights.pull(target)
     assert seen == [source[0].bias.item()]
+
+
+def nested(value):
+    layer = nn.Linear(1, 1)
+    nn.init.constant_(layer.weight, value)
+    arrays = {"w": np.full((2, 2), value), "t": torch.full((2,), value), "none": {}}
+    return {
+        "actor": layer,
+        "inner": {"critic": network(), **arrays},
+        "step": int(value),
+        "lr": value,
+    }
+
+
+def test_nested_dicts_of_modules_arrays_and_numbers_arrive():
+    source, target = nested(3.0), nested(0.0)
+    array = target["inner"]["w"]
+    with SharedWeights.create(source) as weights, SharedWeights.attach(weights.name) as guest:
+        assert guest.pull(target)
+    assert (target["step"], target["lr"], type(target["step"])) == (3, 3.0, int)
+    assert (array == 3).all() and (target["inner"]["t"] == 3).all() and target["actor"].weight == 3
+    assert_same(target["inner"]["critic"].state_dict(), source["inner"]["critic"].state_dict())
+
+
+def test_read_gives_fresh_arrays_in_the_models_nesting():
+    source = nested(3.0) | {"half": torch.tensor([1.5, -3]).bfloat16()}
+    with SharedWeights.create(source) as weights, SharedWeights.attach(weights.name) as guest:
+        tree = guest.read()
+        guest.read()["inner"]["w"][:] = 0
+        weights.publish(nested(4.0) | {"half": source["half"]})
+        assert guest.read()["step"] == 4
+    assert list(tree) == list(source) and tree["inner"]["none"] == {} and tree["step"] == 3
+    assert (tree["inner"]["w"] == 3).all() and tree["half"].tolist() == [1.5, -3]
+    assert_same(tree["actor"], source["actor"].state_dict())
+
+
+def test_what_cannot_be_loaded_in_place_is_pointed_to_read():
+    model = {"a": np.zeros(2), "b": {"c": np.broadcast_to(0.0, 2)}}
+    with SharedWeights.create({"a": np.ones(2), "b": {"c": np.ones(2)}}) as weights:
+        with pytest.raises(TypeError, match=r"'b/c'.*read\(\)"):
+            weights.pull(model)
+        model["b"] = model
+        with pytest.raises(ValueError, match="deep"):
+            weights.publish(model)
+    assert not model["a"].any()
+
+
+def test_pulled_version_is_this_handles_in_this_process(start):
+    def child():
+        assert weights.pulled_version == 0
+
+    model = {"a": np.ones(2)}
+    with SharedWeights.create(model) as weights:
+        assert weights.pulled_version == 0 and weights.pull(model)
+        weights.publish(model)
+        assert (weights.pulled_version, weights.version) == (1, 2)
+        weights.read()
+        assert weights.pulled_version == 2 and weights.pull(model)
+        finish(start(child))
+
+
+FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("published", FLOATS)
+def test_pull_casts_floats_as_load_state_dict_does(published, hooked):
+    source = network().to(published)
+    with SharedWeights.create(source) as weights:
+        for dtype in FLOATS:
+            target, expected = network().to(dtype), network().to(dtype)
+            if hooked:
+                target.register_load_state_dict_post_hook(lambda *_: None)
+            expected.load_state_dict(source.state_dict())
+            with SharedWeights.attach(weights.name) as guest:
+                guest.pull(target)
+            torch.testing.assert_close(target.state_dict(), expected.state_dict(), rtol=0, atol=0)
+            if dtype != published:
+                with pytest.raises(ValueError, match="expected"):
+                    weights.publish(target)

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import _core
 from .._errors import FormatError
+from .._queue.layout import QueueLayout
 from .._ring.layout import RingLayout
 from .._ring.steps import RING_PARSERS
 from .._rollout.lanes import Lanes
@@ -14,10 +15,11 @@ from .._shm.names import Name, Place, all_names, is_in_use, opened
 from .._shm.seats import read_seats, totals
 from .._shm.segment import ALIAS, Alias, Parser, Segment, look_at
 from .._values.schema import field_to_json
-from .._weights import WeightsLayout
+from .._weights.layout import WeightsLayout
 
 _PARSERS: dict[str, Parser] = {
     **RING_PARSERS,
+    QueueLayout.kind: QueueLayout.parse,
     "RolloutBuffer": RolloutLayout.parse,
     "SharedWeights": WeightsLayout.parse,
 }
@@ -70,9 +72,10 @@ def _describe(segment: Segment) -> dict[str, Any]:
     facts = {"kind": options.pop("kind"), **_lifetime(segment), "shut_down": core.is_shut_down()}
     if isinstance(layout, WeightsLayout):
         fields = [
-            {"name": key, "shape": shape, "dtype": dtype}
-            for key, shape, dtype in options.pop("arrays")
+            {"name": "/".join(key), "shape": list(shape), "dtype": dtype}
+            for key, (shape, dtype) in layout.specs.items()
         ]
+        options = {}
     else:
         assert isinstance(layout, RingLayout | RolloutLayout)
         del options["fields"]

@@ -12,18 +12,19 @@ from .._arguments import FilePath
 from .._buffer import RingBuffer
 from .._ring.layout import RingLayout
 from .._ring.limiter import RateLimiter
-from .._ring.plan import Plan
 from .._ring.priorities import encode_priorities
+from .._ring.views import View
 from .._ring.write import RowWriter
 from .._ring.writers import row_writer
-from .._sampling.window import Rows
+from .._sampling.window import row_windows
 from .._shm.interrupts import opens
 from .._values.batch import Batch
 from .._values.field import FieldTree
-from .._values.nesting import Keys, as_keys, chosen
+from .._values.nesting import as_keys
 from .._values.schema import Schema
 from .._values.types import Device, Ids, Numbers, Space, Value
 from .indexing import read_by_age
+from .reader import Reader
 from .zero_copy import Draw, ZeroCopy
 
 
@@ -72,8 +73,8 @@ class ReplayBuffer(RingBuffer, _core.Adder):
     def _open(self) -> None:
         super()._open()
         self._writer = row_writer(self._ring, self._layout.schema)
-        self._rows = Rows(Plan.of_rows(self._layout))
-        self._some_fields = functools.lru_cache(32)(functools.partial(_rows_of, self._layout))
+        self._some_fields = row_windows(self._layout)
+        self._rows = self._some_fields(None)
         self._zero_copy = ZeroCopy(self._ring, self._sampler)
         if isinstance(self._writer, RowWriter):
             self._bind(self._core, self._writer.form)
@@ -190,17 +191,20 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         self,
         n: int,
         *,
+        spread: bool = False,
         fields: Iterable[str] | None = None,
         device: Device | None = None,
         timeout: float | None = None,
     ) -> AbstractContextManager[Batch]:
-        """Hold `n` neighbouring rows from a random place still, for a `with` block, uncopied.
+        """Hold `n` rows still, for a `with` block, uncopied.
 
-        Writers step over them. At most half the ring is held; beyond that, this waits for other
-        views to end. `device="cpu"` gives tensors.
+        They are neighbours from a random place. With `spread` they are evenly spaced over the whole
+        buffer, and so fit to train on. Writers step over them. At most half the ring is held;
+        beyond that, this waits for other views to end. `device="cpu"` gives tensors.
         """
-        return self._zero_copy.view(self, n, as_keys(fields), device, timeout)
+        hold = self._zero_copy.hold
+        return View(self, functools.partial(hold, n, spread, as_keys(fields), device, timeout))
 
-
-def _rows_of(layout: RingLayout, fields: Keys) -> Rows:
-    return Rows(Plan.of_columns(chosen(layout.schema.nest(layout.columns.values()), fields)))
+    def reader(self, start: str = "next") -> Reader:
+        """Follow the rows in order, from the "next" to be added or the "oldest" that is stored."""
+        return Reader(self, self._sampler, start)

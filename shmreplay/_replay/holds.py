@@ -1,7 +1,6 @@
-"""Holding neighbouring rows still, for as long as a `with` block."""
+"""Holding rows still, for as long as a `with` block."""
 
 import threading
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +8,18 @@ import numpy as np
 from .._errors import EmptyError
 from .._ring.limiter import starve
 from .._ring.ring import BEING_WRITTEN, Ring
-from .._shm.interrupts import enters, uninterrupted
 from .._shm.waiting import Deadline, wait
-from .._values.batch import Batch
 
 
 class Hold(NamedTuple):
     first: int  # slot
+    step: int
     size: int
     holder: tuple[int, int]  # the handle's forks so far, and the thread
+
+    @property
+    def slots(self) -> slice:
+        return slice(self.first, self.first + self.size * self.step, self.step)
 
 
 class Holds:
@@ -27,17 +29,18 @@ class Holds:
         self._ring, self._core, self._attachment = ring, ring.core, ring.segment.attachment
         self._holders: list[tuple[int, int]] = []
 
-    def take(self, n: int, deadline: Deadline) -> Hold:
+    def take(self, n: int, spread: bool, deadline: Deadline) -> Hold:
         """A thread that has a hold never waits forever for a second: it might wait for itself."""
-        first, holder = -1, (self._attachment.forks, threading.get_ident())
+        grid: tuple[int, int] | None = None
+        holder = self._attachment.forks, threading.get_ident()
+        rows = f"{n} evenly spaced rows" if spread else f"{n} neighbouring rows"
 
         def try_hold() -> bool:
-            nonlocal first
-            first = self._core.hold(n)
-            if first >= 0:
+            nonlocal grid
+            if grid := self._core.hold(n, spread):
                 return True
-            if not self._has_run(n):
-                message = f"no {n} neighbouring rows are stored; the buffer has {self._core.size()}"
+            if not self._has_run(n, of_any_ids=spread):
+                message = f"no {rows} are stored; the buffer has {self._core.size()}"
                 raise EmptyError(message + starve(self._core, self._ring.layout.limiter))
             if deadline.forever and holder in self._holders:
                 raise ValueError(
@@ -47,50 +50,29 @@ class Holds:
             return False
 
         if not try_hold():
-            wait(
-                self._core, try_hold, deadline, f"{n} neighbouring rows that nobody holds or writes"
-            )
+            wait(self._core, try_hold, deadline, f"{rows} that nobody holds or writes")
+        assert grid is not None
         self._holders.append(holder)
-        return Hold(first, n, holder)
+        return Hold(*grid, n, holder)
 
     def release(self, hold: Hold) -> None:
         forks, _ = hold.holder
         if forks == self._attachment.forks:
-            self._core.release(hold.first, hold.size)
+            self._core.release(hold.first, hold.step, hold.size)
         self._holders.remove(hold.holder)
 
-    def _has_run(self, n: int) -> bool:
+    def _has_run(self, n: int, *, of_any_ids: bool) -> bool:
         """Whether n slots side by side have ids that follow each other, or may be about to."""
         span, capacity = self._ring.span(), self._ring.layout.capacity
         before_wrap = min(span.end - span.first, capacity - span.first % capacity)
-        if self._core.size() < n or max(before_wrap, span.end - span.first - before_wrap) < n:
+        longest = max(before_wrap, span.end - span.first - before_wrap)
+        if self._core.size() < n or longest < n:
             return False
         ids = self._core.occupants(np.arange(capacity)) if span.gaps_end > span.first else None
         if ids is None or self._ring.span() != span:  # no gaps, or writers are closing them
             return True
         coming = ids == BEING_WRITTEN
-        follows = (np.diff(ids) == 1) & (ids[:-1] >= 0) | coming[:-1] | coming[1:]
+        in_order = ids[1:] >= 0 if of_any_ids else np.diff(ids) == 1
+        follows = in_order & (ids[:-1] >= 0) | coming[:-1] | coming[1:]
         breaks = np.flatnonzero(np.concatenate([[True], ~follows, [True]]))
         return bool(np.diff(breaks).max() >= n)
-
-
-class View:
-    """The `with` block. It keeps `owner`, so that the handle stays open as long as the view."""
-
-    def __init__(self, owner: object, hold: Callable[[], tuple[Hold, Batch]], holds: Holds) -> None:
-        self._entered: list[Hold] = []
-        self._owner, self._hold, self._holds = owner, hold, holds
-
-    @enters
-    def __enter__(self) -> Batch:
-        hold, batch = self._hold()
-        self._entered.append(hold)
-        return batch
-
-    @uninterrupted
-    def __exit__(self, *exception: object) -> None:
-        self._holds.release(self._entered.pop())
-
-    def __del__(self) -> None:
-        for _ in range(len(getattr(self, "_entered", ()))):
-            self.__exit__()

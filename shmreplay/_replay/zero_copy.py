@@ -1,4 +1,4 @@
-"""Reading rows where they lie: the whole ring, a random choice, or a held run."""
+"""Reading rows where they lie: the whole ring, a random choice, or held rows."""
 
 import functools
 from typing import Any
@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from .._arguments import integer
+from .._arguments import flag, integer
 from .._ring.layout import ID, STAMP
 from .._ring.limiter import wait_to_sample
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
+from .._ring.views import InPlace, Release
 from .._sampling.sampler import Sampler
 from .._sampling.window import Rows
 from .._shm.waiting import Deadline
 from .._values.batch import Batch, Borrowed
-from .._values.nesting import Keys, Nesting, chosen
+from .._values.nesting import Keys
 from .._values.tensors import resolve_device, to_device
-from .._values.types import Array
-from .holds import Hold, Holds, View
+from .holds import Holds
 
 _STAMPS = Rows(Plan.of_columns({"stamps": STAMP}))
 
@@ -44,30 +44,16 @@ class Draw:
         return intact
 
 
-def _uncompressed(node: Any) -> Any:
-    """A tree of fields without the compressed ones. A tuple that loses one becomes a dict."""
-    if not isinstance(node, dict | tuple):
-        return None if node.compress else node
-    children = node.items() if isinstance(node, dict) else enumerate(node)
-    kept = {key: left for key, child in children if (left := _uncompressed(child))}
-    return tuple(kept.values()) if isinstance(node, tuple) and len(kept) == len(node) else kept
-
-
 class ZeroCopy:
     def __init__(self, ring: Ring, sampler: Sampler) -> None:
         self._ring, self._sampler = ring, sampler
         self._segment, self._core, self._layout = ring.segment, ring.core, ring.layout
-        self._nesting = Nesting(_uncompressed(self._layout.schema.tree()) or {})
+        self._in_place = functools.lru_cache(32)(functools.partial(InPlace, ring))
         self._holds = Holds(ring)
 
-    def _columns(self, *, writable: bool) -> list[Array]:
-        """Every uncompressed field of every slot, then the ids."""
-        body = self._segment.body(writable=writable)
-        plain = [column for column in self._layout.columns.values() if not column.packed]
-        return [self._layout.view(body, column) for column in (*plain, ID)]
-
     def whole(self, device: Any) -> dict[str, Any]:
-        return self._nesting.nest(to_device(self._columns(writable=bool(device)), device))
+        columns = self._in_place(None)
+        return columns.nest(to_device(columns.arrays(slice(None), writable=bool(device)), device))
 
     def draw(
         self, owner: object, batch_size: int | None, beta: float, timeout: float | None
@@ -75,26 +61,23 @@ class ZeroCopy:
         chosen = self._sampler.sample(_STAMPS, batch_size, beta=beta, timeout=timeout)
         return Draw(owner, self._ring, chosen)
 
-    def view(self, owner: object, n: int, fields: Keys, device: Any, timeout: float | None) -> View:
-        return View(owner, functools.partial(self._hold, n, fields, device, timeout), self._holds)
-
-    def _hold(self, n: int, fields: Keys, device: Any, timeout: float | None) -> tuple[Hold, Batch]:
-        n, deadline = integer("n", n, 1), Deadline(timeout)
+    def hold(
+        self, n: int, spread: bool, fields: Keys, device: Any, timeout: float | None
+    ) -> tuple[Batch, Release]:
+        n, spread, deadline = integer("n", n, 1), flag("spread", spread), Deadline(timeout)
         if n > self._layout.capacity // 2:
             raise ValueError(
                 f"n: expected at most half the capacity, {self._layout.capacity // 2}, got {n}"
             )
         if device is not None and resolve_device(device).type != "cpu":
             raise ValueError(f"device: a view is host memory; use sample() for a copy on {device}")
-        chosen(self._nesting.structure, fields)  # refused before anything is held
-        *columns, slot_ids = self._columns(writable=device is not None)
+        columns = self._in_place(fields)
         wait_to_sample(self._core, self._layout.limiter, n, deadline)
-        hold = self._holds.take(n, deadline)
+        hold = self._holds.take(n, spread, deadline)
         try:
-            slots = slice(hold.first, hold.first + n)
-            held = slot_ids[slots].copy()
+            held = self._layout.view(self._segment.body(), ID)[hold.slots].copy()
             outputs, ids, weights, probabilities = Arrays(
-                [column[slots] for column in columns],
+                columns.arrays(hold.slots, writable=device is not None),
                 held,
                 np.ones(n, np.float32),
                 self._sampler.selection.probabilities(held).astype(np.float32),
@@ -102,6 +85,5 @@ class ZeroCopy:
         except BaseException:
             self._holds.release(hold)
             raise
-        return hold, Borrowed(
-            chosen(self._nesting.nest(outputs), fields), ids, weights, probabilities
-        )
+        batch = Borrowed(columns.nest(outputs), ids, weights, probabilities)
+        return batch, functools.partial(self._holds.release, hold)

@@ -55,6 +55,7 @@ class RingLayout:
     # The arguments of `create` that make up the schema, and those of them that it requires.
     field_arguments: ClassVar[tuple[str, ...]] = ("fields",)
     required_arguments: ClassVar[tuple[str, ...]] = ("fields",)
+    core_type: ClassVar[type[_core.Ring]] = _core.Ring
     head_bytes: ClassVar[int] = _core.ROW_BYTES  # what the core keeps at the start of a slot
     in_head: Mapping[Path, int] = MappingProxyType({})  # the fields among that, with their offsets
     frame_stack = 1  # the rows that an observation takes
@@ -223,7 +224,7 @@ class RingLayout:
             self.birth.offset,
             len(self.compressed),
         )
-        return _core.Ring(
+        return self.core_type(
             mapping,
             lock_fd,
             probe_fd,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import _core
 from .._values.nesting import Nesting, flatten_tree, map_tree
 from .._values.tensors import resolve_device, tensor_maker
@@ -37,6 +39,11 @@ class Arrays(NamedTuple):
     def from_flat(arrays: Sequence[Any]) -> "Arrays":
         *outputs, ids, weights, probabilities = arrays
         return Arrays(outputs, ids, weights, probabilities)
+
+    @staticmethod
+    def concatenate(parts: Sequence["Arrays"]) -> "Arrays":
+        columns = zip(*map(Arrays.flat, parts), strict=True)
+        return Arrays.from_flat(list(map(np.concatenate, columns)))
 
     def on(self, device: Any) -> "Arrays":
         """As tensors. None changes nothing."""

@@ -199,7 +199,12 @@ def write_until_done(
         return done == len(ids)
 
     try:
-        wait(core, try_to_finish, deadline, "a free slot: each is being written or held")
+        wait(
+            core,
+            try_to_finish,
+            deadline,
+            "a free slot: each is being written, held, or in a full queue",
+        )
     except TimeoutError as error:
         error.add_note(f"{done} of this call's {len(ids)} rows were stored")
         raise

@@ -4,8 +4,6 @@ import dataclasses
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
 from .._errors import EmptyError
 from .._ring.compression import Known
 from .._ring.plan import Arrays, Plan
@@ -51,8 +49,4 @@ class CpuGather:
         parts = [arrays.map(itemgetter(slice(start, start + size))) for start in starts]
         filled = [self.fill(one, plan, part, counts=False) for part in parts]
         self._reader.ring.core.count(0, len(arrays.ids) if counts else 0)
-        if not plan.packed:
-            return arrays
-        return Arrays.from_flat(
-            list(map(np.concatenate, zip(*map(Arrays.flat, filled), strict=True)))
-        )
+        return Arrays.concatenate(filled) if plan.packed else arrays

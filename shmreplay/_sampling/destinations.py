@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 import numpy as np
 
@@ -54,18 +54,13 @@ class GatheredByDevice:
         return request.window.batch(self.gather(request))
 
 
-class Refill:
+class Out(Generic[Result]):
     """`out=`: a result of an earlier call. A partial batch is the first rows of its arrays."""
 
     def __init__(
-        self,
-        gather: CpuGather,
-        out: Any,
-        window: Window[Any],
-        size: int,
-        device: "torch.device | None",
+        self, out: Any, window: Window[Result], size: int, device: "torch.device | None"
     ) -> None:
-        self._gather, self._out = gather, out
+        self._out, self._window = out, window
         self._targets = targets = window.arrays_in(out)
         plan, place = (
             window.plan,
@@ -79,19 +74,32 @@ class Refill:
             self._targets = targets.map(lambda tensor: tensor.detach().numpy())
             self._in_place = not plan.packed and plan.core.fits(self._targets)
 
-    def deliver(self, request: Request[Result]) -> Result:
-        plan, targets = request.window.plan, self._targets
-        if request.size < len(targets.ids):
-            targets = targets.map(itemgetter(slice(request.size)))
+    def filled_by(self, fill: Callable[[Arrays], Arrays], size: int) -> Result:
+        targets = self._targets
+        if size < len(targets.ids):
+            targets = targets.map(itemgetter(slice(size)))
         if self._in_place:
-            targets.ids.fill(-1)
-            filled = self._gather.fill(request, plan, targets)
+            filled = fill(targets)
         else:
-            filled = self._gather.fill(request, plan, plan.allocate(request.size))
+            filled = fill(self._window.plan.allocate(size))
             sources = filled.on("cpu") if is_tensor(targets.ids) else filled
             for target, source in zip(targets.flat(), sources.flat(), strict=True):
                 target[: len(source)] = source
-        return request.window.refilled(self._out, len(filled.ids))
+        return self._window.refilled(self._out, len(filled.ids))
+
+
+@dataclass
+class Refill:
+    gather: CpuGather
+    out: Out[Any]
+
+    def deliver(self, request: Request[Result]) -> Result:
+        def fill(arrays: Arrays) -> Arrays:
+            arrays.ids.fill(-1)
+            return self.gather.fill(request, request.window.plan, arrays)
+
+        result: Result = self.out.filled_by(fill, request.size)
+        return result
 
 
 def _require_device(place: Any, wanted: Any) -> None:

@@ -14,7 +14,7 @@ from .._values.convert import as_id_array
 from .._values.tensors import resolve_device
 from .._values.types import Device
 from .cpu_gather import CpuGather
-from .destinations import Destination, Devices, NewArrays, Refill
+from .destinations import Destination, Devices, NewArrays, Out, Refill
 from .exact import fall_short
 from .folded import Folded
 from .request import Request
@@ -96,7 +96,7 @@ class Sampler:
     def _destination(self, window: Window[Any], size: int, device: Any, out: Any) -> Destination:
         target = None if device is None else resolve_device(device)
         if out is not None or target is None:
-            return Refill(self._gather, out, window, size, target)
+            return Refill(self._gather, Out(out, window, size, target))
         return self._devices.destination(target)
 
     def _available(self, wanted: int, replace: bool, partial: bool) -> int:

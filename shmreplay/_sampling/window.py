@@ -1,6 +1,8 @@
 """Windows: which rows are read around a drawn id, and what the caller gets for them."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -8,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arguments import brief
+from .._ring.layout import RingLayout
 from .._ring.plan import Arrays, Plan
 from .._ring.read import RowReader
 from .._values.batch import Batch, Borrowed, first_rows
+from .._values.nesting import Keys, chosen
 from .._values.types import Ids
 
 Result = TypeVar("Result")
@@ -75,6 +79,12 @@ class Rows(BatchWindow):
     def candidates(self, reader: RowReader) -> Candidates:
         ids = reader.ring.stored_ids()
         return Candidates(ids, len(ids), "no more are stored", np.zeros_like(ids))
+
+
+def row_windows(layout: RingLayout) -> Callable[[Keys], Rows]:
+    """From `fields=` to its window. The last ones are kept, since planning takes long."""
+    columns = layout.schema.nest(layout.columns.values())
+    return functools.lru_cache(32)(lambda fields: Rows(Plan.of_columns(chosen(columns, fields))))
 
 
 def require_refillable(out: object, names: tuple[str, ...]) -> Batch:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from .. import _core
 from .._arguments import real
+from .._errors import ClosedError
 from .interrupts import safe_point
 
 _LOOK_AGAIN = 0.05  # whoever should wake us may have died
@@ -46,6 +47,21 @@ def wait(core: _core.Seats, ready: Callable[[], object], deadline: Deadline, wha
         # Woken in vain. Arming again at once would cost a busy writer a system call on each add.
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def wait_or_drain(
+    core: _core.Seats,
+    take: Callable[[], object],
+    take_the_rest: Callable[[], object],
+    deadline: Deadline,
+    what: str,
+) -> None:
+    """Until `take()` is true. After a shutdown, `ClosedError` comes only once nothing is left."""
+    try:
+        wait(core, take, deadline, what)
+    except ClosedError:
+        if not take_the_rest():
+            raise
 
 
 def attempts() -> Iterator[int]:

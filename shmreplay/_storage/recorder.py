@@ -3,13 +3,13 @@
 import errno
 import os
 import threading
-import time
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from .._arguments import FilePath, file_path, integer, warn_of_suffix
 from .._errors import OverrunError
+from .._ring.follower import Follower
 from .._ring.read import RowReader
 from .._shm.interrupts import enters, uninterrupted
 from . import log
@@ -34,13 +34,12 @@ class Recording:
         self._stop = threading.Event()
         self._error: BaseException | None = None
         self._waiting: list[Block] = []  # read, and not yet written
-        # Ids that were not there when we looked, and since when. Some were skipped and never come.
-        self._awaited, self._since = np.empty(0, np.int64), np.empty(0)
+        self._evicted = 0  # rows that the follower saw, and that were gone when we read them
         self.rows = self.missed = 0
 
     @enters
     def __enter__(self) -> Self:
-        self._start = self._next = self._ring.span().end
+        self._follower = Follower(self._ring)
         self._file = open(self._path, "ab", buffering=0)
         try:
             if self._file.tell():
@@ -79,52 +78,20 @@ class Recording:
             self._error = error
 
     def _catch_up(self, stopping: bool) -> None:
-        end = self._ring.span().end
+        end, follower = self._ring.span().end, self._follower
         while self.rows < self._limit:
-            self._look_again()
-            if self._next < end:
-                self._read_on(end)
-            self._flush(everything=stopping and self._next >= end)
-            if self._next >= end:
+            if len(ids := follower.arrivals(end, self._block_rows)):
+                block = self._reader.read(ids)
+                self._waiting += filter(len, [block, *self._reader.lead_in(block, follower.start)])
+                self._evicted += len(ids) - len(block)
+            self.missed = follower.missed + self._evicted
+            self._flush(everything=stopping and follower.next >= end)
+            if follower.next >= end:
                 return
 
-    def _oldest(self) -> int:
-        span = self._ring.span()
-        return max(span.first, span.evicted)
-
-    def _take(self, ids: Any) -> Any:
-        """Reads these rows, and returns which of them were there."""
-        block = self._reader.read(ids)
-        self._waiting += filter(len, [block, *self._reader.lead_in(block, self._start)])
-        return np.isin(ids, block.notes["id"])
-
-    def _look_again(self) -> None:
-        if not len(self._awaited):
-            return
-        expired = self._awaited < self._oldest()
-        arrived = self._ring.core.stamps(self._awaited) != 0
-        if arrived.any():
-            self.missed += int((~self._take(self._awaited[arrived])).sum())
-        never_skipped = self._awaited >= self._ring.span().gaps_end
-        self.missed += int((expired & ~arrived & never_skipped).sum())
-        still = ~expired & ~arrived
-        self._awaited, self._since = self._awaited[still], self._since[still]
-
-    def _read_on(self, end: int) -> None:
-        start = min(max(self._next, self._oldest()), end)
-        self.missed += start - self._next
-        self._next = min(start + self._block_rows, end)
-        ids = np.arange(start, self._next)
-        absent = ids[~self._take(ids)]
-        evicted = absent < self._oldest()
-        self.missed += int(evicted.sum())
-        self._awaited = np.append(self._awaited, absent[~evicted])
-        self._since = np.append(self._since, np.full((~evicted).sum(), time.monotonic()))
-
     def _flush(self, everything: bool) -> None:
-        recent = self._awaited[self._since > time.monotonic() - _GRACE]
         room = sum(map(len, self._waiting)) < self._block_rows * _MOST_WAITING_BLOCKS
-        below = recent.min() if len(recent) and room and not everything else self._next
+        below = self._follower.first_awaited(_GRACE if room and not everything else 0)
         if not any(block.notes["id"].min() < below for block in self._waiting):
             return
         block = Block.join(self._waiting).by_id()

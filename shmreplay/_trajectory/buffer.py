@@ -25,6 +25,7 @@ from .ale import AleVectorWriter, is_ale
 from .chains import Chains, EpisodeRows, add_episode
 from .episode_map import EpisodeMap
 from .options import Windows
+from .reader import EpisodeReader
 from .writers import VectorWriter, Writer
 
 
@@ -327,6 +328,10 @@ class TrajectoryBuffer(RingBuffer):
             out=out,
             timeout=timeout,
         )
+
+    def reader(self, start: str = "next") -> EpisodeReader:
+        """Follow the steps in order, from the "next" to be added or the "oldest" that is stored."""
+        return EpisodeReader(self, self._sampler, start, self._windows)
 
     def episodes(self, *, device: Device | None = None) -> Iterator[Batch]:
         """Each finished episode that is stored whole, oldest first.

@@ -7,45 +7,60 @@ from .. import _core
 from .._ring.plan import Plan, Walk
 from .._ring.read import RowReader
 from .._ring.steps import STEP_HEAD
-from .._values.types import Ids
+from .._values.types import Array, Ids
 
 NEEDS_END = (_core.UNIFORM, _core.FINAL)  # the futures that only a finished episode has
 _HEADS = Plan.of_columns(STEP_HEAD)
 
 
-def _runs(joined: NDArray[np.bool_]) -> tuple[Ids, Ids]:
+def runs(joined: NDArray[np.bool_]) -> tuple[Ids, Ids]:
     """For each row, the first and last of its run. A `joined` row continues the one before."""
     starts = np.flatnonzero(~joined)
     run = np.cumsum(~joined) - 1
     return starts[run], np.append(starts[1:], len(joined))[run] - 1
 
 
+def read_heads(reader: RowReader, ids: Ids) -> tuple[Ids, dict[str, Array]]:
+    """Those of these rows that are stored, writer by writer and otherwise in the given order.
+
+    The open link of a writer that has gone reads as cut.
+    """
+    arrays = reader.read(_HEADS, ids).found()
+    order = np.argsort(_HEADS.nest(arrays.outputs)["writer"], kind="stable")
+    ids, head = arrays.ids[order], _HEADS.nest(array[order] for array in arrays.outputs)
+    tails = np.flatnonzero(head["next"] < 0)
+    # The lanes of one handle live and die together, and each question is a system call.
+    stays, stay_of = np.unique(head["writer"][tails] >> _core.SERIAL_BITS, return_inverse=True)
+    alive = [reader.ring.core.is_alive(stay << _core.SERIAL_BITS) for stay in stays.tolist()]
+    if not all(alive):
+        tails = tails[~np.array(alive)[stay_of]]
+        # Such a writer may have written more between our reading and its going.
+        again = _HEADS.nest(reader.read(_HEADS, ids[tails]).outputs)["next"]
+        head["next"][tails] = np.where(again < 0, _core.LINK_CUT, again)
+    return ids, head
+
+
+def ends_episode(head: dict[str, Array]) -> NDArray[np.bool_]:
+    ends: NDArray[np.bool_] = (
+        head["terminated"] | head["truncated"] | (head["next"] >= _core.LINK_CUT)
+    )
+    return ends
+
+
 class EpisodeMap:
     """Arrays with an entry for each row, writer by writer and then by age."""
 
     def __init__(self, reader: RowReader) -> None:
-        core = reader.ring.core
-        arrays = reader.read(_HEADS, reader.ring.stored_ids()).found()
-        order = np.argsort(_HEADS.nest(arrays.outputs)["writer"], kind="stable")
-        head = _HEADS.nest(array[order] for array in arrays.outputs)
-        self.ids: Ids = arrays.ids[order]
+        self.ids, head = read_heads(reader, reader.ring.stored_ids())
         self.is_step = head["stamp"] & _core.COUNTED != 0
         self.index = head["index"].astype(np.int64)
-        self.position = np.arange(len(order))
+        self.position = np.arange(len(self.ids))
+        self.ends_episode = ends_episode(head)
 
-        tails = np.flatnonzero(head["next"] < 0)
-        tails = tails[[not core.is_alive(token) for token in head["writer"][tails].tolist()]]
-        # Such a writer may have written more between our reading and its going.
-        again = _HEADS.nest(reader.read(_HEADS, self.ids[tails]).outputs)["next"]
-        head["next"][tails] = np.where(again < 0, _core.LINK_CUT, again)
-        self.ends_episode = (
-            head["terminated"] | head["truncated"] | (head["next"] >= _core.LINK_CUT)
-        )
-
-        joined = np.zeros(len(order), bool)
+        joined = np.zeros(len(self.ids), bool)
         joined[1:] = head["previous"][1:] == self.ids[:-1]
-        self.chain_start, self.chain_end = _runs(joined)
-        self.episode_end = _runs(joined & self.is_step)[1]  # as far as it is stored
+        self.chain_start, self.chain_end = runs(joined)
+        self.episode_end = runs(joined & self.is_step)[1]  # as far as it is stored
 
     def has_frames(self, walk: Walk) -> NDArray[np.bool_]:
         """The steps whose observation and burn-in are stored."""

@@ -30,6 +30,17 @@ def resolve_device(device: Any) -> "torch.device":
         ) from error
 
 
+def usable_device(device: Any) -> "torch.device | None":
+    """For a call that cannot be undone: a device that is not there raises now, not afterwards."""
+    return None if device is None else _tried(resolve_device(device))
+
+
+@functools.lru_cache(maxsize=64)
+def _tried(device: "torch.device") -> "torch.device":
+    tensor_maker(device)(np.zeros(1, np.float32))
+    return device
+
+
 def with_index(device: "torch.device") -> "torch.device":
     """Plain "cuda" means whichever device is current."""
     import torch
@@ -170,11 +181,3 @@ def from_bytes(data: Array, *, like: Any) -> Any:
     if isinstance(like, np.ndarray):
         return array
     return array[()] if isinstance(like, np.generic) else array.tolist()
-
-
-def assign_bytes(target: Any, data: Array) -> None:
-    source = from_bytes(data, like=target)
-    if is_tensor(target):
-        target.detach().copy_(source)
-    else:
-        target[...] = source

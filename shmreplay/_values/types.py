@@ -46,7 +46,7 @@ class VectorEnv(Protocol):
 
 Device: TypeAlias = str | int | TorchDevice
 DType: TypeAlias = DTypeLike | TorchDType
-Model: TypeAlias = Module | Mapping[str, ArrayLike]
+Model: TypeAlias = Module | Mapping[str, "ArrayLike | Model"]
 VectorInfo: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Numbers: TypeAlias = ArrayLike | SupportsFloat
 Value: TypeAlias = Numbers | Mapping[str, "Value"] | tuple["Value", ...]

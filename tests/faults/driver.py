@@ -1,5 +1,6 @@
 """Kills, and stops, a process at every fault point of every scenario. Run in the test build.
 
+Its arguments are "once" or "twice", and then k and n to run the k-th of n shares of the scenarios.
 Prints the names of the points that were hit, as JSON.
 """
 
@@ -13,7 +14,7 @@ import signal
 import sys
 import traceback
 
-from scenarios import SCENARIOS
+from scenarios import RECOVERED_TWICE, SCENARIOS
 
 from shmreplay import _core
 
@@ -87,10 +88,10 @@ def sweep(make, first_death=0):
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGALRM, chain=True)  # a hang ends the run, and shows where
-    for make in SCENARIOS:
+    for make in SCENARIOS[int(sys.argv[2]) :: int(sys.argv[3])]:
         if sys.argv[1] == "once":
             sweep(make)
-        if sys.argv[1] == "twice" or make is SCENARIOS[0]:
+        if sys.argv[1] == "twice" or make in RECOVERED_TWICE:
             for first_death in itertools.count(1):
                 if not sweep(make, first_death):
                     break

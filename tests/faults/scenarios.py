@@ -1,6 +1,7 @@
 """For each protocol: what the victim does, what others must manage, and what holds after."""
 
 import contextlib
+import mmap
 from functools import partial
 from unittest import mock
 
@@ -11,6 +12,7 @@ from shmreplay import (
     Field,
     ReplayBuffer,
     RolloutBuffer,
+    SharedQueue,
     SharedWeights,
     TrajectoryBuffer,
     WriterDiedError,
@@ -71,6 +73,9 @@ class Rows(Scenario):
             else contextlib.nullcontext()
         ):
             self.recover()
+        if self.action is not Rows.clear:
+            with self.shared.view(2, spread=True, timeout=5) as view:
+                assert (view["a"] == view["b"]).all()
         guest = self.attach()
         with contextlib.suppress(EmptyError), guest.view(1, timeout=5):
             guest.close()  # which sweeps the whole ring, past whatever the victim is doing
@@ -107,8 +112,11 @@ class Rows(Scenario):
     def update(self):
         self.shared.update([17, 18], a=[-1, -1], b=[-1, -1])
 
-    def view(self):
-        with contextlib.suppress(EmptyError), self.shared.view(3) as view:
+    def spread_view(self):
+        self.view(spread=True)
+
+    def view(self, spread=False):
+        with contextlib.suppress(EmptyError), self.shared.view(3, spread=spread) as view:
             before = view["a"].copy()
             self.shared.add(-1, -1)
             assert (view["a"] == before).all()
@@ -233,6 +241,75 @@ class Episodes(Scenario):
         self.play(1000, 2, defer=True)
 
 
+class Queue(Scenario):
+    """Our rows count up from 1, and the victim's from 100. It reports through shared memory."""
+
+    SLOTS = 8
+
+    def __init__(self, action, width=2):
+        super().__init__(action)
+        self.shared = SharedQueue.create({"x": Field(width, "int64")}, self.SLOTS)
+        self.width, self.written, self.got = width, 0, []
+        self.acknowledged, self.taken = np.frombuffer(mmap.mmap(-1, 48), np.int64).reshape(2, 3)
+        self.may_lose = action in (Queue.take, Queue.view)
+        self.write(self.SLOTS)
+        self.read(self.SLOTS)
+        self.write(4)
+        self.shared._core.arm_bell()
+
+    def write(self, n):
+        for _ in range(n):
+            self.written += 1
+            self.shared.add(np.full(self.width, self.written), timeout=0)
+
+    def values(self, batch):
+        assert (batch["x"] == batch["x"][:, :1]).all()
+        return batch["x"][:, 0].tolist()
+
+    def read(self, n):
+        self.got += self.values(self.shared.take(n, partial=True))
+
+    def carry_on(self, order):
+        """With no wait at all. Every free slot is used several times, or else none is."""
+        self.write(1)
+        self.read(self.SLOTS if order else 1)
+        for _ in range(order * self.SLOTS):
+            self.write(3)
+            with self.shared.view(3, timeout=0) as batch:
+                self.got += self.values(batch)
+        self.write(max(0, 2 - len(self.shared)))  # for a stopped consumer that goes on
+
+    def verify(self):
+        self.shared.check()
+        self.read(self.SLOTS)
+        ours, theirs = [x for x in self.got if x < 100], [x for x in self.got if x >= 100]
+        assert ours == sorted(ours) and theirs == list(range(100, 100 + len(theirs)))
+        assert set(self.acknowledged) - {0} <= set(theirs)
+        delivered = ours + [x for x in self.taken.tolist() if x]
+        lost = set(range(1, self.written + 1)) - set(delivered)
+        assert len(set(delivered)) == len(delivered)
+        assert not lost or (lost == {9, 10} and self.may_lose and not self.taken.any())
+        self.write(self.SLOTS)
+        self.shared.check()
+
+    def add(self):
+        self.shared.add(np.full(self.width, 100), timeout=0)
+        self.acknowledged[0] = 100
+
+    def extend(self):
+        self.shared.extend(np.arange(100, 103)[:, None].repeat(self.width, 1), timeout=0)
+        self.acknowledged[:] = range(100, 103)
+
+    def take(self):
+        self.taken[:2] = self.values(self.shared.take(2, timeout=0))
+
+    def view(self):
+        with self.shared.view(2, timeout=0) as batch:
+            # This changes nothing, and is a fault point inside the block.
+            self.shared._core.compare_swap(self.shared._segment.header.body_at, 0, 0)
+            self.taken[:2] = self.values(batch)
+
+
 class Weights(Scenario):
     def __init__(self, action):
         super().__init__(action)
@@ -300,6 +377,13 @@ SCENARIOS = [
     partial(InPool, InPool.update),
     partial(Episodes, Episodes.steps),
     partial(Episodes, Episodes.deferred_steps),
+    partial(Rows, Rows.spread_view),
+    partial(Queue, Queue.add),
+    partial(Queue, Queue.extend),
+    partial(Queue, Queue.take),
+    partial(Queue, Queue.take, width=2**14),  # long enough to be kept first
+    partial(Queue, Queue.view),
     partial(Weights, Weights.publish),
     partial(Rollouts, Rollouts.fill),
 ]
+RECOVERED_TWICE = [SCENARIOS[0], SCENARIOS[-7]]  # even in a quick run: a ring's add, a queue's

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 
 CSRC = ROOT / "shmreplay" / "csrc"
-LAYERS = ["base", "ring", "read", "python"]
+LAYERS = ["base", "ring", "queue", "read", "python"]
 
 
 def includes():

@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from cores import build
@@ -24,8 +26,18 @@ def with_fault_points(directory, *flags, edits=()):
 
 def drive(env, mode, timeout=150):
     env = {**env, "PYTHONPATH": f"{env['PYTHONPATH']}:{FAULTS}"}
-    command = [sys.executable, FAULTS / "driver.py", mode]
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+
+    def run(share):
+        command = [sys.executable, FAULTS / "driver.py", mode, share, "2"]
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(run, "01"))
+    return SimpleNamespace(
+        returncode=any(result.returncode for result in results),
+        stderr="".join(result.stderr for result in results),
+        points={point for result in results for point in json.loads(result.stdout or "[]")},
+    )
 
 
 def stress(*arguments, env=None, timeout=150):
@@ -41,7 +53,7 @@ def test_others_carry_on_after_a_kill_or_a_stop_at_every_point(tmp_path):
     result = drive(with_fault_points(tmp_path), "once")
     assert result.returncode == 0, result.stderr
     sources = "".join(path.read_text() for path in ROOT.glob("shmreplay/csrc/*/*.c"))
-    assert set(json.loads(result.stdout)) == set(re.findall(r'FAULT\("(.*?)"\)', sources))
+    assert result.points == set(re.findall(r'FAULT\("(.*?)"\)', sources))
 
 
 @pytest.mark.slow
@@ -66,6 +78,8 @@ def test_the_real_core_has_no_fault_points():
         ("csrc/ring/recover.c", "pool_sweep(&ring->pool, slot);", ""),
         ("csrc/ring/recover.c", "if (unfinished) pool_forget_full(&ring->pool);", ""),
         ("csrc/ring/priority.c", " || slot_of(ring, id) != slot", ""),
+        ("csrc/queue/mend.c", "whole ? READY : EMPTY", "whole ? EMPTY : EMPTY"),
+        ("csrc/queue/mend.c", "whole ? READY : EMPTY", "whole ? READY : READY"),
     ],
     ids=[
         "no journal replay",
@@ -74,6 +88,8 @@ def test_the_real_core_has_no_fault_points():
         "no sweep of blocks",
         "keeps full marks",
         "sweeps a new leaf",
+        "empties a queued row",
+        "keeps a row that was never queued",
     ],
 )
 def test_the_fault_points_expose_a_broken_recovery(edit, tmp_path):
@@ -103,6 +119,59 @@ def test_a_soak_of_random_kills_and_stops(mode, faults):
     assert report["kills"] + report["stops"] == faults
     assert report["audited"] == report["acknowledged"] > 0 and report["sampled"] > 0
     assert report["checkpoints"] > 0 and report["updated"] > 0
+
+
+QUEUES = {
+    "small rows": ["--queue", "--capacity", "1000"],
+    "long copies": ["--queue", "--capacity", "64", "--row-bytes", "28000"],
+}
+FAST_FAULTS = ("--kills", "200", "--stops", "200")
+
+
+@pytest.mark.parametrize("faults", [60, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", QUEUES)
+@pytest.mark.timeout(1200)
+def test_a_soak_of_a_queue(mode, faults):
+    report = stress(*QUEUES[mode], "--faults", str(faults), *FAST_FAULTS, timeout=1100)
+    assert report["violations"] == [] and report["kills"] + report["stops"] == faults
+    assert not any(report[key] for key in ("hangs", "torn", "lost", "repeated", "misordered"))
+    assert report["acknowledged"] > report["dropped"] and report["sampled"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("edit", "violation"),
+    [
+        (
+            (
+                "python/py_queue.c",
+                "if (!order_remove(queue, first, n)) continue;",
+                "order_remove(queue, first, n);",
+            ),
+            "repeated",
+        ),
+        (
+            ("queue/order.c", "&first, first + n)", "&first, first + n + (order_size(queue) > n))"),
+            "lost",
+        ),
+        (("queue/room.c", "(state_of(*stamp) == READY &&", "(is_readable(*stamp) &&"), "torn"),
+        (
+            (
+                "read/copy.c",
+                "rows[i].row = row_at(ring, slots[start + i]);",
+                "rows[i].row = row_at(ring, slots[n - 1 - start - i]);",
+            ),
+            "misordered",
+        ),
+    ],
+    ids=["an unchecked removal", "a removal too many", "no respect for holds", "backwards"],
+)
+def test_stress_catches_a_broken_queue(edit, violation, tmp_path):
+    env = build(tmp_path, edits=[(f"csrc/{edit[0]}", *edit[1:])])
+    report = stress(
+        *QUEUES["long copies"], "--seconds", "4", "--kills", "0", "--stops", "200", env=env
+    )
+    assert report[violation] > 0 and not report["ok"]
 
 
 def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
@@ -167,7 +236,7 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
     }
     names = "values model sampling zero_copy concurrency waiting weights damage episodes"
     names += " episode_model rollout compression checkpoints logs devices rows limiter batch"
-    names += " interrupts futures hindsight shaping"
+    names += " interrupts futures hindsight shaping queue readers spread"
     tests = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in names.split()]
     subprocess.run(
         [
@@ -191,8 +260,17 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
 
 
 @pytest.mark.skipif(not shutil.which("spin"), reason="needs the spin model checker")
-@pytest.mark.parametrize("bug", [None, "NO_STAMP_CHECK", "NO_JOURNAL", "RECOVER_THE_LIVING"])
-def test_the_protocol_model_is_safe_and_each_safeguard_is_needed(bug, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "bug"),
+    [
+        *[("ring", bug) for bug in (None, "NO_STAMP_CHECK", "NO_JOURNAL", "RECOVER_THE_LIVING")],
+        *[
+            pytest.param("queue", bug, marks=pytest.mark.slow)
+            for bug in (None, "UNCHECKED_REMOVAL", "HOLD_AFTER_REMOVAL", "NO_LOOKUP", "LATE_ID")
+        ],
+    ],
+)
+def test_the_protocol_models_are_safe_and_each_safeguard_is_needed(model, bug, tmp_path):
     command = [
         "spin",
         *[f"-D{bug}"] * bool(bug),
@@ -200,7 +278,7 @@ def test_the_protocol_model_is_safe_and_each_safeguard_is_needed(bug, tmp_path):
         "-O1",
         "-DCOLLAPSE",
         "-m100000",
-        FAULTS / "ring.pml",
+        FAULTS / f"{model}.pml",
     ]
     output = subprocess.run(
         command, cwd=tmp_path, capture_output=True, text=True, timeout=2 * PATIENCE

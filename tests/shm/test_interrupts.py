@@ -19,6 +19,7 @@ from shmreplay import (
     RateLimiter,
     ReplayBuffer,
     RolloutBuffer,
+    SharedQueue,
     SharedWeights,
     TrajectoryBuffer,
     WriterDiedError,
@@ -176,6 +177,45 @@ def test_taking_a_batch_from_a_loader(closing):
         assert not taker.is_alive(), "the loader has stopped sampling"
 
     leaves_nothing(lambda: next(loader), check)
+
+
+def view_queue(queue):
+    with queue.view(2):
+        pass
+
+
+QUEUE_CALLS = {
+    "extend": lambda queue: queue.extend([(1, 1)] * 2),
+    "take": lambda queue: queue.take(2),
+    "view": view_queue,
+}
+
+
+@pytest.mark.parametrize("call", QUEUE_CALLS)
+def test_using_a_queue(call, closing):
+    queue = closing(SharedQueue.create({"x": Field(2)}, 4))
+
+    def check():
+        queue.take(4, partial=True)
+        queue.extend(np.ones((4, 2)), timeout=0)
+        queue.take(4, timeout=0)
+        queue.check()
+
+    leaves_nothing(lambda: QUEUE_CALLS[call](queue), check, lambda: queue.extend(np.ones((2, 2))))
+
+
+def test_a_reader_that_is_interrupted_while_it_waits_loses_nothing(closing):
+    buffer = closing(TrajectoryBuffer.create(Field(2), Field(), 32, frame_stack=2))
+    reader = buffer.reader()
+
+    def wait():
+        with contextlib.suppress(TimeoutError):
+            reader.take(3, timeout=0)
+
+    def check():
+        assert reader.take(9, partial=True).size == 2
+
+    leaves_nothing(wait, check, lambda: add_episode(buffer))
 
 
 def play(buffer):

@@ -8,7 +8,10 @@ from typing import Any
 
 from ..._arguments import integer, real
 from ..text import console, table
-from .supervisor import Run, Settings
+from .buffer_trial import BufferTrial
+from .queue_trial import QueueTrial
+from .supervisor import Run
+from .trial import Settings
 
 
 def add_commands(commands: Any) -> None:
@@ -29,6 +32,7 @@ def add_commands(commands: Any) -> None:
     add("--stops", type=float, default=10, help="SIGSTOPs a second, at most")
     add("--faults", type=int, help="run until this many kills and stops, however long it takes")
     add("--trajectories", action="store_true", help="use a TrajectoryBuffer")
+    add("--queue", action="store_true", help="use a SharedQueue")
     add("--uniform", action="store_true", help="use no priorities")
     add("--compress", action="store_true", help="store the payload with LZ4")
     add("--ratio", type=float, default=32, help="with --compress; rows that miss it are evicted")
@@ -41,6 +45,10 @@ def _settings(options: argparse.Namespace) -> Settings:
     writers = integer("--writers", options.writers, 1, 500)
     if options.faults and not options.kills + options.stops:
         raise ValueError("--faults needs --kills or --stops above 0")
+    if options.queue and (options.trajectories or options.compress):
+        raise ValueError("--queue takes neither --trajectories nor --compress")
+    if options.queue and min(writers, options.learners) < 2:
+        raise ValueError("--queue needs 2 writers and 2 learners, so that one of each always runs")
     # In a smaller ring, writers may leave nothing whole to read, which would look like a hang.
     least = 16 * writers if options.trajectories else 8
     return Settings(
@@ -52,6 +60,7 @@ def _settings(options: argparse.Namespace) -> Settings:
         kills=real("--kills", options.kills, 0),
         stops=real("--stops", options.stops, 0),
         faults=None if options.faults is None else integer("--faults", options.faults, 1),
+        queue=options.queue,
         trajectories=options.trajectories,
         uniform=options.uniform,
         ratio=real("--ratio", options.ratio, 1, 1e6) if options.compress else None,
@@ -62,7 +71,8 @@ def _settings(options: argparse.Namespace) -> Settings:
 def _stress(options: argparse.Namespace) -> int:
     settings = _settings(options)
     with tempfile.TemporaryDirectory(prefix="shmreplay-stress-") as directory:
-        results = {**Run(settings, directory).run(), "seed": settings.seed}
+        trial = QueueTrial(settings) if settings.queue else BufferTrial(settings, directory)
+        results = {**Run(settings, trial).run(), "seed": settings.seed}
     if options.json:
         print(json.dumps(results, indent=2))
     else:

@@ -21,11 +21,17 @@ COUNTERS = (
     "checkpoints",
     "timed",
     "stalls",
+    "begun",
+    "settled",
+    "in_hand",
+    "repeated",
+    "misordered",
 )
 
 
-def _shared(*shape: int) -> Array:
-    return np.frombuffer(mmap.mmap(-1, 8 * int(np.prod(shape))), np.int64).reshape(shape)
+def shared_array(*shape: int, dtype: type[np.generic] = np.int64) -> Array:
+    nbytes = np.dtype(dtype).itemsize * int(np.prod(shape))
+    return np.frombuffer(mmap.mmap(-1, nbytes), dtype).reshape(shape)
 
 
 class Ledger:
@@ -43,10 +49,18 @@ class Ledger:
     checkpoints: int
     timed: int
     stalls: int  # rounds in which a writer was lapped in the heap of compressed bytes
+    # For a queue:
+    begun: int  # rows that a producer has numbered
+    settled: int  # how many of those have been audited
+    in_hand: int  # rows that a consumer may have removed, and has not noted yet
+    repeated: int
+    misordered: int
 
     def __init__(self, length: int) -> None:
         vars(self).update(
-            _counters=_shared(len(COUNTERS)), _rows=_shared(3, length), _times=_shared(_LATENCIES)
+            _counters=shared_array(len(COUNTERS)),
+            _rows=shared_array(3, length),
+            _times=shared_array(_LATENCIES),
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -80,7 +94,7 @@ class Updates:
     """The ids that one learner is updating. If it is killed they stay: one of them may be lost."""
 
     def __init__(self, capacity: int) -> None:
-        self._marks = _shared(capacity)
+        self._marks = shared_array(capacity)
 
     def mark(self, ids: Array, updating: bool) -> None:
         self._marks[ids % len(self._marks)] = ids + 1 if updating else 0

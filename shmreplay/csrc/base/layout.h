@@ -5,6 +5,7 @@
  *   SEATS_AT     struct seat[SEATS]
  *   SEATS_END    the description, as JSON (written by _shm/header.py)
  *   body         for a ring: struct ring_head, dirty bits, tree, leaves, rows, heap or pool
+ *                for a queue: an unused struct ring_head, rows, struct queue_head, entries
  *
  * All zeros is a valid empty body. Moving a word, or changing its meaning, needs a new
  * LAYOUT_VERSION. Version 1 differs only in that it has no pool.
@@ -60,7 +61,7 @@ struct seat {
     _Atomic u32 generation; /* raised when an owner has gone and been cleaned up after */
     _Atomic u32 pid;        /* 0 when vacant; for display, never for judging who is alive */
     _Atomic u32 busy;       /* unfinished jobs that would need recovery */
-    _Atomic u32 held;       /* slots held, or about to be, for views */
+    _Atomic u32 held;       /* slots held, or about to be, for views; in a queue, see room.c */
     _Atomic i64 floor;      /* the floor under which `size` was counted */
     _Atomic i64 size;       /* this seat's share of the length; may be negative */
     struct journal {        /* the commit in progress, for recovery to repeat */
@@ -75,11 +76,12 @@ struct seat {
 enum { SEATS_END = SEATS_AT + SEATS * sizeof(struct seat) };
 
 /* A token names one stay on a seat: generation (21 bits), seat + 1 (11), a serial number (31). */
+enum { SERIAL_BITS = 31 };
 static inline u64 token_of(u32 seat, u32 generation, u32 serial) {
     return (u64)(generation & 0x1fffff) << 42 | (u64)(seat + 1) << 31 | (serial & 0x7fffffff);
 }
 static inline u32 token_seat(u64 token) { return (u32)(token >> 31 & 0x7ff) - 1; }
-static inline bool same_stay(u64 token, u64 other) { return token >> 31 == other >> 31; }
+static inline bool same_stay(u64 token, u64 other) { return !((token ^ other) >> SERIAL_BITS); }
 
 struct ring_head {
     alignas(128) _Atomic i64 cursor; /* the next id; raised by writers */
@@ -151,6 +153,18 @@ struct reference {
 static inline u64 link_of(u64 slot, u32 next) { return (slot + 1) << 32 | next; }
 static inline bool link_is_owned_by(u64 link, u64 slot) { return link >> 32 == slot + 1; }
 
+/* A queue delivers its rows by id, and any slot may hold any id: see queue/order.h. */
+struct queue_head {
+    alignas(128) _Atomic u64 first; /* ids below have been delivered; swapped by consumers */
+    alignas(128) _Atomic u64 end;   /* a hint: ids below have entries; stored by producers */
+    _Atomic u64 next_slot;          /* a hint: where to look for room; swapped by producers */
+};
+
+/* An entry: its id's lap among the entries, plus one (32 bits), and its row's slot (32). Swapped,
+ * from the lap before, by the producer that has the slot. */
+static inline u64 entry_of(u64 lap, u64 slot) { return (lap + 1) << 32 | slot; }
+
+static_assert(sizeof(struct queue_head) == 256, "the queue's head has changed");
 static_assert(sizeof(struct reference) == 16, "a reference has changed");
 static_assert(sizeof(void *) == 8 && ATOMIC_LLONG_LOCK_FREE == 2, "needs 64-bit atomics");
 static_assert(CONTROL_AT + sizeof(struct control) <= SEATS_AT, "control overlaps the seats");

@@ -103,3 +103,22 @@ PyTypeObject AdderType = {
     .tp_dealloc = (destructor)adder_dealloc,
     .tp_methods = adder_methods,
 };
+
+PyDoc_STRVAR(enqueue_doc,
+             "add($self, /, *values, timeout=None, **named)\n--\n\n"
+             "Append one row, given by name or in schema order, and return its id.\n\n"
+             "The values are copied. While the queue is full this waits, for at most `timeout`\n"
+             "seconds.");
+
+static PyMethodDef queue_adder_methods[] = {
+    {"add", (PyCFunction)(void (*)(void))adder_add, METH_FASTCALL | METH_KEYWORDS, enqueue_doc},
+    {0},
+};
+
+/* The same call under a queue's signature. */
+PyTypeObject QueueAdderType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmreplay._core.QueueAdder",
+    .tp_flags = Py_TPFLAGS_BASETYPE,
+    .tp_base = &AdderType,
+    .tp_methods = queue_adder_methods,
+};

@@ -3,4 +3,4 @@
 
 #include "python/binding.h"
 
-extern PyTypeObject AdderType;
+extern PyTypeObject AdderType, QueueAdderType;

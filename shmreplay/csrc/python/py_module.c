@@ -5,6 +5,7 @@
 #include "python/py_arrays.h"
 #include "python/py_form.h"
 #include "python/py_plan.h"
+#include "python/py_queue.h"
 #include "python/py_ring.h"
 #include "python/py_seats.h"
 #include "python/py_signals.h"
@@ -82,6 +83,7 @@ static PyMethodDef functions[] = {
     METHOD("safe_point", py_safe_point, METH_NOARGS),
     METHOD("set_exit_status", py_set_exit_status, METH_VARARGS),
     METHOD("pool_bytes", py_pool_bytes, METH_VARARGS),
+    METHOD("order_bytes", py_order_bytes, METH_VARARGS),
     METHOD("fence", py_fence, METH_NOARGS),
     METHOD("byte_lock", py_byte_lock, METH_VARARGS),
     METHOD("byte_is_locked", py_byte_is_locked, METH_VARARGS),
@@ -121,6 +123,7 @@ static const struct {
     CONSTANT(FINAL),
     CONSTANT(GEOMETRIC),
     CONSTANT(MAX_WINDOW),
+    CONSTANT(SERIAL_BITS),
     CONSTANT(COUNTED),
     CONSTANT(COUNT_SHIFT),
     CONSTANT(GIVEN),
@@ -146,8 +149,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     ClosedError = errors ? PyObject_GetAttrString(errors, "ClosedError") : NULL;
     Py_XDECREF(errors);
     PyObject *module = ClosedError ? PyModule_Create(&definition) : NULL;
-    PyTypeObject *types[] = {&MappingType, &SeatsType, &RingType,    &FormType,
-                             &PlanType,    &AdderType, &ShieldedType};
+    PyTypeObject *types[] = {&MappingType, &SeatsType,    &RingType,  &FormType,      &PlanType,
+                             &AdderType,   &ShieldedType, &QueueType, &QueueAdderType};
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     for (size_t i = 0; module && i < sizeof constants / sizeof *constants; i++)

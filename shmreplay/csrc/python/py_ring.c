@@ -10,6 +10,7 @@
 #include "ring/priority.h"
 #include "ring/recover.h"
 #include "ring/remove.h"
+#include "ring/spread.h"
 #include "ring/tree_lock.h"
 #include "ring/write.h"
 
@@ -289,16 +290,22 @@ static PyObject *py_may_sample(Ring *self, PyObject *args) {
 
 static PyObject *py_hold(Ring *self, PyObject *args) {
     u32 n;
-    if (!PyArg_ParseTuple(args, "I", &n) || !seated(&self->base)) return NULL;
-    if (n < 1 || n > self->ring.capacity) return PyErr_Format(PyExc_ValueError, "not a run");
-    return PyLong_FromLongLong(ring_hold(&self->ring, n, &self->base.random));
+    int spread;
+    if (!PyArg_ParseTuple(args, "Ip", &n, &spread) || !seated(&self->base)) return NULL;
+    if (n < 1 || n > self->ring.capacity) return PyErr_Format(PyExc_ValueError, "not a grid");
+    struct grid grid = {.n = n};
+    if (!ring_hold(&self->ring, &grid, spread ? hold_spread : hold_neighbours, &self->base.random))
+        Py_RETURN_NONE;
+    return Py_BuildValue("KK", grid.first, grid.step);
 }
 
 static PyObject *py_release(Ring *self, PyObject *args) {
-    u32 first, n;
-    if (!PyArg_ParseTuple(args, "II", &first, &n)) return NULL;
-    if ((u64)first + n > self->ring.capacity) return PyErr_Format(PyExc_ValueError, "not a run");
-    if (self->base.seats.mine) ring_release(&self->ring, first, n); /* closing releases too */
+    u32 first, step, n;
+    if (!PyArg_ParseTuple(args, "III", &first, &step, &n)) return NULL;
+    if (!n || first + (u64)(n - 1) * step >= self->ring.capacity)
+        return PyErr_Format(PyExc_ValueError, "not a grid");
+    if (self->base.seats.mine) /* closing releases too */
+        ring_release(&self->ring, (struct grid){first, step, n});
     Py_RETURN_NONE;
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "python/binding.h"
+#include "queue/order.h"
 #include "read/episodes.h"
 #include "ring/newest.h"
 
@@ -33,6 +34,7 @@ typedef struct {
 typedef struct {
     Seats base;
     struct ring ring;
+    struct queue *queue;       /* or NULL: the ring's slots are a queue's */
     struct tally *tallies;     /* or NULL, until newest= is used */
     struct episodes *episodes; /* those that no thread is using */
 } Ring;

@@ -112,7 +112,7 @@ static PyObject *update_rows(Ring *self, const struct values *values, PyObject *
             values_copy(values, ring, row, &claim, 1);
             updated++;
         }
-        ring_commit_update(ring, claim);
+        ring_commit_stamp(ring, claim);
     }
     ring_end(ring);
     return PyLong_FromSize_t(updated);

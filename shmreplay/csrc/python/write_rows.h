@@ -4,6 +4,7 @@
 
 #include "python/py_form.h"
 #include "python/py_seats.h"
+#include "queue/room.h"
 #include "ring/pooled.h"
 #include "ring/priority.h"
 
@@ -25,9 +26,38 @@ static inline size_t chunk_rows(const struct ring *ring, size_t rows) {
     return most ? Py_MIN(rows, most) : 1;
 }
 
-/* Returns the rows written: all, unless there is no room or the handle is closed meanwhile. */
-static inline size_t write_rows(Ring *self, const struct values *values, const struct job *job,
-                                size_t rows, i64 *ids) {
+static inline void copy_in(Ring *self, const struct values *values, size_t first_row,
+                           const struct claim *claims, size_t n) {
+    PyThreadState *state = leave_gil(&self->base, 2 * n * self->ring.stride);
+    values_copy(values, &self->ring, (Py_ssize_t)first_row, claims, n);
+    reenter(&self->base, state);
+}
+
+/* A consumer that finds the queue shut down and empty has finished. So a row is acknowledged only
+ * if the queue is still open after its append. */
+static inline size_t write_to_queue(Ring *self, const struct values *values, size_t rows,
+                                    i64 *ids) {
+    struct control *control = self->base.seats.control;
+    size_t chunk = chunk_rows(&self->ring, rows), done = 0;
+    struct claim claims[chunk];
+    ring_begin(&self->ring);
+    for (bool open = true; open && done < rows && !self->base.closing;) {
+        size_t n = queue_claim(self->queue, Py_MIN(chunk, rows - done), claims);
+        if (!n) break;
+        copy_in(self, values, done, claims, n);
+        for (size_t i = 0; i < n; i++) {
+            i64 id = queue_commit(self->queue, claims[i]);
+            open = open && id >= 0 && !atomic_load(&control->shut_down);
+            if (open) ids[done++] = id;
+        }
+        bell_ring(control);
+    }
+    ring_end(&self->ring);
+    return done;
+}
+
+static inline size_t write_to_ring(Ring *self, const struct values *values, const struct job *job,
+                                   size_t rows, i64 *ids) {
     struct ring *ring = &self->ring;
     size_t chunk = job->pieces ? 1 : chunk_rows(ring, rows), done = 0;
     struct claim claims[chunk];
@@ -41,9 +71,7 @@ static inline size_t write_rows(Ring *self, const struct values *values, const s
             ring_abandon(ring, *claims);
             break;
         }
-        PyThreadState *state = leave_gil(&self->base, 2 * n * ring->stride);
-        values_copy(values, ring, (Py_ssize_t)done, claims, n);
-        reenter(&self->base, state);
+        copy_in(self, values, done, claims, n);
         size_t steps = 0;
         for (size_t i = 0; i < n; i++, done++) {
             u32 value = job->priorities ? job->priorities[done * job->priority_step] : fallback;
@@ -58,6 +86,13 @@ static inline size_t write_rows(Ring *self, const struct values *values, const s
     }
     ring_end(ring);
     return done;
+}
+
+/* Returns the rows written: all, unless there is no room or the handle is closed meanwhile. */
+static inline size_t write_rows(Ring *self, const struct values *values, const struct job *job,
+                                size_t rows, i64 *ids) {
+    return self->queue ? write_to_queue(self, values, rows, ids)
+                       : write_to_ring(self, values, job, rows, ids);
 }
 
 static inline bool form_suits(const Ring *self, PyObject *form) {

@@ -95,3 +95,20 @@ void copy_windows(const struct plan *plan, const struct output *shared, char *ba
         EACH_WALK(copy_frames(plan, &output, to, &walk->path[walk->end]));
     }
 }
+
+void copy_slots(const struct ring *ring, const struct plan *plan, char **batches, size_t n,
+                const u32 *slots) {
+    enum { TILE = 8 };
+    for (size_t start = 0; start < n; start += TILE) {
+        struct visit rows[TILE];
+        size_t count = n - start < TILE ? n - start : TILE;
+        for (size_t i = 0; i < count; i++) {
+            rows[i].row = row_at(ring, slots[start + i]);
+            if (start + TILE + i < n) prefetch_row(ring, slots[start + TILE + i]);
+        }
+        for (size_t i = 0; i < plan->outputs; i++) {
+            const struct output output = plan->output[i];
+            copy_rows(&output, batches[i] + start * output.bytes, rows, count);
+        }
+    }
+}

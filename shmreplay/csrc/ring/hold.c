@@ -1,4 +1,4 @@
-/* Holds keep a run of rows still for a view. They leave the count alone, since no byte changes.
+/* Holds keep rows still for a view. They leave the count alone, since no byte changes.
  * Dying with slots held leaves them to recovery, which releases them with their rows intact. */
 #include "ring/hold.h"
 
@@ -7,14 +7,24 @@
 
 enum { RANDOM_TRIES = 64 };
 
-static void release_slots(struct ring *ring, u64 first, u64 n) {
-    for (u64 slot = first; slot < first + n; slot++) {
-        struct row *row = row_at(ring, slot);
-        u64 stamp = load_relaxed(&row->stamp);
-        if (state_of(stamp) == HELD && seat_of(stamp) == ring->seats->number)
-            store_release(&row->stamp, restamp(stamp, READY, 0));
-        FAULT("hold: slot released");
-    }
+bool slot_hold(struct ring *ring, u64 slot, u64 stamp) {
+    u64 held = restamp(stamp, HELD, ring->seats->number);
+    if (state_of(stamp) != READY || !compare_swap(&row_at(ring, slot)->stamp, &stamp, held))
+        return false;
+    FAULT("hold: slot held");
+    return true;
+}
+
+void slot_release(struct ring *ring, u64 slot) {
+    struct row *row = row_at(ring, slot);
+    u64 stamp = load_relaxed(&row->stamp);
+    if (state_of(stamp) == HELD && seat_of(stamp) == ring->seats->number)
+        store_release(&row->stamp, restamp(stamp, READY, 0));
+    FAULT("hold: slot released");
+}
+
+void grid_release(struct ring *ring, struct grid grid) {
+    for (u64 i = 0; i < grid.n; i++) slot_release(ring, grid.first + i * grid.step);
 }
 
 /* Holds all n slots from `first`, or none. Returns 0, or how many slots on the next run can start.
@@ -26,52 +36,51 @@ static u64 try_run(struct ring *ring, u64 first, u64 n, i64 floor) {
         u64 stamp;
         i64 id = ring_id_at(ring, first + i, floor, &stamp);
         bool ready = id >= 0 && state_of(stamp) == READY, follows = !i || id - 1 == previous;
-        if (!ready || !follows ||
-            !compare_swap(&row_at(ring, first + i)->stamp, &stamp,
-                          restamp(stamp, HELD, ring->seats->number))) {
-            release_slots(ring, first, i);
+        if (!ready || !follows || !slot_hold(ring, first + i, stamp)) {
+            grid_release(ring, (struct grid){first, 1, i});
             return ready && !follows ? i : i + 1;
         }
         previous = id;
-        FAULT("hold: slot held");
     }
     return 0;
 }
 
-static i64 find_run(struct ring *ring, u64 n, u64 *random) {
+bool hold_neighbours(struct ring *ring, struct grid *grid, u64 *random) {
     i64 first, floor = ring_floor(ring);
-    u64 span = ring_span(ring, &first);
-    if (span < n) return -1;
+    u64 span = ring_span(ring, &first), n = grid->n;
+    if (span < n) return false;
+    grid->step = 1;
     for (int tries = 0; tries < RANDOM_TRIES; tries++) {
-        u64 slot = slot_of(ring, first + (i64)random_below(random, span - n + 1));
-        if (!try_run(ring, slot, n, floor)) return (i64)slot;
+        grid->first = slot_of(ring, first + (i64)random_below(random, span - n + 1));
+        if (!try_run(ring, grid->first, n, floor)) return true;
     }
-    for (u64 age = 0; age < span;) {
-        u64 slot = slot_of(ring, first + (i64)age), skip = try_run(ring, slot, n, floor);
-        if (!skip) return (i64)slot;
-        age += skip;
+    for (u64 age = 0, skip; age < span; age += skip) {
+        grid->first = slot_of(ring, first + (i64)age);
+        if (!(skip = try_run(ring, grid->first, n, floor))) return true;
     }
-    return -1;
+    return false;
 }
 
-i64 ring_hold(struct ring *ring, u64 n, u64 *random) {
+bool ring_hold(struct ring *ring, struct grid *grid, grid_finder *find, u64 *random) {
     struct seats *seats = ring->seats;
     seats_patrol(seats, false);
     /* Declare first and add up second, so that of two rivals at least one sees the other. */
-    atomic_fetch_add(&seats->mine->held, (u32)n);
+    atomic_fetch_add(&seats->mine->held, (u32)grid->n);
     FAULT("hold: declared");
     u64 held = 0;
     for (u32 number = 0, used = seats_used(seats); number < used; number++)
         held += atomic_load(&seats->all[number].held);
-    i64 slot = held > ring->capacity / 2 ? -1 : find_run(ring, n, random);
-    if (slot < 0) atomic_fetch_sub(&seats->mine->held, (u32)n);
-    else count_up(&seats->mine->sampled, n);
-    if (slot >= 0) bell_ring(seats->control);
-    return slot;
+    if (held > ring->capacity / 2 || !find(ring, grid, random)) {
+        atomic_fetch_sub(&seats->mine->held, (u32)grid->n);
+        return false;
+    }
+    count_up(&seats->mine->sampled, grid->n);
+    bell_ring(seats->control);
+    return true;
 }
 
-void ring_release(struct ring *ring, u64 first_slot, u64 n) {
-    release_slots(ring, first_slot, n);
-    atomic_fetch_sub(&ring->seats->mine->held, (u32)n);
+void ring_release(struct ring *ring, struct grid grid) {
+    grid_release(ring, grid);
+    atomic_fetch_sub(&ring->seats->mine->held, (u32)grid.n);
     bell_ring(ring->seats->control);
 }

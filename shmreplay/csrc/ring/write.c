@@ -6,7 +6,7 @@
 
 /* Swaps a slot that nobody has for one that is ours. Dying after this leaves a slot that
  * recovery erases: its old row was due for eviction, or was ours to rewrite. */
-static bool take(struct ring *ring, struct row *row, u64 stamp, enum state state) {
+bool ring_claim_stamp(struct ring *ring, struct row *row, u64 stamp, enum state state) {
     if (!compare_swap(&row->stamp, &stamp, restamp(raised(stamp), state, ring->seats->number)))
         return false;
     atomic_thread_fence(memory_order_release); /* no new byte is seen before the new stamp */
@@ -21,7 +21,7 @@ static bool claim_slot(struct ring *ring, struct claim claim, u32 *living) {
         u64 stamp = load_acquire(&row->stamp);
         if (!is_taken(stamp)) {
             if (load_relaxed(&row->id) > claim.id) return false; /* we were lapped */
-            if (take(ring, row, stamp, WRITING)) return true;
+            if (ring_claim_stamp(ring, row, stamp, WRITING)) return true;
             continue;
         }
         u32 seat = seat_of(stamp);
@@ -41,12 +41,7 @@ size_t ring_claim(struct ring *ring, size_t n, struct claim *claims) {
         FAULT("claim: ids taken");
         struct claim next = {(i64)id, id % ring->capacity, id / ring->capacity};
         for (size_t i = 0; i < wanted; i++) {
-            /* Fetch the lines of later slots now: a compare-and-swap would stall on each. */
-            if (next.slot + 8 < ring->capacity) {
-                char *later = (char *)row_at(ring, next.slot + 8);
-                for (u64 at = 0; at < ring->stride && at < 256; at += 64)
-                    __builtin_prefetch(later + at, 1);
-            }
+            prefetch_for_writing(ring, next.slot);
             if (claim_slot(ring, next, &living)) {
                 claims[got++] = next;
             } else {
@@ -71,12 +66,12 @@ bool ring_claim_row(struct ring *ring, i64 id, struct claim *claim) {
     if (is_taken(stamp) && seat_recover(ring->seats, seat_of(stamp)))
         stamp = load_acquire(&row->stamp);
     return state_of(stamp) == READY && load_relaxed(&row->id) == id &&
-           take(ring, row, stamp, UPDATING);
+           ring_claim_stamp(ring, row, stamp, UPDATING);
 }
 
-void ring_commit_update(struct ring *ring, struct claim claim) {
+void ring_commit_stamp(struct ring *ring, struct claim claim) {
     struct row *row = row_at(ring, claim.slot);
-    FAULT("update: copied");
+    FAULT("commit: only the stamp is left");
     store_release(&row->stamp, restamp(load_relaxed(&row->stamp), READY, 0));
 }
 

@@ -1,0 +1,1 @@
+"""Rows that are delivered once, in order. The protocol is in csrc/queue/."""

@@ -1,0 +1,59 @@
+"""Rows where they lie: arrays over the slots, and the `with` block that keeps some still."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._shm.interrupts import enters, uninterrupted
+from .._values.batch import Batch
+from .._values.nesting import Keys, Nesting, chosen
+from .._values.types import Array
+from .layout import Column
+from .ring import Ring
+
+Release = Callable[[], None]
+
+
+def _uncompressed(node: Any) -> Any:
+    """A tree of columns without the compressed ones. A tuple that loses one becomes a dict."""
+    if not isinstance(node, dict | tuple):
+        return None if node.packed else node
+    children = node.items() if isinstance(node, dict) else enumerate(node)
+    kept = {key: left for key, child in children if (left := _uncompressed(child))}
+    return tuple(kept.values()) if isinstance(node, tuple) and len(kept) == len(node) else kept
+
+
+class InPlace(Nesting):
+    """Those of `fields` that can be read where they lie, which compressed ones cannot."""
+
+    def __init__(self, ring: Ring, fields: Keys) -> None:
+        layout = ring.layout
+        self.tree = chosen(_uncompressed(layout.schema.nest(layout.columns.values())), fields)
+        super().__init__(self.tree)
+        self._ring = ring
+        self._columns: list[Column] = self.unnest(self.tree.values())
+
+    def arrays(self, slots: slice, *, writable: bool) -> list[Array]:
+        body, layout = self._ring.segment.body(writable=writable), self._ring.layout
+        return [layout.view(body, column)[slots] for column in self._columns]
+
+
+class View:
+    """The `with` block. It keeps `owner`, so that the handle stays open as long as the view."""
+
+    def __init__(self, owner: object, hold: Callable[[], tuple[Batch, Release]]) -> None:
+        self._releases: list[Release] = []
+        self._owner, self._hold = owner, hold
+
+    @enters
+    def __enter__(self) -> Batch:
+        batch, release = self._hold()
+        self._releases.append(release)
+        return batch
+
+    @uninterrupted
+    def __exit__(self, *exception: object) -> None:
+        self._releases.pop()()
+
+    def __del__(self) -> None:
+        for _ in range(len(getattr(self, "_releases", ()))):
+            self.__exit__()

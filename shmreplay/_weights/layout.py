@@ -1,0 +1,67 @@
+"""Which arrays a model has, and where each lies in a slot."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import _core
+from .._arguments import brief, integer
+from .._shm.header import round_up
+from .._values.field import DTYPES, Field
+
+MAX_ARRAYS = 65536
+SLOTS, WORDS_BYTES = 3, 128
+# Weights are moved as bytes, so they may have types that no field has.
+_ITEM_SIZES = {name: np.dtype(name).itemsize for name in (*DTYPES, "complex64", "complex128")}
+_ITEM_SIZES["bfloat16"] = 2
+
+Key = tuple[str, ...]  # the names that lead to an array, outermost first
+ArraySpec = tuple[tuple[int, ...], str]  # shape and dtype
+
+
+def named(key: Key) -> str:
+    """For a message."""
+    return brief("/".join(map(str, key)))
+
+
+class WeightsLayout:
+    def __init__(self, specs: dict[Key, ArraySpec], empty: Iterable[Key] = ()) -> None:
+        """`empty` leads to the dicts and modules that have no array."""
+        integer("the number of arrays", len(specs), 1, MAX_ARRAYS)
+        self.specs, self.empty, self.places, end = specs, list(empty), {}, 0
+        for key in (*specs, *self.empty):
+            if not key or not all(isinstance(name, str) for name in key):
+                raise TypeError(f"expected strings as a model's keys, got {brief(key)}")
+        for key, (shape, dtype) in specs.items():
+            if dtype not in _ITEM_SIZES:
+                raise TypeError(
+                    f"array {named(key)}: expected real or complex numbers, got {dtype}"
+                )
+            start = round_up(end, 64)
+            end = start + math.prod(Field(shape).shape) * _ITEM_SIZES[dtype]
+            self.places[key] = slice(start, end)
+        self.slot_bytes = round_up(end, 64)
+        self.body_bytes = WORDS_BYTES + SLOTS * self.slot_bytes
+
+    def describe(self) -> dict[str, Any]:
+        arrays = [
+            [key[0] if len(key) == 1 else list(key), list(shape), dtype]
+            for key, (shape, dtype) in self.specs.items()
+        ]
+        empty = {"empty": list(map(list, self.empty))} if self.empty else {}
+        return {"kind": "SharedWeights", "arrays": arrays, **empty}
+
+    @classmethod
+    def parse(cls, options: dict[str, Any], version: int) -> "WeightsLayout":
+        specs = {
+            (key,) if isinstance(key, str) else tuple(key): (tuple(shape), dtype)
+            for key, shape, dtype in options["arrays"]
+        }
+        return cls(specs, map(tuple, options.get("empty", ())))
+
+    def core(
+        self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int
+    ) -> _core.Seats:
+        return _core.Seats(mapping, lock_fd, probe_fd)

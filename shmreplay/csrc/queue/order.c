@@ -1,0 +1,86 @@
+#include "queue/order.h"
+
+#include "base/faults.h"
+
+/* With this many, a stopped producer would need to sleep through 2 ** 42 rows to mistake a lap. */
+enum { LEAST_BITS = 10 };
+
+size_t order_place(struct queue *queue, u64 capacity, char *at) {
+    for (queue->bits = LEAST_BITS; (u64)1 << queue->bits < capacity;) queue->bits++;
+    if (at) {
+        queue->head = (struct queue_head *)at;
+        queue->entries = (_Atomic u64 *)(queue->head + 1);
+    }
+    return sizeof(struct queue_head) + (sizeof(u64) << queue->bits);
+}
+
+static inline _Atomic u64 *entry_at(const struct queue *queue, u64 id) {
+    return &queue->entries[id & (((u64)1 << queue->bits) - 1)];
+}
+
+/* 0 if the entry is free for this id, 1 if it is this id's, and more if the id is long gone. */
+static inline u32 laps_ahead(const struct queue *queue, u64 entry, u64 id) {
+    return (u32)(entry >> 32) - (u32)(id >> queue->bits);
+}
+
+/* An id that is not beyond the end. The hint may lag, or be stored late by a stopped producer. */
+static inline u64 near_end(const struct queue *queue, u64 *first) {
+    u64 hint = load_acquire(&queue->head->end);
+    *first = order_first(queue);
+    return hint - *first <= queue->ring->capacity ? hint : *first;
+}
+
+u64 order_size(const struct queue *queue) {
+    u64 first, end = near_end(queue, &first);
+    while (end - first < queue->ring->capacity &&
+           laps_ahead(queue, atomic_load(entry_at(queue, end)), end) == 1)
+        end++;
+    return end - first;
+}
+
+bool order_has(const struct queue *queue, u64 id, u64 slot) {
+    return id - order_first(queue) < queue->ring->capacity &&
+           atomic_load(entry_at(queue, id)) == entry_of(id >> queue->bits, slot);
+}
+
+/* The row gets its id before each try, so that recovery can look up whether the try succeeded. */
+bool order_append(struct queue *queue, u64 slot) {
+    for (u64 first, id = near_end(queue, &first);;) {
+        u64 entry = load_acquire(entry_at(queue, id));
+        u32 ahead = laps_ahead(queue, entry, id);
+        if (!ahead) {
+            store_relaxed(&row_at(queue->ring, slot)->id, (i64)id);
+            FAULT("append: id chosen");
+            if (!compare_swap(entry_at(queue, id), &entry, entry_of(id >> queue->bits, slot)))
+                continue;
+            FAULT("append: entered");
+            store_release(&queue->head->end, id + 1);
+            return true;
+        }
+        if (ahead == 1 && ++id - first < queue->ring->capacity) continue;
+        u64 before = first; /* consumers must have moved on since we read it */
+        id = near_end(queue, &first);
+        if (first == before) return false;
+    }
+}
+
+size_t order_peek(const struct queue *queue, size_t n, u64 *first, u32 *slots) {
+    for (;;) {
+        size_t found = 0;
+        for (*first = order_first(queue); found < n; found++) {
+            u64 entry = atomic_load(entry_at(queue, *first + found));
+            if (laps_ahead(queue, entry, *first + found) != 1) break;
+            if ((slots[found] = (u32)entry) >= queue->ring->capacity) break;
+        }
+        FAULT("take: peeked");
+        if (order_first(queue) == *first) return found;
+    }
+}
+
+bool order_remove(struct queue *queue, u64 first, size_t n) {
+    if (!compare_swap(&queue->head->first, &first, first + n)) return false;
+    FAULT("take: removed");
+    count_up(&queue->ring->seats->mine->sampled, n);
+    bell_ring(queue->ring->seats->control);
+    return true;
+}
