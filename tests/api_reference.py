@@ -35,7 +35,9 @@ def definition(function):
     function = inspect.unwrap(function)
     if inspect.ismethoddescriptor(function):  # in C
         stub = ast.parse(Path(shmreplay.__file__).with_name("_core.pyi").read_text())
-        return next(n for n in ast.walk(stub) if getattr(n, "name", "") == function.__name__)
+        for name in function.__qualname__.split("."):
+            stub = next(node for node in stub.body if getattr(node, "name", "") == name)
+        return stub
     return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
 
 

@@ -250,7 +250,7 @@ def test_fields_devices_and_out(device, closing):
         (lambda q: q.add([1, 2]), ValueError, "use extend"),
         (lambda q: q.add(1, priority=2), TypeError, "priority"),
         (lambda q: SharedQueue.create({"x": Field(9, compress="lz4")}, 2), ValueError, "compress"),
-        (lambda q: ReplayBuffer.attach(q.name), TypeError, "is a 'SharedQueue'"),
+        (lambda q: ReplayBuffer.attach(q.name), ValueError, "is a 'SharedQueue'"),
     ],
 )
 def test_a_refused_call_changes_nothing(queue, call, error, words):
@@ -265,12 +265,12 @@ def test_it_lives_and_shows_as_a_buffer_does(name, capsys):
         with pickle.loads(pickle.dumps(queue)) as guest:
             guest.extend([5, 6])
         with pytest.raises(ValueError, match="capacity"):
-            SharedQueue.create(NUMBER, 5, name=name, exist_ok=True)
+            SharedQueue.create(NUMBER, 5, name=name, persist=True, exist_ok=True)
         queue.shutdown()
     assert not main(["info", name, "--json"])
     facts = json.loads(capsys.readouterr().out)
     assert (facts["kind"], facts["size"], facts["capacity"]) == ("SharedQueue", 2, 4)
-    with SharedQueue.create(NUMBER, 4, name=name, exist_ok=True) as again:
+    with SharedQueue.create(NUMBER, 4, name=name, persist=True, exist_ok=True) as again:
         assert again.add(7) == 2 and again.take(3)["x"].tolist() == [5, 6, 7]
         again.unlink()
     assert not path_of(name).exists()

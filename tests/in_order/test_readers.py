@@ -159,8 +159,10 @@ def test_steps_come_once_and_as_soon_as_their_windows_are_whole(events, steps, s
             if event == "take":
                 take(1 + 2 * lane)
             elif event == "miss":  # another kind of take, which ends with nothing delivered
+                all_open = len(writers) == len(chains)  # or sequences would pass over a short end
+                other = {"length" if all_open else "n_step": 1 + lane}
                 with pytest.raises(TimeoutError):
-                    reader.take(500, length=1 + lane, fields=["obs"], timeout=0)
+                    reader.take(500, fields=["obs"], timeout=0, **other)
             elif event == "close" and lane in writers:
                 writers.pop(lane).close()
             elif event != "close":

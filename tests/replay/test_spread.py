@@ -27,7 +27,11 @@ def test_rows_are_evenly_spaced_and_equally_likely_but_at_the_ends(stored, n):
     bins = np.arange(size - 2 * edge) % 31, np.arange(size - 2 * edge) * 20 // (size - 2 * edge)
     for binned in bins:
         assert_distributed(binned[inner], np.bincount(binned))
-    assert drawn.min() == 0 and drawn.max() == size - 1
+
+
+def test_the_rows_at_the_very_ends_are_drawn_too():
+    with numbers(203, 203, seed=0) as buffer:
+        assert {slot for _ in range(3000) for slot in slots_of(buffer, 10)} == {*range(203)}
 
 
 def test_under_running_writers_views_stand_still_and_cover_the_ring(start, closing):
