@@ -270,6 +270,7 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
         ],
     ],
 )
+@pytest.mark.timeout(700)
 def test_the_protocol_models_are_safe_and_each_safeguard_is_needed(model, bug, tmp_path):
     command = [
         "spin",
@@ -277,11 +278,12 @@ def test_the_protocol_models_are_safe_and_each_safeguard_is_needed(model, bug, t
         "-run",
         "-O1",
         "-DCOLLAPSE",
+        "-DMEMLIM=4000",  # MB; the queue's 34 million states take a third of it
         "-m100000",
         FAULTS / f"{model}.pml",
     ]
     output = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True, timeout=2 * PATIENCE
+        command, cwd=tmp_path, capture_output=True, text=True, timeout=10 * PATIENCE
     ).stdout
     assert ("assertion violated" if bug else "errors: 0") in output
     assert bug or (
