@@ -31,8 +31,8 @@ def _learn(buffer, n, tally):
 
 
 @contextlib.contextmanager
-def _running(jobs):
-    """Yields each job's stop flag and count. They are not killed: that would hang cpprb."""
+def running(jobs, patience=60):
+    """Yields each job's stop flag and count. A kill would hang cpprb, so it is the last resort."""
     tallies = [memoryview(mmap.mmap(-1, 16)).cast("q") for _ in jobs]
     context = multiprocessing.get_context("fork")
     processes = [
@@ -48,7 +48,9 @@ def _running(jobs):
         for tally in tallies:
             tally[0] = 1
         for process in processes:
-            process.join(60)
+            process.join(patience)
+            process.kill()
+            process.join()
 
 
 def _rates(buffer, workload, writers, learners):
@@ -56,7 +58,7 @@ def _rates(buffer, workload, writers, learners):
     jobs = [(_write, buffer, workload.row())] * writers + [
         (_learn, buffer, 256 if workload is VECTOR else 32)
     ] * learners
-    with _running(jobs) as tallies:
+    with running(jobs) as tallies:
         before, start = [tally[1] for tally in tallies], time.perf_counter()
         time.sleep(SECONDS)
         rates = np.subtract([tally[1] for tally in tallies], before) / (time.perf_counter() - start)
@@ -99,7 +101,7 @@ def latency():
         ("cpprb", VECTOR.cpprb("MPPrioritizedReplayBuffer")),
     ):
         times, clock = [], time.perf_counter_ns
-        with _running([(_learn, buffer, 256)]):
+        with running([(_learn, buffer, 256)]):
             end = clock() + 3e9
             while (start := clock()) < end:
                 buffer.add(obs=obs, action=action, reward=reward, next_obs=next_obs, done=done)

@@ -76,7 +76,7 @@ class Queue(Cpprb):
         return self.buffer.get_stored_size()
 
 
-def _network():
+def make_network():
     return nn.Sequential(
         nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
     )
@@ -84,7 +84,7 @@ def _network():
 
 @torch.no_grad()
 def _collect(transport, weights):
-    env, network, rng = gym.make("CartPole-v1"), _network(), np.random.default_rng()
+    env, network, rng = gym.make("CartPole-v1"), make_network(), np.random.default_rng()
     obs, _ = env.reset()
     while True:
         weights.pull(network)
@@ -123,7 +123,7 @@ def end_to_end():
     """Ape-X on CartPole, with a collector on each core but the learner's (a second)"""
     torch.set_num_threads(1)
     for name, kind in (("shmreplay", Ours), ("cpprb", Cpprb), ("multiprocessing.Queue", Queue)):
-        transport, network, context = kind(), _network(), multiprocessing.get_context("fork")
+        transport, network, context = kind(), make_network(), multiprocessing.get_context("fork")
         with SharedWeights.create(network) as weights:
             collectors = [
                 context.Process(target=_collect, args=(transport, weights))

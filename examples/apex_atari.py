@@ -6,8 +6,7 @@ Learning a game takes millions of steps and many cores; --steps bounds the run.
 import argparse
 import contextlib
 import copy
-import multiprocessing
-import signal
+import os
 import time
 
 import ale_py
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shmreplay import ClosedError, RateLimiter, SharedWeights, TrajectoryBuffer
+from shmreplay import Collectors, RateLimiter, SharedWeights, TrajectoryBuffer
 
 N_STEP, CHUNK = 3, 16
 
@@ -50,38 +49,35 @@ def q_and_target(network, target, batch):
 
 
 @torch.no_grad()
-def collect(buffer, weights, game, epsilons, score, seed):
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    torch.set_num_threads(1)
-    envs, rng = make_envs(game, len(epsilons)), np.random.default_rng(seed)
-    network, returns, ids = Network(envs.single_action_space.n), np.zeros(len(epsilons)), []
-    with (
-        contextlib.suppress(ClosedError),
-        buffer.vector_writer(envs, defer_priority=True) as writer,
-    ):
-        writer.reset(obs := envs.reset(seed=seed)[0])
-        while True:
-            weights.pull(network)
-            while len(ids) < CHUNK + N_STEP:
-                action = network(torch.from_numpy(obs)).argmax(1).numpy()
-                explore = rng.random(len(epsilons)) < epsilons
-                action[explore] = rng.integers(envs.single_action_space.n, size=explore.sum())
-                obs, reward, terminated, truncated, _ = result = envs.step(action)
-                ids.append(writer.step(action, *result, timeout=600))
-                returns += reward
-                for lane in np.flatnonzero(terminated | truncated):
-                    score.value, returns[lane] = returns[lane], 0
-            chunk = buffer.get(np.ravel(ids[:CHUNK]), n_step=N_STEP, partial=True, device="cpu")
-            q, goal = q_and_target(network, network, chunk)
-            buffer.update_priorities(chunk.ids, (goal - q).abs())
-            del ids[:CHUNK]
+def collect(worker, buffer, weights, game, lanes):
+    envs, rng = make_envs(game, lanes), np.random.default_rng(worker.seed)
+    epsilons = 0.4 ** np.linspace(1, 8, worker.count * lanes)[worker.index :: worker.count]
+    network, returns, ids = Network(envs.single_action_space.n), np.zeros(lanes), []
+    writer = buffer.vector_writer(envs, defer_priority=True)
+    writer.reset(obs := envs.reset(seed=worker.seed)[0])
+    while True:
+        weights.pull(network)
+        while len(ids) < CHUNK + N_STEP:
+            action = network(torch.from_numpy(obs)).argmax(1).numpy()
+            explore = rng.random(lanes) < epsilons
+            action[explore] = rng.integers(envs.single_action_space.n, size=explore.sum())
+            obs, reward, terminated, truncated, _ = result = envs.step(action)
+            ids.append(writer.step(action, *result))
+            returns += reward
+            for lane in np.flatnonzero(terminated | truncated):
+                worker.report(episode_return=returns[lane])
+                returns[lane] = 0
+        chunk = buffer.get(np.ravel(ids[:CHUNK]), n_step=N_STEP, partial=True, device="cpu")
+        q, goal = q_and_target(network, network, chunk)
+        buffer.update_priorities(chunk.ids, (goal - q).abs())
+        del ids[:CHUNK]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--game", default="pong")
     parser.add_argument("--steps", type=int, default=10_000_000)
-    parser.add_argument("--collectors", type=int, default=max(1, multiprocessing.cpu_count() - 1))
+    parser.add_argument("--collectors", type=int, default=max(1, os.cpu_count() - 1))
     parser.add_argument("--envs", type=int, default=4, help="for each collector")
     parser.add_argument("--capacity", type=int, default=500_000, help="at 7.2 kB a step")
     parser.add_argument("--batch-size", type=int, default=256)
@@ -90,10 +86,8 @@ def main():
 
     envs, device = make_envs(args.game, 1), "cuda" if torch.cuda.is_available() else "cpu"
     network = Network(envs.single_action_space.n).to(device)
-    target, optimizer = (
-        copy.deepcopy(network),
-        torch.optim.Adam(network.parameters(), 1e-4, eps=1.5e-4),
-    )
+    target = copy.deepcopy(network)
+    optimizer = torch.optim.Adam(network.parameters(), 1e-4, eps=1.5e-4)
     # The learner must not start before every collector could have given its first priorities.
     lanes = args.collectors * args.envs
     warm_up = max(args.warm_up, 2 * lanes * (CHUNK + N_STEP))
@@ -104,15 +98,13 @@ def main():
     buffer = TrajectoryBuffer.create(
         *spaces, args.capacity, frame_stack=4, alpha=0.6, limiter=limiter
     )
-    weights, context = SharedWeights.create(network), multiprocessing.get_context("spawn")
-    score = context.RawValue("d", np.nan)
-    for i, epsilons in enumerate(np.split(0.4 ** np.linspace(1, 8, lanes), args.collectors)):
-        arguments = (buffer, weights, args.game, epsilons, score, 1000 * i)
-        context.Process(target=collect, args=arguments, daemon=True).start()
-
-    start = time.monotonic()
-    batches = buffer.loader(args.batch_size, n_step=N_STEP, device=device, timeout=3600)
-    with contextlib.suppress(KeyboardInterrupt), batches:
+    weights, start, score = SharedWeights.create(network), time.monotonic(), np.nan
+    shared = buffer, weights, args.game, args.envs
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        Collectors(collect, args.collectors, args=shared) as collectors,
+        buffer.loader(args.batch_size, n_step=N_STEP, device=device) as batches,
+    ):
         for updates, batch in enumerate(batches, 1):
             q, goal = q_and_target(network, target, batch)
             optimizer.zero_grad()
@@ -124,12 +116,13 @@ def main():
                 weights.publish(network)
             if updates % 2500 == 0:
                 target.load_state_dict(network.state_dict())
+            for report in collectors.reports():
+                score = report["episode_return"]
             steps, seconds = buffer.stats()["added"], time.monotonic() - start
             rates = f"{steps / seconds:.0f} steps/s, {updates / seconds:.1f} updates/s"
-            print(f"\r{steps} steps, {rates}, last return {score.value:4.0f}", end="", flush=True)
+            print(f"\r{steps} steps, {rates}, last return {score:4.0f}", end="", flush=True)
             if steps >= args.steps:
                 break
-    buffer.shutdown()
     print()
 
 

@@ -4,10 +4,7 @@ Exits 0 once the greedy policy averages 475 over 20 episodes, and 1 if time runs
 """
 
 import argparse
-import contextlib
 import copy
-import multiprocessing
-import signal
 import sys
 import time
 from pathlib import Path
@@ -17,25 +14,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from shmreplay import ClosedError, Field, RateLimiter, SharedWeights, TrajectoryBuffer
+from shmreplay import Collectors, Field, RateLimiter, SharedWeights, TrajectoryBuffer
 
-N_STEP, BATCH_SIZE, CHUNK = 3, 128, 32
-GOAL, EPISODES, BEST_RETURN = 475, 20, 500
-
-
-def make_env():
-    scale = np.float32([1, 1, 12, 2])  # the pole's angle matters most, and is by far the smallest
-    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs * scale, None)
+LANES, N_STEP, BATCH_SIZE, CHUNK, GOAL = 8, 3, 128, 8, 475
+SCALE = torch.tensor([1, 1, 12, 2])  # the pole's angle matters most, and is by far the smallest
 
 
-def make_network():
-    layers = nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
-    return nn.Sequential(*layers)
+class Network(nn.Sequential):
+    def __init__(self):
+        layers = nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
+        super().__init__(*layers)
 
-
-@torch.no_grad()
-def greedy(network, obs):
-    return network(torch.from_numpy(obs)).argmax().item()
+    def forward(self, obs):
+        return super().forward(torch.as_tensor(obs) * SCALE)
 
 
 def td_error(network, target, batch):
@@ -47,49 +38,48 @@ def td_error(network, target, batch):
     return batch["reward"] + batch["discount"] * future - q
 
 
-def collect(buffer, weights, epsilon, seed):
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the learner stops us, through shutdown()
-    torch.set_num_threads(1)
-    env, network, rng = make_env(), make_network(), np.random.default_rng(seed)
-    writer, ids = buffer.writer(defer_priority=True), []
-    with contextlib.suppress(ClosedError):
-        writer.reset(obs := env.reset(seed=seed)[0])
-        while True:
-            weights.pull(network)
-            while len(ids) < CHUNK + N_STEP:
-                action = rng.integers(2) if rng.random() < epsilon else greedy(network, obs)
-                obs, reward, terminated, truncated, _ = env.step(action)
-                ids.append(writer.step(action, obs, reward, terminated, truncated, timeout=60))
-                if terminated or truncated:
-                    writer.reset(obs := env.reset()[0])
-            # These steps have their n successors now. They can be drawn once they have a priority.
-            chunk = buffer.get(ids[:CHUNK], n_step=N_STEP, partial=True, device="cpu")
-            buffer.update_priorities(chunk.ids, td_error(network, network, chunk).abs())
-            del ids[:CHUNK]
+@torch.no_grad()
+def collect(worker, buffer, weights):
+    envs, network = gym.make_vec("CartPole-v1", LANES), Network()
+    epsilon = np.geomspace(0.4, 0.05, worker.count)[worker.index]
+    rng, returns, ids = np.random.default_rng(worker.seed), np.zeros(LANES), []
+    writer = buffer.vector_writer(envs, defer_priority=True)
+    writer.reset(obs := envs.reset(seed=worker.seed)[0])
+    while True:
+        weights.pull(network)
+        while len(ids) < CHUNK + N_STEP:
+            explore = rng.random(LANES) < epsilon
+            action = np.where(explore, rng.integers(2, size=LANES), network(obs).argmax(1).numpy())
+            obs, reward, terminated, truncated, _ = result = envs.step(action)
+            ids.append(writer.step(action, *result))
+            returns += reward
+            for lane in np.flatnonzero(terminated | truncated):
+                worker.report(episode_return=returns[lane])
+                returns[lane] = 0
+        # These steps have their n successors now. They can be drawn once they have a priority.
+        chunk = buffer.get(np.ravel(ids[:CHUNK]), n_step=N_STEP, partial=True, device="cpu")
+        buffer.update_priorities(chunk.ids, td_error(network, network, chunk).abs())
+        del ids[:CHUNK]
 
 
-def evaluate(network, env):
-    """The greedy policy's mean return. Stops early once the goal is out of reach."""
-    returns = []
-    while len(returns) < EPISODES:
-        obs, total, done = env.reset()[0], 0.0, False
-        while not done:
-            obs, reward, terminated, truncated, _ = env.step(greedy(network, obs))
-            total, done = total + reward, terminated or truncated
-        returns.append(total)
-        if sum(returns) + BEST_RETURN * (EPISODES - len(returns)) < GOAL * EPISODES:
-            break
-    return np.mean(returns)
+@torch.no_grad()
+def evaluate(network, seed):
+    """The greedy policy's mean return over 20 episodes."""
+    envs = gym.make_vec("CartPole-v1", 20)
+    obs, returns, playing = envs.reset(seed=seed)[0], 0, np.ones(20, bool)
+    while playing.any():
+        obs, reward, terminated, truncated, _ = envs.step(network(obs).argmax(1).numpy())
+        returns += reward * playing
+        playing &= ~(terminated | truncated)
+    return returns.mean()
 
 
-def learn(buffer, weights, network, args, curve):
-    target, env = copy.deepcopy(network), make_env()
+def learn(buffer, weights, network, collectors, limit, curve):
+    target = copy.deepcopy(network)
     optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
-    env.reset(seed=args.seed + 999)
-    buffer.wait_for(1000, timeout=60)
-    start, updates, added = time.monotonic(), 0, buffer.stats()["added"]
-    while time.monotonic() - start < args.seconds:
-        batch = buffer.sample(BATCH_SIZE, n_step=N_STEP, beta=0.4, device="cpu", timeout=60)
+    start, updates, returns = time.monotonic(), 0, []
+    while (seconds := time.monotonic() - start) < limit:
+        batch = buffer.sample(BATCH_SIZE, n_step=N_STEP, beta=0.4, device="cpu")
         error = td_error(network, target, batch)
         optimizer.zero_grad()
         (batch.weights * error.square()).mean().backward()
@@ -102,12 +92,12 @@ def learn(buffer, weights, network, args, curve):
         if updates % 50 == 0:
             target.load_state_dict(network.state_dict())
         if updates % 200 == 0:
-            score, seconds = evaluate(network, env), time.monotonic() - start
-            steps = buffer.stats()["added"] - added
-            curve.append((seconds, score))
-            rates = f"{steps / seconds:6.0f} steps/s {updates / seconds:5.0f} updates/s"
-            print(f"\r{seconds:5.1f} s {rates}  return {score:5.1f}", end="", flush=True)
-            if score >= GOAL:
+            returns += [report["episode_return"] for report in collectors.reports()]
+            collected, greedy = np.mean(returns[-20:]), evaluate(network, seed=updates)
+            curve.append((seconds, collected, greedy))
+            counts = f"{seconds:5.1f} s {buffer.stats()['added']:7} steps {updates:6} updates"
+            print(f"\r{counts}  collectors {collected:3.0f}  greedy {greedy:3.0f}", end="")
+            if greedy >= GOAL:
                 return True
     return False
 
@@ -115,8 +105,9 @@ def learn(buffer, weights, network, args, curve):
 def plot(curve, path):
     from matplotlib.figure import Figure
 
-    axes = Figure().subplots(subplot_kw={"xlabel": "seconds", "ylabel": "greedy return"})
-    axes.plot(*zip(*curve, strict=True))
+    points = np.reshape(curve, (-1, 3))
+    axes = Figure().subplots(subplot_kw={"xlabel": "seconds", "ylabel": "return"})
+    axes.legend(axes.plot(points[:, 0], points[:, 1:]), ["collectors", "greedy"])
     axes.figure.savefig(path)
 
 
@@ -125,34 +116,32 @@ def main():
     parser.add_argument("--collectors", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=300, help="give up after this long")
-    parser.add_argument("--plot", metavar="PNG", help="draw the learning curve in this file")
+    parser.add_argument("--plot", metavar="PNG", help="draw the learning curves in this file")
     parser.add_argument("--resume", type=Path, metavar="DIR", help="start from, and save to, DIR")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
-    spaces, network, curve = (Field(4), Field((), "int64")), make_network(), []
-    limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
+    spaces, network, curve = (Field(4), Field((), "int64")), Network(), []
     if args.resume and (args.resume / "network.pt").exists():
         buffer = TrajectoryBuffer.load(args.resume / "buffer.h5", seed=args.seed)
         network.load_state_dict(torch.load(args.resume / "network.pt", weights_only=True))
         print(f"resumed with {len(buffer)} steps")
     else:
+        limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
         buffer = TrajectoryBuffer.create(*spaces, 10**5, alpha=0.6, limiter=limiter, seed=args.seed)
     weights = SharedWeights.create(network)
-    context = multiprocessing.get_context("fork")
-    for i, epsilon in enumerate(np.geomspace(0.4, 0.05, args.collectors)):
-        arguments = (buffer, weights, epsilon, 1000 * args.seed + i)
-        context.Process(target=collect, args=arguments, daemon=True).start()
     try:
-        solved = learn(buffer, weights, network, args, curve)
+        with Collectors(
+            collect, args.collectors, args=(buffer, weights), restarts=30, seed=args.seed
+        ) as collectors:
+            solved = learn(buffer, weights, network, collectors, args.seconds, curve)
         print("\nsolved" if solved else "\nout of time")
         return 0 if solved else 1
     except KeyboardInterrupt:
         print("\ninterrupted")
         return 130
     finally:
-        buffer.shutdown()
         if args.resume:
             args.resume.mkdir(parents=True, exist_ok=True)
             buffer.save(args.resume / "buffer.h5")

@@ -15,6 +15,7 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", str(int("--address" in str(sys.argv))))
 
 import apex_cartpole as apex  # the one-machine example's network, loss and evaluation
+import gymnasium as gym
 import numpy as np
 import ray
 import torch
@@ -28,7 +29,7 @@ from shmreplay.ray import ShardedBuffer
 class Collector:
     def __init__(self, sharded, epsilon, seed):
         torch.set_num_threads(1)
-        self.env, self.network = apex.make_env(), apex.make_network()
+        self.env, self.network = gym.make("CartPole-v1"), apex.Network()
         self.epsilon, self.rng = epsilon, np.random.default_rng(seed)
         self.shard = sharded.local()  # an ordinary TrajectoryBuffer, in this node's shared memory
         self.writer, self.ids = self.shard.writer(defer_priority=True), []
@@ -39,7 +40,7 @@ class Collector:
         self.network.load_state_dict(weights)
         for _ in range(steps):
             explore = self.rng.random() < self.epsilon
-            action = self.rng.integers(2) if explore else apex.greedy(self.network, self.obs)
+            action = self.rng.integers(2) if explore else self.network(self.obs).argmax().item()
             self.obs, _, terminated, truncated, _ = result = self.env.step(action)
             self.ids.append(self.writer.step(action, *result))
             if terminated or truncated:
@@ -55,7 +56,7 @@ class Collector:
 
 
 def learn(buffer, collectors, seconds):
-    network, env = apex.make_network(), apex.make_env()
+    network = apex.Network()
     target, optimizer = copy.deepcopy(network), torch.optim.Adam(network.parameters(), lr=1e-3)
     ray.get([collector.collect.remote(network.state_dict(), 500) for collector in collectors])
     start, running = time.monotonic(), {}
@@ -70,13 +71,12 @@ def learn(buffer, collectors, seconds):
         if updates % 50 == 0:
             target.load_state_dict(network.state_dict())
             weights = ray.put(network.state_dict())
-            for (
-                collector
-            ) in collectors:  # one that is slow, or was lost with its node, is passed over
+            for collector in collectors:
+                # One that is slow, or was lost with its node, is passed over.
                 if collector not in running or ray.wait([running[collector]], timeout=0)[0]:
                     running[collector] = collector.collect.remote(weights, 200)
         if updates % 200 == 0:
-            score, stats = apex.evaluate(network, env), buffer.stats()
+            score, stats = apex.evaluate(network, seed=updates), buffer.stats()
             print(f"{stats['added']} steps on {stats['shards']} shards, return {score:.0f}")
             if score >= apex.GOAL or time.monotonic() - start > seconds:
                 return

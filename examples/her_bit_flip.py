@@ -6,10 +6,7 @@ problems, and 1 if time runs out first, as it does with `--share 0`.
 """
 
 import argparse
-import contextlib
 import copy
-import multiprocessing
-import signal
 import sys
 import time
 
@@ -17,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shmreplay import ClosedError, Field, Hindsight, RateLimiter, SharedWeights, TrajectoryBuffer
+from shmreplay import Collectors, Field, Hindsight, RateLimiter, SharedWeights, TrajectoryBuffer
 
 LANES, BATCH_SIZE, GAMMA, EPSILON, GOAL = 16, 256, 0.9, 0.2, 0.95
 
@@ -63,23 +60,20 @@ def greedy(network, obs):
     return q_values(network, obs).argmax(1).numpy()
 
 
-def collect(buffer, weights, bits, seed):
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the learner stops us, through shutdown()
-    torch.set_num_threads(1)
-    rng = np.random.default_rng(seed)
+def collect(worker, buffer, weights, bits):
+    rng = np.random.default_rng(worker.seed)
     envs, network = BitFlip(LANES, bits, rng), make_network(bits)
     writer = buffer.vector_writer(LANES, autoreset_mode="Disabled")
     ended = np.ones(LANES, bool)
-    with contextlib.suppress(ClosedError):
-        while True:
-            if ended.any():
-                writer.reset(obs := envs.reset(ended), ended)
-            weights.pull(network)
-            explore = rng.random(LANES) < EPSILON
-            action = np.where(explore, rng.integers(bits, size=LANES), greedy(network, obs))
-            obs, reward, terminated, truncated = envs.step(action)
-            writer.step(action, obs, reward, terminated, truncated, timeout=60)
-            ended = terminated | truncated
+    while True:
+        if ended.any():
+            writer.reset(obs := envs.reset(ended), ended)
+        weights.pull(network)
+        explore = rng.random(LANES) < EPSILON
+        action = np.where(explore, rng.integers(bits, size=LANES), greedy(network, obs))
+        obs, reward, terminated, truncated = envs.step(action)
+        writer.step(action, obs, reward, terminated, truncated)
+        ended = terminated | truncated
 
 
 def evaluate(network, envs):
@@ -97,7 +91,7 @@ def learn(buffer, weights, network, args):
     hindsight = Hindsight(compute_reward, share=args.share)
     start, updates = time.monotonic(), 0
     while time.monotonic() - start < args.seconds:
-        batch = buffer.sample(BATCH_SIZE, hindsight=hindsight, device="cpu", timeout=60)
+        batch = buffer.sample(BATCH_SIZE, hindsight=hindsight, device="cpu")
         with torch.no_grad():
             # Relabelling leaves the flags alone, so the reward tells where a goal was reached.
             future = q_values(target, batch["next_obs"]).amax(1) * (batch["reward"] < 0)
@@ -135,16 +129,10 @@ def main():
     limiter = RateLimiter(samples_per_insert=8, min_size=5000, tolerance=10_000)
     buffer = TrajectoryBuffer.create(observation, Field((), "int64"), 200_000, limiter=limiter)
     weights = SharedWeights.create(network)
-    context = multiprocessing.get_context("fork")
-    for i in range(args.collectors):
-        arguments = (buffer, weights, args.bits, [args.seed, i + 1])
-        context.Process(target=collect, args=arguments, daemon=True).start()
-    try:
+    with Collectors(collect, args.collectors, args=(buffer, weights, args.bits), seed=args.seed):
         solved = learn(buffer, weights, network, args)
-        print("\nsolved" if solved else "\nout of time")
-        return 0 if solved else 1
-    finally:
-        buffer.shutdown()
+    print("\nsolved" if solved else "\nout of time")
+    return 0 if solved else 1
 
 
 if __name__ == "__main__":

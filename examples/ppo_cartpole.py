@@ -4,9 +4,6 @@ Exits 0 once the greedy policy averages 475 over 20 episodes, and 1 if time runs
 """
 
 import argparse
-import contextlib
-import multiprocessing
-import signal
 import sys
 import time
 
@@ -16,7 +13,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical
 
-from shmreplay import ClosedError, RolloutBuffer, SharedWeights
+from shmreplay import Collectors, RolloutBuffer, SharedWeights
 
 ENVS_EACH, STEPS, EPOCHS, BATCH_SIZE, CLIP = 8, 64, 10, 256, 0.2
 
@@ -37,23 +34,21 @@ class Agent(nn.Module):
 
 
 @torch.no_grad()
-def collect(rollout, weights, lanes, seed):
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the learner stops us, through shutdown()
-    torch.manual_seed(seed)
+def collect(worker, rollout, weights):
+    lanes = range(worker.index * ENVS_EACH, (worker.index + 1) * ENVS_EACH)
     envs, agent = gym.make_vec("CartPole-v1", len(lanes), vectorization_mode="sync"), Agent()
-    obs, _ = envs.reset(seed=seed)
-    with contextlib.suppress(ClosedError):
-        writer = rollout.writer(lanes, envs.metadata["autoreset_mode"])
-        while True:
-            writer.wait_reset(timeout=60)
-            weights.pull(agent)
-            for _ in range(STEPS):
-                policy, value = agent(obs)
-                action = policy.sample()
-                next_obs, *outcome, _ = envs.step(action.numpy())
-                writer.add(obs, action, *outcome, value=value, log_prob=policy.log_prob(action))
-                obs = next_obs
-            writer.finish(last_value=agent(obs)[1])
+    obs, _ = envs.reset(seed=worker.seed)
+    writer = rollout.writer(lanes, envs.metadata["autoreset_mode"])
+    while True:
+        writer.wait_reset()
+        weights.pull(agent)
+        for _ in range(STEPS):
+            policy, value = agent(obs)
+            action = policy.sample()
+            next_obs, *outcome, _ = envs.step(action.numpy())
+            writer.add(obs, action, *outcome, value=value, log_prob=policy.log_prob(action))
+            obs = next_obs
+        writer.finish(last_value=agent(obs)[1])
 
 
 def train(agent, optimizer, rollout):
@@ -98,15 +93,11 @@ def main():
     rollout = RolloutBuffer.create(
         *spaces, args.collectors * ENVS_EACH, STEPS, gamma=0.98, seed=args.seed
     )
-    weights, context = SharedWeights.create(agent), multiprocessing.get_context("fork")
-    for first in range(0, rollout.num_envs, ENVS_EACH):
-        arguments = (rollout, weights, range(first, first + ENVS_EACH), 1000 * args.seed + first)
-        context.Process(target=collect, args=arguments, daemon=True).start()
-
-    start = time.monotonic()
-    try:
+    weights = SharedWeights.create(agent)
+    with Collectors(collect, args.collectors, args=(rollout, weights), seed=args.seed):
+        start = time.monotonic()
         while (seconds := time.monotonic() - start) < args.seconds:
-            rollout.wait_full(timeout=60)
+            rollout.wait_full()
             train(agent, optimizer, rollout)
             weights.publish(agent)
             rollout.reset()
@@ -115,14 +106,13 @@ def main():
             if score >= 475:
                 print("\nsolved")
                 return 0
-        print("\nout of time")
-        return 1
-    except KeyboardInterrupt:
-        print("\ninterrupted")
-        return 130
-    finally:
-        rollout.shutdown()
+    print("\nout of time")
+    return 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        print("\ninterrupted")
+        sys.exit(130)

@@ -4,15 +4,13 @@ A cue is shown on an episode's first step, and the last step pays for repeating 
 greedy policy gets 100 episodes out of 100 right.
 """
 
-import contextlib
-import multiprocessing
 import sys
 
 import numpy as np
 import torch
 from torch import nn
 
-from shmreplay import ClosedError, Field, RateLimiter, SharedWeights, TrajectoryBuffer
+from shmreplay import Collectors, Field, RateLimiter, SharedWeights, TrajectoryBuffer
 
 HIDDEN, BURN_IN, LENGTH, GAMMA = 16, 2, 6, 0.9
 
@@ -41,14 +39,12 @@ def play(network, rng, epsilon):
     return obs, actions, [0] * (steps - 1) + [actions[-1] == cue], states
 
 
-def collect(buffer, weights):
-    torch.set_num_threads(1)
-    network, rng = Network(), np.random.default_rng(1)
-    with contextlib.suppress(ClosedError):
-        while True:
-            weights.pull(network)
-            obs, actions, rewards, states = play(network, rng, epsilon=0.3)
-            buffer.add_episode(obs, actions, rewards, terminated=True, state=states, timeout=60)
+def collect(worker, buffer, weights):
+    network, rng = Network(), np.random.default_rng(worker.seed)
+    while True:
+        weights.pull(network)
+        obs, actions, rewards, states = play(network, rng, epsilon=0.3)
+        buffer.add_episode(obs, actions, rewards, terminated=True, state=states)
 
 
 def td_error(network, batch):
@@ -67,24 +63,11 @@ def td_error(network, batch):
     return (goal - q[:, :-1].gather(2, action[..., None])[..., 0]) * mask[:, BURN_IN:]
 
 
-def main():
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    network, rng = Network(), np.random.default_rng(0)
-    optimizer = torch.optim.Adam(network.parameters(), lr=1e-2)
-    options = {
-        "extras": {"state": Field(HIDDEN)},
-        "alpha": 0.6,
-        "limiter": RateLimiter(8, 200, 400),
-    }
-    buffer = TrajectoryBuffer.create(Field(2), Field((), "int64"), 5000, **options)
-    weights = SharedWeights.create(network)
-    multiprocessing.get_context("fork").Process(
-        target=collect, args=(buffer, weights), daemon=True
-    ).start()
+def learn(buffer, weights, network):
+    optimizer, rng = torch.optim.Adam(network.parameters(), lr=1e-2), np.random.default_rng(0)
     for update in range(1, 5001):
         batch = buffer.sample_sequences(
-            32, LENGTH, burn_in=BURN_IN, pad=True, first_only=["state"], device="cpu", timeout=60
+            32, LENGTH, burn_in=BURN_IN, pad=True, first_only=["state"], device="cpu"
         )
         error = td_error(network, batch)
         optimizer.zero_grad()
@@ -96,8 +79,19 @@ def main():
             right = sum(play(network, rng, epsilon=0)[2][-1] for _ in range(100))
             print(f"update {update}: {right} of 100 right")
             if right == 100:
-                return 0
-    return 1
+                return True
+    return False
+
+
+def main():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    network, limiter = Network(), RateLimiter(samples_per_insert=8, min_size=200, tolerance=400)
+    spaces, extras = (Field(2), Field((), "int64")), {"state": Field(HIDDEN)}
+    buffer = TrajectoryBuffer.create(*spaces, 5000, extras=extras, alpha=0.6, limiter=limiter)
+    weights = SharedWeights.create(network)
+    with Collectors(collect, 1, args=(buffer, weights), seed=0):
+        return 0 if learn(buffer, weights, network) else 1
 
 
 if __name__ == "__main__":

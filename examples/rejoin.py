@@ -1,16 +1,15 @@
 """A learner is killed and restarted twice, while its collectors carry on and lose nothing."""
 
-import contextlib
 import itertools
 import multiprocessing
 import os
 import time
 
-from shmreplay import ClosedError, Field, ReplayBuffer
+from shmreplay import Collectors, Field, ReplayBuffer
 
 
-def collect(name):
-    with contextlib.suppress(ClosedError), ReplayBuffer.attach(name, timeout=60) as buffer:
+def collect(worker, name):
+    with ReplayBuffer.attach(name, timeout=60) as buffer:
         for step in itertools.count():
             buffer.add(step=step)
             time.sleep(0.001)
@@ -31,25 +30,19 @@ def learn(name, started):
 
 def main():
     name = f"rejoin-{os.getpid()}"
-    collectors = [
-        multiprocessing.Process(target=collect, args=(name,), daemon=True) for _ in range(2)
-    ]
-    for collector in collectors:
-        collector.start()
-    for _ in range(3):
-        receiver, sender = multiprocessing.Pipe()
-        learner = multiprocessing.Process(target=learn, args=(name, sender), daemon=True)
-        learner.start()
-        receiver.poll(60)
-        time.sleep(0.1)
-        learner.kill()
-        learner.join()
-    with ReplayBuffer.attach(name) as buffer:
-        buffer.shutdown()
-        for collector in collectors:
-            collector.join(60)
-        buffer.check()
-        print(f"{len(buffer)} rows stored, of {buffer.stats()['added']} added")
+    with Collectors(collect, 2, args=(name,)) as collectors:
+        for _ in range(3):
+            receiver, sender = multiprocessing.Pipe()
+            learner = multiprocessing.Process(target=learn, args=(name, sender), daemon=True)
+            learner.start()
+            receiver.poll(60)
+            time.sleep(0.1)
+            learner.kill()
+            learner.join()
+        with ReplayBuffer.attach(name) as buffer:
+            collectors.stop()
+            buffer.check()
+            print(f"{len(buffer)} rows stored, of {buffer.stats()['added']} added")
 
 
 if __name__ == "__main__":

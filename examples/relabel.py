@@ -4,24 +4,20 @@ Collectors record CartPole through a noisy sensor. A linear model, fitted to man
 next observation better than one reading does, and `update` writes its predictions back.
 """
 
-import contextlib
-import multiprocessing
-
 import gymnasium as gym
 import numpy as np
 
-from shmreplay import ClosedError, Field, ReplayBuffer
+from shmreplay import Collectors, Field, ReplayBuffer
 
 
-def collect(buffer, seed):
-    env, rng = gym.make("CartPole-v1"), np.random.default_rng(seed)
-    obs, _ = env.reset(seed=seed)
-    with contextlib.suppress(ClosedError):
-        while True:
-            truth, _, terminated, truncated, _ = env.step(action := rng.integers(2))
-            reading = truth + rng.normal(0, 0.1, 4)
-            buffer.add(obs=obs, action=action, next_obs=reading, truth=truth, relabelled=False)
-            obs = env.reset()[0] if terminated or truncated else truth
+def collect(worker, buffer):
+    env, rng = gym.make("CartPole-v1"), np.random.default_rng(worker.seed)
+    obs, _ = env.reset(seed=worker.seed)
+    while True:
+        truth, _, terminated, truncated, _ = env.step(action := rng.integers(2))
+        reading = truth + rng.normal(0, 0.1, 4)
+        buffer.add(obs=obs, action=action, next_obs=reading, truth=truth, relabelled=False)
+        obs = env.reset()[0] if terminated or truncated else truth
 
 
 def features(batch):
@@ -31,10 +27,9 @@ def features(batch):
 def main():
     fields = dict.fromkeys(("obs", "next_obs", "truth"), Field(4))
     fields |= {"action": Field((), "int64"), "relabelled": Field((), "bool")}
-    with ReplayBuffer.create(fields, 100_000) as buffer:
-        for seed in range(2):
-            multiprocessing.Process(target=collect, args=(buffer, seed), daemon=True).start()
-        buffer.wait_for(10_000, timeout=60)
+    buffer = ReplayBuffer.create(fields, 100_000)
+    with Collectors(collect, 2, args=(buffer,), seed=0):
+        buffer.wait_for(10_000)
         batch = buffer.sample(10_000, replace=False)
         model = np.linalg.lstsq(features(batch), batch["next_obs"], rcond=None)[0]
 
@@ -45,12 +40,11 @@ def main():
             changed += buffer.update(
                 batch.ids, next_obs=features(batch) @ model, relabelled=np.ones(batch.size)
             )
-        buffer.shutdown()
 
-        rows = buffer[:]
-        error = np.abs(rows["next_obs"] - rows["truth"]).mean(axis=1)
-        before, after = error[~rows["relabelled"]].mean(), error[rows["relabelled"]].mean()
-        print(f"{changed} updates; mean error {before:.3f} as recorded, {after:.3f} relabelled")
+    rows = buffer[:]
+    error = np.abs(rows["next_obs"] - rows["truth"]).mean(axis=1)
+    before, after = error[~rows["relabelled"]].mean(), error[rows["relabelled"]].mean()
+    print(f"{changed} updates; mean error {before:.3f} as recorded, {after:.3f} relabelled")
 
 
 if __name__ == "__main__":

@@ -4,10 +4,8 @@ Exits 0 once the policy averages above -250 over 20 episodes, and 1 if the steps
 """
 
 import argparse
-import contextlib
-import multiprocessing
-import signal
 import sys
+import time
 
 import gymnasium as gym
 import torch
@@ -15,31 +13,23 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
-from shmreplay import ClosedError, ReplayBuffer, SharedWeights
+from shmreplay import Collectors, SharedWeights
 from shmreplay.sb3 import SharedReplayBuffer
 
 
-def collect(name, weights, actor, seed):
+def collect(worker, buffer, weights, actor):
     """Plays two episodes with each version of the policy, so that the learner keeps its core."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    torch.manual_seed(seed)
-    env, buffer, learner = (
-        gym.make("Pendulum-v1"),
-        ReplayBuffer.attach(name),
-        multiprocessing.parent_process(),
-    )
-    obs, _ = env.reset(seed=seed)
-    with contextlib.suppress(ClosedError):
-        while learner.is_alive():
-            if not weights.pull(actor):
-                learner.join(0.05)
-                continue
-            for _ in range(400):
-                action, _ = actor.predict(obs)
-                next_obs, reward, terminated, truncated, _ = env.step(action)
-                # Stable-Baselines3 stores continuous actions scaled to [-1, 1].
-                buffer.add(obs, actor.scale_action(action), reward, next_obs, terminated, truncated)
-                obs = env.reset()[0] if terminated or truncated else next_obs
+    env = gym.make("Pendulum-v1")
+    obs, _ = env.reset(seed=worker.seed)
+    while True:
+        while not weights.pull(actor):
+            time.sleep(0.05)
+        for _ in range(400):
+            action, _ = actor.predict(obs)
+            next_obs, reward, terminated, truncated, _ = env.step(action)
+            # Stable-Baselines3 stores continuous actions scaled to [-1, 1].
+            buffer.add(obs, actor.scale_action(action), reward, next_obs, terminated, truncated)
+            obs = env.reset()[0] if terminated or truncated else next_obs
 
 
 def main():
@@ -63,22 +53,17 @@ def main():
         device="cpu",
     )
     buffer, weights = model.replay_buffer.shared, SharedWeights.create(model.actor)
-    for i in range(args.collectors):
-        arguments = (buffer.name, weights, model.actor, 1000 * args.seed + i + 1)
-        multiprocessing.get_context("fork").Process(
-            target=collect, args=arguments, daemon=True
-        ).start()
-
     env = Monitor(gym.make("Pendulum-v1"))
     env.reset(seed=args.seed + 999)
-    while model.num_timesteps < args.steps:
-        model.learn(400, reset_num_timesteps=False)
-        weights.publish(model.actor)
-        score, _ = evaluate_policy(model, env, n_eval_episodes=20)
-        others = buffer.stats()["added"] - model.num_timesteps
-        print(f"{model.num_timesteps} own steps, {others} from collectors: return {score:.0f}")
-        if score > -250:
-            return 0
+    with Collectors(collect, args.collectors, args=(buffer, weights, model.actor), seed=args.seed):
+        while model.num_timesteps < args.steps:
+            model.learn(400, reset_num_timesteps=False)
+            weights.publish(model.actor)
+            score, _ = evaluate_policy(model, env, n_eval_episodes=20)
+            others = buffer.stats()["added"] - model.num_timesteps
+            print(f"{model.num_timesteps} own steps, {others} from collectors: return {score:.0f}")
+            if score > -250:
+                return 0
     return 1
 
 

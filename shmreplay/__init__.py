@@ -1,8 +1,11 @@
 """A reinforcement-learning replay buffer in named shared memory."""
 
 from . import _old_pickles  # noqa: F401
+from ._collectors.collectors import Collectors
+from ._collectors.worker import Worker
 from ._errors import (
     ClosedError,
+    CollectorError,
     EmptyError,
     FormatError,
     InvariantError,
@@ -32,6 +35,8 @@ from ._weights import SharedWeights
 __all__ = [
     "Batch",
     "ClosedError",
+    "CollectorError",
+    "Collectors",
     "Draw",
     "EmptyError",
     "EpisodeReader",
@@ -53,6 +58,7 @@ __all__ = [
     "ShmReplayError",
     "TrajectoryBuffer",
     "VectorWriter",
+    "Worker",
     "Writer",
     "WriterDiedError",
     "read_log",

@@ -41,3 +41,14 @@ class OverrunError(ShmReplayError):
 
     def __str__(self) -> str:
         return f"the log missed {self.missed} rows that were evicted first; raise the capacity"
+
+
+class CollectorError(ShmReplayError):
+    """The collector with index `worker` has used up its restarts. The message has its traceback."""
+
+    def __init__(self, worker: int, failure: str) -> None:
+        super().__init__(worker, failure)
+        self.worker = worker
+
+    def __str__(self) -> str:
+        return f"collector {self.worker} {self.args[1]}"

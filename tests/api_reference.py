@@ -11,7 +11,7 @@ import shmreplay.ray
 import shmreplay.sb3
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
-CONSTRUCTED = ("Field", "Hindsight", "Mixture", "RateLimiter", "SharedReplayBuffer")
+CONSTRUCTED = ("Collectors", "Field", "Hindsight", "Mixture", "RateLimiter", "SharedReplayBuffer")
 TYPES = """\
 | Type | What to pass |
 | --- | --- |

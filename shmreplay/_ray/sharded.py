@@ -34,6 +34,7 @@ from .._sampling.folded import weights_of
 from .._sampling.loader import Loader
 from .._sampling.options import BatchOptions
 from .._shm.handle import Closing
+from .._shm.supervision import check_collectors
 from .._shm.waiting import Deadline
 from .._storage.sources import holds_episodes
 from .._trajectory.buffer import TrajectoryBuffer
@@ -239,6 +240,7 @@ class ShardedBuffer(Closing):
                     return
                 if deadline.forever and not self._late:
                     raise ValueError(f"size: the reachable shards hold at most {capacity:,} rows")
+            check_collectors()
             if deadline.left() <= 0:
                 raise TimeoutError(f"waited {deadline.timeout:g} s for {size} rows")
             time.sleep(0.02)

@@ -13,6 +13,7 @@ from .._errors import EmptyError, WriterDiedError
 from .._shm.handle import Handle
 from .._shm.interrupts import interrupted_safely, opens
 from .._shm.seats import totals
+from .._shm.supervision import writers_are_replaced
 from .._shm.waiting import Deadline, wait
 from .._values.batch import Batch, map_batches
 from .._values.field import FieldTree
@@ -97,12 +98,14 @@ class RolloutBuffer(Handle):
         """Sleep until every lane is finished.
 
         Raises `WriterDiedError` for unfinished lanes whose writer has gone. It does so once for
-        each loss, so the next call waits for the collector that you start in its place.
+        each loss, so the next call waits for the collector that you start in its place. If this
+        process's `Collectors` will start one, it just waits.
         """
 
         def is_full() -> bool:
             round_ = self._lanes.round()
-            if orphans := self._lanes.take_orphans(round_):
+            replaced = writers_are_replaced(self.name)
+            if not replaced and (orphans := self._lanes.take_orphans(round_)):
                 raise WriterDiedError(orphans)
             return bool(self._lanes.finished(round_).all())
 

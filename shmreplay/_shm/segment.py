@@ -19,6 +19,7 @@ from .attachment import Attachment
 from .header import Header, read_header
 from .interrupts import safe_point
 from .names import PATIENCE, Name, Place, is_in_use, remove_if_abandoned
+from .supervision import check_collectors
 from .waiting import Deadline
 
 ALIAS = "Alias"
@@ -183,6 +184,7 @@ def attach(place: Place, parsers: Mapping[str, Parser], timeout: float | None) -
         # Someone who only considered removing it lets go in a moment.
         if deadline.left() <= 0 and (header is None or grace.left() <= 0):
             raise FileNotFoundError(errno.ENOENT, f"{place} {problem}")
+        check_collectors()
         _pause()
 
 

@@ -9,6 +9,7 @@ from .. import _core
 from .._arguments import real
 from .._errors import ClosedError
 from .interrupts import safe_point
+from .supervision import check_collectors
 
 _LOOK_AGAIN = 0.05  # whoever should wake us may have died
 _LONGEST_PAUSE = 0.001
@@ -26,7 +27,7 @@ class Deadline:
 
 
 def wait(core: _core.Seats, ready: Callable[[], object], deadline: Deadline, what: str) -> None:
-    """Sleeps until `ready()` is true. Answers signals, and raises `ClosedError` on shutdown."""
+    """Sleeps until `ready()` is true. Answers signals, a shutdown, and failed collectors."""
 
     def done() -> bool:
         core.require_writable()
@@ -34,6 +35,7 @@ def wait(core: _core.Seats, ready: Callable[[], object], deadline: Deadline, wha
 
     pause = _LONGEST_PAUSE / 16
     while not done():
+        check_collectors()
         if deadline.left() <= 0:
             raise TimeoutError(f"waited {deadline.timeout:g} s for {what}")
         safe_point()

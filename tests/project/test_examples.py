@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 import signal
@@ -27,7 +28,14 @@ def run(example, *arguments, status=0, before=(), timeout=170):
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     "example",
-    ["apex_cartpole", "her_bit_flip", "ppo_cartpole", "recurrent_burn_in", "sac_pendulum"],
+    [
+        "apex_cartpole",
+        "her_bit_flip",
+        "impala_cartpole",
+        "ppo_cartpole",
+        "recurrent_burn_in",
+        "sac_pendulum",
+    ],
 )
 def test_it_learns_its_task(example):
     assert re.search("solved|100 of 100|return -", run(example, timeout=390).splitlines()[-1])
@@ -39,6 +47,34 @@ def test_bit_flipping_is_not_learned_without_relabelling():
     assert max(map(int, re.findall(r"(\d+)%", output))) < 10
 
 
+def collectors_of(learner):
+    """The pids beside the learner's on its buffer or queue, once it has begun to learn."""
+    for report in all_reports():
+        pids = {seat["pid"] for seat in report.get("attached", ())}
+        if learner.pid in pids and report["kind"] != "SharedWeights" and report["sampled"]:
+            return sorted(pids - {learner.pid})
+    return []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "kills"), [("apex_cartpole", 30), ("impala_cartpole", 1), ("ppo_cartpole", 1)]
+)
+def test_it_learns_while_collectors_are_killed(example, kills):
+    arguments = command(example, "--seconds", 120)
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as learner:
+        try:
+            eventually(lambda: collectors_of(learner))
+            for _ in range(kills):
+                for pid in collectors_of(learner)[:1]:
+                    os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    learner.wait(2)
+            assert learner.communicate(timeout=130)[0].endswith("solved\n")
+        finally:
+            learner.kill()
+
+
 def test_apex_stops_cleanly_on_ctrl_c_and_resumes(tmp_path):
     options = "--resume", tmp_path, "--plot", tmp_path / "curve.png"
     arguments = ["env", "--default-signal", *command("apex_cartpole", *options)]
@@ -46,14 +82,7 @@ def test_apex_stops_cleanly_on_ctrl_c_and_resumes(tmp_path):
         arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
     ) as apex:
         try:
-            eventually(
-                lambda: any(
-                    r["kind"] == "TrajectoryBuffer"
-                    and r["sampled"]
-                    and apex.pid in [s["pid"] for s in r["attached"]]
-                    for r in all_reports()
-                )
-            )
+            eventually(lambda: collectors_of(apex))
             os.killpg(apex.pid, signal.SIGINT)  # as a terminal does
             output, errors = apex.communicate(timeout=PATIENCE)
         finally:

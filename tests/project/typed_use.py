@@ -8,13 +8,16 @@ import torch
 
 from shmreplay import (
     Batch,
+    Collectors,
     Field,
     Loader,
     Mixture,
     ReplayBuffer,
     RolloutBuffer,
+    SharedQueue,
     SharedWeights,
     TrajectoryBuffer,
+    Worker,
 )
 
 
@@ -48,3 +51,14 @@ def others(envs: gym.vector.VectorEnv[Any, Any, Any]) -> None:
     rollout = RolloutBuffer.create(envs.single_observation_space, Field(), 2, 2)
     rollout.writer(range(2), gym.vector.AutoresetMode.NEXT_STEP).finish(torch.ones(2))
     SharedWeights.create(torch.nn.Linear(1, 1)).publish({"w": np.ones(1)})
+
+
+def in_order(buffer: TrajectoryBuffer) -> None:
+    def collect(worker: Worker, queue: SharedQueue) -> None:
+        worker.report(id=queue.add(x=worker.seed, timeout=1))
+
+    queue = SharedQueue.create({"x": Field()}, 9)
+    with Collectors(collect, 2, args=(queue,)) as collectors, queue.view(2) as batch:
+        assert_type(batch, Batch)
+        assert_type(collectors.pids, list[int])
+    assert_type(buffer.reader(start="oldest").take(2, n_step=3), Batch)

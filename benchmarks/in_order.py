@@ -1,0 +1,91 @@
+"""The queue, and training on spread views."""
+
+import contextlib
+import multiprocessing
+import queue
+import statistics
+import time
+
+import torch
+
+from shmreplay import Field, SharedQueue
+
+from .contention import running
+from .measure import OURS, Row, figure, race
+from .workloads import IMAGE, VECTOR, Workload
+
+SECONDS, ROUNDS, CAPACITY, BATCH = 0.7, 5, 1024, 32
+WIDE = Workload("16 kB of float32", {"obs": Field(4096)}, 50_000)
+FRAMES = Workload("28 kB of uint8", {"obs": IMAGE.fields["obs"]}, 30_000)
+
+
+def _add(shared, row, tally):
+    obs, action, reward, next_obs, done = row.values()
+    while not tally[0]:
+        with contextlib.suppress(TimeoutError):
+            for _ in range(BATCH):
+                shared.add(obs, action, reward, next_obs, done, timeout=0.1)
+
+
+def _take(shared, tally):
+    while not tally[0]:
+        with contextlib.suppress(TimeoutError):
+            tally[1] += shared.take(BATCH, timeout=0.1).size
+
+
+def _view(shared, tally):
+    while not tally[0]:
+        with contextlib.suppress(TimeoutError), shared.view(BATCH, timeout=0.1) as batch:
+            tally[1] += batch.size
+
+
+def _put(shared, row, tally):
+    shared.cancel_join_thread()
+    row = tuple(row.values())
+    while not tally[0]:
+        with contextlib.suppress(queue.Full):
+            shared.put(row, timeout=0.1)
+
+
+def _get(shared, tally):
+    while True:
+        shared.get()  # with a timeout, each call would also poll
+        tally[1] += 1
+
+
+def _rate(produce, consume, shared, row):
+    with running([(produce, shared, row), (consume, shared)], patience=0.3) as (_, consumer):
+        before, start = consumer[1], time.perf_counter()
+        time.sleep(SECONDS)
+        return (consumer[1] - before) / (time.perf_counter() - start)
+
+
+def queues():
+    """A queue from one process to another: single adds, taken 32 at a time (rows a second)"""
+    peer, context = "multiprocessing.Queue", multiprocessing.get_context("fork")
+    for workload, goal in (VECTOR, 50), (IMAGE, 5):
+        rates, row = {OURS: [], "with view": [], peer: []}, workload.row()
+        with SharedQueue.create(workload.fields, CAPACITY) as ours:
+            for _ in range(ROUNDS):
+                rates[OURS].append(_rate(_add, _take, ours, row))
+                rates["with view"].append(_rate(_add, _view, ours, row))
+                rates[peer].append(_rate(_put, _get, context.Queue(CAPACITY), row))
+        medians = {key: statistics.median(each) for key, each in rates.items()}
+        ratio = medians[OURS] / medians[peer]
+        verdict = f"{figure(ratio)}x {peer}", f"≥ {goal}", ratio >= goal
+        yield Row(workload.name, medians).judge(*verdict)
+
+
+def spread():
+    """A spread view of 256 rows, and its product with a matrix of 32 columns (µs)"""
+    torch.set_num_threads(1)
+    product = "batch['obs'].flatten(1).float() @ matrix"
+    calls = {
+        OURS: f"with buffer.view(256, spread=True, device='cpu') as batch: {product}",
+        "sample": f"batch = buffer.sample(256, device='cpu'); {product}",
+    }
+    for workload in WIDE, FRAMES:
+        with workload.ours() as buffer:
+            matrix = torch.ones(workload.row()["obs"].size, 32)
+            row = Row(workload.name, race(calls, buffer=buffer, matrix=matrix))
+        yield row.faster("sample", 1.4) if workload is WIDE else row

@@ -1,0 +1,158 @@
+"""`Collectors`: a function in several processes, which are restarted when they fail."""
+
+import os
+import resource
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from .._arguments import brief, integer
+from .._errors import ClosedError
+from .._shm import supervision
+from .._shm.interrupts import uninterrupted
+from .._shm.waiting import Deadline
+from .janitor import GRACE
+from .job import Job
+from .life import Launcher
+from .supervisor import Supervisor
+
+MAX_COUNT = 1024
+_START_METHODS = ("forkserver", "spawn", "fork")
+_DESCRIPTORS_A_WORKER, _SPARE_DESCRIPTORS = 3, 256
+_LOOK_AGAIN = 0.05
+
+
+class Collectors:
+    """Starts `function(worker, *args)` in `count` processes. A `with` block stops them at its end.
+
+    A worker that returns, or meets `ClosedError`, is done. One that raises or is killed is logged
+    and started again, up to `restarts` times in a row; a minute of health resets that count. Past
+    it, `check`, `join`, the end of the block and every wait in this process raise `CollectorError`.
+
+    `seed` makes the workers' seeds repeatable. `threads` caps torch's and BLAS's threads in each,
+    unless it is None. `start_method` is multiprocessing's, and "forkserver" by default.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        count: int,
+        *,
+        args: Sequence[object] = (),
+        restarts: int = 3,
+        seed: int | None = None,
+        threads: int | None = 1,
+        start_method: str | None = None,
+    ) -> None:
+        from multiprocessing.util import Finalize
+
+        count, restarts = integer("count", count, 1, MAX_COUNT), integer("restarts", restarts, 0)
+        seed = None if seed is None else integer("seed", seed, 0, 2**128)
+        threads = None if threads is None else integer("threads", threads, 1, 4096)
+        launcher = Launcher(Job(function, args), threads, _start_method(start_method))
+        _allow_descriptors(count)
+        self._pid, self._supervisor = os.getpid(), Supervisor(launcher, count, restarts, seed)
+        # Before multiprocessing's exit waits for its children, and before buffers are closed.
+        self._at_exit = Finalize(None, self.stop, exitpriority=10)
+        try:
+            self._begin()
+            self._supervisor.started.wait()
+            if error := self._supervisor.start_error:
+                raise error
+        except BaseException:
+            self.stop()
+            raise
+
+    @uninterrupted
+    def _begin(self) -> None:
+        self._supervisor.thread.start()
+        supervision.active.add(self._supervisor)
+
+    @property
+    def pids(self) -> list[int]:
+        """The process ids of the workers that are not done, in the order of their indices."""
+        return list(self._supervisor.pids.values())
+
+    @property
+    def restarted(self) -> int:
+        """How many restarts there have been, of all workers together."""
+        return self._supervisor.restarted
+
+    def reports(self) -> list[dict[str, Any]]:
+        """What workers have reported since the last call, each with its index as `"worker"`.
+
+        A worker's reports keep their order.
+        """
+        self._require_owner()
+        return self._supervisor.take_reports().unpickled()
+
+    def check(self) -> None:
+        """Raise `CollectorError` if a worker has used up its restarts."""
+        self._require_owner()
+        self._supervisor.check()
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait until every worker is done. Raises `TimeoutError`, or as `check` does."""
+        deadline, finished = Deadline(timeout), self._supervisor.finished
+        self.check()
+        while not finished.wait(min(deadline.left(), _LOOK_AGAIN)):
+            supervision.check_collectors()
+            if deadline.left() <= 0:
+                raise TimeoutError(f"waited {deadline.timeout:g} s for the collectors to return")
+        self.check()
+        self.stop()
+
+    def stop(self, timeout: float | None = GRACE) -> None:
+        """End the workers, so that their `finally` blocks run, and whatever they have started.
+
+        Those still there after `timeout` seconds, or at a Ctrl-C, are killed. Buffers stay usable.
+        """
+        grace, supervisor = Deadline(timeout).timeout, self._supervisor
+        if self._pid != os.getpid() or supervisor.thread.ident is None:
+            return
+        try:
+            supervisor.request_stop(grace)
+            supervisor.finished.wait()
+        except BaseException:
+            supervisor.request_stop(0)
+            supervisor.finished.wait()
+            raise
+        finally:
+            supervision.active.discard(supervisor)
+            self._at_exit.cancel()
+
+    def _require_owner(self) -> None:
+        if self._pid != os.getpid():
+            raise ClosedError("Collectors belong to the process that started them")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self.stop()
+        if kind is None and self._pid == os.getpid():
+            self.check()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("Collectors stay in the process that started them")
+
+    def __repr__(self) -> str:
+        return f"<Collectors: {len(self.pids)} running, {self.restarted} restarted>"
+
+
+def _start_method(given: object) -> str:
+    if given is None:
+        return _START_METHODS[0]
+    if not isinstance(given, str) or given not in _START_METHODS:
+        expected = ", ".join(map(repr, _START_METHODS))
+        raise ValueError(f"start_method: expected {expected} or None, got {brief(given)}")
+    return given
+
+
+def _allow_descriptors(count: int) -> None:
+    """The usual soft limit, 1,024, would allow only some 300 workers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = len(os.listdir("/proc/self/fd")) + _DESCRIPTORS_A_WORKER * count + _SPARE_DESCRIPTORS
+    if needed > hard:
+        raise ValueError(f"count: {count} workers need {needed} open files; `ulimit -Hn` is {hard}")
+    if needed > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
