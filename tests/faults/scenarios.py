@@ -198,6 +198,12 @@ class InPool(Scenario):
     def update(self):
         self.shared.update([31, 30], a=[0, 255], b=[self.bytes_of(0), self.bytes_of(255)])
 
+    def evict_one_block(self):
+        """Frees a row's only block in a full pool: the sweep then has none left to unmark by."""
+        oldest = 2 * CAPACITY - len(self.shared)
+        self.shared.update([oldest], a=[0], b=[self.bytes_of(0)])
+        self.write([253, 254, 255])
+
 
 class Episodes(Scenario):
     """An observation is two frames, t - 1 and t, and the action that led to it is t."""
@@ -375,6 +381,7 @@ SCENARIOS = [
     partial(InHeap, InHeap.add),
     partial(InPool, InPool.add),
     partial(InPool, InPool.update),
+    partial(InPool, InPool.evict_one_block),
     partial(Episodes, Episodes.steps),
     partial(Episodes, Episodes.deferred_steps),
     partial(Rows, Rows.spread_view),
