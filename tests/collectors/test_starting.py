@@ -232,6 +232,7 @@ def test_a_script_may_come_through_a_pipe():
     assert result.stdout.split() == jobs.METHODS, result.stderr
 
 
+@pytest.mark.slow
 def test_a_function_may_come_from_a_jupyter_kernel(tmp_path, monkeypatch):
     from jupyter_client import KernelManager
 

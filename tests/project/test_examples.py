@@ -75,6 +75,7 @@ def test_it_learns_while_collectors_are_killed(example, kills):
             learner.kill()
 
 
+@pytest.mark.slow
 def test_apex_stops_cleanly_on_ctrl_c_and_resumes(tmp_path):
     options = "--resume", tmp_path, "--plot", tmp_path / "curve.png"
     arguments = ["env", "--default-signal", *command("apex_cartpole", *options)]

@@ -174,6 +174,7 @@ def test_stress_catches_a_broken_queue(edit, violation, tmp_path):
     assert report[violation] > 0 and not report["ok"]
 
 
+@pytest.mark.slow
 def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
     edit = (
         "csrc/ring/ring.h",

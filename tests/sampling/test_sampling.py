@@ -213,6 +213,7 @@ def test_a_seed_repeats_and_copies_differ_and_global_state_is_untouched():
     assert global_state() == before
 
 
+@pytest.mark.slow
 def test_the_portable_and_the_vector_code_draw_the_same(tmp_path):
     code = """
         import numpy, shmreplay

@@ -233,6 +233,7 @@ def test_rival_creators_and_leavers_always_meet_in_one_buffer(name, start):
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
+@pytest.mark.slow
 def test_a_creator_may_be_struck_at_any_line(signal_number, name, monkeypatch):
     for nth in itertools.count(1):
         pid = strike_at_line(
@@ -260,6 +261,7 @@ def test_a_creator_may_be_struck_at_any_line(signal_number, name, monkeypatch):
     assert nth > 100
 
 
+@pytest.mark.slow
 def test_a_guest_stopped_at_any_line_holds_up_no_other():
     with numbers(4) as buffer:
         for nth in itertools.count(1):
