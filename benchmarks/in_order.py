@@ -77,15 +77,21 @@ def queues():
 
 
 def spread():
-    """A spread view of 256 rows, and its product with a matrix of 32 columns (µs)"""
+    """A spread view of 256 rows, and its product with a matrix (µs)"""
     torch.set_num_threads(1)
-    product = "batch['obs'].flatten(1).float() @ matrix"
+    product = ".flatten(1).float() @ matrix"
+    view = "with buffer.view(256, spread=True, device='cpu') as batch"
     calls = {
-        OURS: f"with buffer.view(256, spread=True, device='cpu') as batch: {product}",
-        "sample": f"batch = buffer.sample(256, device='cpu'); {product}",
+        OURS: f"{view}: batch['obs']{product}",
+        "sample": f"buffer.sample(256, device='cpu')['obs']{product}",
+        "the view alone": f"{view}: pass",
+        "the product alone, in cache": f"cached{product}",
     }
-    for workload in WIDE, FRAMES:
+    for workload, widths in (WIDE, (1, 32)), (FRAMES, (32,)):
         with workload.ours() as buffer:
-            matrix = torch.ones(workload.row()["obs"].size, 32)
-            row = Row(workload.name, race(calls, buffer=buffer, matrix=matrix))
-        yield row.faster("sample", 1.4) if workload is WIDE else row
+            cached = buffer.sample(256, device="cpu")["obs"]
+            for width in widths:
+                matrix = torch.ones(cached[0].numel(), width)
+                times = race(calls, buffer=buffer, matrix=matrix, cached=cached)
+                row = Row(f"{workload.name}, to a width of {width}", times)
+                yield row.faster("sample", 1.4) if workload is WIDE else row

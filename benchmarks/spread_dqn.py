@@ -14,7 +14,7 @@ from shmreplay import Collectors, RateLimiter, ReplayBuffer, SharedWeights
 from .end_to_end import CARTPOLE, make_network
 from .measure import Row
 
-SEEDS, LANES, BATCH, SECONDS = 10, 8, 128, 60
+SEEDS, LANES, BATCH, SECONDS = 40, 8, 128, 60
 SCALE = np.float32([1, 1, 12, 2])
 BATCHES = {
     "view(spread=True)": lambda buffer: buffer.view(BATCH, spread=True, device="cpu"),
@@ -80,10 +80,10 @@ def _learn(next_batch, seed):
 
 
 def spread_dqn():
-    """A one-step DQN on CartPole, until the greedy policy averages 475 (medians of 10 seeds)"""
+    """A one-step DQN on CartPole, until the greedy policy averages 475 (means of 40 seeds)"""
     torch.set_num_threads(1)
     runs = [{key: _learn(call, seed) for key, call in BATCHES.items()} for seed in range(SEEDS)]
     for key in BATCHES:
         seconds, updates = zip(*(run[key] for run in runs), strict=True)
-        values = {"seconds": statistics.median(seconds), "updates": statistics.median(updates)}
+        values = {"seconds": statistics.mean(seconds), "updates": statistics.mean(updates)}
         yield Row(key, values | {f"solved in {SECONDS} s": sum(s < SECONDS for s in seconds)})

@@ -1,6 +1,7 @@
 #include "python/py_plan.h"
 
 #include "python/py_arrays.h"
+#include "python/py_recycling.h"
 
 enum { MAX_OUTPUTS = 8192 };
 
@@ -133,13 +134,22 @@ static PyObject *new_outputs(const Plan *self, npy_intp n) {
     return outputs;
 }
 
+static PyObject *recycled_outputs(const Plan *self, npy_intp n) {
+    if ((size_t)n * self->plan.bytes < WORTH_RECYCLING) return new_outputs(self, n);
+    PyObject *previous = recycling_begin();
+    if (!previous) return NULL;
+    PyObject *outputs = new_outputs(self, n);
+    if (!recycling_end(previous)) Py_CLEAR(outputs);
+    return outputs;
+}
+
 static PyObject *plan_allocate(Plan *self, PyObject *size) {
     npy_intp n = PyLong_AsSsize_t(size);
     if (n < 0) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "not a batch size");
     PyObject *arrays = PyTuple_New(PARTS);
     for (int i = 0; arrays && i < PARTS; i++) {
         PyObject *part = i == OUTPUTS
-                             ? new_outputs(self, n)
+                             ? recycled_outputs(self, n)
                              : PyArray_SimpleNew(1, &n, i == IDS ? NPY_INT64 : NPY_FLOAT32);
         if (!part) return Py_DECREF(arrays), NULL;
         if (i == IDS) memset(PyArray_DATA((PyArrayObject *)part), 0xff, (size_t)n * sizeof(i64));
