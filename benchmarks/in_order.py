@@ -79,19 +79,22 @@ def queues():
 def spread():
     """A spread view of 256 rows, and its product with a matrix (µs)"""
     torch.set_num_threads(1)
-    product = ".flatten(1).float() @ matrix"
     view = "with buffer.view(256, spread=True, device='cpu') as batch"
-    calls = {
-        OURS: f"{view}: batch['obs']{product}",
-        "sample": f"buffer.sample(256, device='cpu')['obs']{product}",
-        "the view alone": f"{view}: pass",
-        "the product alone, in cache": f"cached{product}",
-    }
-    for workload, widths in (WIDE, (1, 32)), (FRAMES, (32,)):
+    for workload, widths, product in (
+        (WIDE, (1, 32), "{} @ matrix"),
+        (FRAMES, (32,), "floats.copy_({}.flatten(1)) @ matrix"),
+    ):
+        calls = {
+            OURS: f"{view}: " + product.format("batch['obs']"),
+            "sample": product.format("buffer.sample(256, device='cpu')['obs']"),
+            "the view alone": f"{view}: pass",
+            "the product alone, in cache": product.format("cached"),
+        }
         with workload.ours() as buffer:
             cached = buffer.sample(256, device="cpu")["obs"]
+            floats = torch.zeros(cached.flatten(1).shape)
             for width in widths:
-                matrix = torch.ones(cached[0].numel(), width)
-                times = race(calls, buffer=buffer, matrix=matrix, cached=cached)
+                matrix = torch.ones(floats.shape[1], width)
+                times = race(calls, buffer=buffer, matrix=matrix, cached=cached, floats=floats)
                 row = Row(f"{workload.name}, to a width of {width}", times)
                 yield row.faster("sample", 1.4) if workload is WIDE else row

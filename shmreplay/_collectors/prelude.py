@@ -11,8 +11,9 @@ import sys
 from typing import Any, Self
 
 _CODE = """
-import os, sys
+import gc, os, sys
 os.setpgid(0, 0)
+gc.freeze()  # a collection would copy every page of objects that came through a fork
 os.environ.clear()
 os.environ.update(environment)
 if piped_script:  # there is no file to import, so tell multiprocessing that it has done so
