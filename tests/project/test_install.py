@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from support import ROOT, snippets
@@ -65,7 +66,9 @@ def test_it_installs_and_runs(form, interpreter, numpy, source, tmp_path):
     target = f"git+file://{source}" if form == "git" else next(source.glob(pattern))
     run(interpreter, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
-    run(programs / "pip", "install", numpy, "posix-ipc", "rich", "h5py", "xxhash")  # all that runs
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    light = [each for each in declared if not each.startswith("torch")]  # nothing here needs it
+    run(programs / "pip", "install", numpy, *light)
     run(programs / "pip", "install", "--no-deps", target)
     (tmp_path / "readme.py").write_text(snippets(ROOT / "README.md"))
     run(programs / "python", "readme.py", cwd=tmp_path)
