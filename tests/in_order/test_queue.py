@@ -244,7 +244,7 @@ def test_fields_devices_and_out(device, closing):
         (lambda q: q.view(9).__enter__(), ValueError, "at most the capacity"),
         (lambda q: q.take(0), ValueError, "n: expected"),
         (lambda q: q.take(1, fields=["y"]), ValueError, "no 'y'"),
-        (lambda q: q.take(1, device="cuda:99"), (RuntimeError, AssertionError), "CUDA"),
+        (lambda q: q.take(1, device="cuda:99"), (RuntimeError, AssertionError), "CUDA|NVIDIA"),
         (lambda q: q.take(1, out=3), TypeError, "out:"),
         (lambda q: q.take(1, timeout=-1), ValueError, "timeout"),
         (lambda q: q.add([1, 2]), ValueError, "use extend"),

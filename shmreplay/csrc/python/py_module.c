@@ -1,5 +1,7 @@
 /* The module: its types, its constants, and the functions that need no handle. */
 #define OWNS_NUMPY_API
+#include "python/binding.h" /* Python.h must precede every system header */
+
 #include "base/linux.h"
 #include "python/py_adder.h"
 #include "python/py_arrays.h"
