@@ -21,6 +21,8 @@ from shmreplay import Field, ReplayBuffer
 ROOT = Path(__file__).parent.parent
 PATIENCE = 60
 NUMBER = {"x": Field((), "int64")}
+START_METHODS = ["forkserver", "spawn", "fork"]
+each_start_method = pytest.mark.parametrize("method", START_METHODS)
 
 
 def numbers(capacity, count=0, **options):

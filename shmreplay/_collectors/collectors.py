@@ -10,7 +10,6 @@ from .._errors import ClosedError
 from .._shm import supervision
 from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
-from .janitor import GRACE
 from .job import Job
 from .life import Launcher
 from .supervisor import Supervisor
@@ -101,7 +100,7 @@ class Collectors:
         self.check()
         self.stop()
 
-    def stop(self, timeout: float | None = GRACE) -> None:
+    def stop(self, timeout: float | None = 5) -> None:
         """End the workers, so that their `finally` blocks run, and whatever they have started.
 
         Those still there after `timeout` seconds, or at a Ctrl-C, are killed. Buffers stay usable.

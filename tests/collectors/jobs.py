@@ -11,8 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-METHODS = ["forkserver", "spawn", "fork"]
-
 
 def is_running(pid):
     try:

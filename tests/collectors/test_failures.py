@@ -8,7 +8,7 @@ import time
 
 import jobs
 import pytest
-from support import NUMBER, PATIENCE, blocked, eventually, numbers
+from support import NUMBER, PATIENCE, blocked, each_start_method, eventually, numbers
 
 from shmreplay import (
     CollectorError,
@@ -21,14 +21,12 @@ from shmreplay import (
     WriterDiedError,
 )
 
-each_method = pytest.mark.parametrize("method", jobs.METHODS)
-
 
 def make_rollout(lanes):
     return RolloutBuffer.create(Field((), "int64"), Field(), lanes, 4)
 
 
-@each_method
+@each_start_method
 def test_a_restart_follows_a_kill_a_segfault_and_an_exception(method, caplog):
     with (
         numbers(8) as seeds,
@@ -163,7 +161,7 @@ def test_a_shutdown_makes_workers_done(caplog):
     assert collectors.restarted == 0 and not caplog.messages
 
 
-@each_method
+@each_start_method
 def test_a_death_is_noticed_though_its_forked_child_lives_and_that_child_ends(method):
     def orphan_a_child(worker):
         if not (child := os.fork()):
@@ -196,7 +194,7 @@ def test_a_failed_worker_that_cannot_exit_is_killed(monkeypatch):
         collectors.join(PATIENCE)
 
 
-@each_method
+@each_start_method
 def test_a_restarted_rollout_collector_takes_over_its_lanes(method):
     with (
         make_rollout(2) as rollout,

@@ -12,11 +12,9 @@ import time
 import jobs
 import numpy as np
 import pytest
-from support import PATIENCE, eventually, finish, numbers, python
+from support import PATIENCE, START_METHODS, each_start_method, eventually, finish, numbers, python
 
 from shmreplay import ClosedError, CollectorError, Collectors
-
-each_method = pytest.mark.parametrize("method", jobs.METHODS)
 
 
 def reports_of(function, count=1, **options):
@@ -77,7 +75,7 @@ def test_seeds_differ_and_repeat_and_seed_numpy():
         assert len({report[key] for report in first + other}) == 6
 
 
-@each_method
+@each_start_method
 def test_closures_large_arguments_and_multiprocessings_objects_arrive(method, monkeypatch):
     context, large = multiprocessing.get_context(method), np.arange(10**6)
     value, event, (ours, theirs) = context.RawValue("d"), context.Event(), context.Pipe()
@@ -118,7 +116,7 @@ def test_threads_are_capped_without_importing_torch(method):
     assert output == f"0 {method == 'fork'} {{1}}\n"
 
 
-@each_method
+@each_start_method
 def test_a_worker_may_run_asynchronous_environments(method):
     def play(worker):
         import gymnasium as gym
@@ -229,7 +227,7 @@ def test_a_script_may_come_through_a_pipe():
     result = subprocess.run(
         [sys.executable], input="".join(CELLS), capture_output=True, text=True, timeout=PATIENCE
     )
-    assert result.stdout.split() == jobs.METHODS, result.stderr
+    assert result.stdout.split() == START_METHODS, result.stderr
 
 
 @pytest.mark.slow
@@ -251,4 +249,4 @@ def test_a_function_may_come_from_a_jupyter_kernel(tmp_path, monkeypatch):
         client.stop_channels()
         kernel.shutdown_kernel()
     printed = [m["content"]["text"] for m in output if m["content"].get("name") == "stdout"]
-    assert "".join(printed).split() == jobs.METHODS
+    assert "".join(printed).split() == START_METHODS

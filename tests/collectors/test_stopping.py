@@ -11,11 +11,9 @@ from pathlib import Path
 
 import jobs
 import pytest
-from support import PATIENCE, eventually, numbers, path_of
+from support import PATIENCE, each_start_method, eventually, numbers, path_of
 
 from shmreplay import Collectors, ReplayBuffer
-
-each_method = pytest.mark.parametrize("method", jobs.METHODS)
 
 OWNER = """
 import json, sys, time
@@ -91,9 +89,8 @@ def pids_of(collectors, count):
     return [pid for report in reports for pid in report["pids"]]
 
 
-@each_method
+@each_start_method
 def test_leaving_the_block_runs_finally_blocks_and_keeps_the_buffer(method, tmp_path, caplog):
-    descriptors = None
     for _ in range(2):  # the first may start multiprocessing's helpers, which stay
         descriptors = len(os.listdir("/proc/self/fd"))
         with numbers(99) as buffer:
@@ -107,7 +104,7 @@ def test_leaving_the_block_runs_finally_blocks_and_keeps_the_buffer(method, tmp_
     assert len(os.listdir("/proc/self/fd")) <= descriptors and not caplog.messages
 
 
-@each_method
+@each_start_method
 def test_a_worker_that_ignores_sigterm_is_killed_after_the_timeout(method):
     with (
         numbers(9) as buffer,
@@ -130,7 +127,7 @@ def test_a_buffer_that_a_killed_worker_made_is_removed():
     assert set(os.listdir("/dev/shm")) <= before
 
 
-@each_method
+@each_start_method
 def test_stopping_at_once_is_quiet(method, caplog, capfd):
     with numbers(9) as buffer, Collectors(jobs.count_up, 3, args=(buffer,), start_method=method):
         pass
@@ -150,7 +147,7 @@ def test_an_error_in_a_finally_block_is_logged(caplog):
     assert "would not close" in caplog.text and collectors.restarted == 0
 
 
-@each_method
+@each_start_method
 def test_ctrl_c_to_the_process_group_gives_one_clean_exit(method, owner, tmp_path, name):
     process = owner(method, 2)
     process.stdout.readline()
@@ -187,7 +184,7 @@ def test_an_owner_that_forgets_them_still_exits(owner, tmp_path, name):
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow, id="one stubborn")])
-@each_method
+@each_start_method
 def test_a_killed_owner_leaves_no_process(method, count, owner, tmp_path, name):
     process = owner(method, count)
     pids = json.loads(process.stdout.readline())
@@ -199,7 +196,7 @@ def test_a_killed_owner_leaves_no_process(method, count, owner, tmp_path, name):
 
 
 @pytest.mark.slow
-@each_method
+@each_start_method
 def test_360_workers_start_and_stop_under_the_usual_limit_on_files(method):
     code = f"""
 import resource, jobs, shmreplay
