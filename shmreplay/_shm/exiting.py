@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 
 from .. import _core
@@ -19,6 +20,7 @@ class _State:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.working: list[int] = []  # the thread of each block under way, but for the main one
+        self.workers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # all that ever were
         self.refusing = False
         self.exiting = False
 
@@ -45,6 +47,7 @@ def file_work(*, has_open_file: bool = False, closing: bool = False) -> Iterator
         if _state.refusing and not closing:
             raise SystemExit
         _state.working.append(thread)
+        _state.workers.add(threading.current_thread())
     try:
         yield
     finally:
@@ -58,6 +61,11 @@ def finish_file_work() -> None:
     with _state.changed:
         _state.refusing = True
         _state.changed.wait_for(lambda: not _state.working)
+
+
+def a_file_worker_lives() -> bool:
+    """Whether another thread that has done file work may still run. Ask once that is finished."""
+    return any(thread in _state.workers for thread in threading.enumerate())
 
 
 def is_exiting() -> bool:

@@ -7,14 +7,25 @@ from collections.abc import Iterator
 from typing import Any
 
 import h5py
+from h5py._objects import phil
 
 from .._errors import FormatError
-from .._shm.exiting import file_work, finish_file_work
+from .._shm.exiting import a_file_worker_lives, file_work, finish_file_work
 from .._shm.interrupts import safe_point
 
 _LARGEST_CHUNK = 2**31
 
-atexit.register(finish_file_work)  # after h5py's own hook, and so run before it
+
+@atexit.register  # after h5py's own hook, and so run before it
+def _keep_threads_out() -> None:
+    """A thread drops its h5py objects after its file work has ended, and enters HDF5 for that.
+
+    Frozen there, it would hang the exit, and beside h5py's own hook it would crash it. So the
+    exiting thread takes h5py's lock for good.
+    """
+    finish_file_work()
+    if a_file_worker_lives():
+        phil.acquire()
 
 
 @contextlib.contextmanager

@@ -35,6 +35,27 @@ def test_under_a_thread_that_is_in_a_file(work, tmp_path):
     assert len(ReplayBuffer.load(tmp_path / "a.h5")) == 2000
 
 
+def test_under_a_thread_that_drops_h5py_objects(tmp_path):
+    """That takes h5py's lock, outside any call of ours. Here it lingers there."""
+    code = """
+        import sys, threading, time, shmreplay
+        from h5py._objects import phil
+        buffer = shmreplay.ReplayBuffer.create({"x": shmreplay.Field()}, 9)
+        saved = threading.Event()
+        def linger():
+            buffer.save(sys.argv[1])
+            saved.set()
+            while True:
+                with phil:
+                    time.sleep(0.3)
+                time.sleep(0.01)
+        threading.Thread(target=linger, daemon=True).start()
+        saved.wait(10)
+        time.sleep(0.05)
+    """
+    assert python(code, tmp_path / "a.h5", timeout=20).stderr == ""
+
+
 def test_under_a_loader_that_is_in_torch():
     code = """
         import time, numpy, shmreplay, torch
