@@ -17,7 +17,7 @@ from .._sampling.window import row_windows
 from .._shm.waiting import Deadline, wait_or_drain
 from .._values.batch import Batch, Borrowed
 from .._values.nesting import Keys, map_tree
-from .._values.tensors import usable_device
+from .._values.tensors import stored_to_device, usable_device
 
 
 class Consumer:
@@ -96,7 +96,7 @@ class Consumer:
         try:
             wait_or_drain(core, lambda: take(n), lambda: take(1), deadline, f"{n} rows")
             assert arrays is not None
-            outputs, ids, weights, probabilities = arrays.on(device)
+            *outputs, ids, weights, probabilities = stored_to_device(arrays.flat(), device)
         except BaseException:
             release()
             raise

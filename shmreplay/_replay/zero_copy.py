@@ -18,7 +18,7 @@ from .._sampling.window import Rows
 from .._shm.waiting import Deadline
 from .._values.batch import Batch, Borrowed
 from .._values.nesting import Keys
-from .._values.tensors import resolve_device, to_device
+from .._values.tensors import resolve_device, stored_to_device
 from .holds import Holds
 
 _STAMPS = Rows(Plan.of_columns({"stamps": STAMP}))
@@ -53,7 +53,8 @@ class ZeroCopy:
 
     def whole(self, device: Any) -> dict[str, Any]:
         columns = self._in_place(None)
-        return columns.nest(to_device(columns.arrays(slice(None), writable=bool(device)), device))
+        arrays = columns.arrays(slice(None), writable=bool(device))
+        return columns.nest(stored_to_device(arrays, device))
 
     def draw(
         self, owner: object, batch_size: int | None, beta: float, timeout: float | None
@@ -76,12 +77,13 @@ class ZeroCopy:
         hold = self._holds.take(n, spread, deadline)
         try:
             held = self._layout.view(self._segment.body(), ID)[hold.slots].copy()
-            outputs, ids, weights, probabilities = Arrays(
+            arrays = Arrays(
                 columns.arrays(hold.slots, writable=device is not None),
                 held,
                 np.ones(n, np.float32),
                 self._sampler.selection.probabilities(held).astype(np.float32),
-            ).on(device)
+            )
+            *outputs, ids, weights, probabilities = stored_to_device(arrays.flat(), device)
         except BaseException:
             self._holds.release(hold)
             raise

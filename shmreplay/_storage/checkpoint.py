@@ -37,6 +37,11 @@ def _dataset_names(layout: RingLayout) -> list[str]:
     return fields + [f"{GROUP}/{note}" for note in note_types(layout)]
 
 
+def _in_hdf5(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """h5py does not know bfloat16, so the file has its bits."""
+    return np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
+
+
 def write_checkpoint(
     path: str,
     layout: RingLayout,
@@ -56,7 +61,7 @@ def write_checkpoint(
             file.create_dataset(
                 name,
                 (0, *shape),
-                dtype,
+                _in_hdf5(dtype),
                 maxshape=(None, *(n or None for n in shape)),
                 chunks=(rows, *(n or 1 for n in shape)),
                 compression=compression,
@@ -82,6 +87,7 @@ def write_checkpoint(
 
 
 def _append(dataset: Any, at: int, array: Any, direct: bool) -> None:
+    array = array.view(_in_hdf5(array.dtype))
     dataset.id.set_extent((at + len(array), *array.shape[1:]))
     if array.size and direct:
         # Older h5py takes no lock in this call, and the draft's writes let other threads in.
@@ -122,7 +128,7 @@ class Checkpoint(Source):
         self._datasets = [dataset(name) for name in _dataset_names(self.layout)]
         self._specs = array_specs(self.layout)
         checksums = dataset(f"{GROUP}/checksums")
-        expected = [((rows, *shape), dtype) for shape, dtype in self._specs] + [
+        expected = [((rows, *shape), _in_hdf5(dtype)) for shape, dtype in self._specs] + [
             ((-(-rows // step),), np.uint64)
         ]
         for found, (shape, dtype) in zip([*self._datasets, checksums], expected, strict=True):
@@ -144,7 +150,10 @@ class Checkpoint(Source):
     def read(self, block: int) -> Block:
         rows = self._rows(block)
         with hdf5.reading(self.what):
-            arrays = [dataset[rows] for dataset in self._datasets]
+            arrays = [
+                dataset[rows].view(dtype)
+                for dataset, (_, dtype) in zip(self._datasets, self._specs, strict=True)
+            ]
         if checksum(*arrays) != self._checksums[block]:
             raise FormatError(
                 f"{self.what} is damaged: rows {rows.start} to {rows.stop} fail their checksum"

@@ -40,7 +40,9 @@ class EpisodeRows:
         for path, frames, old, new in zip(
             self.observation.fields, self.stacks, before, after, strict=False
         ):
-            if frames > 1 and not np.array_equal(old[:, 1:], new[:, :-1], old.dtype.kind == "f"):
+            if frames > 1 and not np.array_equal(
+                old[:, 1:], new[:, :-1], old.dtype.kind not in "biu"
+            ):
                 raise ValueError(
                     f"{label(path)}: expected a stack of {frames} frames, oldest first, that "
                     "moves on by one at each step; use frame_stack=1 for other observations"

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, MutableMapping, ValuesView
 from operator import itemgetter
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -13,17 +13,20 @@ from .._arguments import brief
 from .convert import as_array
 from .nesting import Path, flatten_tree, map_tree, with_paths
 from .schema import label
-from .tensors import join, mover, resolve_device, take_rows
+from .tensors import is_tensor, join, mover, resolve_device, take_rows
 from .types import Array, Device
 
 SomeBatch = TypeVar("SomeBatch", bound="Batch")
 
 
-class Batch(Mapping[str, Any]):
+class Batch(MutableMapping[str, Any]):
     """Rows as a mapping from field names to arrays or tensors, in schema order.
 
     `ids` names the rows. `probabilities` is each row's share of all stored mass, and `weights` the
     importance weights, whose largest is 1. No later call changes a batch unless it is `out=`.
+
+    Entries can be set and deleted, which never changes the buffer. If `update` leaves them all
+    tensors, as torch's `DataLoader` does, then the ids and weights become tensors too.
     """
 
     __slots__ = ("_values", "ids", "probabilities", "weights")
@@ -83,6 +86,30 @@ class Batch(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._values[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._values[name]
+
+    def update(self, entries: Any = (), /, **named: Any) -> None:
+        """As a dict's."""
+        for name, value in dict(entries, **named).items():
+            self._values[name] = _with_tuples(value, like=self._values.get(name))
+        arrays = list(flatten_tree(self._values))
+        if arrays and all(map(is_tensor, arrays)) and not is_tensor(self.ids):
+            move = mover(arrays[0].device, copy=False)
+            for name in self._attributes:
+                setattr(self, name, move(getattr(self, name)))
+
+    def __copy__(self) -> Self:
+        """The same arrays, under entries of its own."""
+        copy = type(self).__new__(type(self))
+        copy._values = dict(self._values)
+        for name in self._attributes:
+            setattr(copy, name, getattr(self, name))
+        return copy
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
@@ -152,6 +179,15 @@ def map_result(change: Callable[[Any], Any], result: Any) -> Any:
 def first_rows(batch: SomeBatch, count: int) -> SomeBatch:
     """Over the same memory."""
     return map_batches(itemgetter(slice(count)), batch)
+
+
+def _with_tuples(value: Any, *, like: Any) -> Any:
+    """`DataLoader` turns a field's tuples into lists, which would pass for arrays."""
+    if isinstance(like, tuple) and isinstance(value, list) and len(value) == len(like):
+        return tuple(_with_tuples(new, like=old) for new, old in zip(value, like, strict=True))
+    if isinstance(like, dict) and isinstance(value, dict):
+        return {key: _with_tuples(new, like=like.get(key)) for key, new in value.items()}
+    return value
 
 
 def _require_leading_axis(batch: Batch) -> None:

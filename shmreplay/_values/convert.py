@@ -46,6 +46,9 @@ def as_array(value: Any, label: str, *, exact: bool = False) -> Array:
         raise TypeError(f"{label}: {error}") from None
     except ValueError:
         raise ValueError(f"{label}: expected a regular array, got {brief(value)}") from None
+    if array.dtype.type.__module__ == "ml_dtypes" and np.can_cast(array.dtype, np.float32):
+        require_memory(label, array.size, 4)
+        array = array.astype(np.float32)  # bfloat16 and smaller, which is how JAX gives them
     if array.dtype.kind == "O" or (array.dtype.kind == "f" and array.dtype.itemsize > 8):
         return _from_objects(array, label, exact)
     if exact and array.dtype.kind == "f" and isinstance(value, list | tuple):
@@ -131,7 +134,7 @@ def fit(
     plain = type(value) is np.ndarray and value.dtype == dtype
     if not plain and is_large(value):
         require_shape(outline(value), shape, label, batched, hint)
-    given = value if plain else as_array(value, label, exact=dtype.kind != "f")
+    given = value if plain else as_array(value, label, exact=dtype.kind in "biu")
     require_shape(given.shape, shape, label, batched, hint)
     return cast(given, dtype, label).reshape((len(given) if batched else 1, *shape))
 

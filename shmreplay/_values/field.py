@@ -23,7 +23,7 @@ class Field:
     """The shape and dtype of one value in a row.
 
     `dtype` is bool, any int, or float16, 32 or 64, spelled as NumPy or torch would.
-    `store_as` keeps values in a narrower dtype; reads return `dtype`.
+    `store_as` keeps values in a narrower dtype, which may be bfloat16; reads return `dtype`.
     `compress="lz4"` reserves `1 / ratio` of the raw size; data that compresses worse than that
     evicts old rows sooner.
     """
@@ -44,7 +44,7 @@ class Field:
         ratio: float = 4,
     ) -> None:
         wide = _dtype("dtype", dtype)
-        narrow = wide if store_as is None else _dtype("store_as", store_as)
+        narrow = wide if store_as is None else _narrow_dtype(store_as)
         if not np.can_cast(narrow, wide) or (narrow != wide and narrow.itemsize >= wide.itemsize):
             raise ValueError(f"store_as: expected a narrower dtype that {wide} holds, got {narrow}")
         if compress not in (None, "lz4"):
@@ -90,7 +90,21 @@ def stored_dtype(field: Field) -> np.dtype[Any]:
     return field.dtype if field.store_as is None else field.store_as
 
 
-def _dtype(name: str, spelling: Any) -> np.dtype[Any]:
+def _is_bfloat16(spelling: Any) -> bool:
+    """As a name, or as torch's, JAX's or ml_dtypes' own."""
+    name = spelling.__name__ if isinstance(spelling, type) else str(spelling)
+    return name.removeprefix("torch.") == "bfloat16"
+
+
+def _narrow_dtype(spelling: Any) -> np.dtype[Any]:
+    if not _is_bfloat16(spelling):
+        return _dtype("store_as", spelling, (*DTYPES, "bfloat16"))
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def _dtype(name: str, spelling: Any, known: tuple[str, ...] = DTYPES) -> np.dtype[Any]:
     given = spelling
     if type(spelling).__module__ == "torch":
         spelling = str(spelling).removeprefix("torch.")
@@ -103,7 +117,8 @@ def _dtype(name: str, spelling: Any) -> np.dtype[Any]:
     except (TypeError, ValueError, AttributeError, DeprecationWarning):
         found = None
     if found not in DTYPES:
-        raise TypeError(f"{name}: expected one of {', '.join(DTYPES)}; got {brief(given)}")
+        hint = "; pass it as store_as='bfloat16'" if _is_bfloat16(given) else ""
+        raise TypeError(f"{name}: expected one of {', '.join(known)}; got {brief(given)}{hint}")
     return np.dtype(str(found))
 
 

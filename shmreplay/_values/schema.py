@@ -80,6 +80,9 @@ class Schema(Nesting):
         """
         if len(positional) > len(self.names):
             raise TypeError(f"expected {len(self.names)} values, got {len(positional)}")
+        if hint and positional and self._is_whole_row(positional[0]):
+            call = "extend" if batched else "add"
+            raise TypeError(f"expected a value for each field, got a dict; write {call}(**values)")
         values = dict(zip(self.names, positional, strict=False))
         if twice := values.keys() & named.keys():
             raise TypeError(f"{label((twice.pop(),))} was given both by position and by name")
@@ -91,6 +94,14 @@ class Schema(Nesting):
             arrays.append(array := fit(value, shape, dtype, name, batched, hint))
             rows = _require_rows(name, len(array), rows, rows_of)
         return arrays
+
+    def _is_whole_row(self, first_value: Any) -> bool:
+        """Whether it names our fields, and not the parts of the first one."""
+        if not isinstance(first_value, Mapping):
+            return False
+        parts = self.structure[self.names[0]]
+        keys = set(first_value.keys()) - set(parts if isinstance(parts, dict) else ())
+        return not keys.isdisjoint(self.names)
 
     def _require_shapes(
         self,
@@ -157,7 +168,7 @@ def _from_space(space: Any, path: Path) -> Any:
 def _require_known(known: Mapping[str, Any], values: Any, path: Path) -> None:
     if not isinstance(values, Mapping):
         raise TypeError(f"{label(path)}: expected a dict of {list(known)}, got {brief(values)}")
-    for key in values:
+    for key in values.keys():  # noqa: SIM118 (a TensorDict iterates over its rows)
         if key not in known:
             raise TypeError(f"unknown {label((*path, key))}; {suggestion(key, known)}")
 

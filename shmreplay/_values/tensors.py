@@ -14,6 +14,8 @@ from .types import Array
 if TYPE_CHECKING:
     import torch
 
+_ADDED_TO_NUMPY = 2  # as a dtype's `isbuiltin`
+
 
 def resolve_device(device: Any) -> "torch.device":
     import torch
@@ -64,6 +66,30 @@ def to_device(arrays: list[Array], device: Any) -> list[Any]:
     return arrays if device is None else list(map(tensor_maker(resolve_device(device)), arrays))
 
 
+def stored_to_device(arrays: list[Array], device: Any) -> list[Any]:
+    """As `to_device`, for arrays in their stored dtypes."""
+    if device is None:
+        return arrays
+    make_tensor = tensor_maker(resolve_device(device))
+    return [_to_tensor(array, make_tensor) for array in arrays]
+
+
+def _to_tensor(array: Array, make_tensor: Callable[[Array], Any]) -> Any:
+    """Between NumPy and torch, bfloat16 must travel as its bits."""
+    if array.dtype.isbuiltin != _ADDED_TO_NUMPY:
+        return make_tensor(array)
+    return make_tensor(array.view(np.int16)).view(torch_dtype(array.dtype))
+
+
+def _to_array(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy(force=True)
+    import ml_dtypes
+
+    return tensor.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+
+
 def has_dtype(array: Any, dtype: np.dtype[Any]) -> bool:
     """For an array or a tensor."""
     return bool(array.dtype == (torch_dtype(dtype) if is_tensor(array) else dtype))
@@ -85,9 +111,9 @@ def mover(device: "torch.device | None", *, copy: bool) -> Callable[[Any], Any]:
     def move(array: Any) -> Any:
         if type(array) is not np.ndarray and is_tensor(array):
             array = array.clone() if copy else array
-            return array.numpy(force=True) if device is None else array.to(device)
+            return _to_array(array) if device is None else array.to(device)
         array = np.array(array) if copy or not array.flags.writeable else array
-        return array if make_tensor is None else make_tensor(array)
+        return array if make_tensor is None else _to_tensor(array, make_tensor)
 
     return move
 

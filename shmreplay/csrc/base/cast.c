@@ -1,5 +1,6 @@
 /* Everything goes through float64. That rounds only 64-bit integers beyond 2**53, which no
- * smaller integer type could hold anyway; between the two 64-bit types there is a direct path. */
+ * smaller integer type could hold anyway; between the two 64-bit types there is a direct path, as
+ * there is between float32 and bfloat16. */
 #include "base/cast.h"
 
 #include <math.h>
@@ -26,6 +27,33 @@ static uint16_t to_half(double value) {
     return (uint16_t)(sign | ((magnitude >> 42) - ((1023 - 15) << 10)));
 }
 
+/* A bfloat16 is the upper half of a float32. */
+static float from_bfloat(uint16_t bfloat) {
+    u32 bits = (u32)bfloat << 16;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static uint16_t float_to_bfloat(float value) {
+    u32 bits;
+    memcpy(&bits, &value, sizeof bits);
+    u32 rounded = bits + 0x7fff + (bits >> 16 & 1); /* to nearest, ties to even */
+    return (uint16_t)((isnan(value) ? bits | 0x400000 : rounded) >> 16);
+}
+
+static uint16_t to_bfloat(double value) { return float_to_bfloat((float)value); }
+
+#define BFLOAT_OVERFLOW 0x1.ffp127f
+
+static size_t narrow_to_bfloat(uint16_t *to, const float *from, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        if (fabsf(from[i]) >= BFLOAT_OVERFLOW && !isinf(from[i])) return i;
+        to[i] = float_to_bfloat(from[i]);
+    }
+    return n;
+}
+
 #define WIDEN(tag, T, convert)                                                                     \
     case tag:                                                                                      \
         for (size_t i = 0; i < n; i++) to[i] = convert(((const T *)from)[i]);                      \
@@ -44,6 +72,7 @@ static void widen(double *to, const void *from, enum type type, size_t n) {
         WIDEN(U64, uint64_t, (double));
         WIDEN(F16, uint16_t, from_half);
         WIDEN(F32, float, (double));
+        WIDEN(BF16, uint16_t, (double)from_bfloat);
     default: memcpy(to, from, n * sizeof(double));
     }
 }
@@ -77,6 +106,8 @@ static size_t narrow(void *to, enum type type, const double *from, size_t n) {
         NARROW_EXACTLY(U64, uint64_t, 0, 0x1p64);
         NARROW_ROUNDING(F16, uint16_t, to_half, 65520);
         NARROW_ROUNDING(F32, float, (float), 0x1.ffffffp127);
+        /* By way of float32, as torch rounds; so also what only that rounds up to the overflow. */
+        NARROW_ROUNDING(BF16, uint16_t, to_bfloat, (double)BFLOAT_OVERFLOW - 0x1p103);
     default: memcpy(to, from, n * sizeof(double)); return n;
     }
 }
@@ -87,6 +118,11 @@ size_t cast(void *to, enum type to_type, const void *from, enum type from_type, 
         return n;
     }
     if (from_type == F64) return narrow(to, to_type, from, n);
+    if (from_type == F32 && to_type == BF16) return narrow_to_bfloat(to, from, n);
+    if (from_type == BF16 && to_type == F32) {
+        for (size_t i = 0; i < n; i++) ((float *)to)[i] = from_bfloat(((const uint16_t *)from)[i]);
+        return n;
+    }
     if ((from_type == I64 && to_type == U64) || (from_type == U64 && to_type == I64)) {
         for (size_t i = 0; i < n; i++)
             if ((((i64 *)to)[i] = ((const i64 *)from)[i]) < 0) return i;

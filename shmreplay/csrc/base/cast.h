@@ -5,10 +5,10 @@
 
 #include "base/layout.h"
 
-enum type { BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, NO_TYPE };
+enum type { BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, BF16, NO_TYPE };
 
 static inline size_t type_size(enum type type) {
-    static const uint8_t sizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8};
+    static const uint8_t sizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2};
     return sizes[type];
 }
 

@@ -10,6 +10,8 @@ enum type type_of(PyArray_Descr *descr) {
                                     [NPY_ULONGLONG] = U64};
     if (!PyArray_ISNBO(descr->byteorder)) return NO_TYPE;
     if (descr->type_num == NPY_HALF) return F16;
+    if (descr->type_num >= NPY_USERDEF && descr->typeobj)
+        return strcmp(descr->typeobj->tp_name, "ml_dtypes.bfloat16") ? NO_TYPE : BF16;
     return descr->type_num >= 0 && descr->type_num <= NPY_DOUBLE ? types[descr->type_num] : NO_TYPE;
 }
 

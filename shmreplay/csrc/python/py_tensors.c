@@ -18,7 +18,7 @@ struct dl_exchange {
     int (*export_borrowed)(void *object, struct dl_tensor *out);
 };
 
-enum { DL_CPU = 1, DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BOOL = 6 };
+enum { DL_CPU = 1, DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 
 static PyObject *tensor_type, *is_neg;
 static const struct dl_exchange *exchange;
@@ -43,6 +43,7 @@ static enum type type_of_tensor(const struct dl_tensor *tensor) {
     case DL_INT: return I8 + size;
     case DL_UINT: return U8 + size;
     case DL_FLOAT: return size ? F16 + size - 1 : NO_TYPE;
+    case DL_BFLOAT: return size == 1 ? BF16 : NO_TYPE;
     default: return tensor->code == DL_BOOL && !size ? BOOL : NO_TYPE;
     }
 }
