@@ -1,9 +1,6 @@
 """Stable-Baselines3's off-policy algorithms on a shared buffer. Needs the `sb3` extra."""
 
-import tempfile
-import warnings
-from pathlib import Path
-from types import SimpleNamespace
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,12 +10,14 @@ from stable_baselines3.common import buffers as _buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from ._arguments import integer, real
-from ._errors import EmptyError
 from ._replay.buffer import ReplayBuffer
+from ._sb3 import opening, steps
+from ._sb3.attributes import Progress, StoredArray
+from ._sb3.episodes import Episodes
+from ._sb3.rows import Rows
 from ._storage.formats import require_version
-from ._trajectory.buffer import TrajectoryBuffer
 from ._values.field import Field
-from ._values.nesting import flatten_tree, map_tree
+from ._values.nesting import map_tree
 from ._values.types import Array
 
 __all__ = ["SharedReplayBuffer"]
@@ -29,11 +28,22 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
     """A `replay_buffer_class` for DQN, SAC and TD3, which other processes can add to.
 
     `shared` is the buffer itself: a `ReplayBuffer` of obs, action, reward, next_obs, terminated and
-    truncated, or with `n_steps` above 1 a `TrajectoryBuffer`. Pass `n_steps`, `gamma` and `name`
-    through `replay_buffer_kwargs`. If `name` is in use, this joins that buffer.
+    truncated, or with `n_steps` above 1 or `optimize_memory_usage` a `TrajectoryBuffer`. Pass
+    `n_steps`, `gamma` and `name` through `replay_buffer_kwargs`. If `name` is in use, this joins
+    that buffer, whatever its capacity.
+
+    Where rows are stored, `observations`, `next_observations`, `actions`, `rewards`, `dones` and
+    `timeouts` are Stable-Baselines3's arrays, read-only.
     """
 
-    shared: Any  # a ReplayBuffer or a TrajectoryBuffer
+    observations: Any = StoredArray()
+    next_observations: Any = StoredArray()
+    actions: Any = StoredArray()
+    rewards: Any = StoredArray()
+    dones: Any = StoredArray()
+    timeouts: Any = StoredArray()
+    pos: Any = Progress()
+    full: Any = Progress()
 
     def __init__(
         self,
@@ -66,29 +76,25 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         else:
             obs = Field(shapes, space.dtype)
         action_dtype: Any = self._maybe_cast_dtype(action_space.dtype)
-        action = Field(self.action_dim, action_dtype)
-        capacity, flag = self.buffer_size * n_envs, Field((), "bool")
-        options: dict[str, Any] = {
-            "name": name,
-            "exist_ok": True,
-            "seed": _seed() if seed is None else seed,
-        }
-        if self.n_steps > 1 or optimize_memory_usage:  # which stores each observation once
-            self._use(TrajectoryBuffer.create(obs, action, capacity + n_envs, **options))
-        else:
-            fields = {"obs": obs, "action": action, "reward": Field(), "next_obs": obs}
-            self._use(
-                ReplayBuffer.create(
-                    fields | {"terminated": flag, "truncated": flag}, capacity, **options
-                )
-            )
+        episodes = self.n_steps > 1 or bool(optimize_memory_usage)  # each observation stored once
+        wanted = opening.Wanted(episodes, obs, Field(self.action_dim, action_dtype), name, seed)
+        self._use(opening.create_or_join(wanted, self.buffer_size, n_envs))
 
-    def _use(self, shared: Any) -> None:
-        self.shared = shared
-        self._writer: Any = None
-        # Each environment's next observation, while its episode lasts.
-        self._expected: list[Array] = []
-        self._open = np.zeros(self.n_envs, bool)
+    def _use(self, shared: opening.Shared, pos: int = 0, full: bool = False) -> None:
+        self._store = (
+            Rows(shared, self.n_envs)
+            if isinstance(shared, ReplayBuffer)
+            else Episodes(shared, self.n_envs, pos, full)
+        )
+        self._fields, self.buffer_size = shared.fields, self._store.buffer_size
+
+    @property
+    def shared(self) -> Any:
+        return self._store.shared
+
+    @shared.setter
+    def shared(self, shared: opening.Shared) -> None:
+        self._use(shared)
 
     @property
     def name(self) -> str:
@@ -100,62 +106,53 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         return min(len(self.shared) // self.n_envs, self.buffer_size)
 
     def reset(self) -> None:
-        super().reset()
-        self.shared.clear()
-        self._open[:] = False
+        self._store.clear()
 
-    def add(
-        self,
-        obs: Any,
-        next_obs: Any,
-        action: Any,
-        reward: Any,
-        done: Any,
-        infos: list[dict[str, Any]],
-    ) -> None:
-        done, action = (
-            np.asarray(done, bool).reshape(self.n_envs),
-            np.reshape(action, (self.n_envs, self.action_dim)),
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        fields, n_envs = self._fields, self.n_envs
+        done = steps.one_each("done", done, steps.FLAG, n_envs)
+        truncated = (
+            steps.time_limits(infos, n_envs)
+            if self.handle_timeout_termination
+            else np.zeros(n_envs, bool)
         )
-        truncated = done & [
-            self.handle_timeout_termination and bool(info.get("TimeLimit.truncated"))
-            for info in infos
-        ]
-        terminated = done & ~truncated
-        if isinstance(self.shared, ReplayBuffer):
-            self.shared.extend(obs, action, reward, next_obs, terminated, truncated)
-        else:
-            self._start_episodes(obs)
-            self._writer.step(action, next_obs, reward, terminated, truncated)
-            self._expected, self._open = [array.copy() for array in self._flat(next_obs)], ~done
-        self.pos = (self.pos + 1) % self.buffer_size
-        self.full |= self.pos == 0
-
-    def _flat(self, obs: Any) -> list[Any]:
-        ordered = {key: obs[key] for key in sorted(obs)} if isinstance(obs, dict) else obs
-        return [np.reshape(array, (self.n_envs, -1)) for array in flatten_tree(ordered)]
-
-    def _start_episodes(self, obs: Any) -> None:
-        """After an ending, and where an environment was reset without one, as `learn` may do."""
-        if self._writer is None:
-            self._writer = self.shared.vector_writer(
-                SimpleNamespace(num_envs=self.n_envs, autoreset_mode="Disabled")
-            )
-        for expected, found in zip(self._expected, self._flat(obs), strict=False):
-            self._open &= (expected == found).all(axis=1)
-        if not self._open.all():
-            self._writer.reset(obs, ~self._open)
+        step = steps.Step(
+            obs=steps.observations("obs", obs, fields["obs"], n_envs),
+            action=steps.actions(action, fields["action"], n_envs),
+            reward=steps.one_each("reward", reward, steps.REWARD, n_envs),
+            next_obs=steps.observations("next_obs", next_obs, fields["obs"], n_envs),
+            terminated=done & ~truncated,
+            truncated=truncated,
+        )
+        self._store.add(step)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        if isinstance(self.shared, ReplayBuffer):
-            batch = dict(self.shared.sample(batch_size, device=None if env else self.device))
-            batch["reward"] = self._normalize_reward(batch["reward"], env)
+        normalize = functools.partial(self._normalize_reward, env=env)
+        if isinstance(self._store, Rows):
+            batch = self._store.sample(batch_size, self.device if env is None else None)
+            batch["reward"] = normalize(batch["reward"])
         else:
-            batch = self._sample_n_steps(batch_size, env)
+            batch = self._store.sample(batch_size, self.n_steps, self.gamma, normalize)
+        return self._as_samples(batch, env)
 
-        def tensor(value: Any) -> Any:
-            return self.to_torch(value, copy=False)
+    def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
+        """The steps at these positions, each of a random environment."""
+        positions = np.asarray(batch_inds)
+        outside = (positions < -self.buffer_size) | (positions >= self.buffer_size)
+        for position in positions[outside]:
+            raise IndexError(f"expected positions below {self.buffer_size}, got {position}")
+        positions = positions.astype(np.int64, casting="same_kind") % self.buffer_size
+        envs = np.random.randint(0, self.n_envs, len(positions))  # noqa: NPY002
+        normalize = functools.partial(self._normalize_reward, env=env)
+        if isinstance(self._store, Rows):
+            batch = self._store.get(positions, envs)
+            batch["reward"] = normalize(batch["reward"])
+        else:
+            batch = self._store.get(positions, envs, self.n_steps, self.gamma, normalize)
+        return self._as_samples(batch, env)
 
+    def _as_samples(self, batch: dict[str, Any], env: Any) -> Any:
+        tensor = functools.partial(self.to_torch, copy=False)
         obs, next_obs = (
             map_tree(tensor, self._normalize_obs(batch[key], env)) for key in ("obs", "next_obs")
         )
@@ -164,60 +161,14 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         discounts = tensor(batch["discount"]).float()[:, None] if self.n_steps > 1 else None
         return samples(obs, tensor(batch["action"]), next_obs, done, reward, discounts)
 
-    def _sample_n_steps(self, batch_size: int, env: Any) -> dict[str, Any]:
-        """From sequences, since each reward is normalised before the sum."""
-        try:
-            steps = self.shared.sample_sequences(batch_size, self.n_steps, pad=True)
-        except EmptyError:  # no episode is n steps old yet
-            steps = self.shared.sample_sequences(batch_size, 1)
-        taken, powers = steps["mask"].sum(axis=1), self.gamma ** np.arange(steps["mask"].shape[1])
-        last = np.arange(batch_size), taken - 1
-        return {
-            "obs": map_tree(lambda array: array[:, 0].copy(), steps["obs"]),
-            "action": steps["action"][:, 0].copy(),
-            "reward": (self._normalize_reward(steps["reward"], env) * steps["mask"]) @ powers,
-            "next_obs": map_tree(lambda array: array[last], steps["next_obs"]),
-            "terminated": steps["terminated"][last],
-            "discount": self.gamma**taken,
-        }
-
     def __getstate__(self) -> dict[str, Any]:
         """`save_replay_buffer` pickles this object, so the pickle holds a checkpoint."""
-        state = {
-            k: v
-            for k, v in vars(self).items()
-            if k not in ("shared", "_writer", "_expected", "_open")
-        }
-        with tempfile.TemporaryDirectory() as directory:
-            self.shared.save(file := Path(directory, "buffer.h5"))
-            saved = (
-                isinstance(self.shared, TrajectoryBuffer),
-                self.shared._access.identity,
-                file.read_bytes(),
-            )
-        return {**state, "_version": _PICKLE_VERSION, "_saved": saved}
+        state = {k: v for k, v in vars(self).items() if k not in ("_store", "_fields")}
+        state |= {"pos": self.pos, "full": self.full}
+        return state | {"_version": _PICKLE_VERSION, "_saved": opening.pickled(self.shared)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version(state.pop("_version"), _PICKLE_VERSION, "this pickled buffer")
-        episodes, identity, checkpoint = state.pop("_saved")
+        saved, pos, full = state.pop("_saved"), state.pop("pos"), state.pop("full")
         vars(self).update(state)
-        kind = TrajectoryBuffer if episodes else ReplayBuffer
-        with tempfile.TemporaryDirectory() as directory:
-            (file := Path(directory, "buffer.h5")).write_bytes(checkpoint)
-            try:
-                shared = kind.load(file, name=self._fixed_name, seed=_seed())
-            except FileExistsError:
-                shared = kind.attach(str(self._fixed_name), seed=_seed())
-                if shared._access.identity != identity:  # as `model.load` has just built it
-                    shared.restore(file)
-                else:
-                    shared = kind.load(file, seed=_seed())
-                    message = f"{self._fixed_name!r} is still running; this copy is {shared.name!r}"
-                    warnings.warn(message, stacklevel=2)
-        self._use(shared)
-
-
-def _seed() -> int:
-    """Follows the algorithm's `seed` through NumPy's global generator, without drawing from it."""
-    _, key, position, *_ = np.random.get_state()  # noqa: NPY002
-    return hash((*np.asarray(key).tolist(), position)) % 2**64
+        self._use(opening.unpickled(saved, self._fixed_name), pos, full)

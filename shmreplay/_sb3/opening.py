@@ -1,0 +1,99 @@
+"""Where the shared buffer comes from: it is made, joined under its name, or unpickled."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._replay.buffer import ReplayBuffer
+from .._trajectory.buffer import TrajectoryBuffer
+from .._values.field import Field
+from .steps import FLAG, REWARD
+
+Shared = ReplayBuffer | TrajectoryBuffer
+
+
+class Wanted(NamedTuple):
+    episodes: bool
+    obs: Field | dict[str, Field]
+    action: Field
+    name: str | None
+    seed: int | None
+
+
+def create_or_join(wanted: Wanted, buffer_size: int, n_envs: int) -> Shared:
+    """A running buffer keeps its capacity, which depends on the `n_envs` that it was made for."""
+    try:
+        # In episodes, each environment's first observation takes a slot too.
+        return _create(wanted, (buffer_size + wanted.episodes) * n_envs)
+    except ValueError as refusal:
+        if wanted.name is None:
+            raise
+        try:
+            running = _kind(wanted.episodes).attach(wanted.name)
+        except FileNotFoundError:  # so the refusal was not about a running buffer
+            raise refusal from None
+    with running:
+        _require_suitable(wanted, n_envs, running)
+        return _create(wanted, running.capacity)  # which checks the remaining options
+
+
+def _kind(episodes: bool) -> type[Shared]:
+    return TrajectoryBuffer if episodes else ReplayBuffer
+
+
+def _create(wanted: Wanted, capacity: int) -> Shared:
+    seed = _seed() if wanted.seed is None else wanted.seed
+    options: dict[str, Any] = {"name": wanted.name, "exist_ok": True, "seed": seed}
+    if wanted.episodes:
+        return TrajectoryBuffer.create(wanted.obs, wanted.action, capacity, **options)
+    fields = {"obs": wanted.obs, "action": wanted.action, "reward": REWARD, "next_obs": wanted.obs}
+    return ReplayBuffer.create(
+        fields | {"terminated": FLAG, "truncated": FLAG}, capacity, **options
+    )
+
+
+def _require_suitable(wanted: Wanted, n_envs: int, running: Shared) -> None:
+    for key, needed in ("obs", wanted.obs), ("action", wanted.action):
+        if (found := running.fields.get(key)) != needed:
+            raise ValueError(
+                f"buffer {running.name!r} is running with other spaces: this model needs {key} to "
+                f"be {needed}, and it has {found}; choose another name"
+            )
+    if running.capacity < (slots := (1 + wanted.episodes) * n_envs):
+        raise ValueError(
+            f"buffer {running.name!r} is too small: a step of {n_envs} environments needs {slots} "
+            f"slots, and it has {running.capacity}; choose another name"
+        )
+
+
+def pickled(shared: Shared) -> tuple[bool, Any, bytes]:
+    """Whether it holds episodes, its identity, and a checkpoint."""
+    with tempfile.TemporaryDirectory() as directory:
+        shared.save(file := Path(directory, "buffer.h5"))
+        return isinstance(shared, TrajectoryBuffer), shared._access.identity, file.read_bytes()
+
+
+def unpickled(saved: tuple[bool, Any, bytes], name: str | None) -> Shared:
+    episodes, identity, checkpoint = saved
+    kind = _kind(episodes)
+    with tempfile.TemporaryDirectory() as directory:
+        (file := Path(directory, "buffer.h5")).write_bytes(checkpoint)
+        try:
+            return kind.load(file, name=name, seed=_seed())
+        except FileExistsError:
+            running = kind.attach(str(name), seed=_seed())
+        if running._access.identity != identity:  # as `model.load` has just built it
+            running.restore(file)
+            return running
+        copy = kind.load(file, seed=_seed())
+    warnings.warn(f"{name!r} is still running; this copy is {copy.name!r}", stacklevel=3)
+    return copy
+
+
+def _seed() -> int:
+    """Follows the algorithm's `seed` through NumPy's global generator, without drawing from it."""
+    _, key, position, *_ = np.random.get_state()  # noqa: NPY002
+    return hash((*np.asarray(key).tolist(), position)) % 2**64
