@@ -67,11 +67,13 @@ def members(kind):
 
 
 def page():
+    from shmreplay import torchrl  # too slow to import while tests are being collected
+
     parts, described = (
         ["# API reference", "Generated from the docstrings. Other names are private.", TYPES],
         {},
     )
-    for module in (shmreplay, shmreplay.sb3, shmreplay.ray):
+    for module in (shmreplay, shmreplay.sb3, torchrl, shmreplay.ray):
         for name in sorted(
             module.__all__, key=lambda name: (name != "ReplayBuffer", "Error" in name, name)
         ):

@@ -1,0 +1,1 @@
+"""`shmreplay.torchrl`. TorchRL asks only for attributes, so nothing here imports or extends it."""
