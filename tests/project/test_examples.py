@@ -35,6 +35,7 @@ def run(example, *arguments, status=0, before=(), timeout=170):
         "ppo_cartpole",
         "recurrent_burn_in",
         "sac_pendulum",
+        "torchrl_sac",
     ],
 )
 def test_it_learns_its_task(example):
