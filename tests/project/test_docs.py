@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(p, marks=[pytest.mark.slow] * (p.stem == "ray"), id=p.stem)
+        pytest.param(p, marks=[pytest.mark.slow] * (p.stem in ("ray", "torchrl")), id=p.stem)
         for p in PAGES
         if snippets(p)
     ],
