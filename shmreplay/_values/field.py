@@ -101,7 +101,8 @@ def _narrow_dtype(spelling: Any) -> np.dtype[Any]:
         return _dtype("store_as", spelling, (*DTYPES, "bfloat16"))
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def _dtype(name: str, spelling: Any, known: tuple[str, ...] = DTYPES) -> np.dtype[Any]:
