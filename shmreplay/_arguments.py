@@ -6,6 +6,7 @@ import numbers
 import operator
 import os
 import reprlib
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +19,7 @@ MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 _OTHER_SUFFIXES = ".npz .npy .pkl .pickle .pt .pth .safetensors .zip .gz .json .csv .parquet"
 _KNOWN_SUFFIXES = {*HDF5_SUFFIXES, *_OTHER_SUFFIXES.split()}
+_WITHIN = ("shmreplay", "contextlib")
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
@@ -72,7 +74,15 @@ def warn_of_suffix(path: str, content: str, fitting: tuple[str, ...] = ()) -> No
     suffix = os.path.splitext(path)[1].lower()
     if suffix in _KNOWN_SUFFIXES and suffix not in fitting:
         advice = f"name it {fitting[0]}" if fitting else "choose another suffix"
-        warnings.warn(f"{path!r} will hold {content}, not {suffix} data; {advice}", stacklevel=4)
+        warn_the_caller(f"{path!r} will hold {content}, not {suffix} data; {advice}")
+
+
+def warn_the_caller(message: str) -> None:
+    """A warning at the line that called this library."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _WITHIN:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def require_memory(name: str, count: int, bytes_each: int) -> None:

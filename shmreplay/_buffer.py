@@ -1,6 +1,7 @@
 """What `ReplayBuffer` and `TrajectoryBuffer` have in common."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self, TypedDict, Unpack, overload
 
 from numpy.typing import ArrayLike
@@ -23,13 +24,14 @@ from ._shm.interrupts import interrupted_safely, opens
 from ._shm.segment import closed_on_error
 from ._shm.waiting import Deadline, wait
 from ._storage import loading
+from ._storage.formats import Source
 from ._storage.loading import Load
 from ._storage.recorder import Recording
 from ._storage.sources import open_source
 from ._values.batch import Batch, Pair
 from ._values.convert import as_id_array, one_row_each, outline
 from ._values.schema import in_order_of
-from ._values.types import Array, Device, Numbers
+from ._values.types import Array, Device, FileKeys, Numbers
 
 
 class CreateOptions(TypedDict, total=False):
@@ -91,23 +93,28 @@ class RingBuffer(RingHandle):
         source: FilePath | None = None,
         /,
         *,
+        keys: FileKeys | None = None,
         capacity: int | None = None,
         progress: bool = False,
         **options: Unpack[CreateOptions],
     ) -> Self:
-        """A new buffer from a checkpoint, a log, or an HDF5 or .npz file of equally long arrays.
+        """A new buffer from a checkpoint, a log, or a dataset: HDF5, .npz, or a folder of those.
 
         Rows keep their ids, order and priorities, and a smaller `capacity` keeps the newest.
         `options` are `create`'s, and replace those in the file.
+
+        `keys` maps our names to a dataset's, as in `{"obs": "states"}`, and then only those are
+        read. A warning names whatever is left out or assumed.
         """
         if source is None:  # load(path=...); beside a source, `path` is create's option
             source = options.pop("path", None)
-        return cls._load(source, options, capacity=capacity, progress=progress)
+        opened = open_source(source, cls._layout_type, keys)
+        return cls._load(opened, options, capacity=capacity, progress=progress)
 
     @classmethod
     def _load(
         cls,
-        path: FilePath | None,
+        opened: AbstractContextManager[Source],
         options: Mapping[str, Any],
         *,
         capacity: int | None,
@@ -115,7 +122,7 @@ class RingBuffer(RingHandle):
         progress: bool = False,
     ) -> Self:
         progress = flag("progress", progress)
-        with file_work(), open_source(path, cls._layout_type) as source:
+        with file_work(), opened as source:
             load = Load(source, fields, capacity, options)
             with cls._creating(load.layout, **load.lifetime) as self:
                 if not self._segment.ready:  # or else exist_ok found it running
@@ -143,7 +150,8 @@ class RingBuffer(RingHandle):
                 given = {key: options.pop(key) for key in kind.field_arguments if key in options}
                 fields = kind.of(1, **given) if given else None
                 capacity = options.pop("capacity", None)
-                self = cls._load(file, options, capacity=capacity, fields=fields)
+                opened = open_source(file, kind, config.keys)
+                self = cls._load(opened, options, capacity=capacity, fields=fields)
         with closed_on_error(self._segment.attachment):
             start_services(self, config, self._segment.attachment)
         return self
@@ -162,13 +170,15 @@ class RingBuffer(RingHandle):
             save(self._reader, path, compression, flag("progress", progress))
 
     @interrupted_safely
-    def restore(self, path: FilePath, *, progress: bool = False) -> int:
+    def restore(
+        self, path: FilePath, *, keys: FileKeys | None = None, progress: bool = False
+    ) -> int:
         """Append the rows of any file that `load` takes, under new ids, and return how many.
 
         The whole file is verified first. A rate limiter counts the rows but does not block them.
         """
         with file_work():
-            return loading.restore(self._ring, path, flag("progress", progress))
+            return loading.restore(self._ring, path, keys, flag("progress", progress))
 
     def record(self, path: FilePath, *, limit: int | None = None) -> Recording:
         """For a `with` block: copy rows to a new log as any process adds them, up to `limit`.

@@ -22,6 +22,7 @@ TYPES = """\
 | `Device` | A torch device, its name or index, or `"auto"` |
 | `VectorInfo` | A vector environment's `info`: a dict of arrays, or a list of dicts |
 | `Model` | A torch module, or a nested dict of modules, arrays, tensors and numbers |
+| `FileKeys` | A dict from our names to a dataset's, which may nest |
 | `FilePath` | A string or a `pathlib.Path` |
 | `Unpack[...Options]` | The keywords of the call that the text names |
 
@@ -67,13 +68,13 @@ def members(kind):
 
 
 def page():
-    from shmreplay import torchrl  # too slow to import while tests are being collected
+    from shmreplay import minari, torchrl  # too slow to import while tests are being collected
 
     parts, described = (
         ["# API reference", "Generated from the docstrings. Other names are private.", TYPES],
         {},
     )
-    for module in (shmreplay, shmreplay.sb3, torchrl, shmreplay.ray):
+    for module in (shmreplay, shmreplay.sb3, torchrl, minari, shmreplay.ray):
         for name in sorted(
             module.__all__, key=lambda name: (name != "ReplayBuffer", "Error" in name, name)
         ):

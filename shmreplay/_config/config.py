@@ -25,6 +25,7 @@ class Config:
     path: str
     create: dict[str, Any]  # keyword arguments
     load: str | None
+    keys: dict[str, Any] | None  # for `load`
     autosave: Autosave | None
     record: dict[str, Any] | None
 
@@ -41,6 +42,8 @@ class Config:
                 raise ValueError(
                     f"the key {key!r} is for a {other.kind}, and this is a {kind.kind}"
                 )
+        if self.keys is not None and self.load is None:
+            raise ValueError("the key 'keys' names the arrays of a dataset, so it needs 'load'")
         outputs = [self.autosave and self.autosave.path, self.record and self.record["path"]]
         for path in outputs:
             if isinstance(path, str) and not os.path.isdir(os.path.dirname(path)):

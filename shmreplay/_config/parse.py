@@ -53,7 +53,7 @@ def read_config(path: FilePath) -> Config:
         raise ValueError(f"{path}: it is nested too deeply") from None
     except (_Mistake, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
-    extra = [settings.pop(key, None) for key in ("load", "autosave", "record")]
+    extra = [settings.pop(key, None) for key in ("load", "keys", "autosave", "record")]
     return Config(path, settings, *extra)
 
 
@@ -184,6 +184,7 @@ class _Parser:
             **dict.fromkeys(("persist", "exist_ok"), _flag),
             **dict.fromkeys(("path", "load"), self._path),
             "frame_stack": _frame_stack,
+            "keys": self._keys,
             "name": _text,
             "limiter": self._limiter,
             "autosave": self._autosave,
@@ -193,6 +194,17 @@ class _Parser:
 
     def _path(self, node: Node) -> str:
         return os.path.realpath(os.path.join(self._directory, os.path.expanduser(_text(node))))
+
+    def _keys(self, node: Node, depth: int = 0) -> Any:
+        self._count_field(node, depth)
+        if depth and isinstance(node, yaml.ScalarNode):
+            return _text(node)
+        return {name: self._keys(value, depth + 1) for name, (_, value) in _entries(node).items()}
+
+    def _count_field(self, node: Node, depth: int) -> None:
+        self._fields += 1
+        if self._fields > 2 * MAX_FIELDS or depth >= MAX_NESTING:
+            raise _Mistake(node, f"expected at most {MAX_FIELDS} fields, {MAX_NESTING} deep")
 
     def _limiter(self, node: Node) -> RateLimiter:
         readers = {"samples_per_insert": _real, "min_size": _integer, "tolerance": _real}
@@ -216,9 +228,7 @@ class _Parser:
 
     def _field(self, node: Node, depth: int = 0) -> Any:
         """A mapping of mappings is a group. Nothing, a dtype or a shape is short for a field."""
-        self._fields += 1
-        if self._fields > 2 * MAX_FIELDS or depth >= MAX_NESTING:
-            raise _Mistake(node, f"expected at most {MAX_FIELDS} fields, {MAX_NESTING} deep")
+        self._count_field(node, depth)
         try:
             if not isinstance(node, yaml.MappingNode):
                 if _is_null(node):

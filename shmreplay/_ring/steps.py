@@ -28,6 +28,7 @@ STEP_HEAD = {
     "truncated": Column.word(_core.TRUNCATED_AT, "bool"),
 }
 _OUTCOME = {"reward": Field(), "terminated": Field((), "bool"), "truncated": Field((), "bool")}
+RESERVED_IN_EPISODES = ("obs", "action", *_OUTCOME, "next_obs", "discount", "mask", "info")
 
 
 def new_chains(tokens: Sequence[int]) -> Ids:
@@ -44,7 +45,7 @@ def episode_schema(observation: Any, action: Any, extras: Any, reward: Any = Non
     if reward != Field(reward.shape):
         raise ValueError(f"reward: expected plain float32, which is what is summed; got {reward}")
     fixed = {"obs": observation, "action": action, **_OUTCOME, "reward": reward}
-    return with_extras(fixed, extras, ("next_obs", "discount", "mask", "info"))
+    return with_extras(fixed, extras, RESERVED_IN_EPISODES)
 
 
 def _extras_in(schema: Schema) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The attributes of Stable-Baselines3's buffers, as descriptors that ask the adapter's `_store`."""
 
+import warnings
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,9 +24,10 @@ class Progress(_Attribute):
     def __set__(self, buffer: Any, value: Any) -> None:
         # `BaseBuffer.__init__` sets both before there is a store.
         if hasattr(buffer, "_store") and value != (stored := getattr(buffer, self._name)):
-            raise AttributeError(
-                f"{self._name} follows the stored steps, so it is {stored} and cannot be set to "
-                f"{brief(value)}; use add(), extend() or reset()"
+            warnings.warn(
+                f"{self._name} follows the stored steps, so it stays {stored} and does not become "
+                f"{brief(value)}; use add(), extend() or reset()",
+                stacklevel=2,
             )
 
 

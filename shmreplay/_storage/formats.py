@@ -45,6 +45,8 @@ class Source:
     bounds: Ids
     counts: tuple[int, int] | None = None  # rows added and sampled, if the file remembers them
     sized = False  # whether the layout's capacity was chosen for these rows
+    foreign = False  # whether it is someone else's dataset
+    warning: str | None = None  # what was left out or assumed in reading that
 
     def read(self, block: int) -> Block:
         """Verified, where the format has checksums."""

@@ -38,8 +38,28 @@ def reading(what: str) -> Iterator[None]:
     except FormatError:
         raise
     except (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError) as error:
+        if "already open for write" in str(error):
+            raise FormatError(
+                f"{what} is open for writing in another process, or that process died; close it "
+                "there, or run h5clear -s on it"
+            ) from None
         problem = "cut short" if "truncated" in str(error) else "damaged"
         raise FormatError(f"{what} is {problem}: {error!s:.200}") from None
+
+
+def open_for_reading(path: str, what: str, **options: Any) -> Any:
+    """Without a lock, which some file systems lack.
+
+    If this process has the file open already, HDF5 shares it, and insists on the same locking.
+    """
+    with reading(what):
+        for locking in (False, "best-effort"):
+            try:
+                return h5py.File(path, "r", locking=locking, **options)
+            except OSError as error:
+                if "locking" not in str(error):
+                    raise
+        return h5py.File(path, "r", locking=True, **options)
 
 
 def close(file: Any) -> None:
@@ -59,18 +79,31 @@ def member(group: Any, name: str, what: str) -> Any:
 
 def dataset(node: Any, what: str) -> Any:
     """`node`, if it is a dataset whose bytes are really in this file."""
-    if not isinstance(node, h5py.Dataset) or node.shape is None or node.external or node.is_virtual:
+    if not is_own_array(node):
         raise FormatError(f"{what}: {node.name!r} is not an array that this file holds")
-    if node.chunks:
-        chunks = math.prod(
-            -(-size // chunk) for size, chunk in zip(node.shape, node.chunks, strict=True)
-        )
-        small = math.prod(node.chunks) * node.dtype.itemsize <= _LARGEST_CHUNK
-        whole = small and node.id.get_num_chunks() >= chunks
-    else:
-        whole = node.nbytes <= node.id.get_storage_size() <= node.file.id.get_filesize()
-    if not whole:
+    if not is_written(node, what):
         raise FormatError(
             f"{what} is damaged: it lacks data for {node.name!r} of shape {node.shape}"
         )
     return node
+
+
+def is_own_array(node: Any) -> bool:
+    is_array = isinstance(node, h5py.Dataset) and node.shape is not None
+    return is_array and not (node.external or node.is_virtual)
+
+
+def is_written(dataset: Any, what: str) -> bool:
+    """Whether the file has bytes for all of it. HDF5 makes up the rest, however much that is."""
+    shape, chunks = dataset.shape, dataset.chunks
+    if chunks:
+        possible = math.prod(chunks) * dataset.dtype.itemsize <= _LARGEST_CHUNK
+        needed = math.prod(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+        written = possible and dataset.id.get_num_chunks() >= needed
+    else:
+        stored = dataset.id.get_storage_size()
+        possible = stored <= h5py.h5i.get_file_id(dataset.id).get_filesize()
+        written = stored >= dataset.nbytes
+    if not possible:
+        raise FormatError(f"{what} is damaged: {dataset.name!r} claims more than it can hold")
+    return bool(written)

@@ -75,9 +75,9 @@ class Load:
         core.sample(nothing.core, nothing.allocate(1), None, 0.0, True, False, None)
 
 
-def restore(ring: Ring, path: FilePath, progress: bool) -> int:
+def restore(ring: Ring, path: FilePath, keys: Any, progress: bool) -> int:
     ring.core.require_writable()
-    with open_source(path, type(ring.layout)) as source:
+    with open_source(path, type(ring.layout), keys) as source:
         _require_same_fields(source, ring.layout)
         order, importer = Order(source), _importer(ring, source)
         with progress_bar(progress, "restoring", 2 * order.rows) as advance:
@@ -95,6 +95,8 @@ def _require_same_fields(source: Source, layout: RingLayout) -> None:
         if shapes[0] != shapes[1] and set(shapes) != {(), (1,)}:
             raise ValueError(
                 f"{label(path)}: the buffer has {shapes[0]}, and {source.what} has {shapes[1]}"
+                + "; choose and rename its arrays with keys="
+                * ("none" in shapes and source.foreign)
             )
         if source.layout.frames(path) != layout.frames(path):
             raise ValueError(

@@ -10,19 +10,21 @@ from .._arguments import FilePath, integer
 from .._ring.steps import StepLayout, stacked
 from .._values.batch import Batch
 from .._values.nesting import Nesting
-from .._values.types import Device
+from .._values.types import Device, FileKeys
 from .blocks import Block, reblock
 from .sources import Order, open_source
 
 
-def read_log(path: FilePath, batch_size: int, *, device: Device | None = None) -> Iterator[Batch]:
+def read_log(
+    path: FilePath, batch_size: int, *, keys: FileKeys | None = None, device: Device | None = None
+) -> Iterator[Batch]:
     """Yield a log's rows in the order of their ids; the last batch may be smaller.
 
     A `TrajectoryBuffer`'s log yields its steps: obs, action, reward, terminated, truncated, the
-    extras, and next_obs. It reads any other file that `load` takes, too.
+    extras, and next_obs. It reads any other file that `load` takes too, with its `keys`.
     """
     batch_size = integer("batch_size", batch_size, 1)
-    with open_source(path) as source:
+    with open_source(path, keys=keys) as source:
         tree, blocks = source.layout.schema.tree(), Order(source).runs()
         dtypes = [field.dtype for field in source.layout.schema.fields.values()]
         if isinstance(source.layout, StepLayout):

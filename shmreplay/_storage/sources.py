@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import file_path
+from .._arguments import file_path, warn_the_caller
 from .._errors import FormatError
 from .._ring.layout import RingLayout
 from .._ring.steps import StepLayout
@@ -18,66 +18,72 @@ from .._shm.interrupts import safe_point
 from .._values.types import Ids
 from . import log
 from .blocks import MAX_ID, Block
+from .datasets.names import checked_keys
 from .formats import Source
 
 
 @contextlib.contextmanager
-def open_source(path: Any, kind: type[RingLayout] | None = None) -> Iterator[Source]:
+def open_source(
+    path: Any, kind: type[RingLayout] | None = None, keys: Any = None
+) -> Iterator[Source]:
     """Recognises the format by its content. `kind` is the layout that it must have."""
-    path = file_path("path", path)
-    what, status = f"file {path!r}", os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise FormatError(f"{what} is not a regular file")
+    path, keys = file_path("path", path), checked_keys(keys)
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(open(path, "rb"))
-        start = os.pread(file.fileno(), 8, 0)
-        if start == MAGIC:
-            raise FormatError(f"{what} is a file-backed buffer; use open() instead")
-        if start == log.MAGIC:
-            source: Source = log.Log(file.fileno(), what)
-        else:
+        source = _open_ours(stack, path)
+        if source is None:
             with file_work():
-                source = _open_with_libraries(stack, file, start, status.st_size, what, kind)
+                from .datasets.opening import open_dataset
+
+                opened = open_dataset(path, _describe(path), keys, episodes=kind is StepLayout)
+                source = stack.enter_context(opened)
+        elif keys is not None:
+            raise ValueError(f"keys= is for other people's datasets, and {source.what} is our own")
         if kind not in (None, type(source.layout)):
-            raise FormatError(f"{what} holds a {source.layout.kind}; use {source.layout.kind}.load")
+            kind_found = source.layout.kind
+            raise FormatError(f"{source.what} holds a {kind_found}; use {kind_found}.load")
+        if source.warning:
+            warn_the_caller(source.warning)
         yield source
 
 
 def holds_episodes(file: str) -> bool:
-    with open_source(file) as source:
-        return isinstance(source.layout, StepLayout)
+    """Whether it is a checkpoint or a log of a `TrajectoryBuffer`."""
+    with contextlib.ExitStack() as stack:
+        source = _open_ours(stack, file)
+        return source is not None and isinstance(source.layout, StepLayout)
 
 
-def _open_with_libraries(
-    stack: contextlib.ExitStack,
-    file: Any,
-    start: bytes,
-    size: int,
-    what: str,
-    kind: type[RingLayout] | None,
-) -> Source:
-    import h5py
+def _describe(path: str) -> str:
+    return f"{'folder' if os.path.isdir(path) else 'file'} {path!r}"
 
-    from . import checkpoint, d4rl, datasets, hdf5
 
-    if start.startswith(b"PK"):
-        arrays = datasets.npz_arrays(file, size, what)
-    elif h5py.is_hdf5(file.name):
+def _open_ours(stack: contextlib.ExitStack, path: str) -> Source | None:
+    """A log or a checkpoint."""
+    what, mode = _describe(path), os.stat(path).st_mode
+    if stat.S_ISDIR(mode):
+        return None
+    if not stat.S_ISREG(mode):
+        raise FormatError(f"{what} is not a regular file")
+    file = stack.enter_context(open(path, "rb"))  # noqa: SIM115
+    start = os.pread(file.fileno(), 8, 0)
+    if start == MAGIC:
+        raise FormatError(f"{what} is a file-backed buffer; use open() instead")
+    if start == log.MAGIC:
+        return log.Log(file.fileno(), what)
+    with file_work():
+        import h5py
+
+        from . import checkpoint, hdf5
+
+        if start.startswith(b"PK") or not h5py.is_hdf5(path):
+            return None
+        root = hdf5.open_for_reading(path, what, rdcc_nbytes=0)  # blocks are whole chunks
+        stack.callback(hdf5.close, root)
         with hdf5.reading(what):
-            stack.callback(
-                hdf5.close, root := h5py.File(file.name, "r", locking=False, rdcc_nbytes=0)
-            )
             if checkpoint.GROUP in list(root):
                 return checkpoint.Checkpoint(root, what)
-            root.close()  # other people's chunks are not our blocks, so they need the cache
-            stack.callback(hdf5.close, root := h5py.File(file.name, "r", locking=False))
-            arrays = datasets.hdf5_arrays(root, what)
-    elif size < 8:
-        raise FormatError(f"{what} is cut short: it has {size} bytes")
-    else:
-        raise FormatError(f"{what} is not a checkpoint, a log, an HDF5 file or an .npz file")
-    source = datasets.Plain(arrays, what)
-    return d4rl.Episodes(source) if kind is StepLayout else source
+        hdf5.close(root)
+    return None
 
 
 class Order:

@@ -163,6 +163,8 @@ def _in_only_some(keys: Collection[Key]) -> KeyError:
 
 
 def _field(key: Key, spec: _Spec) -> Field:
+    if spec.dtype == torch.bfloat16:
+        return Field(spec.shape, store_as=spec.dtype)
     try:
         return Field.like(torch.zeros(spec.shape, dtype=spec.dtype))
     except TypeError:

@@ -50,3 +50,4 @@ Model: TypeAlias = Module | Mapping[str, "ArrayLike | Model"]
 VectorInfo: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Numbers: TypeAlias = ArrayLike | SupportsFloat
 Value: TypeAlias = Numbers | Mapping[str, "Value"] | tuple["Value", ...]
+FileKeys: TypeAlias = Mapping[str, "str | tuple[str, ...] | FileKeys"]

@@ -82,9 +82,14 @@ def test_arrays_are_live_views_that_refuse_writes():
     for name in ARRAYS:
         with pytest.raises(ValueError, match="read-only"):
             getattr(ours, name)[0] = 1
-    for name in (*ARRAYS, "pos", "full"):
+    for name in ARRAYS:
         with pytest.raises(AttributeError, match=rf"{name} .* use add\(\)"):
             setattr(ours, name, 5)
+    for name in ("pos", "full"):
+        before = getattr(ours, name)
+        with pytest.warns(UserWarning, match=rf"{name} .* use add\(\)"):
+            setattr(ours, name, 55)
+        assert getattr(ours, name) == before
 
 
 def test_positions_follow_what_other_processes_add_and_clear(start):

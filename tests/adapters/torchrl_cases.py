@@ -25,7 +25,7 @@ from torchrl.objectives import DDPGLoss, DQNLoss, SACLoss, SoftUpdate, TD3Loss
 from torchrl.trainers import ReplayBufferTrainer, Trainer
 from torchrl.trainers.algorithms import SACTrainer
 
-from shmreplay import EmptyError, FormatError, ReplayBuffer
+from shmreplay import EmptyError, FormatError, ReplayBuffer, TrajectoryBuffer
 from shmreplay.torchrl import SharedReplayBuffer
 
 pendulum = functools.partial(GymEnv, "Pendulum-v1")
@@ -548,3 +548,25 @@ def test_a_checkpoint_that_cannot_be_loaded_costs_no_rows(make, tmp_path):
     assert_same_rows(buffer[:], numbered(900))
     buffer.extend(theirs[:])  # as that error advises
     assert buffer.write_count == 903
+
+
+def test_a_rollout_that_it_saved_loads_as_its_episodes(tmp_path):
+    env = GymEnv("CartPole-v1", categorical_action_encoding=True, max_episode_steps=15)
+    env.set_seed(0)
+    torch.manual_seed(0)
+    env.rollout(200, break_when_any_done=False).to_h5(tmp_path / "d.h5").close()
+    theirs = TensorDict.from_h5(tmp_path / "d.h5").to_tensordict()
+    with pytest.warns(UserWarning, match="next/done"):
+        buffer = TrajectoryBuffer.load(tmp_path / "d.h5")
+    with buffer:
+        episodes = list(buffer.episodes(device="cpu"))
+    done, after = theirs["next", "done"][:, 0], theirs["next"]
+    assert after["terminated"].any() and after["truncated"].any()
+    assert len(episodes) == done[:-1].sum() + 1
+    for ours, expected in [
+        ([e["obs"][:-1] for e in episodes], theirs["observation"]),
+        ([e["obs"][1:] for e in episodes], after["observation"]),
+        ([e["action"] for e in episodes], theirs["action"]),
+        *(([e[key] for e in episodes], after[key][:, 0]) for key in ("reward", "terminated")),
+    ]:
+        assert torch.cat(ours).equal(expected)

@@ -1,0 +1,41 @@
+"""What a file of named arrays offers, whatever its format."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..._values.field import DTYPES
+from ..._values.schema import MAX_NESTING
+from ..._values.types import Array
+
+DEFLATE_AT_MOST = 1040  # times
+MAX_NAME_PARTS = 2 * MAX_NESTING  # room for the groups above an episode
+
+
+class Entry(NamedTuple):
+    """One array. With a `problem`, it cannot be read."""
+
+    shape: tuple[int, ...] = ()
+    dtype: np.dtype[Any] = np.dtype(object)
+    problem: str | None = None
+
+    @staticmethod
+    def of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Entry":
+        if dtype.kind in "biuf" and dtype.name in DTYPES:
+            return Entry(shape, np.dtype(dtype.name))
+        return Entry(shape, dtype, "not real numbers")
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 0
+
+
+class ArrayFile(Protocol):
+    nests: bool  # whether a "/" in a name always means a group
+
+    def entries(self) -> dict[str, Entry]: ...
+
+    def read(self, name: str, start: int, stop: int) -> Array:
+        """Those of these rows that the array has. A scalar counts as one row."""
+
+    def close(self) -> None: ...

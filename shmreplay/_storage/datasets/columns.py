@@ -1,0 +1,159 @@
+"""`Columns`: the arrays that all of a dataset's parts have, as one table."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..._arguments import brief
+from ..._values.field import Field
+from ..._values.types import Array
+from .. import blocks
+from .arrays import Entry
+from .part import Part
+from .report import Report, some
+
+Tree = Any  # a column's name, or a dict or tuple of trees
+_JPEG = [0xFF, 0xD8, 0xFF]
+_USE_MINARI = "for Minari's JPEG images, use shmreplay.minari.load"
+
+
+class Columns:
+    """`entries` has each column's entry in the first part, with any problem that another adds."""
+
+    def __init__(self, parts: list[Part], report: Report) -> None:
+        filled = [part for part in parts if any(entry.rows for entry in part.entries.values())]
+        self.parts, self.report = filled or parts[:1], report
+        if filled:
+            kept = set(map(id, filled))
+            report.leave_out([part.label for part in parts if id(part) not in kept], "empty")
+        first = self.parts[0]
+        self.has_parts = bool(first.label)
+        self.nests = first.nests or self.has_parts
+        names = dict.fromkeys(name for part in self.parts for name in part.entries)
+        self.entries = {name: self._common_entry(name) for name in names}
+        self._groups = {name[: m.start()] for name in names for m in re.finditer("/", name)}
+        report.show(brief(first.label) if self.has_parts else "It", self.entries)
+
+    def _common_entry(self, name: str) -> Entry:
+        first = next(part.entries[name] for part in self.parts if name in part.entries)
+        dtypes = set()
+        for part in self.parts:
+            entry = part.entries.get(name)
+            if entry is None:
+                return first._replace(problem=f"missing from {brief(part.label)}")
+            if entry.problem is not None:
+                ragged = entry.dtype.metadata and entry.dtype.metadata.get("vlen") == np.uint8
+                return first._replace(problem=f"bytes; {_USE_MINARI}" if ragged else entry.problem)
+            if (len(entry.shape), entry.shape[1:]) != (len(first.shape), first.shape[1:]):
+                return first._replace(problem=f"of shape {entry.shape} in {brief(part.label)}")
+            dtypes.add(entry.dtype)
+        first = first._replace(dtype=np.result_type(*dtypes))
+        return first._replace(problem=f"bytes; {_USE_MINARI}") if self._is_jpeg(name) else first
+
+    def _is_jpeg(self, name: str) -> bool:
+        """Images that happen to compress to one size look like vectors."""
+        part = self.parts[0]
+        shape, dtype, _ = part.entries[name]
+        if not (self.has_parts and dtype == np.uint8 and len(shape) == 2):
+            return False
+        return bool(part.read(name, 0, 1)[:, :3].tolist() == [_JPEG])
+
+    def has(self, name: str) -> bool:
+        """As an array with rows, or as a group."""
+        entry = self.entries.get(name)
+        return name in self._groups if entry is None else bool(entry.shape or entry.problem)
+
+    def under(self, name: str) -> list[str]:
+        """The column of this name, or else those in the group."""
+        if name in self.entries:
+            return [name]
+        return [other for other in self.entries if other.startswith(name + "/")]
+
+    def readable(self, names: Iterable[str]) -> list[str]:
+        """Those that have rows of numbers. The rest are reported."""
+        kept = []
+        for name in names:
+            entry = self.entries[name]
+            if entry.problem or not entry.shape:
+                self.report.leave_out([name], entry.problem or "one value, not rows")
+            else:
+                kept.append(name)
+        return kept
+
+    def tree(self, names: Iterable[str], group: str = "") -> Tree:
+        """These columns of a group, nested as the file has them."""
+        names = list(names)
+        if names == [group]:
+            return group
+        if not (self.nests or group):
+            return {name: name for name in names}
+        prefix = group + "/" if group else ""
+        children: dict[str, list[str]] = {}
+        for name in names:
+            inner = name.removeprefix(prefix)
+            key = inner.partition("/")[0]
+            children.setdefault(inner if not key or prefix + key in names else key, []).append(name)
+        tree = {key: self.tree(inner, prefix + key) for key, inner in children.items()}
+        places = [f"_index_{i}" for i in range(len(tree))]
+        is_tuple = group and self.has_parts and set(tree) == set(places)
+        return tuple(tree[place] for place in places) if is_tuple else tree
+
+    def lengths(self, name: str) -> list[int]:
+        return [part.entries[name].rows for part in self.parts]
+
+    def surplus(self, name: str, lengths: list[int]) -> int | None:
+        """How many rows it has beyond these, if that is the same in every part."""
+        found = {ours - theirs for ours, theirs in zip(self.lengths(name), lengths, strict=True)}
+        return found.pop() if len(found) == 1 else None
+
+    def require_length(self, names: Iterable[str], like: str, surplus: int = 0) -> None:
+        for name in names:
+            for part in self.parts:
+                rows, expected = part.entries[name].rows, part.entries[like].rows
+                if rows != expected + surplus:
+                    where = f" in {brief(part.label)}" if part.label else ""
+                    raise self.report.refusal(
+                        f"expected equally long arrays, but{where} {brief(like)} has "
+                        f"{expected} rows and {brief(name)} has {rows}"
+                    )
+
+    def require_readable(self, names: Iterable[str]) -> None:
+        for name in names:
+            if problem := self.entries[name].problem:
+                raise self.report.refusal(f"{brief(name)} is needed, but is {problem}")
+
+    def require_rows(self, names: list[str]) -> None:
+        """Rows of no bytes take no room in a file, so it could claim any number."""
+        for name in names:
+            if not self.entries[name].shape:
+                raise self.report.refusal(f"expected rows in {brief(name)}, got one value")
+        if sum(self.lengths(names[0])) and not self._row_bytes(names):
+            raise self.report.refusal(f"the rows of {some(names)} hold no numbers")
+
+    def is_one_number_a_row(self, name: str) -> bool:
+        entry = self.entries.get(name)
+        return entry is not None and bool(entry.shape) and math.prod(entry.shape[1:]) == 1
+
+    def field(self, name: str) -> Field:
+        shape, dtype, _ = self.entries[name]
+        try:
+            return Field(shape[1:], dtype)
+        except ValueError as error:
+            raise self.report.refusal(f"{brief(name)} cannot be a field: {error}") from None
+
+    def _row_bytes(self, names: Iterable[str]) -> int:
+        return sum(math.prod(f.shape) * f.dtype.itemsize for f in map(self.field, names))
+
+    def block_rows(self, names: Iterable[str]) -> int:
+        return max(1, blocks.BLOCK_BYTES // (8 + self._row_bytes(names)))
+
+    def read(self, part: Part, name: str, start: int, stop: int) -> Array:
+        """Those of these rows that the part has, in the column's dtype."""
+        rows, *shape = part.entries[name].shape or (1,)
+        array = part.read(name, start, stop)
+        if array.shape != (max(0, min(stop, rows) - start), *shape):
+            raise self.report.refusal(f"{brief(name)} changed while it was read", keys_help=False)
+        return array.astype(self.entries[name].dtype, copy=False)
