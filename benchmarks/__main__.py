@@ -12,21 +12,26 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from .measure import OURS, figure
+from .measure import figure
 
 ROOT = Path(__file__).parent.parent
 SECTIONS = {
+    **dict.fromkeys(("end_to_end", "pong"), "end_to_end"),
+    "prioritized": "prioritized",
     **dict.fromkeys(("vector", "image", "episodes", "inputs"), "rows"),
+    **dict.fromkeys(("writing", "reading", "weights"), "floors"),
+    "cliffs": "cliffs",
+    "apex_load": "apex_load",
     "goals": "goals",
     **dict.fromkeys(("contention", "latency"), "contention"),
     **dict.fromkeys(("queues", "spread"), "in_order"),
     "spread_dqn": "spread_dqn",
     "collectors": "collectors",
-    "end_to_end": "end_to_end",
     "growth": "growth",
     **dict.fromkeys(("rollouts", "loader", "gpu", "files"), "learners"),
     "shards": "shards",
 }
+BY_DEFAULT = [name for name in SECTIONS if name != "apex_load"]
 
 
 def find(name):
@@ -46,6 +51,11 @@ def machine():
     return f"Measured on {cores}, with Python {platform.python_version()}, {versions}."
 
 
+def verdict(target):
+    goal = f" ({target['goal']}{'' if target['met'] else ', **missed**'})"
+    return target["result"] + goal * bool(target["goal"])
+
+
 def table(section):
     columns = list(dict.fromkeys(key for row in section["rows"] for key in row["values"]))
     judged = any(row["targets"] for row in section["rows"])
@@ -54,31 +64,10 @@ def table(section):
         ["---", *["---:"] * len(columns), *["---"] * judged],
     ]
     for row in section["rows"]:
-        verdicts = "; ".join(
-            f"{t['result']} ({t['goal']}{'' if t['met'] else ', **missed**'})"
-            for t in row["targets"]
-        )
+        verdicts = "; ".join(map(verdict, row["targets"]))
         cells = [figure(row["values"][key]) if key in row["values"] else "" for key in columns]
         lines.append([row["name"], *cells, *[verdicts] * judged])
     return f"### {section['title']}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
-def chart(rows, path):
-    from matplotlib.figure import Figure
-
-    picture = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, row in zip(picture.subplots(2, 2).flat, rows, strict=True):
-        times = dict(sorted(row["values"].items(), key=lambda item: -item[1]))
-        bars = axes.barh(
-            list(times),
-            times.values(),
-            color=["#d9480f" if key == OURS else "#adb5bd" for key in times],
-        )
-        axes.bar_label(bars, [f"{figure(us)} µs" for us in times.values()], padding=3)
-        axes.set(title=row["name"], xticks=[], xlim=(0, 1.25 * max(times.values())))
-        axes.spines[:].set_visible(False)
-        axes.tick_params(length=0)
-    picture.savefig(path, dpi=110)
 
 
 def publish(results):
@@ -96,7 +85,7 @@ def publish(results):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"default: {' '.join(SECTIONS)}")
+    parser.add_argument("sections", nargs="*", help=f"default: {' '.join(BY_DEFAULT)}")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "benchmarks")
     parser.add_argument("--publish", action="store_true", help="put the sections into docs/")
     args = parser.parse_args()
@@ -104,7 +93,7 @@ def main():
         parser.error(f"expected some of: {' '.join(SECTIONS)}")
 
     results = {}
-    for name in args.sections or SECTIONS:
+    for name in args.sections or BY_DEFAULT:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             section = pool.submit(run, name).result()
         if section["rows"]:
@@ -114,10 +103,11 @@ def main():
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "results.json").write_text(json.dumps({"machine": machine(), **results}, indent=1))
     (args.out / "results.md").write_text(text)
-    if "vector" in results:
-        chart(
-            results["vector"]["rows"], (ROOT / "docs" if args.publish else args.out) / "speed.png"
-        )
+    if "end_to_end" in results:
+        from .chart import chart  # only now: the sections are forked, and it imports torch
+
+        folder = ROOT / "docs" if args.publish else args.out
+        chart(results["end_to_end"]["rows"], folder / "speed.png")
     if args.publish:
         publish(results)
 

@@ -14,7 +14,7 @@ from .workloads import IMAGE, VECTOR
 SECONDS = 1.5
 
 
-def _write(buffer, row, tally):
+def write_rows(buffer, row, tally):
     obs, action, reward, next_obs, done = row.values()
     while not tally[0]:
         for _ in range(10):
@@ -55,7 +55,7 @@ def running(jobs, patience=60):
 
 def _rates(buffer, workload, writers, learners):
     """Rows written and batches learned, a second."""
-    jobs = [(_write, buffer, workload.row())] * writers + [
+    jobs = [(write_rows, buffer, workload.row())] * writers + [
         (_learn, buffer, 256 if workload is VECTOR else 32)
     ] * learners
     with running(jobs) as tallies:

@@ -1,8 +1,7 @@
-"""The same one-step Ape-X on CartPole, with only the way from collectors to learner changed."""
+"""One collector and one learner, each on a core: how much of its rate with no buffer each keeps."""
 
-import contextlib
-import multiprocessing
-import queue
+import math
+import os
 import time
 
 import gymnasium as gym
@@ -10,131 +9,114 @@ import numpy as np
 import torch
 from torch import nn
 
-from shmreplay import Field, ReplayBuffer, SharedWeights
+from shmreplay import Field
 
-from .measure import Row
-from .workloads import Workload
+from . import transports
+from .contention import running
+from .measure import OURS, Row
+from .workloads import IMAGE, Workload, transition
 
-SECONDS, BATCH = 8, 128
-_FIELDS = {
-    "obs": Field(4),
-    "action": Field((), "int64"),
-    "reward": Field(),
-    "next_obs": Field(4),
-    "done": Field((), "bool"),
+ROUNDS = 7
+CARTPOLE = Workload("CartPole", transition(Field(4), Field((), "int64")), 1_000_000)
+NOTHING = "no buffer"
+PEERS = {
+    "cpprb": transports.Cpprb,
+    "multiprocessing.Queue": transports.Queue,
+    "TorchRL, uniform": transports.TorchRl,
 }
-CARTPOLE = Workload("CartPole", _FIELDS, 1_000_000)
 
 
-class Ours:
-    def __init__(self):
-        self.buffer = ReplayBuffer.create(_FIELDS, CARTPOLE.capacity, alpha=0.6)
-        self.add, self.update = self.buffer.add, self.buffer.update_priorities
-
-    def size(self):
-        return len(self.buffer)
-
-    def sample(self):
-        batch = self.buffer.sample(BATCH, device="cpu")
-        return batch.ids, batch.weights, *batch.values()
+def _cartpoles():
+    return gym.make_vec("CartPole-v1", 1024, vectorization_mode="vector_entry_point")
 
 
-class Cpprb:
-    def __init__(self, kind="MPPrioritizedReplayBuffer"):
-        self.buffer = CARTPOLE.cpprb(kind, full=False)
-        self.add, self.update, self.size = (
-            self.buffer.add,
-            self.buffer.update_priorities,
-            self.buffer.get_stored_size,
-        )
+def _pongs():
+    import ale_py
 
-    def sample(self):
-        batch = self.buffer.sample(BATCH)
-        return batch["indexes"], *(
-            torch.from_numpy(batch[key]).squeeze(-1) for key in ("weights", *_FIELDS)
-        )
+    return ale_py.AtariVectorEnv("pong", 8, num_threads=1)
 
 
-class Queue(Cpprb):
-    """Collectors send chunks of 32 rows, which the learner moves into a private buffer."""
-
-    def __init__(self):
-        super().__init__("PrioritizedReplayBuffer")
-        self.queue, self.chunk = multiprocessing.get_context("fork").Queue(64), []
-        self.add, self.size = self.send, self.receive
-
-    def send(self, **row):
-        self.chunk.append(row)
-        if len(self.chunk) == 32:
-            self.queue.put({key: np.array([row[key] for row in self.chunk]) for key in _FIELDS})
-            self.chunk = []
-
-    def receive(self):
-        with contextlib.suppress(queue.Empty):
-            for _ in range(64):
-                self.buffer.add(**self.queue.get_nowait())
-        return self.buffer.get_stored_size()
+def _collect(core, make_envs, transport, tally):
+    os.sched_setaffinity(0, {core})
+    envs, rng = make_envs(), np.random.default_rng()
+    obs, _ = envs.reset(seed=0)
+    store = transport.collector(envs, obs)
+    while not tally[0]:
+        action = rng.integers(2, size=envs.num_envs)
+        result = envs.step(action)
+        store(obs, action, result)
+        obs = result[0]
+        tally[1] += envs.num_envs
 
 
-def make_network():
-    return nn.Sequential(
-        nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
-    )
-
-
-@torch.no_grad()
-def _collect(transport, weights):
-    env, network, rng = gym.make("CartPole-v1"), make_network(), np.random.default_rng()
-    obs, _ = env.reset()
-    while True:
-        weights.pull(network)
-        for _ in range(100):
-            action = (
-                rng.integers(2)
-                if rng.random() < 0.2
-                else network(torch.from_numpy(obs)).argmax().item()
-            )
-            next_obs, reward, terminated, truncated, _ = env.step(action)
-            transport.add(obs=obs, action=action, reward=reward, next_obs=next_obs, done=terminated)
-            obs = env.reset()[0] if terminated or truncated else next_obs
-
-
-def _learn(transport, network, weights):
-    optimizer, updates = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True), 0
-    while transport.size() < 1000:
-        time.sleep(0.01)
-    start, before = time.perf_counter(), transport.size()
-    while (seconds := time.perf_counter() - start) < SECONDS:
-        steps = transport.size() - before
-        ids, importance, obs, action, reward, next_obs, done = transport.sample()
-        goal = reward + 0.99 * ~done * network(next_obs).amax(1).detach()
-        error = goal - network(obs).gather(1, action[:, None])[:, 0]
+def _learn(core, inputs, transport, tally):
+    os.sched_setaffinity(0, {core})
+    layers = nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
+    network = nn.Sequential(nn.Flatten(), *layers)
+    optimizer = torch.optim.Adam(network.parameters(), lr=0, fused=True)  # the same work each time
+    while not tally[0]:
+        ids, weights, obs, action, reward, next_obs, done = transport.sample()
+        with torch.no_grad():
+            goal = reward + 0.99 * ~done * network(next_obs.float()).amax(1)
+        error = goal - network(obs.float()).gather(1, action[:, None])[:, 0]
         optimizer.zero_grad()
-        (importance * error.square()).mean().backward()
+        (weights * error.square()).mean().backward()
         optimizer.step()
-        transport.update(ids, error.abs().detach().numpy())
-        updates += 1
-        if updates % 10 == 0:
-            weights.publish(network)
-    return {"steps": steps / seconds, "updates": updates / seconds}
+        transport.update(ids, error.detach().abs())
+        tally[1] += 1
+
+
+def _rates(workload, make_envs, transport, seconds):
+    """Steps and updates a second. Each is timed from one count to another, however slow it is."""
+    first, *_, last = sorted(os.sched_getaffinity(0)) * 2
+    inputs = math.prod(workload.fields["obs"].shape)
+    getattr(transport, "prepare", lambda: None)()
+    jobs = (_collect, first, make_envs, transport), (_learn, last, inputs, transport)
+    with running(jobs, patience=2) as tallies:
+        _next_counts(tallies)
+        before = _next_counts(tallies)
+        time.sleep(seconds)
+        (counts, times) = (_next_counts(tallies) - before).T
+    return counts / times
+
+
+def _next_counts(tallies):
+    found = []
+    for tally in tallies:
+        count, deadline = tally[1], time.perf_counter() + 30
+        while tally[1] == count:
+            if time.perf_counter() > deadline:
+                raise TimeoutError("a collector or a learner has stopped")
+            time.sleep(0.001)
+        found.append((tally[1], time.perf_counter()))
+    return np.array(found)
+
+
+def _shares(workload, make_envs, ours, goal, seconds):
+    torch.set_num_threads(1)
+    torch.optim.Adam([torch.ones(1)])  # its imports take a second, and children inherit them
+    kinds = {NOTHING: transports.Nothing} | ours | PEERS
+    built = {name: kind(workload) for name, kind in kinds.items()}
+    rounds = [
+        {name: _rates(workload, make_envs, each, seconds) for name, each in built.items()}
+        for _ in range(ROUNDS)
+    ]
+    for name in built:
+        steps, updates = np.median([rates[name] for rates in rounds], axis=0)
+        kept = np.median([100 * rates[name] / rates[NOTHING] for rates in rounds], axis=0)
+        values = {"steps a second": steps, "updates a second": updates}
+        row = Row(name, values | {"collector keeps (%)": kept[0], "learner keeps (%)": kept[1]})
+        for side, share in zip(("collector", "learner"), kept, strict=True) if name in ours else ():
+            row.judge(f"{side} {share:.0f}%", f"≥ {goal}%", share >= goal)
+        yield row
 
 
 def end_to_end():
-    """Ape-X on CartPole, with a collector on each core but the learner's (a second)"""
-    torch.set_num_threads(1)
-    for name, kind in (("shmreplay", Ours), ("cpprb", Cpprb), ("multiprocessing.Queue", Queue)):
-        transport, network, context = kind(), make_network(), multiprocessing.get_context("fork")
-        with SharedWeights.create(network) as weights:
-            collectors = [
-                context.Process(target=_collect, args=(transport, weights))
-                for _ in range(max(1, context.cpu_count() - 1))
-            ]
-            try:
-                for collector in collectors:
-                    collector.start()
-                rates = _learn(transport, network, weights)
-            finally:
-                for collector in collectors:
-                    collector.kill()
-                    collector.join()
-        yield Row(name, rates)
+    """End to end, on 1,024 lanes of CartPole"""
+    ours = {f"{OURS}, rows": transports.Rows, f"{OURS}, episodes": transports.Episodes}
+    yield from _shares(CARTPOLE, _cartpoles, ours, goal=85, seconds=0.7)
+
+
+def pong():
+    """End to end, on 8 lanes of Pong"""
+    yield from _shares(IMAGE, _pongs, {f"{OURS}, episodes": transports.Episodes}, 95, seconds=1.5)

@@ -7,8 +7,7 @@ import numpy as np
 from shmreplay import Field, Hindsight, TrajectoryBuffer
 
 from .measure import OURS, Row, race
-from .rows import vector_episodes
-from .workloads import VECTOR
+from .workloads import VECTOR, vector_episodes
 
 GOALS = {"observation": Field(11), "achieved_goal": Field(3), "desired_goal": Field(3)}
 

@@ -7,8 +7,7 @@ import numpy as np
 from shmreplay import ReplayBuffer
 
 from .measure import Row, race
-from .rows import vector_episodes
-from .workloads import KEYWORDS, VECTOR
+from .workloads import KEYWORDS, VECTOR, vector_episodes
 
 
 def growth():

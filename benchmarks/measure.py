@@ -11,9 +11,13 @@ ROUND_SECONDS = 0.03
 def race(statements, rounds=15, **names):
     """Microseconds for each statement: the median of rounds in which all take turns.
 
-    Taking turns keeps the ratios fair on a machine whose speed drifts.
+    Taking turns keeps the ratios fair on a machine whose speed drifts. In place of a statement
+    there may be anything with a `timeit` method.
     """
-    timers = {key: timeit.Timer(statement, globals=names) for key, statement in statements.items()}
+    timers = {
+        key: timeit.Timer(statement, globals=names) if isinstance(statement, str) else statement
+        for key, statement in statements.items()
+    }
     calls = {}
     for key, timer in timers.items():
         calls[key] = 1
@@ -43,6 +47,11 @@ class Row:
     def faster(self, peer, goal):
         ratio = self.values[peer] / self.values[OURS]
         return self.judge(f"{figure(ratio)}x {peer}", f"≥ {goal:g}", ratio >= goal)
+
+    def beside_the_fastest(self):
+        peer = min(self.values.keys() - {OURS}, key=self.values.get)
+        ratio = self.values[peer] / self.values[OURS]
+        return self.judge(f"{figure(ratio)}x the fastest, {peer}", "", True)
 
     def within(self, peer, goal):
         ratio = self.values[OURS] / self.values[peer]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
+from shmreplay import Field, ReplayBuffer
 
 from .measure import OURS, Row, race
-from .workloads import IMAGE, KEYWORDS, VECTOR, PlainCopy
+from .workloads import IMAGE, KEYWORDS, VECTOR, PlainCopy, atari_episodes, breakout, vector_episodes
 
 
 def _torchrl():
@@ -42,7 +42,7 @@ def _sb3():
 
 
 def vector():
-    """Vector rows (µs a call)"""
+    """Uniform Vector rows (µs a call)"""
     (torchrl, packed), row, rows = _torchrl(), VECTOR.row(), VECTOR.rows(64)
     names = {
         "ours": VECTOR.ours(),
@@ -80,21 +80,6 @@ def vector():
     }
     yield Row("sample(256)", race(calls, **names)).faster("cpprb", 5).faster("NumPy", 1.5)
 
-    names = {
-        "ours": VECTOR.ours(alpha=0.6),
-        "shared": VECTOR.cpprb("MPPrioritizedReplayBuffer"),
-        "alone": VECTOR.cpprb("PrioritizedReplayBuffer"),
-    }
-    calls = {OURS: "ours.update_priorities(ours.sample(256).ids, errors)"}
-    calls["cpprb"] = "shared.update_priorities(shared.sample(256)['indexes'], errors)"
-    calls["cpprb unshared"] = calls["cpprb"].replace("shared", "alone")
-    times = race(calls, **names, errors=np.random.default_rng(0).random(256))
-    yield (
-        Row("prioritized sample(256) + update", times)
-        .faster("cpprb", 60)
-        .faster("cpprb unshared", 8)
-    )
-
 
 def image():
     """Image rows (µs a call)"""
@@ -109,32 +94,13 @@ def image():
     yield Row("add", race(calls, **names, **IMAGE.row(), copy=copy)).within("a plain copy", 1.25)
     calls = {OURS: "ours.sample(32)", "cpprb": "cpprb.sample(32)", "a plain copy": "copy.read()"}
     copy = PlainCopy(32 * row_bytes, row_bytes * IMAGE.capacity)
-    yield Row("sample(32)", race(calls, **names, copy=copy)).within("a plain copy", 1.25)
-
-
-def _breakout(steps):
-    import ale_py
-
-    envs = ale_py.AtariVectorEnv("breakout", 1)
-    obs = [envs.reset(seed=0)[0][0]]
-    while len(obs) <= steps:  # an episode lasts longer than this
-        obs.append(envs.step(np.array([len(obs) % 4]))[0][0])
-    return np.array(obs)
-
-
-def vector_episodes(capacity, length):
-    buffer, rows = TrajectoryBuffer.create(Field(17), Field(6), capacity), VECTOR.rows(length + 1)
-    for _ in range(capacity // length):
-        buffer.add_episode(rows["obs"], rows["action"][1:], rows["reward"][1:], terminated=True)
-    return buffer
+    yield Row("sample(32)", race(calls, **names, copy=copy)).within("a plain copy", 1.15)
 
 
 def episodes():
     """Episodes (µs a call)"""
-    obs, capacity = _breakout(100), 150_000
-    atari = TrajectoryBuffer.create(Field.like(obs[0]), Field((), "int64"), capacity, frame_stack=4)
-    for _ in range(capacity // 100):
-        atari.add_episode(obs, np.zeros(100, int), np.zeros(100), terminated=False)
+    obs, capacity = breakout(100), 150_000
+    atari = atari_episodes(obs, capacity)
     size, copy = atari.stats()["nbytes"], PlainCopy(64 * obs[0].nbytes, capacity * 84 * 84)
     times = race(
         {OURS: "atari.sample(32, n_step=3)", "a plain copy": "copy.read()"}, atari=atari, copy=copy

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shmreplay import Field, ReplayBuffer
+from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Workload:
         return buffer
 
 
-def _transition(obs, action):
+def transition(obs, action):
     return {
         "obs": obs,
         "action": action,
@@ -61,10 +61,37 @@ def _transition(obs, action):
     }
 
 
-VECTOR = Workload("Vector", _transition(Field(17), Field(6)), 1_000_000)
-IMAGE = Workload("Image", _transition(Field((4, 84, 84), "uint8"), Field((), "int64")), 20_000)
+VECTOR = Workload("Vector", transition(Field(17), Field(6)), 1_000_000)
+IMAGE = Workload("Image", transition(Field((4, 84, 84), "uint8"), Field((), "int64")), 20_000)
 # Spelled out, as users write it: `**row` would time the unpacking of a dict too.
 KEYWORDS = "obs=obs, action=action, reward=reward, next_obs=next_obs, done=done"
+
+
+def vector_episodes(capacity, length, **options):
+    buffer = TrajectoryBuffer.create(Field(17), Field(6), capacity, **options)
+    rows = VECTOR.rows(length + 1)
+    for _ in range(capacity // length):
+        buffer.add_episode(rows["obs"], rows["action"][1:], rows["reward"][1:], terminated=True)
+    return buffer
+
+
+def breakout(steps):
+    """One more stack of frames than steps."""
+    import ale_py
+
+    envs = ale_py.AtariVectorEnv("breakout", 1)
+    obs = [envs.reset(seed=0)[0][0]]
+    while len(obs) <= steps:  # an episode lasts longer than this
+        obs.append(envs.step(np.array([len(obs) % 4]))[0][0])
+    return np.array(obs)
+
+
+def atari_episodes(obs, capacity, compress=None, **options):
+    field, steps = Field(obs.shape[1:], "uint8", compress=compress, ratio=10), len(obs) - 1
+    buffer = TrajectoryBuffer.create(field, Field((), "int64"), capacity, frame_stack=4, **options)
+    for _ in range(capacity // steps):
+        buffer.add_episode(obs, np.zeros(steps, int), np.zeros(steps), terminated=False)
+    return buffer
 
 
 class NumpyBuffer:

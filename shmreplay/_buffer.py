@@ -234,6 +234,7 @@ class RingBuffer(RingHandle):
         *,
         device: Device | None = None,
         prefetch: int = 2,
+        workers: int = 1,
         min_gap: int,
         max_gap: int,
         **sample_arguments: Unpack[PairOptions],
@@ -245,6 +246,7 @@ class RingBuffer(RingHandle):
         *,
         device: Device | None = None,
         prefetch: int = 2,
+        workers: int = 1,
         **sample_arguments: Unpack[BatchOptions],
     ) -> Loader[Batch]: ...
     def loader(
@@ -253,15 +255,17 @@ class RingBuffer(RingHandle):
         *,
         device: Device | None = None,
         prefetch: int = 2,
+        workers: int = 1,
         **sample_arguments: Any,
     ) -> Loader[Batch | Pair]:
-        """An endless iterator of batches, which a thread samples up to `prefetch` ahead.
+        """An endless iterator of batches, which `workers` threads sample up to `prefetch` ahead.
 
+        Each thread is at least one batch ahead, and they give their batches in turn.
         For episodes, `length=` makes them sequences, and `min_gap=` with `max_gap=` pairs.
         """
         sample = getattr(self, self._sampling_method(sample_arguments))
         size = self._sampler.batch_size(batch_size)
-        return Loader(sample, size, device, prefetch, sample_arguments)
+        return Loader(sample, size, device, prefetch, workers, sample_arguments)
 
     def wait_for(self, size: int, timeout: float | None = None) -> None:
         """Sleep until `len(self) >= size`, or raise `TimeoutError` after `timeout` seconds.

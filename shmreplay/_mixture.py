@@ -206,6 +206,7 @@ class Mixture:
         *,
         device: Device | None = None,
         prefetch: int = 2,
+        workers: int = 1,
         min_gap: int,
         max_gap: int,
         **sample_arguments: Unpack[PairOptions],
@@ -217,6 +218,7 @@ class Mixture:
         *,
         device: Device | None = None,
         prefetch: int = 2,
+        workers: int = 1,
         **sample_arguments: Unpack[BatchOptions],
     ) -> Loader[MixedBatch]: ...
     def loader(
@@ -225,11 +227,12 @@ class Mixture:
         *,
         device: Device | None = None,
         prefetch: int = 2,
+        workers: int = 1,
         **sample_arguments: Any,
     ) -> Loader[MixedBatch | MixedPair]:
         """As a buffer's `loader`."""
         sample = getattr(self, self._buffers[0]._sampling_method(sample_arguments))
-        return Loader(sample, batch_size, device, prefetch, sample_arguments)
+        return Loader(sample, batch_size, device, prefetch, workers, sample_arguments)
 
 
 def _differences(buffers: list[RingBuffer]) -> dict[str, str]:

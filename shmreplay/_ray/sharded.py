@@ -355,10 +355,11 @@ class ShardedBuffer(Closing):
         *,
         device: Device | None = None,
         prefetch: int = 2,
+        workers: int = 1,
         **sample_arguments: Unpack[BatchOptions],
     ) -> Loader[Batch]:
         """Batches fetched ahead, which hides the network behind the training step."""
-        return Loader(self.sample, batch_size, device, prefetch, sample_arguments)
+        return Loader(self.sample, batch_size, device, prefetch, workers, sample_arguments)
 
     def save(self, directory: FilePath, *, compression: str | None = None) -> None:
         """Have each node write its checkpoint: shard-0000.h5 and so on. A lost one's file stays."""

@@ -1,6 +1,6 @@
 """Indexing by age: from `buffer[...]`'s key to rows."""
 
-from operator import itemgetter
+from operator import index, itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from .._values.batch import Batch
 from .._values.convert import as_array
 from .._values.types import Array, Ids
 
+_BEING_WRITTEN = 16  # rows at an end, at a first guess
+
 
 def read_by_age(sampler: Sampler, rows: Rows, key: Any) -> Batch:
     if isinstance(key, slice):
@@ -24,17 +26,34 @@ def read_by_age(sampler: Sampler, rows: Rows, key: Any) -> Batch:
     return rows.batch(arrays if ages.ndim else arrays.map(itemgetter(0)))
 
 
-def _ids_by_age(ring: Ring, scan: bool) -> range | Ids:
-    """A range, in constant time, unless some id in it was skipped."""
+def _ids_by_age(ring: Ring, newest: int | None, oldest: int | None) -> range | Ids:
+    """All stored ids; or perhaps only some at one end, if so many of those are all that is needed.
+
+    A range, in constant time, unless some id is missing from it.
+    """
     span = ring.span()
-    if not scan and span.gaps_end <= span.first and ring.core.size() == span.end - span.first:
+    in_order = span.gaps_end <= span.first  # or else the oldest rows may be in any slot
+    if in_order and ring.core.size() == span.end - span.first:
         return range(span.first, span.end)
+    needed = newest or (oldest if in_order else None)
+    looked_at = (needed or span.end) + _BEING_WRITTEN
+    while needed and looked_at < span.end - span.first:
+        start = span.end - looked_at if newest else span.first
+        ids = np.arange(start, start + looked_at)
+        if len(stored := ids[ring.core.occupants(ids) == ids]) >= needed:
+            return stored
+        looked_at *= 16
     return ring.stored_ids()
 
 
 def _read_slice(reader: RowReader, plan: Plan, key: slice) -> Arrays:
     """Rows that writers evict meanwhile are left out."""
-    ids = _ids_by_age(reader.ring, scan=False)[key]
+    start, stop, step = (None if n is None else index(n) for n in (key.start, key.stop, key.step))
+    newest = oldest = None
+    if step is None or step > 0:
+        newest = -start if start and start < 0 and (stop is None or stop < 0) else None
+        oldest = stop if stop and stop > 0 and (start is None or start >= 0) else None
+    ids = _ids_by_age(reader.ring, newest, oldest)[key]
     ids = np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids.copy()
     return reader.read(plan, ids).found()
 
@@ -52,13 +71,19 @@ def _as_ages(key: Any) -> Array:
 def _read_ages(reader: RowReader, plan: Plan, ages: Array) -> Arrays:
     """Writers evict the oldest rows as we reach for them, so each retry reaches a little newer."""
     margin = 0
+    least, most = (int(ages.min()), int(ages.max())) if len(ages) else (0, -1)
+    newest, oldest = -least if most < 0 else None, most + 1 if least >= 0 else None
     for attempt in range(64):
-        ids = _ids_by_age(reader.ring, scan=attempt >= 8)
-        outside = ages[(ages < -len(ids)) | (ages >= len(ids))]
-        if len(outside):
+        ids = (
+            _ids_by_age(reader.ring, newest, oldest and oldest + margin)
+            if attempt < 8
+            else reader.ring.stored_ids()
+        )
+        if len(ages) and (least < -len(ids) or most >= len(ids)):
             if attempt < 8 and reader.ring.core.size() > len(ids):
                 continue  # the scan missed rows that were being replaced
-            raise IndexError(f"index {outside[0]} is out of range for {len(ids)} rows")
+            outside = least if least < -len(ids) else most
+            raise IndexError(f"index {outside} is out of range for {len(ids)} rows")
         wanted = np.maximum(ages.astype(np.int64) % max(len(ids), 1), margin)
         wanted = np.minimum(wanted, len(ids) - 1)
         arrays = reader.read(plan, ids.start + wanted if isinstance(ids, range) else ids[wanted])

@@ -135,9 +135,9 @@ class RolloutBuffer(Handle):
         A step's id is `step * num_envs + lane`.
         """
         batch_size = integer("batch_size", batch_size, 1)
-        round_, valid = self._valid_steps()
-        order = np.random.default_rng(self._core.random()).permutation(valid)
-        return self._batches(round_, order, len(valid), batch_size, device)
+        round_, valid = self._valid_flags()
+        order = np.random.default_rng(self._core.random()).permutation(np.flatnonzero(valid))
+        return self._batches(round_, order, len(order), batch_size, device)
 
     def sample(
         self,
@@ -153,25 +153,26 @@ class RolloutBuffer(Handle):
             axes.insert(0, integer("batches", batches, 1))
         size, keys = math.prod(axes), as_keys(fields)
         require_memory("batch_size", size, 16 + layout.body_bytes // layout.capacity)
-        round_, valid = self._valid_steps()
-        if not len(valid):
+        round_, valid = self._valid_flags()
+        if not (total := int(np.count_nonzero(valid))):
             raise EmptyError("nothing can be drawn: the rollout has no valid step")
-        drawn = np.random.default_rng(self._core.random()).choice(valid, size)
-        batch = next(self._batches(round_, drawn, len(valid), size, device, keys))
+        drawn = _choose(np.random.default_rng(self._core.random()), valid, size)
+        batch = next(self._batches(round_, drawn, total, size, device, keys))
         return (
             batch
             if batches is None
             else map_batches(lambda a: a.reshape(*axes, *a.shape[1:]), batch)
         )
 
-    def _valid_steps(self) -> tuple[int, Array]:
+    def _valid_flags(self) -> tuple[int, Array]:
+        """The round, and a flag for each id."""
         round_ = self._lanes.round()
         unfinished = np.flatnonzero(~self._lanes.finished(round_))
         if len(unfinished):
             raise EmptyError(
                 f"lanes {unfinished[:20].tolist()} are not finished; call wait_full() first"
             )
-        return round_, np.flatnonzero(self.arrays()["valid"])
+        return round_, self.arrays()["valid"].reshape(-1)
 
     def _batches(
         self, round_: int, ids: Array, total: int, batch_size: int, device: Any, fields: Keys = None
@@ -197,6 +198,13 @@ class RolloutBuffer(Handle):
             parts = [_split(array, batch_size) for array in to_device(arrays, device)]
             for *values, batch_ids, weights, probabilities in zip(*parts, strict=True):
                 yield Batch(nesting.nest(values), batch_ids, weights, probabilities)
+
+
+def _choose(rng: np.random.Generator, valid: Array, size: int) -> Array:
+    """Most steps are valid, so trying a few more than are needed spares listing them all."""
+    tried = rng.integers(len(valid), size=2 * size + 16)
+    found = tried[valid[tried]]
+    return found[:size] if len(found) >= size else rng.choice(np.flatnonzero(valid), size)
 
 
 def _split(array: Any, size: int) -> Any:

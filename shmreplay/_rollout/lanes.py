@@ -47,7 +47,8 @@ class Lanes:
         """In finished lanes. Needs no seat."""
         body = self.segment.body()
         finished = self.finished(body[:8].view(np.int64).item())
-        return int(self.layout.schema.nest(self.layout.columns(body))["valid"][:, finished].sum())
+        valid = self.layout.schema.nest(self.layout.columns(body))["valid"]
+        return int(np.count_nonzero(valid if finished.all() else valid & finished))
 
     def mark(self, lanes: Iterable[int], finished_round: int) -> None:
         """Round -1 marks them unfinished."""

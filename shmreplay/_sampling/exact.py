@@ -23,6 +23,7 @@ from .window import Candidates
 def fill_exactly(request: Request[Any], reader: RowReader, plan: Plan, arrays: Arrays) -> Arrays:
     """Fills the open positions. If the request is partial, the arrays may come back shorter."""
     core = reader.ring.core
+    core.join()  # the dead may have left steps deferred
     for _ in attempts():
         size, found = core.size(), request.window.candidates(reader)
         wanted, enough = _choose_ids(request, arrays, found)

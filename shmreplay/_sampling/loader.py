@@ -1,7 +1,8 @@
-"""`Loader`: batches sampled ahead, by a thread, while the learner trains."""
+"""`Loader`: batches sampled ahead, by threads, while the learner trains."""
 
 import atexit
 import functools
+import itertools
 import os
 import queue
 import threading
@@ -19,6 +20,7 @@ from .._values.tensors import hand_over, resolve_device, settle, with_index, wor
 from .._values.types import Device
 
 Item = TypeVar("Item", covariant=True)
+MAX_WORKERS = 64
 _SLICE = 0.05  # of a wait for the rate limiter, after which the thread sees whether to stop
 
 
@@ -98,6 +100,7 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
         batch_size: int | None,
         device: Device | None,
         prefetch: int,
+        workers: int,
         arguments: Mapping[str, Any],
     ) -> None:
         arguments = dict(arguments)
@@ -106,15 +109,21 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
         self._device = None if device is None else with_index(resolve_device(device))
         timeout = Deadline(arguments.pop("timeout", None)).timeout
         sample = functools.partial(sample, batch_size, **arguments)
-        producer = _Producer(sample, self._device, integer("prefetch", prefetch, 1, 1024), timeout)
-        producer.thread.start()
-        self._producer = producer
-        _producers.add(producer)
+        prefetch = integer("prefetch", prefetch, 1, 1024)
+        workers = integer("workers", workers, 1, MAX_WORKERS)
+        self._producers: list[_Producer] = []
+        for i in range(workers):
+            share = max(1, len(range(i, prefetch, workers)))
+            producer = _Producer(sample, self._device, share, timeout)
+            producer.thread.start()
+            self._producers.append(producer)
+            _producers.add(producer)
+        self._turns = itertools.cycle(self._producers)
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)  # anew, to run before the hooks of whatever it samples from
 
     def __next__(self) -> Item:
-        producer = self._producer
+        producer = next(self._turns)
         if producer.stopped:
             raise StopIteration
         if producer.pid != os.getpid():
@@ -134,10 +143,12 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
 
     @uninterrupted
     def close(self) -> None:
-        """Stop sampling, and wait for the thread."""
-        self._producer.stop(join=True)
+        """Stop sampling, and wait for the threads."""
+        for join in (False, True):
+            for producer in self._producers:
+                producer.stop(join=join)
 
     @uninterrupted
     def __del__(self) -> None:
-        if hasattr(self, "_producer"):  # or else the arguments were refused
-            self._producer.stop(join=False)
+        for producer in getattr(self, "_producers", ()):  # none, if the arguments were refused
+            producer.stop(join=False)

@@ -79,3 +79,21 @@ def test_it_loads_each_kind_of_window():
         assert next(buffer.loader(length=3, burn_in=1))["mask"].shape == (5, 4)
         first, second = next(buffer.loader(min_gap=2, max_gap=2))
         assert (second["obs"] == first["obs"] + 2).all()
+
+
+@pytest.mark.parametrize(("prefetch", "ahead"), [(1, 3), (7, 7)])
+def test_several_workers_share_the_prefetch_and_stop_together(prefetch, ahead):
+    with numbers(1000, 1000) as buffer:
+        with buffer.loader(10, prefetch=prefetch, workers=3) as loader:
+            eventually(lambda: buffer.stats()["sampled"] == 10 * ahead)
+            time.sleep(0.05)
+            assert buffer.stats()["sampled"] == 10 * ahead and len(loader_threads()) == 3
+            kept = list(itertools.islice(loader, 60))
+        assert all((batch["x"] == batch.ids).all() for batch in kept)
+        assert len({tuple(batch.ids) for batch in kept}) == 60 and not loader_threads()
+        buffer.clear()
+        with pytest.raises(EmptyError):
+            next(loader := buffer.loader(4, workers=3))
+        assert list(loader) == [] and not loader_threads()
+        with pytest.raises(ValueError, match="workers: expected 1 to 64"):
+            buffer.loader(4, workers=0)

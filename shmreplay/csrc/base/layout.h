@@ -60,7 +60,7 @@ struct control {
 struct seat {
     _Atomic u32 generation; /* raised when an owner has gone and been cleaned up after */
     _Atomic u32 pid;        /* 0 when vacant; for display, never for judging who is alive */
-    _Atomic u32 busy;       /* unfinished jobs that would need recovery */
+    _Atomic u32 busy;       /* jobs that would need recovery; DEFERRING for each such writer */
     _Atomic u32 held;       /* slots held, or about to be, for views; in a queue, see room.c */
     _Atomic i64 floor;      /* the floor under which `size` was counted */
     _Atomic i64 size;       /* this seat's share of the length; may be negative */
@@ -72,6 +72,9 @@ struct seat {
     _Atomic u64 added, sampled, updated, stale_updates, recovered;
     u64 unused[3];
 };
+
+/* A writer that defers priorities is a job that lasts, and is in nobody's way if it dies. */
+enum { DEFERRING = 1 << 12 };
 
 enum { SEATS_END = SEATS_AT + SEATS * sizeof(struct seat) };
 

@@ -78,13 +78,22 @@ bool seat_recover(struct seats *seats, u32 number) {
     return vacant;
 }
 
-/* Recovers the dead. Those who died between jobs left nothing that is in anyone's way. */
-void seats_patrol(struct seats *seats, bool idle_too) {
-    for (u32 number = 0, used = seats_used(seats); number < used; number++) {
+/* Those who died between jobs left nothing that is in anyone's way. */
+void seats_patrol(struct seats *seats, enum patrol whom) {
+    u32 questions = whom == AND_SOME_MORE ? 32 : 0, used = seats_used(seats);
+    u32 number = questions ? load_relaxed(&seats->next_to_ask) : 0;
+    for (u32 left = used; left--; number++) {
+        if (number >= used) number = 0;
         struct seat *seat = &seats->all[number];
         if (!load_relaxed(&seat->pid)) continue;
-        if (idle_too || load_relaxed(&seat->busy) || load_relaxed(&seat->held))
+        u32 busy = load_relaxed(&seat->busy);
+        if (whom == EVERYONE || busy % DEFERRING || load_relaxed(&seat->held)) {
             seat_recover(seats, number);
+        } else if (busy && questions) {
+            questions--;
+            store_relaxed(&seats->next_to_ask, number + 1);
+            seat_recover(seats, number);
+        }
     }
 }
 

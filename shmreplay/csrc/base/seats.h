@@ -14,7 +14,8 @@ struct seats {
     u32 number;
     int lock_fd;  /* never mapped, and replaced in a forked child, so its locks die with us */
     int probe_fd; /* holds no locks, so it sees every lock, ours too */
-    atomic_flag recovering; /* our threads share lock_fd, which cannot keep them apart */
+    atomic_flag recovering;  /* our threads share lock_fd, which cannot keep them apart */
+    _Atomic u32 next_to_ask; /* of the seats with deferring writers */
     /* Undoes what a seat's owner left unfinished; may be repeated. Returns the slots taken back. */
     u64 (*mend)(struct seats *seats, u32 number);
 };
@@ -26,7 +27,13 @@ void seat_disown(struct seats *seats); /* in a forked child: the seat is the par
 
 bool seat_is_alive(const struct seats *seats, u32 number);
 bool seat_recover(struct seats *seats, u32 number); /* false if someone has the seat */
-void seats_patrol(struct seats *seats, bool idle_too);
+/* Recovers the dead among these seats. Each question to the kernel takes a microsecond or more. */
+enum patrol {
+    MID_CALL,      /* they hold slots, or the length is wrong without them */
+    AND_SOME_MORE, /* also a few of those with deferring writers, in turn */
+    EVERYONE,
+};
+void seats_patrol(struct seats *seats, enum patrol whom);
 bool token_is_alive(struct seats *seats, u64 token);
 
 static inline u32 seats_used(const struct seats *seats) {

@@ -119,7 +119,7 @@ static PyObject *py_let_go(Queue *self, PyObject *slot_array) {
 
 static PyObject *py_size(Queue *self, PyObject *unused) {
     if (!seated(seats_of(self))) return NULL;
-    seats_patrol(&seats_of(self)->seats, false);
+    seats_patrol(&seats_of(self)->seats, MID_CALL);
     return PyLong_FromUnsignedLongLong(order_size(&self->queue));
 }
 

@@ -88,7 +88,8 @@ static bool prioritized(Ring *self) {
 
 static PyObject *py_size(Ring *self, PyObject *unused) {
     if (!seated(&self->base)) return NULL;
-    seats_patrol(&self->base.seats, false);
+    seats_patrol(&self->base.seats, MID_CALL);
+    if (self->ring.episodes) ring_patrol_now_and_then(&self->ring);
     return PyLong_FromLongLong(ring_size(&self->ring));
 }
 
@@ -311,7 +312,7 @@ static PyObject *py_release(Ring *self, PyObject *args) {
 
 static PyObject *py_begin_deferring(Ring *self, PyObject *unused) {
     if (!prioritized(self) || !seated(&self->base)) return NULL;
-    ring_begin(&self->ring);
+    count_up(&self->base.seats.mine->busy, DEFERRING);
     Py_RETURN_NONE;
 }
 
@@ -324,7 +325,7 @@ static PyObject *py_end_chains(Ring *self, PyObject *args) {
     if (!chains || (deferring && !prioritized(self))) return NULL;
     if (!self->base.seats.mine || !self->ring.episodes) Py_RETURN_NONE; /* closing ends them too */
     for (npy_intp i = 0; i < words / 3; i++) ring_end_chain(&self->ring, &chains[i], deferring);
-    if (deferring) ring_end(&self->ring);
+    if (deferring) count_up(&self->base.seats.mine->busy, (u32)-DEFERRING);
     Py_RETURN_NONE;
 }
 

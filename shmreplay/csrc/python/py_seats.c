@@ -122,7 +122,7 @@ static PyObject *py_look_around(Seats *self, PyObject *unused) {
 
 static PyObject *py_join(Seats *self, PyObject *unused) {
     if (!seated(self)) return NULL;
-    seats_patrol(&self->seats, true);
+    seats_patrol(&self->seats, EVERYONE);
     Py_RETURN_NONE;
 }
 

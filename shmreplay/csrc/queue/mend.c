@@ -40,7 +40,7 @@ static const char *check_slot(const struct queue *queue, u64 slot, u64 *waiting,
 
 const char *queue_check(struct queue *queue, i64 *slot) {
     struct seats *seats = queue->ring->seats;
-    seats_patrol(seats, true);
+    seats_patrol(seats, EVERYONE);
     u64 waiting = 0, held = 0;
     for (*slot = 0; (u64)*slot < queue->ring->capacity; ++*slot) {
         const char *broken = check_slot(queue, (u64)*slot, &waiting, &held);

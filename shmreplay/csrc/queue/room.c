@@ -75,7 +75,7 @@ size_t queue_claim(struct queue *queue, size_t n, struct claim *claims) {
     for (bool recovered = false; !(got = claim_run(queue, slot, n, claims));) {
         if (search(queue, &slot)) continue;
         if (recovered) return 0;
-        seats_patrol(ring->seats, false);
+        seats_patrol(ring->seats, MID_CALL);
         recovered = true;
     }
     count_up(&ring->seats->mine->held, (u32)got);

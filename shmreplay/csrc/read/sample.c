@@ -3,14 +3,14 @@
 #include <float.h>
 
 #include "base/faults.h"
-#include "base/linux.h"
 #include "read/copy.h"
 #include "read/future.h"
 #include "read/select.h"
 #include "read/stream.h"
 #include "read/walk.h"
+#include "ring/recover.h"
 
-enum { MIN_GROUP = 4, GROUP_BYTES = 256 << 10, PATROL = 10 * MILLISECOND };
+enum { MIN_GROUP = 4, GROUP_BYTES = 256 << 10 };
 
 /* A group of windows being read. */
 struct reader {
@@ -165,16 +165,8 @@ static void settle_group(struct reader *reader, struct selection *selection, str
     memcpy(reader->pending, failed, failures * sizeof *failed);
 }
 
-/* A process that died in mid-write may have left the tree behind its leaves. */
-static void patrol_now_and_then(struct ring *ring) {
-    i64 now = clock_now();
-    if (now < load_relaxed(&ring->next_patrol)) return;
-    store_relaxed(&ring->next_patrol, now + PATROL);
-    seats_patrol(ring->seats, false);
-}
-
 i64 sample_fill(struct ring *ring, struct request *request) {
-    patrol_now_and_then(ring);
+    ring_patrol_now_and_then(ring);
     struct reader reader;
     if (!reader_open(&reader, ring, request)) return -1;
     struct set chosen = {.limit = request->n};

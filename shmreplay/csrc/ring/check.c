@@ -75,7 +75,7 @@ static bool tree_is_sound(struct ring *ring) {
 }
 
 const char *ring_check(struct ring *ring, i64 *slot) {
-    seats_patrol(ring->seats, true);
+    seats_patrol(ring->seats, EVERYONE);
     i64 floor = ring_floor(ring), size = 0;
     u64 held = 0;
     for (*slot = 0; (u64)*slot < ring->capacity; ++*slot) {

@@ -63,7 +63,7 @@ bool hold_neighbours(struct ring *ring, struct grid *grid, u64 *random) {
 
 bool ring_hold(struct ring *ring, struct grid *grid, grid_finder *find, u64 *random) {
     struct seats *seats = ring->seats;
-    seats_patrol(seats, false);
+    seats_patrol(seats, MID_CALL);
     /* Declare first and add up second, so that of two rivals at least one sees the other. */
     atomic_fetch_add(&seats->mine->held, (u32)grid->n);
     FAULT("hold: declared");

@@ -3,6 +3,7 @@
 #include "ring/recover.h"
 
 #include "base/faults.h"
+#include "base/linux.h"
 #include "ring/priority.h"
 #include "ring/tree_lock.h"
 #include "ring/write.h"
@@ -56,4 +57,11 @@ u64 ring_mend(struct ring *ring, u32 number) {
     store_release(&seat->held, 0);
     store_release(&seat->busy, 0);
     return slots;
+}
+
+void ring_patrol_now_and_then(struct ring *ring) {
+    i64 now = clock_now();
+    if (now < load_relaxed(&ring->next_patrol)) return;
+    store_relaxed(&ring->next_patrol, now + 10 * MILLISECOND);
+    seats_patrol(ring->seats, AND_SOME_MORE);
 }

@@ -69,6 +69,6 @@ bool ring_evict_oldest(struct ring *ring) {
     i64 end = atomic_load(&ring->head->cursor), resume = atomic_load(&ring->head->evicted);
     i64 start = end > (i64)ring->capacity ? end - (i64)ring->capacity : 0;
     if (evict_first(ring, resume > start ? resume : start, end)) return true;
-    seats_patrol(ring->seats, false);
+    seats_patrol(ring->seats, MID_CALL);
     return evict_first(ring, start, end);
 }

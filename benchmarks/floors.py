@@ -1,0 +1,121 @@
+"""Calls beside their floors: the least that the same work could cost."""
+
+import itertools
+
+import lz4.block
+import numpy as np
+import torch
+from torch import nn
+
+from shmreplay import SharedWeights
+
+from .measure import OURS, Row, race
+from .workloads import KEYWORDS, VECTOR, PlainCopy, atari_episodes, breakout, vector_episodes
+
+FLOOR = "its floor"
+ATARI_STEPS, FRAME_BYTES = 150_000, 84 * 84
+
+
+def _beside(name, ours, floor, goal, **names):
+    return Row(name, race({OURS: ours, FLOOR: floor}, **names)).within(FLOOR, goal)
+
+
+def _writer(buffer, obs, mode="NextStep"):
+    writer = buffer.vector_writer(len(obs), autoreset_mode=mode)
+    writer.reset(obs)
+    return writer
+
+
+def writing():
+    """Writes beside their floors (µs a call)"""
+    rows, step = VECTOR.rows(4096), "writer.step(action, obs, reward, never, never)"
+    names = {"numpy": VECTOR.numpy(), "never": np.zeros(4096, bool), **rows}
+    numpy = f"numpy.extend({KEYWORDS})"
+    name = "Vector extend of 4,096; private NumPy arrays"
+    yield _beside(name, f"ours.extend({KEYWORDS})", numpy, 2, ours=VECTOR.ours(), **names)
+    episodes = vector_episodes(VECTOR.capacity, 500)
+    name = "Vector step of 4,096 lanes; the same"
+    yield _beside(name, step, numpy, 2, writer=_writer(episodes, rows["obs"]), **names)
+
+    rows, final = VECTOR.rows(16), np.full(16, None)
+    final[3] = rows["obs"][0]
+    yield _beside(
+        "Vector step of 16 lanes with a SameStep ending; without one",
+        "writer.step(action, obs, reward, one, never, info)",
+        step,
+        2,
+        writer=_writer(episodes, rows["obs"], "SameStep"),
+        never=np.zeros(16, bool),
+        one=np.arange(16) == 3,
+        info={"final_obs": final, "_final_obs": np.arange(16) == 3},
+        **rows,
+    )
+
+    frames = breakout(100)
+    obs = frames[10:90:10].copy()
+    names = {"obs": obs, "action": np.zeros(8, int), "reward": np.zeros(8, np.float32)}
+    names |= {"never": np.zeros(8, bool), "compress": lz4.block.compress}
+    names["copy"] = PlainCopy(8 * FRAME_BYTES, ATARI_STEPS * FRAME_BYTES)
+    for name, compress, floor, goal in [
+        ("Atari step of 8 lanes; a plain copy", None, "copy.write()", 1.5),
+        ("With LZ4; the codec alone", "lz4", "[compress(frame) for frame in obs[:, -1]]", 2),
+    ]:
+        writer = _writer(atari_episodes(frames, ATARI_STEPS, compress), frames[9:89:10])
+        yield _beside(name, step, floor, goal, writer=writer, **names)
+
+
+def reading():
+    """Reads beside their floors (µs a call)"""
+    torch.set_num_threads(1)
+    names = {"rows": (rows := VECTOR.ours()), "out": rows.sample(32, device="cpu")}
+    name = "Vector sample(32) as tensors; as arrays"
+    yield _beside(name, "rows.sample(32, device='cpu')", "rows.sample(32)", 1.5, **names)
+    name = "The same with out="
+    yield _beside(name, "rows.sample(32, out=out)", "rows.sample(32)", 1.2, **names)
+
+    names["episodes"] = vector_episodes(VECTOR.capacity, 500)
+    for name, arguments, steps in [
+        ("Vector sequences, 256 x 4; as many rows", "256, 4", 256 * 4),
+        ("64 x (40 + 80), stride 40; the same", "64, 80, burn_in=40, stride=40", 64 * 120),
+    ]:
+        ours = f"episodes.sample_sequences({arguments})"
+        yield _beside(name, ours, f"rows.sample({steps})", 1.3, **names)
+
+    atari = atari_episodes(breakout(100), ATARI_STEPS)
+    yield _beside(
+        "Atari sequences, 16 x 64, without next_obs; a plain copy",
+        "atari.sample_sequences(16, 64, fields=fields)",
+        "copy.read()",
+        1.3,
+        atari=atari,
+        fields=["obs", "action", "reward", "terminated", "truncated", "mask"],
+        copy=PlainCopy(16 * 64 * 4 * FRAME_BYTES, ATARI_STEPS * FRAME_BYTES),
+    )
+
+    with atari.loader(512, workers=2) as two, atari.loader(512) as one:
+        take = "for _ in islice({}, 40): pass"  # far more than a loader has ready
+        calls = {OURS: take.format("two"), "one worker": take.format("one")}
+        times = race(calls, two=two, one=one, islice=itertools.islice)
+    each = {key: time / 40 for key, time in times.items()}
+    row = Row("Atari loader(512, workers=2)", each)
+    yield row.faster("one worker", 1.6)
+
+
+def weights():
+    """The weights of a 70,000-parameter MLP, beside a plain copy (µs a call)"""
+    torch.set_num_threads(1)
+    layers = nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 4)
+    model = nn.Sequential(*layers)
+    size = 4 * sum(parameter.numel() for parameter in model.parameters())
+    names = {"shared": SharedWeights.create(model), "model": model}
+    times = race(
+        {
+            "publish": "shared.publish(model)",
+            "both": "shared.publish(model); shared.pull(model)",
+            FLOOR: "copy.write()",
+        },
+        copy=PlainCopy(size, 3 * size),
+        **names,
+    )
+    for name, time in ("publish", times["publish"]), ("pull", times["both"] - times["publish"]):
+        yield Row(name, {OURS: time, FLOOR: times[FLOOR]}).within(FLOOR, 2.5)

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Gives each rival an environment of its own in build/rivals, where the benchmarks look for it.
+# Usage: benchmarks/rivals/install.sh [tianshou] [flashbax] [torchrl] [reverb]
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+[ $# -gt 0 ] || set -- tianshou flashbax torchrl reverb
+torch=torch==$(python -c 'import torch; print(torch.__version__.split("+")[0])')
+
+for rival in "$@"; do
+    venv=build/rivals/$rival
+    python -m venv "$venv"
+    case $rival in
+    tianshou) "$venv/bin/pip" install -q "$torch" tianshou ;;
+    flashbax) "$venv/bin/pip" install -q flashbax ;;
+    reverb) "$venv/bin/pip" install -q dm-reverb==0.14.0 tensorflow==2.15.1 ;; # Python 3.11 at most
+    torchrl)
+        "$venv/bin/pip" install -q "$torch" torchrl
+        # Its priority tree loads only under the torch that it was built with, so build it again.
+        site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+        headers=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+        c++ -O3 -std=c++20 -shared -fPIC -DTORCH_EXTENSION_NAME=_torchrl "$site"/torchrl/csrc/*.cpp \
+            -I"$headers" -I"$site/torch/include" -I"$site/torch/include/torch/csrc/api/include" \
+            -L"$site/torch/lib" -ltorch_python -ltorch_cpu -lc10 -o "$site"/torchrl/_torchrl.*.so
+        ;;
+    *) echo "no rival is called $rival" >&2 && exit 2 ;;
+    esac
+done
