@@ -16,7 +16,7 @@ from .contention import running
 from .measure import OURS, Row
 from .workloads import IMAGE, Workload, transition
 
-ROUNDS = 7
+ROUNDS = int(os.environ.get("R", 7))
 CARTPOLE = Workload("CartPole", transition(Field(4), Field((), "int64")), 1_000_000)
 NOTHING = "no buffer"
 PEERS = {

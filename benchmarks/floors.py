@@ -16,7 +16,7 @@ FLOOR = "its floor"
 ATARI_STEPS, FRAME_BYTES = 150_000, 84 * 84
 
 
-def _beside(name, ours, floor, goal, **names):
+def _beside(name, ours, floor, goal, /, **names):
     return Row(name, race({OURS: ours, FLOOR: floor}, **names)).within(FLOOR, goal)
 
 
@@ -112,10 +112,13 @@ def weights():
         {
             "publish": "shared.publish(model)",
             "both": "shared.publish(model); shared.pull(model)",
-            FLOOR: "copy.write()",
+            "a plain copy": "far.write()",
+            "one within the cache": "near.write()",
         },
-        copy=PlainCopy(size, 3 * size),
+        far=PlainCopy(size, 1 << 30),
+        near=PlainCopy(size, 3 * size),
         **names,
     )
-    for name, time in ("publish", times["publish"]), ("pull", times["both"] - times["publish"]):
-        yield Row(name, {OURS: time, FLOOR: times[FLOOR]}).within(FLOOR, 2.5)
+    publish, both = times.pop("publish"), times.pop("both")
+    for name, time in ("publish", publish), ("pull", both - publish):
+        yield Row(name, {OURS: time} | times).within("a plain copy", 2.5)

@@ -216,6 +216,23 @@ class Ring(Seats):
         /,
     ) -> _Int64 | None:
         """The ids, ending in -1 where the free slots ran out. None if nothing was written."""
+    def write_step(
+        self,
+        form: Form,
+        obs_form: Form,
+        mode: int,  # its place in `_values.autoreset.MODES`
+        chains: _Int64,
+        lanes: _Int64,
+        values: tuple[Any, ...],
+        named: _Mapping[str, Any],
+        leaf_values: _UInt32 | None,
+        info: object,
+        /,
+    ) -> _Int64 | tuple[_Int64, int] | None:
+        """A vector step's ids; with how many lanes have their step, if the free slots ran out.
+
+        None if nothing was written.
+        """
     def update(
         self,
         form: Form,

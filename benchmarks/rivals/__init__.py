@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .serving import ANSWER
+
 ROOT = Path(__file__).parent.parent.parent
 MODULES = {
     "Tianshou": "tianshou",
@@ -28,7 +30,13 @@ class Turn:
 
     def timeit(self, number):
         print(json.dumps([self._call, number]), file=self._process.stdin, flush=True)
-        return float(self._process.stdout.readline())
+        return _answer(self._process)
+
+
+def _answer(process):
+    """None if it has ended. Other lines are the rival's own logging."""
+    lines = (line.removeprefix(ANSWER) for line in process.stdout if line.startswith(ANSWER))
+    return json.loads(next(lines, "null"))
 
 
 @contextlib.contextmanager
@@ -48,10 +56,10 @@ def running():
                 text=True,
             )
             stack.enter_context(process)  # closing its input ends it
-            if not (greeting := process.stdout.readline()):
+            if not (greeting := _answer(process)):
                 print(f"skipping {name}; see benchmarks/rivals/install.sh", file=sys.stderr)
                 continue
-            versions[name], calls = json.loads(greeting)
+            versions[name], calls = greeting
             for call in calls:
                 turns.setdefault(call, {})[name] = Turn(process, call)
         yield turns, versions

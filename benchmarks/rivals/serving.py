@@ -9,6 +9,7 @@ import numpy as np
 
 CAPACITY, BATCH, ALPHA, BETA = 1_000_000, 256, 0.6, 0.4
 ERRORS = np.random.default_rng(0).random(BATCH)
+ANSWER = "answer:"
 ADD, EXTEND, LEARN = "add", "extend of 64", "prioritized sample(256) + update"
 
 
@@ -21,11 +22,11 @@ def vector_rows(n):
 
 def serve(distribution, calls, settle=lambda: None):
     """`settle` waits for work that the calls only started, and is timed with them."""
-    print(json.dumps([importlib.metadata.version(distribution), list(calls)]), flush=True)
+    print(ANSWER, json.dumps([importlib.metadata.version(distribution), list(calls)]), flush=True)
     for line in sys.stdin:
         name, number = json.loads(line)
         call, start = calls[name], time.perf_counter()
         for _ in range(number):
             call()
         settle()
-        print(time.perf_counter() - start, flush=True)
+        print(ANSWER, time.perf_counter() - start, flush=True)

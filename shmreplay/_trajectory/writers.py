@@ -1,6 +1,7 @@
 """`Writer` and `VectorWriter`: from an environment's results to a `TrajectoryBuffer`."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from .._ring.priorities import LeafValues, one_each
 from .._ring.steps import INDEX, TAIL
-from .._ring.write import PER_LANE, Links
+from .._ring.write import PER_LANE, Links, RowWriter
 from .._shm.handle import StaysInProcess
 from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
-from .._values.autoreset import NEXT_STEP, SAME_STEP, per_environment
-from .._values.convert import as_array, fit
+from .._values.autoreset import MODES, NEXT_STEP, SAME_STEP, per_environment
+from .._values.convert import fit
 from .._values.schema import Schema
 from .._values.types import Array, Ids, Numbers, Value, VectorInfo
 from .chains import Chains
@@ -82,7 +83,15 @@ class VectorWriter(_BaseWriter):
         super().__init__(owner, chains)
         self._mode = mode
         self._lanes = np.arange(len(self._state))
-        self._links = Links(self._state, self._lanes)
+        self._try_step = self._fast_path()
+
+    def _fast_path(self) -> Callable[..., Ids | tuple[Ids, int] | None]:
+        """The core's, which compressed fields cannot take."""
+        steps, frames = self._rows.steps, self._rows.frames
+        if not (isinstance(steps, RowWriter) and isinstance(frames, RowWriter)):
+            return lambda *arguments: None
+        lanes = MODES.index(self._mode), self._state, self._lanes
+        return functools.partial(steps.core.write_step, steps.form, frames.form, *lanes)
 
     def reset(
         self, obs: Value, mask: ArrayLike | None = None, *, timeout: float | None = None
@@ -119,72 +128,62 @@ class VectorWriter(_BaseWriter):
         self._chains.require_mine()
         values = (next_obs, action, reward, terminated, truncated)
         priorities = self._chains.leaf_values(priority)
-        if not self._is_one_row_each(terminated, truncated):
-            return self._step_in_parts(values, extras, info, priorities, Deadline(timeout))
-        restarted = self._state[:, INDEX] < 0
-        ids = self._rows.steps.write_many(values, extras, priorities, timeout, self._links)
-        ids[restarted] = -1
+        if timeout is not None:
+            Deadline(timeout)  # a bad one is refused before anything is written
+        result = self._try_step(values, extras, priorities, info)
+        if isinstance(result, np.ndarray):
+            return result
+        ids, done = result or (np.empty(len(self._lanes), np.int64), 0)
+        ids[done:] = -1
+        self._step_in_parts(ids, done, values, extras, info, priorities, Deadline(timeout))
         return ids
-
-    def _is_one_row_each(self, terminated: Numbers, truncated: Numbers) -> bool:
-        """Whether the core can take the step as it is. After an ending it writes an opening row,
-        which is just what NEXT_STEP means, unless that takes several frames."""
-        if self._mode == SAME_STEP:
-            flags = as_array(terminated, "terminated"), as_array(truncated, "truncated")
-            if any(map(np.count_nonzero, flags)):
-                return False
-        if self._stacked:  # an episode's first step is checked against its opening frames
-            return not np.count_nonzero(self._state[:, INDEX] <= 0)
-        return not np.count_nonzero(self._state[:, TAIL if self._mode == NEXT_STEP else INDEX] < 0)
 
     def _step_in_parts(
         self,
+        ids: Ids,
+        done: int,
         values: tuple[Any, ...],
         extras: dict[str, Any],
         info: Any,
         priorities: LeafValues | None,
         deadline: Deadline,
-    ) -> Array:
-        """The steps, and then the opening rows of episodes that restarted."""
+    ) -> None:
+        """The steps of all but the first `done` lanes, and then the opening rows that are due."""
         chains, steps = self._chains, self._rows.steps
         arrays = self._convert(steps.schema, values, extras)
         observations = arrays[: len(self._rows.observation.fields)]
-        lanes, restarted = self._lanes, self._state[:, INDEX] < 0
-        if restarted.any():
+        indexes = self._state[done:, INDEX]
+        lanes, restarted, least = self._lanes[done:], self._lanes[:0], indexes.min(initial=1)
+        if least < 0:
+            lanes, restarted = lanes[indexes >= 0], lanes[indexes < 0]
             self._require_automatic_reset(restarted)
-            lanes = lanes[~restarted]
-            arrays = [array[lanes] for array in arrays]
-            if priorities is not None:
-                priorities = one_each(priorities, len(self._lanes))[lanes]
         elif self._mode == SAME_STEP:
             flags = steps.schema.nest(arrays)
-            restarted = flags["terminated"] | flags["truncated"]
-            if restarted.any():
-                arrays = self._final(observations, restarted, info) + arrays[len(observations) :]
-        if self._stacked:
+            ended = flags["terminated"] | flags["truncated"]
+            if len(restarted := np.flatnonzero(ended)):
+                arrays = self._final(observations, ended, info) + arrays[len(observations) :]
+                restarted = restarted[(restarted >= done) | (self._state[restarted, INDEX] < 0)]
+        if len(lanes) < len(ids):
+            arrays = [array[lanes] for array in arrays]
+            priorities = None if priorities is None else one_each(priorities, len(ids))[lanes]
+        if self._stacked and least <= 0:
             chains.require_first_stacks(arrays, lanes)
-
-        ids = np.full(len(self._lanes), -1)
-        ids[lanes] = steps.write_arrays(
-            arrays, priorities, deadline, Links(self._state, lanes), limited=True
-        )
-        if restarted.any():
-            chains.open(
-                [array[restarted] for array in observations], self._lanes[restarted], deadline
-            )
-        return ids
+        links = Links(self._state, lanes)
+        ids[lanes] = steps.write_arrays(arrays, priorities, deadline, links, limited=not done)
+        if len(restarted):
+            chains.open([array[restarted] for array in observations], restarted, deadline)
 
     def _convert(
         self, schema: Schema, values: tuple[Any, ...], extras: dict[str, Any]
     ) -> list[Array]:
         return schema.convert(values, extras, batched=True, rows=len(self._lanes), rows_of=PER_LANE)
 
-    def _require_automatic_reset(self, ended: Array) -> None:
+    def _require_automatic_reset(self, lanes: Ids) -> None:
         if self._mode == NEXT_STEP:
-            ended = self._state[:, TAIL] < 0
-        if ended.any():
+            lanes = np.flatnonzero(self._state[:, TAIL] < 0)
+        if len(lanes):
             raise ValueError(
-                f"no episode is open in environments {np.flatnonzero(ended).tolist()}; "
+                f"no episode is open in environments {lanes.tolist()}; "
                 "call reset(obs, mask) before this step"
             )
 

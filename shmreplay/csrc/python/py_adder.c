@@ -26,7 +26,7 @@ static bool take_option(const struct ring *ring, PyObject *name, PyObject *value
     double real;
     if (!take_real(value, &real)) return false;
     if (!is_priority) return real >= 0;
-    job->priorities = leaf_value;
+    job->rows.values = leaf_value;
     return ring->tree.leaves && priority_value(ring, real, leaf_value);
 }
 

@@ -225,18 +225,29 @@ void values_release(struct values *values) {
     while (values->sources) Py_XDECREF(values->source[--values->sources].numbers.owner);
 }
 
-/* Column by column, so that the branches on its size repeat; in tiles, so that rows stay cached. */
+#define COPY_EACH(copy)                                                                            \
+    for (size_t i = 0; i < n; i++, from += step) {                                                 \
+        char *to = rows[i] + offset;                                                               \
+        copy;                                                                                      \
+    }
+
+static inline void copy_column(char *const *rows, size_t n, size_t offset, const char *from,
+                               size_t step, size_t bytes) {
+    BY_SIZE(COPY_EACH, to, from, bytes)
+}
+
+/* Column by column, so that its size is looked at once; in tiles, so that rows stay cached. */
 void values_copy(const struct values *values, const struct ring *ring, Py_ssize_t first_row,
                  const struct claim *claims, size_t n) {
-    char *rows = ring->rows;
-    for (size_t tile = 0, stride = ring->stride; tile < n; tile += TILE) {
-        size_t end = Py_MIN(tile + TILE, n);
+    for (size_t start = 0; start < n; start += TILE) {
+        char *rows[TILE];
+        size_t count = Py_MIN(TILE, n - start);
+        for (size_t i = 0; i < count; i++) rows[i] = (char *)row_at(ring, claims[start + i].slot);
         for (Py_ssize_t c = 0; c < values->sources; c++) {
-            size_t offset = values->form->column[c].offset, bytes = values->form->column[c].bytes;
-            size_t step = values->source[c].step;
-            const char *from = values->source[c].numbers.data + (size_t)first_row * step;
-            for (size_t i = tile; i < end; i++)
-                copy_bytes(rows + claims[i].slot * stride + offset, from + i * step, bytes);
+            const struct column *column = &values->form->column[c];
+            const struct source *source = &values->source[c];
+            const char *from = source->numbers.data + ((size_t)first_row + start) * source->step;
+            copy_column(rows, count, column->offset, from, source->step, column->bytes);
         }
     }
 }

@@ -3,6 +3,7 @@
 
 #include "python/py_arrays.h"
 #include "python/py_read.h"
+#include "python/py_step.h"
 #include "python/py_write.h"
 #include "read/select.h"
 #include "ring/check.h"
@@ -339,6 +340,7 @@ static PyObject *py_check(Ring *self, PyObject *unused) {
 static PyMethodDef ring_methods[] = {
     METHOD("write_one", py_write_one, METH_FASTCALL),
     METHOD("write_many", py_write_many, METH_FASTCALL),
+    METHOD("write_step", py_write_step, METH_FASTCALL),
     METHOD("update", py_update, METH_VARARGS),
     METHOD("sample", py_sample, METH_FASTCALL),
     METHOD("read", py_read, METH_VARARGS),

@@ -4,17 +4,18 @@
 #include "python/write_rows.h"
 
 /* False with no error set if there is not one row for each lane: Python says so. */
-static bool parse_links(struct job *job, PyObject *links, npy_intp rows) {
+static bool parse_links(struct rows *rows, PyObject *links, npy_intp count) {
     PyObject *chains, *lanes, *indexes;
     if (!PyArg_UnpackTuple(links, "links", 3, 3, &chains, &lanes, &indexes)) return false;
-    if (indexes != Py_None && !(job->indexes = array_data(indexes, NPY_INT64, &rows, false)))
+    if (indexes != Py_None && !(rows->indexes = array_data(indexes, NPY_INT64, &count, false)))
         return false;
     npy_intp words = -1, n = -1;
-    if (!(job->chains = array_data(chains, NPY_INT64, &words, true))) return false;
-    if (lanes != Py_None && (!(job->lanes = array_data(lanes, NPY_INT64, &n, false)) || n != rows))
+    if (!(rows->chains = array_data(chains, NPY_INT64, &words, true))) return false;
+    if (lanes != Py_None &&
+        (!(rows->lanes = array_data(lanes, NPY_INT64, &n, false)) || n != count))
         return false;
-    for (npy_intp row = 0; row < rows; row++)
-        if ((u64)(job->lanes ? job->lanes[row] : 0) >= (u64)words / 3)
+    for (npy_intp row = 0; row < count; row++)
+        if ((u64)(rows->lanes ? rows->lanes[row] : 0) >= (u64)words / 3)
             return PyErr_Format(PyExc_IndexError, "no such chain");
     return true;
 }
@@ -48,11 +49,11 @@ static size_t write_values(Ring *self, const struct values *values, PyObject *co
     struct job job = {0};
     if (args[LEAF_VALUES] != Py_None) {
         npy_intp n = -1;
-        if (!(job.priorities = array_data(args[LEAF_VALUES], NPY_UINT32, &n, false))) return 0;
-        job.priority_step = PyArray_NDIM((PyArrayObject *)args[LEAF_VALUES]) > 0;
-        if (job.priority_step && n != values->rows) return 0;
+        if (!(job.rows.values = array_data(args[LEAF_VALUES], NPY_UINT32, &n, false))) return 0;
+        job.rows.value_step = PyArray_NDIM((PyArrayObject *)args[LEAF_VALUES]) > 0;
+        if (job.rows.value_step && n != values->rows) return 0;
     }
-    if (self->ring.episodes && !parse_links(&job, args[LINKS], values->rows)) return 0;
+    if (self->ring.episodes && !parse_links(&job.rows, args[LINKS], values->rows)) return 0;
     if (!may_write(&self->base)) return 0;
     if (args[LIMITED] == Py_True && !ring_may_add(&self->ring, values->rows)) return 0;
     struct piece *pieces = NULL;

@@ -8,14 +8,10 @@
 #include "ring/pooled.h"
 #include "ring/priority.h"
 
-enum { MAX_CHUNK = 1024, CHUNK_BYTES = 8 << 20 };
+enum { MAX_CHUNK = 1024, CHUNK_BYTES = 8 << 20, TILE = 32, SMALL_ROW = 1024 };
 
 struct job {
-    const u32 *priorities; /* leaf values, or NULL for the default */
-    size_t priority_step;  /* 0: the same for every row */
-    struct chain *chains;
-    const i64 *lanes;   /* each row's chain, or NULL for the first */
-    const i64 *indexes; /* in its episode, -1 for an opening row; or NULL to follow the chain */
+    struct rows rows;           /* with NULL `values` for the default priority */
     const struct piece *pieces; /* for each row and each of the pool's fields; NULL with no pool */
 };
 
@@ -56,33 +52,45 @@ static inline size_t write_to_queue(Ring *self, const struct values *values, siz
     return done;
 }
 
-static inline size_t write_to_ring(Ring *self, const struct values *values, const struct job *job,
+/* Writes rows under the run's ids, and returns how many. Small ones go a tile at a time, so that
+ * the next tile's lines arrive while this one is copied. */
+static inline size_t write_run(Ring *self, const struct values *values, const struct job *job,
+                               struct run *run, size_t first, struct claim *claims) {
+    struct ring *ring = &self->ring;
+    size_t done = 0, counted = 0, tile = ring->stride < SMALL_ROW ? TILE : run->left;
+    while (run->left) {
+        size_t n = ring_claim(ring, run, tile, claims + done);
+        if (n && job->pieces &&
+            !pooled_store(ring, claims->slot, job->pieces + first * ring->pool.fields)) {
+            ring_abandon(ring, *claims);
+            run->skipped = UINT64_MAX; /* another slot would find no blocks either */
+            return 0;
+        }
+        copy_in(self, values, first + done, claims + done, n);
+        counted += ring_commit(ring, claims + done, n, &job->rows, first + done);
+        done += n;
+    }
+    if (done) ring_announce(ring, claims, done, counted);
+    return done;
+}
+
+static inline size_t write_to_ring(Ring *self, const struct values *values, struct job job,
                                    size_t rows, i64 *ids) {
     struct ring *ring = &self->ring;
-    size_t chunk = job->pieces ? 1 : chunk_rows(ring, rows), done = 0;
+    size_t chunk = job.pieces ? 1 : chunk_rows(ring, rows), done = 0, unshared_bytes = 0;
     struct claim claims[chunk];
     u32 fallback = priority_default(ring);
+    if (!job.rows.values) job.rows.values = &fallback, job.rows.value_step = 0;
     ring_begin(ring);
-    while (done < rows && !self->base.closing) {
-        size_t n = ring_claim(ring, Py_MIN(chunk, rows - done), claims);
-        if (!n) break;
-        if (job->pieces &&
-            !pooled_store(ring, claims->slot, job->pieces + done * ring->pool.fields)) {
-            ring_abandon(ring, *claims);
-            break;
-        }
-        copy_in(self, values, done, claims, n);
-        size_t steps = 0;
-        for (size_t i = 0; i < n; i++, done++) {
-            u32 value = job->priorities ? job->priorities[done * job->priority_step] : fallback;
-            struct chain *chain = job->lanes ? &job->chains[job->lanes[done]] : job->chains;
-            if (job->indexes) chain->index = job->indexes[done];
-            bool counted = !chain || chain->index >= 0;
-            ring_commit(ring, claims[i], counted, value, chain);
-            steps += counted;
-            ids[done] = claims[i].id;
-        }
-        ring_announce(ring, claims, n, steps);
+    for (struct run run = {0}; done < rows && !self->base.closing;) {
+        ring_take_ids(ring, Py_MIN(chunk, rows - done), &run);
+        size_t n = write_run(self, values, &job, &run, done, claims);
+        for (size_t i = 0; i < n; i++) ids[done++] = claims[i].id;
+        if (n) run.skipped = run.living = 0;
+        if (run.skipped > ring->capacity) break;
+        if ((unshared_bytes += n * ring->stride) < CHUNK_BYTES) continue;
+        reenter(&self->base, leave_gil(&self->base, unshared_bytes)); /* let other threads run */
+        unshared_bytes = 0;
     }
     ring_end(ring);
     return done;
@@ -92,7 +100,7 @@ static inline size_t write_to_ring(Ring *self, const struct values *values, cons
 static inline size_t write_rows(Ring *self, const struct values *values, const struct job *job,
                                 size_t rows, i64 *ids) {
     return self->queue ? write_to_queue(self, values, rows, ids)
-                       : write_to_ring(self, values, job, rows, ids);
+                       : write_to_ring(self, values, *job, rows, ids);
 }
 
 static inline bool form_suits(const Ring *self, PyObject *form) {

@@ -14,44 +14,55 @@ bool ring_claim_stamp(struct ring *ring, struct row *row, u64 stamp, enum state 
     return true;
 }
 
-/* `living` is a seat already found alive, which saves a probe for each slot of a long view. */
-static bool claim_slot(struct ring *ring, struct claim claim, u32 *living) {
+/* A local copy stays in registers, where `ring`'s own members are read again after each atomic. */
+static inline struct ring geometry_of(const struct ring *ring) {
+    return (struct ring){
+        .seats = ring->seats, .rows = ring->rows, .capacity = ring->capacity, .stride = ring->stride};
+}
+
+static bool claim_busy_slot(struct ring *ring, struct claim claim, struct run *run) {
     struct row *row = row_at(ring, claim.slot);
     for (u32 recovered = SEATS;;) {
         u64 stamp = load_acquire(&row->stamp);
         if (!is_taken(stamp)) {
-            if (load_relaxed(&row->id) > claim.id) return false; /* we were lapped */
+            if (load_relaxed(&row->id) > claim.id) break; /* we were lapped */
             if (ring_claim_stamp(ring, row, stamp, WRITING)) return true;
             continue;
         }
         u32 seat = seat_of(stamp);
-        if (seat == *living || seat == recovered) return false;
+        if (seat + 1 == run->living || seat == recovered) break;
         if (seat_recover(ring->seats, seat)) recovered = seat;
-        else *living = seat;
+        else run->living = seat + 1;
     }
+    raise_to(&ring->head->gaps_end, claim.id + 1);
+    run->skipped++;
+    return false;
 }
 
 /* Dying with ids taken but no slots leaves those slots their old rows for another lap. */
-size_t ring_claim(struct ring *ring, size_t n, struct claim *claims) {
-    size_t got = 0;
-    u32 living = SEATS;
-    for (u64 skipped = 0; got < n && skipped <= ring->capacity;) {
-        size_t wanted = n - got;
-        u64 id = (u64)atomic_fetch_add(&ring->head->cursor, (i64)wanted) & (LINK_CUT - 1);
-        FAULT("claim: ids taken");
-        struct claim next = {(i64)id, id % ring->capacity, id / ring->capacity};
-        for (size_t i = 0; i < wanted; i++) {
-            prefetch_for_writing(ring, next.slot);
-            if (claim_slot(ring, next, &living)) {
-                claims[got++] = next;
-            } else {
-                raise_to(&ring->head->gaps_end, next.id + 1);
-                skipped++;
-            }
-            next.id++;
-            if (++next.slot == ring->capacity) next.slot = 0, next.lap++;
-        }
+void ring_take_ids(struct ring *ring, size_t n, struct run *run) {
+    u64 id = (u64)atomic_fetch_add(&ring->head->cursor, (i64)n) & (LINK_CUT - 1);
+    FAULT("claim: ids taken");
+    run->next = (struct claim){(i64)id, id % ring->capacity, id / ring->capacity};
+    run->left = n;
+}
+
+size_t ring_claim(struct ring *shared, struct run *run, size_t most, struct claim *claims) {
+    struct ring ring = geometry_of(shared);
+    struct claim next = run->next;
+    size_t got = 0, n = most < run->left ? most : run->left;
+    for (size_t i = 0; i < n; i++) {
+        prefetch_for_writing(&ring, next.slot);
+        struct row *row = row_at(&ring, next.slot);
+        u64 stamp = load_acquire(&row->stamp);
+        bool claimed = !is_taken(stamp) && load_relaxed(&row->id) <= next.id &&
+                       ring_claim_stamp(&ring, row, stamp, WRITING);
+        if (claimed || claim_busy_slot(shared, next, run)) claims[got++] = next;
+        next.id++;
+        if (++next.slot == ring.capacity) next.slot = 0, next.lap++;
     }
+    run->next = next;
+    run->left -= n;
     return got;
 }
 
@@ -77,62 +88,85 @@ void ring_commit_stamp(struct ring *ring, struct claim claim) {
 
 /* Only an open link can be swapped, and it spells its own row's id, so a writer that comes late
  * cannot touch the slot's next occupant. */
-static void link_from(const struct ring *ring, i64 id, i64 next) {
-    if (id < 0) return;
+static inline void link_from(struct row *row, i64 id, i64 next) {
     i64 open = ~id;
-    compare_swap(&((struct step *)row_at(ring, slot_of(ring, id)))->next, &open, next);
+    compare_swap(&((struct step *)row)->next, &open, next);
 }
 
-/* Carries out the journal's commit. Recovery calls this too, so each step can be repeated. */
-static inline void apply_journal(struct ring *ring, struct seat *owner, u64 slot) {
-    struct row *row = row_at(ring, slot);
-    u64 stamp = load_relaxed(&owner->journal.stamp), current = load_acquire(&row->stamp);
-    i64 id = load_relaxed(&owner->journal.id);
-    if (same_count(current, stamp) && state_of(current) >= WRITING) {
-        store_relaxed(&row->id, id);
-        FAULT("commit: id stored");
-        store_release(&row->stamp, stamp);
-        FAULT("commit: stamped");
-    }
-    store_release(&owner->size, load_relaxed(&owner->journal.size));
+/* What a commit does, as the journal has it. */
+struct commit {
+    u64 slot, stamp;
+    i64 id, size;
+};
+
+static inline void stamp_row(struct row *row, struct commit commit) {
+    store_relaxed(&row->id, commit.id);
+    FAULT("commit: id stored");
+    store_release(&row->stamp, commit.stamp);
+    FAULT("commit: stamped");
+}
+
+/* The rest of a commit. `previous` is the step to link from, or -1. */
+static inline void count_and_link(const struct ring *ring, struct seat *owner, struct commit commit,
+                                  i64 previous) {
+    store_release(&owner->size, commit.size);
     FAULT("commit: counted");
-    if (ring->episodes && state_of(stamp) == READY) {
-        i64 previous = load_relaxed(&((struct step *)row)->previous);
-        if (row_still_is(row, id)) link_from(ring, previous, stamp & COUNTED ? id : id | LINK_CUT);
+    if (previous >= 0) {
+        u64 slot = commit.slot - ((u64)commit.id - (u64)previous); /* it is usually close */
+        link_from(row_at(ring, slot < ring->capacity ? slot : slot_of(ring, previous)), previous,
+                  commit.stamp & COUNTED ? commit.id : commit.id | LINK_CUT);
         FAULT("commit: linked");
     }
     store_release(&owner->journal.slot, 0);
 }
 
-/* A commit changes the stamp, the id, the length and a link. They cannot change as one, so they
- * are first written to the journal: dying before that erases the row, dying after completes it. */
-static inline void commit(struct ring *ring, struct seat *owner, u64 slot, i64 id, u64 flags) {
-    struct row *row = row_at(ring, slot);
-    u64 claimed = load_relaxed(&row->stamp);
+/* Returns the floor, under which the seat's size is then counted. */
+static inline i64 count_under_floor(const struct ring *ring, struct seat *owner) {
     i64 floor = ring_floor(ring);
     if (load_relaxed(&owner->floor) != floor) {
         store_relaxed(&owner->size, 0);
         FAULT("commit: count restarted");
         store_release(&owner->floor, floor);
     }
+    return floor;
+}
+
+/* A commit changes the stamp, the id, the length and a link. They cannot change as one, so they
+ * are first written to the journal: dying before that erases the row, dying after completes it. */
+static inline void commit(const struct ring *ring, struct seat *owner, i64 floor, u64 slot, i64 id,
+                          u64 flags, i64 previous) {
+    struct row *row = row_at(ring, slot);
+    u64 claimed = load_relaxed(&row->stamp);
     bool before = claimed & COUNTED && load_relaxed(&row->id) >= floor;
     bool after = flags & COUNTED && id >= floor;
-    store_relaxed(&owner->journal.size, (i64)((u64)load_relaxed(&owner->size) + after - before));
+    struct commit commit = {slot, claimed >> COUNT_SHIFT << COUNT_SHIFT | flags, id,
+                            (i64)((u64)load_relaxed(&owner->size) + after - before)};
+    store_relaxed(&owner->journal.size, commit.size);
     store_relaxed(&owner->journal.id, id);
-    store_relaxed(&owner->journal.stamp, claimed >> COUNT_SHIFT << COUNT_SHIFT | flags);
+    store_relaxed(&owner->journal.stamp, commit.stamp);
     FAULT("commit: journal written");
     store_release(&owner->journal.slot, slot + 1);
     atomic_signal_fence(memory_order_seq_cst); /* death cuts the program in this order */
     FAULT("commit: journal sealed");
-    apply_journal(ring, owner, slot);
+    stamp_row(row, commit);
+    count_and_link(ring, owner, commit, previous);
 }
 
+/* Each step can be repeated, and is left out if the slot has gone on to another row. */
 void ring_finish_commit(struct ring *ring, struct seat *owner) {
-    u64 slot = load_acquire(&owner->journal.slot) - 1;
-    if (slot < ring->capacity) apply_journal(ring, owner, slot);
+    struct commit commit = {load_acquire(&owner->journal.slot) - 1,
+                            load_relaxed(&owner->journal.stamp), load_relaxed(&owner->journal.id),
+                            load_relaxed(&owner->journal.size)};
+    if (commit.slot >= ring->capacity) return;
+    struct row *row = row_at(ring, commit.slot);
+    u64 current = load_acquire(&row->stamp);
+    if (same_count(current, commit.stamp) && state_of(current) >= WRITING) stamp_row(row, commit);
+    bool links = ring->episodes && state_of(commit.stamp) == READY;
+    i64 previous = links ? load_relaxed(&((struct step *)row)->previous) : -1;
+    count_and_link(ring, owner, commit, row_still_is(row, commit.id) ? previous : -1);
 }
 
-static void join_chain(struct step *step, i64 id, bool counted, struct chain *chain) {
+static inline void join_chain(struct step *step, i64 id, bool counted, struct chain *chain) {
     store_relaxed(&step->previous, chain->tail);
     store_relaxed(&step->next, ~id);
     step->writer = (u64)chain->writer;
@@ -142,13 +176,44 @@ static void join_chain(struct step *step, i64 id, bool counted, struct chain *ch
     chain->index = !counted ? 0 : step->terminated || step->truncated ? -1 : chain->index + 1;
 }
 
-void ring_commit(struct ring *ring, struct claim claim, bool counted, u32 value,
-                 struct chain *chain) {
-    FAULT("commit: copied");
-    if (chain) join_chain((struct step *)row_at(ring, claim.slot), claim.id, counted, chain);
-    if (ring->tree.leaves)
-        store_relaxed(&ring->tree.leaves[claim.slot], counted ? leaf_of(claim.lap, value) : 0);
-    commit(ring, ring->seats->mine, claim.slot, claim.id, counted ? READY | COUNTED : READY);
+/* A row that replaces a counted one changes neither the length nor a link, so it needs no journal.
+ * Dying between its two stores erases it, and either id then tells recovery the same: `floor` was
+ * read after the ids were taken, so a later floor lies above both. */
+static inline bool replace(struct row *row, i64 id, i64 floor) {
+    u64 claimed = load_relaxed(&row->stamp);
+    if (!(claimed & COUNTED) || load_relaxed(&row->id) < floor) return false;
+    store_relaxed(&row->id, id);
+    FAULT("commit: id replaced");
+    store_release(&row->stamp, restamp(claimed, READY, 0));
+    return true;
+}
+
+size_t ring_commit(struct ring *shared, const struct claim *claims, size_t n,
+                   const struct rows *how, size_t first) {
+    const struct ring ring = geometry_of(shared);
+    const struct rows rows = *how;
+    _Atomic u64 *leaves = shared->tree.leaves;
+    struct seat *mine = ring.seats->mine;
+    i64 floor = count_under_floor(shared, mine);
+    size_t counted_rows = 0;
+    for (size_t at = first; at < first + n; at++) {
+        FAULT("commit: copied");
+        struct claim claim = *claims++;
+        struct row *row = row_at(&ring, claim.slot);
+        struct chain *chain = rows.lanes ? &rows.chains[rows.lanes[at]] : rows.chains;
+        if (rows.indexes) chain->index = rows.indexes[at];
+        bool counted = !chain || chain->index >= 0;
+        i64 previous = chain ? chain->tail : -1;
+        if (chain) join_chain((struct step *)row, claim.id, counted, chain);
+        if (leaves) {
+            u64 leaf = leaf_of(claim.lap, rows.values[at * rows.value_step]);
+            store_relaxed(&leaves[claim.slot], counted ? leaf : 0);
+        }
+        if (chain || !replace(row, claim.id, floor))
+            commit(&ring, mine, floor, claim.slot, claim.id, READY | counted * COUNTED, previous);
+        counted_rows += counted;
+    }
+    return counted_rows;
 }
 
 /* Tells samplers and sleepers about committed rows. If we die first, recovery dirties the whole
@@ -161,7 +226,8 @@ void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size
         i64 floor = ring_floor(ring);
         for (size_t i = 0; i < n; i++) {
             if (claims[i].id < floor) priority_drop_cleared(ring, claims[i].slot, floor);
-            tree_touch(&ring->tree, claims[i].slot);
+            if (!i || (claims[i].slot ^ claims[i - 1].slot) >= FAN_OUT) /* another block */
+                tree_touch(&ring->tree, claims[i].slot);
         }
     } else {
         count_up(&ring->seats->mine->added, counted);
@@ -176,7 +242,7 @@ void ring_erase(struct ring *ring, struct seat *owner, u64 slot) {
         atomic_store(&ring->tree.leaves[slot], 0);
         tree_touch(&ring->tree, slot);
     }
-    commit(ring, owner, slot, load_relaxed(&row_at(ring, slot)->id), EMPTY);
+    commit(ring, owner, count_under_floor(ring, owner), slot, load_relaxed(&row_at(ring, slot)->id), EMPTY, -1);
 }
 
 void ring_abandon(struct ring *ring, struct claim claim) {
@@ -186,7 +252,7 @@ void ring_abandon(struct ring *ring, struct claim claim) {
 
 /* Dying here changes nothing: a dead writer's open link counts as cut, and recovery undefers. */
 void ring_end_chain(struct ring *ring, struct chain *chain, bool deferring) {
-    link_from(ring, chain->tail, LINK_CUT);
+    if (chain->tail >= 0) link_from(row_at(ring, slot_of(ring, chain->tail)), chain->tail, LINK_CUT);
     FAULT("chain: cut");
     for (i64 id = chain->tail; deferring && id >= 0;) {
         struct step *step = (struct step *)row_at(ring, slot_of(ring, id));

@@ -4,6 +4,8 @@
 
 #include "ring/ring.h"
 
+enum { WRITE_AHEAD = 48 };
+
 /* One writer's place in a ring of episodes. Private to its process. */
 struct chain {
     i64 writer; /* a token */
@@ -17,17 +19,36 @@ struct claim {
     u64 slot, lap;
 };
 
+/* Consecutive ids that this handle has taken, and whose slots it has yet to claim. */
+struct run {
+    struct claim next;
+    size_t left;
+    u64 skipped; /* ids whose slots were in use, over all the runs of one call */
+    u32 living;  /* a seat found alive, plus one: saves a probe for each slot of a long view */
+};
+
 /* Fetches the lines of a slot a little further on: a compare-and-swap would stall on each. */
 static inline void prefetch_for_writing(const struct ring *ring, u64 slot) {
-    if (slot + 8 >= ring->capacity) return;
-    char *later = (char *)row_at(ring, slot + 8);
+    if (slot + WRITE_AHEAD >= ring->capacity) return;
+    char *later = (char *)row_at(ring, slot + WRITE_AHEAD);
     for (u64 at = 0; at < ring->stride && at < 256; at += 64) __builtin_prefetch(later + at, 1);
 }
 
+/* What each of some claimed rows is to be. */
+struct rows {
+    const u32 *values; /* for the leaves */
+    size_t value_step; /* 0: the same for every row */
+    struct chain *chains;
+    const i64 *lanes;   /* each row's chain, or NULL for the first */
+    const i64 *indexes; /* in its episode, -1 for an opening row; or NULL to follow the chain */
+};
+
 bool ring_claim_stamp(struct ring *ring, struct row *row, u64 stamp, enum state state);
-size_t ring_claim(struct ring *ring, size_t n, struct claim *claims); /* fewer if none is free */
-void ring_commit(struct ring *ring, struct claim claim, bool counted, u32 value,
-                 struct chain *chain);
+void ring_take_ids(struct ring *ring, size_t n, struct run *run);
+size_t ring_claim(struct ring *ring, struct run *run, size_t most, struct claim *claims);
+/* Commits them as `rows` says from its row `first` on, and returns how many are counted. */
+size_t ring_commit(struct ring *ring, const struct claim *claims, size_t n, const struct rows *rows,
+                   size_t first);
 void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted);
 bool ring_claim_stored(struct ring *ring, i64 id, struct claim *claim);
 bool ring_claim_row(struct ring *ring, i64 id, struct claim *claim); /* even if it was cleared */
