@@ -1,6 +1,6 @@
 """The C core. Its sources are in csrc/, and csrc/base/layout.h explains the constants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from collections.abc import Mapping as _Mapping
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ _UInt32 = NDArray[np.uint32]
 _DType = np.dtype[Any]
 _Arrays = tuple[list[Any], Any, Any, Any]  # outputs, ids, weights, probabilities
 _Pieces = tuple[bytes | None, ...]  # for each row and each field in the pool; None leaves one alone
+_Heap = tuple[int, int, int, int]  # see `struct heap` in csrc/python/py_heap.c
 _Links = tuple[_Int64, _Int64 | None, _Int64 | None]
 
 LAYOUT_VERSION: int
@@ -129,7 +130,6 @@ class Seats:
     def load(self, offset: int, /) -> int: ...
     def compare_swap(self, offset: int, expected: int, value: int, /) -> bool:
         """On a word of the segment. Wakes sleepers."""
-    def fetch_add(self, offset: int, amount: int, /) -> int: ...
 
 class Form:
     """How arguments become columns, each (offset, stored dtype, shape, frames in a value)."""
@@ -141,6 +141,10 @@ class Form:
         columns: tuple[tuple[int, _DType, tuple[int, ...], int], ...],
         /,
     ) -> Self: ...
+    def convert(
+        self, values: Sequence[Any], named: _Mapping[str, Any], batched: bool, /
+    ) -> list[_Array] | None:
+        """An exact array for each column, with a leading axis. None if it needs Python."""
     def scatter(
         self,
         block: _Array,
@@ -286,8 +290,10 @@ class Ring(Seats):
     def seek(self, id: int, /) -> None:
         """Moves the cursor on, in a ring that nobody else can attach yet."""
     def remove(self, id: int, /) -> bool: ...
-    def evict(self, birth_at: int, oldest_byte: int, /) -> None:
-        """Removes the oldest rows, as long as their word at `birth_at` is below `oldest_byte`."""
+    def heap_store(self, heap: _Heap, pieces: list[bytes], checksums: list[int], /) -> _Int64:
+        """Evicts the rows whose bytes are in the way, and returns a reference to each piece."""
+    def heap_fetch(self, heap: _Heap, position: int, length: int, /) -> bytes | None:
+        """None if the heap's cursor has come round to them."""
     def default_leaf_value(self) -> int: ...
     def may_add(self, n: int, /) -> bool: ...
     def may_sample(self, n: int, /) -> bool: ...

@@ -26,11 +26,16 @@ class CompressedStore(ABC):
 
         self._lz4 = block
 
-    def compress(self, value: Array, column: Column) -> bytes:
-        """Of a stack, the newest frame. Data that does not shrink is kept as it is."""
-        raw = (value if value.shape == column.shape else value[-1]).tobytes()
-        packed: bytes = self._lz4.compress(raw, store_size=False)
-        return packed if len(packed) < len(raw) else raw
+    def compress(self, values: Array, column: Column) -> list[bytes]:
+        """Each row, or of a stack the newest frame. Data that does not shrink is kept as it is."""
+        raw, compress = column.nbytes, self._lz4.compress
+        data = values.reshape(-1).view(np.uint8).data
+        step = len(data) // len(values) if len(values) else raw
+        pieces = []
+        for end in range(step, len(data) + 1, step):
+            packed = compress(value := data[end - raw : end], store_size=False)
+            pieces.append(packed if len(packed) < raw else bytes(value))
+        return pieces
 
     def _decompress(self, data: bytes | None, raw: int) -> bytes | None:
         try:

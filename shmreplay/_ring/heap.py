@@ -11,7 +11,6 @@ A reader copies the bytes, checks that the cursor has not come round, checks the
 decompresses. The sum is for a stopped writer that wakes over newer bytes: those rows are dropped.
 """
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -30,43 +29,23 @@ class Heap(CompressedStore):
         super().__init__()
         self._hash = xxh3_64_intdigest
         self._segment, self._core, self._layout = segment, core, layout
-        self._cursor = segment.header.body_at + layout.heap_at
-        self.size = layout.heap_bytes
+        self.size, cursor_at = layout.heap_bytes, segment.header.body_at + layout.heap_at
+        self._place = cursor_at, cursor_at + HEAP_HEAD, self.size, layout.birth.offset
 
     def position(self) -> int:
         """The bytes taken so far. Those more than `size` before it have been taken again."""
-        return self._core.load(self._cursor)
+        return self._core.load(self._place[0])
 
-    def _bytes(self) -> memoryview:
-        start = self._layout.heap_at + HEAP_HEAD
-        return self._segment.body().data[start : start + self.size]
-
-    def _seal(self, data: bytes) -> int:
-        return len(data) << 32 | self._hash(data) & 0xFFFFFFFF
-
-    def store(self, pieces: list[bytes]) -> tuple[int, Array]:
-        """Returns where they start, and a reference to each. Together they must fit the heap."""
-        data = b"".join(pieces)
-        birth = position = self._core.fetch_add(self._cursor, len(data))
-        self._core.evict(self._layout.birth.offset, position + len(data) - self.size)
-        heap, start = self._bytes(), position % self.size
-        first = min(len(data), self.size - start)
-        heap[start : start + first] = data[:first]
-        heap[: len(data) - first] = data[first:]
-        references = []
-        for piece in pieces:
-            references.append((position, self._seal(piece)))
-            position += len(piece)
-        return birth, np.array(references, np.int64)
+    def store(self, pieces: list[bytes]) -> Array:
+        """Returns a reference to each. Together they must fit the heap."""
+        return self._core.heap_store(self._place, pieces, list(map(self._hash, pieces)))
 
     def _fetcher(self, column: Column) -> Callable[[int, int], bytes | None]:
-        return functools.partial(self._fetch, self._bytes())
+        return self._fetch
 
-    def _fetch(self, heap: memoryview, position: int, seal: int) -> bytes | None:
-        start, length = position % self.size, seal >> 32
-        data = bytes(heap[start : start + length]) + heap[: max(0, start + length - self.size)]
-        overrun = position < self.position() - self.size
-        return None if overrun or self._seal(data) != seal else data
+    def _fetch(self, position: int, seal: int) -> bytes | None:
+        data = self._core.heap_fetch(self._place, position, seal >> 32)
+        return None if data is None or (self._hash(data) ^ seal) & 0xFFFFFFFF else data
 
     def _discard(self, column: Column, places: list[int]) -> None:
         body = self._segment.body()

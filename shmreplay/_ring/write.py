@@ -80,7 +80,7 @@ class BaseRowWriter(ABC):
         """Writes what `Schema.convert` returned. If `limited`, the rate limiter may hold it up."""
         rows = len(arrays[0])
         leaf_values = None if leaf_values is None else one_each(leaf_values, rows)
-        if limited:
+        if limited and self.ring.layout.limiter is not None:
             wait_to_add(self.core, self.ring.layout.limiter, rows, deadline)
         return self._write(arrays, leaf_values, deadline, links)
 
@@ -160,8 +160,11 @@ class RowWriter(BaseRowWriter):
         deadline: Deadline,
         links: Links | None,
     ) -> Ids:
-        ids = np.empty(len(arrays[0]), np.int64)
-        self._write_rest(ids, 0, arrays, leaf_values, deadline, links)
+        named = self.schema.nest(arrays)
+        ids = self.core.write_many(self.form, (), named, False, leaf_values, links)
+        ids = np.full(len(arrays[0]), -1) if ids is None else ids
+        if len(ids) and ids.item(-1) < 0:
+            self._write_rest(ids, _written(ids), arrays, leaf_values, deadline, links)
         return ids
 
     def _write_rest(

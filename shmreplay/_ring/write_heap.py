@@ -1,6 +1,7 @@
 """Writing rows whose compressed fields are in a heap: first the bytes, and then the row."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from .priorities import LeafValues
 from .ring import Ring
 from .write import BaseRowWriter, Links, RowWriter
 
-_MOST_AT_ONCE = 4 << 20
+_MOST_AT_ONCE = 4 << 20  # raw bytes
 
 
 class HeapRowWriter(BaseRowWriter):
@@ -22,6 +23,9 @@ class HeapRowWriter(BaseRowWriter):
         self._heap = heap
         columns = [ring.layout.columns[path] for path in schema.fields]
         self._packed = {i: column.packed for i, column in enumerate(columns) if column.packed}
+        # The heap fills a little at a time, so that rows never evict those that come with them.
+        raw = sum(column.nbytes for column in self._packed.values())
+        self._at_once = max(1, min(heap.size // 8, _MOST_AT_ONCE) // max(raw, 1))
         fields = [
             Field(c.shape, c.dtype) if c.packed else f
             for c, f in zip(columns, schema.fields.values(), strict=True)
@@ -38,33 +42,34 @@ class HeapRowWriter(BaseRowWriter):
         deadline: Deadline,
         links: Links | None,
     ) -> Ids:
+        if len(arrays[0]) <= self._at_once:
+            return self._rows.write_arrays(self._store(arrays), leaf_values, deadline, links)
         ids = np.empty(len(arrays[0]), np.int64)
-        for rows, stored in self._store(arrays):
+        for rows in self._parts(len(ids)):
+            stored = self._store([array[rows] for array in arrays])
             part = None if leaf_values is None else leaf_values[rows]
             ids[rows] = self._rows.write_arrays(stored, part, deadline, links and links.part(rows))
         return ids
 
     def update(self, ids: Ids, arrays: list[Array]) -> int:
+        self.core.require_writable()
         stored_now = self.core.stamps(ids) != 0  # bytes for the others would only evict rows
         ids, arrays = ids[stored_now], [array[stored_now] for array in arrays]
-        return sum(self._rows.update(ids[rows], stored) for rows, stored in self._store(arrays))
+        return sum(
+            self._rows.update(ids[rows], self._store([array[rows] for array in arrays]))
+            for rows in self._parts(len(ids))
+        )
 
-    def _store(self, arrays: list[Array]) -> Iterator[tuple[slice, list[Array]]]:
-        """Fills the heap a little at a time, and yields what those rows hold, births last."""
-        self.core.require_writable()
-        count, pieces, size, start = len(arrays[0]), [], 0, 0
-        for row in range(count):
-            for i, column in self._packed.items():
-                pieces.append(self._heap.compress(arrays[i][row], column))
-                size += len(pieces[-1])
-            if row + 1 < count and size < min(self._heap.size // 8, _MOST_AT_ONCE):
-                continue
-            rows = slice(start, row + 1)
-            birth, references = self._heap.store(pieces)
-            references = references.reshape(row + 1 - start, len(self._packed), 2)
-            stored = [array[rows] for array in arrays]
-            for j, i in enumerate(self._packed):
-                stored[i] = references[:, j]
-            births = references[:, 0, 0] if self._packed else np.full(len(references), birth)
-            yield rows, [*stored, births]
-            pieces, size, start = [], 0, row + 1
+    def _parts(self, count: int) -> Iterator[slice]:
+        return (slice(start, start + self._at_once) for start in range(0, count, self._at_once))
+
+    def _store(self, arrays: list[Array]) -> list[Array]:
+        """Puts some rows' bytes in the heap, and returns what the rows then hold, births last."""
+        by_field = [self._heap.compress(arrays[i], column) for i, column in self._packed.items()]
+        if not by_field:
+            return [*arrays, np.full(len(arrays[0]), self._heap.position())]
+        references = self._heap.store(list(chain.from_iterable(zip(*by_field, strict=True))))
+        stored, fields = list(arrays), len(by_field)
+        for place, i in enumerate(self._packed):
+            stored[i] = references[place::fields]
+        return [*stored, references[::fields, 0]]

@@ -1,5 +1,7 @@
 """Writing rows whose compressed fields are in a pool: the core stores their bytes with the row."""
 
+from itertools import chain
+
 import numpy as np
 
 from .. import _core
@@ -71,12 +73,12 @@ class PoolRowWriter(BaseRowWriter):
         """These rows as the core takes them: values for the form, and pieces for the pool."""
         chosen = [array[rows] for array in arrays]
         count = len(chosen[0])
-        pieces = [
-            self._absent
+        by_field = [
+            [self._absent] * count
             if i is None or column is None
-            else self._pool.compress(chosen[i][row], column)
-            for row in range(count)
+            else self._pool.compress(chosen[i], column)
             for i, column in self._packed
         ]
+        pieces = chain.from_iterable(zip(*by_field, strict=True))
         nothing = np.empty((count, 0), _NOTHING.dtype)
         return (nothing, *[chosen[i] for i in self._plain]), tuple(pieces)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from .. import _core
 from .._arguments import brief, suggestion
 from .convert import fit, is_large, outline, require_shape
 from .field import Field, stored_dtype
@@ -78,6 +79,9 @@ class Schema(Nesting):
 
         `hint` ends the error for one row given where several were due, or the reverse.
         """
+        quickly = self._form.convert(positional, named, batched)
+        if quickly is not None and rows in (None, len(quickly[0])):
+            return quickly
         if len(positional) > len(self.names):
             raise TypeError(f"expected {len(self.names)} values, got {len(positional)}")
         if hint and positional and self._is_whole_row(positional[0]):
@@ -118,6 +122,11 @@ class Schema(Nesting):
     @functools.cached_property
     def _targets(self) -> list[tuple[tuple[int, ...], Any, str]]:
         return [(f.shape, stored_dtype(f), label(path)) for path, f in self.fields.items()]
+
+    @functools.cached_property
+    def _form(self) -> _core.Form:
+        columns = tuple((_core.ROW_BYTES, stored_dtype(f), f.shape, 1) for f in self.fields.values())
+        return _core.Form(self.names, tuple(self.structure.values()), columns)
 
     def to_json(self) -> Any:
         return _to_json(self.tree())

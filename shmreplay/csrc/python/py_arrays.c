@@ -47,9 +47,6 @@ bool parse_shape(PyObject *tuple, int *ndim, npy_intp *shape, size_t *count) {
     return false;
 }
 
-/* Python looks at the shape of anything larger before it copies it. */
-enum { MOST_TO_COPY = 1 << 20 };
-
 static bool numbers_of_array(PyArrayObject *array, struct numbers *numbers) {
     if ((numbers->type = type_of(PyArray_DESCR(array))) == NO_TYPE) return false;
     if (PyArray_ISCARRAY_RO(array)) Py_INCREF(array);

@@ -3,6 +3,9 @@
 
 #include "python/binding.h"
 
+/* Python looks at the shape of anything larger before it copies it. */
+enum { MOST_TO_COPY = 1 << 20 };
+
 enum type type_of(PyArray_Descr *descr);
 /* The numbers in a contiguous array of this type, and of *n elements unless *n is -1. */
 void *array_data(PyObject *array, int numpy_type, npy_intp *n, bool writable);

@@ -14,7 +14,7 @@ static bool parse_column(PyObject *spec, struct column *column) {
                           &shape, &frames) ||
         !parse_shape(shape, &column->ndim, column->shape, &count))
         return false;
-    column->type = type_of(descr);
+    column->type = type_of(column->descr = descr);
     if (column->type == NO_TYPE || offset < (Py_ssize_t)sizeof(struct row) || frames < 1 ||
         count % (size_t)frames)
         return PyErr_Format(PyExc_ValueError, "not a column: %R", spec);
@@ -36,6 +36,7 @@ static PyObject *form_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     if (!self) return NULL;
     self->names = Py_NewRef(names);
     self->structures = Py_NewRef(structures);
+    self->specs = Py_NewRef(columns);
     self->columns = n;
     bool good = (self->column = PyMem_New(struct column, n)) || PyErr_NoMemory();
     for (Py_ssize_t i = 0; good && i < n; i++) {
@@ -50,6 +51,7 @@ static PyObject *form_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 static void form_dealloc(Form *self) {
     Py_XDECREF(self->names);
     Py_XDECREF(self->structures);
+    Py_XDECREF(self->specs);
     PyMem_Free(self->column);
     Py_TYPE(self)->tp_free(self);
 }
@@ -91,7 +93,44 @@ static PyObject *form_scatter(Form *self, PyObject *args) {
     return PyBool_FromLong(stored);
 }
 
-static PyMethodDef form_methods[] = {METHOD("scatter", form_scatter, METH_VARARGS), {0}};
+/* A view of the caller's own array if that needed no converting, and otherwise a copy. */
+static PyObject *as_array(const struct column *column, const struct numbers *numbers,
+                          npy_intp rows) {
+    npy_intp shape[1 + MAX_DIMS] = {rows};
+    memcpy(shape + 1, column->shape, (size_t)column->ndim * sizeof *shape);
+    PyObject *owner = numbers->owner;
+    bool as_given = owner && PyArray_CheckExact(owner) && numbers->type == column->type;
+    if (as_given && PyArray_DESCR((PyArrayObject *)owner) == column->descr)
+        return PyArray_Newshape((PyArrayObject *)owner, &(PyArray_Dims){shape, 1 + column->ndim},
+                                NPY_CORDER);
+    if ((size_t)rows * column->bytes > MOST_TO_COPY) return Py_NewRef(Py_None);
+    Py_INCREF(column->descr);
+    PyObject *array = PyArray_SimpleNewFromDescr(1 + column->ndim, shape, column->descr);
+    if (array) memcpy(PyArray_DATA((PyArrayObject *)array), numbers->data, (size_t)rows * column->bytes);
+    return array;
+}
+
+static PyObject *form_convert(Form *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 3) return PyErr_Format(PyExc_TypeError, "convert() takes 3 arguments");
+    struct values values;
+    struct source sources[self->columns];
+    if (!values_take_call(&values, self, args[0], args[1], args[2] == Py_True, sources))
+        Py_RETURN_NONE;
+    PyObject *arrays = PyList_New(self->columns);
+    for (Py_ssize_t c = 0; arrays && arrays != Py_None && c < self->columns; c++) {
+        PyObject *array = as_array(&self->column[c], &sources[c].numbers, values.rows);
+        if (array && array != Py_None) PyList_SET_ITEM(arrays, c, array);
+        else Py_SETREF(arrays, array);
+    }
+    values_release(&values);
+    return arrays;
+}
+
+static PyMethodDef form_methods[] = {
+    METHOD("scatter", form_scatter, METH_VARARGS),
+    METHOD("convert", form_convert, METH_FASTCALL),
+    {0},
+};
 
 PyTypeObject FormType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shmreplay._core.Form",

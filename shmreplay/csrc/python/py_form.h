@@ -10,6 +10,7 @@ struct column {
     size_t offset, bytes; /* in the row */
     size_t frames;        /* the value holds this many, and the last is stored */
     enum type type;
+    PyArray_Descr *descr; /* borrowed from the form's `specs` */
     int ndim;
     npy_intp shape[MAX_DIMS];
 };
@@ -17,6 +18,7 @@ struct column {
 typedef struct {
     PyObject_HEAD
     PyObject *names, *structures; /* tuples, with an entry for each argument */
+    PyObject *specs;              /* a tuple, with an entry for each column */
     Py_ssize_t columns;
     struct column *column;
     size_t extent;

@@ -2,6 +2,7 @@
 #include "python/py_ring.h"
 
 #include "python/py_arrays.h"
+#include "python/py_heap.h"
 #include "python/py_read.h"
 #include "python/py_step.h"
 #include "python/py_write.h"
@@ -254,16 +255,6 @@ static PyObject *py_remove(Ring *self, PyObject *args) {
     return PyBool_FromLong(ring_remove(&self->ring, id));
 }
 
-static PyObject *py_evict(Ring *self, PyObject *args) {
-    u64 birth_at;
-    i64 oldest_byte;
-    if (!PyArg_ParseTuple(args, "KL", &birth_at, &oldest_byte) || !may_write(&self->base))
-        return NULL;
-    if (birth_at > self->ring.stride - 8) return PyErr_Format(PyExc_ValueError, "not a column");
-    ring_evict(&self->ring, birth_at, oldest_byte);
-    Py_RETURN_NONE;
-}
-
 static PyObject *py_default_leaf_value(Ring *self, PyObject *unused) {
     return seated(&self->base) ? PyLong_FromUnsignedLong(priority_default(&self->ring)) : NULL;
 }
@@ -360,7 +351,8 @@ static PyMethodDef ring_methods[] = {
     METHOD("clear", py_clear, METH_NOARGS),
     METHOD("seek", py_seek, METH_VARARGS),
     METHOD("remove", py_remove, METH_VARARGS),
-    METHOD("evict", py_evict, METH_VARARGS),
+    METHOD("heap_store", py_heap_store, METH_VARARGS),
+    METHOD("heap_fetch", py_heap_fetch, METH_VARARGS),
     METHOD("default_leaf_value", py_default_leaf_value, METH_NOARGS),
     METHOD("may_add", py_may_add, METH_VARARGS),
     METHOD("may_sample", py_may_sample, METH_VARARGS),

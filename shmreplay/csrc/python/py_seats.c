@@ -257,18 +257,6 @@ static PyObject *py_compare_swap(Seats *self, PyObject *args) {
     return PyBool_FromLong(swapped);
 }
 
-static PyObject *py_fetch_add(Seats *self, PyObject *args) {
-    Py_ssize_t offset;
-    i64 amount;
-    _Atomic i64 *word;
-    if (!PyArg_ParseTuple(args, "nL", &offset, &amount) || !(word = word_at(self, offset)))
-        return NULL;
-    i64 before = atomic_fetch_add(word, amount);
-    fence_after_locked_instruction();
-    FAULT("word: raised");
-    return PyLong_FromLongLong(before);
-}
-
 static PyObject *py_count(Seats *self, PyObject *args) {
     i64 added, sampled;
     if (!PyArg_ParseTuple(args, "LL", &added, &sampled) || !look_around_now_and_then(self) ||
@@ -301,7 +289,6 @@ static PyMethodDef seats_methods[] = {
     METHOD("await_bell", py_await_bell, METH_VARARGS),
     METHOD("load", py_load, METH_VARARGS),
     METHOD("compare_swap", py_compare_swap, METH_VARARGS),
-    METHOD("fetch_add", py_fetch_add, METH_VARARGS),
     {0},
 };
 
