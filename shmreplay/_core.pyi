@@ -16,6 +16,7 @@ _DType = np.dtype[Any]
 _Arrays = tuple[list[Any], Any, Any, Any]  # outputs, ids, weights, probabilities
 _Pieces = tuple[bytes | None, ...]  # for each row and each field in the pool; None leaves one alone
 _Heap = tuple[int, int, int, int]  # see `struct heap` in csrc/python/py_heap.c
+_Gaps = tuple[_Int64, int]  # for each position of a pair, and the least that they may become
 _Links = tuple[_Int64, _Int64 | None, _Int64 | None]
 
 LAYOUT_VERSION: int
@@ -89,6 +90,9 @@ class Shielded:
 def fence() -> None: ...
 def index_bytes(capacity: int, prioritized: bool, /) -> int:
     """The bytes of a ring's body that come before its rows."""
+
+def bytes_of(tensor: object, /) -> _Array | None:
+    """The memory of a plain, contiguous tensor on the CPU, for as long as it is not resized."""
 
 def cast(to: _Array, source: _Array, /) -> int:
     """Converts, and returns how many numbers came before the first that does not fit."""
@@ -178,7 +182,7 @@ class Plan:
     def allocate(self, n: int, /) -> _Arrays:
         """With every id -1: still to fill."""
     def fits(self, arrays: _Arrays, /) -> bool:
-        """Whether they are NumPy arrays that the core can fill as they are."""
+        """Whether they are arrays or tensors that the core can fill as they are."""
 
 class Ring(Seats):
     def __new__(
@@ -250,7 +254,7 @@ class Ring(Seats):
         self,
         plan: Plan,
         arrays: _Arrays,
-        gaps: _Int64 | None,
+        gaps: _Gaps | None,
         beta: float,
         replace: bool,
         counts: bool,
@@ -258,8 +262,10 @@ class Ring(Seats):
         /,
     ) -> int:
         """Returns the positions left unfilled. With none, sets the weights and counts the batch."""
+    def refill(self, plan: Plan, arrays: _Arrays, size: int, beta: float, counts: bool, /) -> bool:
+        """Draws all of a batch of this size anew, with replacement. False if it needs Python."""
     def read(
-        self, plan: Plan, arrays: _Arrays, gaps: _Int64 | None, ids: _Int64, any_lap: bool, /
+        self, plan: Plan, arrays: _Arrays, gaps: _Gaps | None, ids: _Int64, any_lap: bool, /
     ) -> bool:
         """Whether some window failed only because a row of it was being rewritten."""
     def fetch(self, field: int, place: int, seal: int, /) -> bytes | None:

@@ -28,9 +28,8 @@ class Arrays(NamedTuple):
 
     def map(self, change: Callable[[Any], Any]) -> "Arrays":
         outputs, ids, weights, probabilities = self
-        return Arrays(
-            list(map(change, outputs)), change(ids), change(weights), change(probabilities)
-        )
+        parts = list(map(change, outputs)), change(ids), change(weights), change(probabilities)
+        return tuple.__new__(Arrays, parts)
 
     def flat(self) -> list[Any]:
         return [*self.outputs, self.ids, self.weights, self.probabilities]

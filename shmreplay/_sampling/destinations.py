@@ -11,7 +11,8 @@ from .._arguments import brief
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
 from .._values.batch import Batch, arrays_of, first_rows
-from .._values.tensors import has_dtype, is_tensor, resolve_device, to_device, with_index
+from .._values.tensors import has_dtype, is_tensor, resolve_device, tensor_maker, to_device, with_index
+from .._values.types import Array
 from .cpu_gather import CpuGather
 from .request import Request
 from .window import Result, Window, require_refillable
@@ -38,12 +39,12 @@ class NewArrays:
 @dataclass
 class NewTensors:
     gather: CpuGather
-    device: "torch.device"
+    make_tensor: Callable[[Array], Any]
 
     def deliver(self, request: Request[Result]) -> Result:
         plan = request.window.plan
         arrays = self.gather.fill(request, plan, plan.allocate(request.size))
-        return request.window.batch(arrays.on(self.device))
+        return request.window.batch(arrays.map(self.make_tensor))
 
 
 @dataclass
@@ -66,13 +67,12 @@ class Out(Generic[Result]):
             window.plan,
             None if isinstance(targets.ids, np.ndarray) else targets.ids.device,
         )
-        self._in_place = not plan.packed and plan.core.fits(targets) and len(targets.ids) == size
-        if not self._in_place:
+        if plan.packed or not (plan.core.fits(targets) and len(targets.ids) == size):
             _require_shapes(targets, plan, size)
         _require_device(place, device)
         if place is not None and place.type == "cpu":
             self._targets = targets.map(lambda tensor: tensor.detach().numpy())
-            self._in_place = not plan.packed and plan.core.fits(self._targets)
+        self._in_place = not plan.packed and plan.core.fits(self._targets)
 
     def filled_by(self, fill: Callable[[Arrays], Arrays], size: int) -> Result:
         targets = self._targets
@@ -127,11 +127,15 @@ class Devices:
 
     def __init__(self, ring: Ring, gather: CpuGather) -> None:
         self._ring, self._gather = ring, gather
+        self._by_name: dict[str, Destination] = {}
         self._gathering: dict[torch.device, Destination] = {}
 
-    def destination(self, device: "torch.device") -> Destination:
+    def destination(self, device: Any) -> Destination:
+        if type(device) is str and device in self._by_name:
+            return self._by_name[device]
+        name, device = device, resolve_device(device)
         if device.type not in GATHERING_DEVICES:
-            return NewTensors(self._gather, device)
+            return self._by_name.setdefault(str(name), NewTensors(self._gather, tensor_maker(device)))
         self._ring.core.require_open()
         device = with_index(device)
         if device not in self._gathering:

@@ -27,7 +27,7 @@ def fill_exactly(request: Request[Any], reader: RowReader, plan: Plan, arrays: A
     for _ in attempts():
         size, found = core.size(), request.window.candidates(reader)
         wanted, enough = _choose_ids(request, arrays, found)
-        core.read(plan.core, arrays, request.gaps, wanted, False)
+        core.read(plan.core, arrays, request.gaps_for_the_core(), wanted, False)
         if request.try_to_fill(plan, arrays):
             return arrays
         # If the scan saw fewer than are stored, the rest are being rewritten: wait for them.

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import flag, integer, real, require_memory
@@ -64,8 +65,14 @@ class Sampler:
             most = size if replace or batches else min(size, self._layout.capacity)
             require_memory("batch_size", most, window.plan.position_bytes)
         destination: Destination = self._new_arrays
-        if out is not None or device is not None:
-            destination = self._destination(window, size, device, out)
+        if out is not None:
+            plain = batches is None and newest is None and timeout is None and replace
+            if plain and self._refill_at_once(window, out, size, beta, device, counts):
+                return out
+            target = None if device is None else resolve_device(device)
+            destination = Refill(self._gather, Out(out, window, size, target))
+        elif device is not None:
+            destination = self._devices.destination(device)
         if newest is not None:
             newest = integer("newest", newest, 1, 2**62)
         if timeout is not None or self._layout.limiter is not None:
@@ -93,11 +100,15 @@ class Sampler:
             window, (batches, size), None if self._layout.alpha is None else beta
         ), batches * size
 
-    def _destination(self, window: Window[Any], size: int, device: Any, out: Any) -> Destination:
-        target = None if device is None else resolve_device(device)
-        if out is not None or target is None:
-            return Refill(self._gather, Out(out, window, size, target))
-        return self._devices.destination(target)
+    def _refill_at_once(
+        self, window: Window[Any], out: Any, size: int, beta: float, device: Any, counts: bool
+    ) -> bool:
+        """The usual `out=`, in one call to the core. If that says no, the long way follows."""
+        if window.plan.packed or self._layout.limiter is not None:
+            return False
+        arrays = window.arrays_in(out)
+        on_the_cpu = device is None or (device == "cpu" and type(arrays.ids) is not np.ndarray)
+        return on_the_cpu and self._core.refill(window.plan.core, arrays, size, beta, counts)
 
     def _available(self, wanted: int, replace: bool, partial: bool) -> int:
         """Asked before drawing, so that `out` is left alone and no scan is wasted."""

@@ -65,9 +65,8 @@ class BatchWindow(Window[Batch]):
 
     def arrays_in(self, out: object) -> Arrays:
         batch = require_refillable(out, self.plan.names)
-        return Arrays(
-            self.plan.unnest(batch.values()), batch.ids, batch.weights, batch.probabilities
-        )
+        parts = self.plan.unnest(batch.values()), batch.ids, batch.weights, batch.probabilities
+        return tuple.__new__(Arrays, parts)
 
     def refilled(self, out: Batch, size: int) -> Batch:
         return out if size == out.size else first_rows(out, size)
@@ -88,6 +87,8 @@ def row_windows(layout: RingLayout) -> Callable[[Keys], Rows]:
 
 
 def require_refillable(out: object, names: tuple[str, ...]) -> Batch:
+    if type(out) is Batch and tuple(out) == names:  # `isinstance` is slow on a mapping
+        return out
     if not isinstance(out, Batch):
         raise TypeError(f"out: expected a Batch from an earlier call, got {brief(out)}")
     if isinstance(out, Borrowed):

@@ -1,13 +1,13 @@
 """Handing arrays to torch, which is imported only when someone asks for tensors."""
 
 import functools
-import operator
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .. import _core
 from .._arguments import brief
 from .types import Array
 
@@ -166,34 +166,22 @@ def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-_STATE_METHODS = operator.attrgetter(
-    "state_dict",
-    "load_state_dict",
-    "get_extra_state",
-    "_save_to_state_dict",
-    "_load_from_state_dict",
-)
-_STATE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
-
-
-def is_plain_module(model: Any) -> bool:
-    """Whether copying into its state's tensors does all that the slower `load_state_dict` would."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(model, torch.nn.Module):
-        return False
-    usual = _STATE_METHODS(torch.nn.Module)
-    return all(
-        _STATE_METHODS(type(part)) == usual and not any(map(vars(part).get, _STATE_HOOKS))
-        for part in model.modules()
-    )
-
-
 def as_bytes(value: Any) -> Array:
+    if (data := _core.bytes_of(value)) is not None:
+        return data
     if is_tensor(value):
         flat = value.detach().cpu().resolve_conj().flatten().contiguous()
-        data: Array = flat.as_strided(flat.shape, (1,)).view(sys.modules["torch"].uint8).numpy()
-        return data
+        return np.asarray(flat.as_strided(flat.shape, (1,)).view(sys.modules["torch"].uint8))
     return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+
+
+def overwrite(tensor: Any, data: Array) -> None:
+    """With the bytes of a tensor like it, and so that autograd knows of the change."""
+    if (memory := _core.bytes_of(tensor)) is None:
+        tensor.detach().copy_(from_bytes(data, like=tensor))
+    else:
+        memory[:] = data
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
 def from_bytes(data: Array, *, like: Any) -> Any:

@@ -1,6 +1,7 @@
 """Between a user's model and a slot's bytes."""
 
 import copy
+import functools
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from .._arguments import brief, suggestion
 from .._values.convert import as_array
-from .._values.tensors import as_bytes, from_bytes, is_plain_module, is_tensor
+from .._values.tensors import as_bytes, from_bytes, is_tensor, overwrite
 from .._values.types import Array
 from .layout import ArraySpec, Key, WeightsLayout, named
+from .modules import plain_state
 
 MAX_DEPTH = 32
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -20,13 +22,14 @@ class ModelState:
     """A model's arrays by key. To be `loaded`, it also notes where each must go."""
 
     def __init__(self, model: Any, *, loaded: bool = False) -> None:
-        if not isinstance(model, Mapping) and not hasattr(model, "state_dict"):
+        if not hasattr(model, "state_dict") and not isinstance(model, Mapping):
             raise TypeError(
                 f"model: expected a torch module or a dict of arrays, got {brief(model)}"
             )
         self.arrays: dict[Key, Any] = {}
         self.empty: list[Key] = []
         self._loaded = loaded
+        self._cast: set[Key] = set()  # those that `require` found in another float dtype
         self._replaced: dict[Key, MutableMapping[str, Any]] = {}  # each with the dict that has it
         self._loaders: list[tuple[Any, Mapping[str, Any]]] = []  # modules, and their new states
         self._visit(model, (), replacing=False)
@@ -63,12 +66,13 @@ class ModelState:
 
     def _visit_module(self, module: Any, path: Key) -> Any:
         """Its state may be copies, or not tensors at all, which only its own loader can take."""
+        if tensors := plain_state(module):
+            self.arrays |= {(*path, name): tensor for name, tensor in tensors.items()}
+            return module
         state = module.state_dict()
         if not isinstance(state, Mapping):
             raise TypeError(f"model: expected a dict from state_dict(), got {brief(state)}")
-        loads_itself = (
-            self._loaded and hasattr(module, "load_state_dict") and not is_plain_module(module)
-        )
+        loads_itself = self._loaded and hasattr(module, "load_state_dict")
         state = self._visit(state, path, replacing=loads_itself)
         if loads_itself:
             self._loaders.append((module, state))
@@ -84,22 +88,26 @@ class ModelState:
                 nearest = suggestion("/".join(map(str, key)), map("/".join, layout.specs))
                 raise ValueError(f"the model has an unknown array {named(key)}; {nearest}")
             found, expected = _spec(value), layout.specs[key]
-            if found != expected and not (self._loaded and _can_cast(expected, found)):
+            if found == expected:
+                continue
+            if not (self._loaded and _can_cast(expected, found)):
                 raise ValueError(f"array {named(key)}: expected {expected}, got {found}")
-        if missing := layout.specs.keys() - self.arrays.keys():
-            raise ValueError(f"the model lacks the array {named(min(missing))}")
+            self._cast.add(key)
+        if len(self.arrays) < len(layout.specs):
+            missing = min(layout.specs.keys() - self.arrays.keys())
+            raise ValueError(f"the model lacks the array {named(missing)}")
 
     def load(self, layout: WeightsLayout, data: Array) -> None:
-        """From a private copy of a slot."""
+        """From a private copy of a slot, after `require`."""
         for key, place in layout.places.items():
             target, spec, part = self.arrays[key], layout.specs[key], data[place]
-            if _spec(target) != spec:
+            if key in self._cast:
                 part = as_bytes(_cast(_array_of(part, spec), like=target))
             if key in self._replaced:
                 entries = self._replaced[key]
                 entries[key[-1]] = from_bytes(part, like=entries[key[-1]])
             elif is_tensor(target):
-                target.detach().copy_(from_bytes(part, like=target))
+                overwrite(target, part)
             else:
                 target[...] = from_bytes(part, like=target)
         for module, state in self._loaders:
@@ -126,7 +134,12 @@ def _is_number(value: Any) -> bool:
 
 
 def _spec(value: Any) -> ArraySpec:
-    return tuple(value.shape), str(value.dtype).removeprefix("torch.")
+    return tuple(value.shape), _dtype_name(value.dtype)
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _can_cast(source: ArraySpec, target: ArraySpec) -> bool:

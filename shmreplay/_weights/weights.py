@@ -77,7 +77,9 @@ class SharedWeights(Handle):
             return slot >= 0
 
         try:
-            wait(core, take_a_slot, deadline, "other publishers to finish")
+            core.require_writable()
+            if not take_a_slot():
+                wait(core, take_a_slot, deadline, "other publishers to finish")
             self._stamp(slot, 0)
             data = self._data(slot)
             for key, place in self._layout.places.items():

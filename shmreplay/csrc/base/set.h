@@ -38,3 +38,7 @@ static inline bool set_add(struct set *set, u64 key) {
 }
 
 static inline void set_free(struct set *set) { free(set->table); }
+static inline void set_clear(struct set *set) {
+    set_free(set);
+    *set = (struct set){.limit = set->limit};
+}

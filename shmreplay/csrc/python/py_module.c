@@ -11,6 +11,7 @@
 #include "python/py_ring.h"
 #include "python/py_seats.h"
 #include "python/py_signals.h"
+#include "python/py_tensors.h"
 
 static PyObject *py_byte_lock(PyObject *module, PyObject *args) {
     int fd, kind;
@@ -90,6 +91,7 @@ static PyMethodDef functions[] = {
     METHOD("byte_lock", py_byte_lock, METH_VARARGS),
     METHOD("byte_is_locked", py_byte_is_locked, METH_VARARGS),
     METHOD("index_bytes", py_index_bytes, METH_VARARGS),
+    METHOD("bytes_of", py_bytes_of, METH_O),
     METHOD("cast", py_cast, METH_VARARGS),
     {0},
 };

@@ -2,6 +2,7 @@
 
 #include "python/py_arrays.h"
 #include "python/py_recycling.h"
+#include "python/py_tensors.h"
 
 enum { MAX_OUTPUTS = 8192 };
 
@@ -66,7 +67,7 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     plan.across_episodes = across_episodes, plan.future = (enum future)future;
     size_t n = (size_t)PyTuple_GET_SIZE(outputs);
     if (!plan.steps || !plan.stride || n > MAX_OUTPUTS || path_length(&plan) > MAX_WINDOW ||
-        (!plan.stack && (path_length(&plan) > 1 || timeline || future)) ||
+        (!plan.stack && (path_length(&plan) > 1 || plan.stride > 1 || timeline || future)) ||
         (future && (timeline || plan.burn_in || plan.stride > 1)))
         return PyErr_Format(PyExc_ValueError, "not a plan");
     Plan *self = (Plan *)type->tp_alloc(type, 0);
@@ -91,32 +92,43 @@ static void plan_dealloc(Plan *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-static bool suits(PyObject *object, const struct layout *layout, npy_intp n) {
+/* The memory of an array or a tensor of *n rows in this layout, or of any number if *n is -1. */
+static void *memory_of(PyObject *object, enum type type, int ndim, const npy_intp *shape,
+                       npy_intp *n) {
+    struct numbers numbers;
     PyArrayObject *array = (PyArrayObject *)object;
-    return PyArray_Check(object) && PyArray_ISCARRAY(array) &&
-           type_of(PyArray_DESCR(array)) == type_of(layout->descr) &&
-           PyArray_NDIM(array) == layout->ndim + 1 && PyArray_DIM(array, 0) == n &&
-           PyArray_CompareLists(PyArray_DIMS(array) + 1, layout->shape + 1, layout->ndim);
+    if (PyArray_Check(object) && PyArray_ISCARRAY(array))
+        numbers = (struct numbers){PyArray_DATA(array), type_of(PyArray_DESCR(array)),
+                                   PyArray_NDIM(array), PyArray_DIMS(array), .owner = NULL};
+    else if (numbers_of_tensor(object, &numbers)) Py_DECREF(numbers.owner); /* the caller has it */
+    else return NULL;
+    if (numbers.type != type || numbers.ndim != ndim + 1 || (*n >= 0 && numbers.shape[0] != *n) ||
+        !PyArray_CompareLists(numbers.shape + 1, shape, ndim))
+        return NULL;
+    *n = numbers.shape[0];
+    return (void *)numbers.data;
 }
 
-static bool locate(const Plan *self, PyObject *arrays, struct destination *to) {
+bool plan_fits(const Plan *self, PyObject *arrays, struct destination *to) {
     if (!PyTuple_Check(arrays) || PyTuple_GET_SIZE(arrays) != PARTS) return false;
     PyObject **parts = &PyTuple_GET_ITEM(arrays, 0), *outputs = parts[OUTPUTS];
     to->n = -1;
-    if (!(to->ids = array_data(parts[IDS], NPY_INT64, &to->n, true)) ||
-        !(to->weights = array_data(parts[WEIGHTS], NPY_FLOAT32, &to->n, true)) ||
-        !(to->probabilities = array_data(parts[PROBABILITIES], NPY_FLOAT32, &to->n, true)) ||
+    if (!(to->ids = memory_of(parts[IDS], I64, 0, NULL, &to->n)) ||
+        !(to->weights = memory_of(parts[WEIGHTS], F32, 0, NULL, &to->n)) ||
+        !(to->probabilities = memory_of(parts[PROBABILITIES], F32, 0, NULL, &to->n)) ||
         !PyList_Check(outputs) || (size_t)PyList_GET_SIZE(outputs) != self->plan.outputs)
         return false;
     for (size_t i = 0; i < self->plan.outputs; i++) {
-        if (!suits(PyList_GET_ITEM(outputs, i), &self->layout[i], to->n)) return false;
-        to->outputs[i] = PyArray_DATA((PyArrayObject *)PyList_GET_ITEM(outputs, i));
+        const struct layout *layout = &self->layout[i];
+        to->outputs[i] = memory_of(PyList_GET_ITEM(outputs, i), self->plan.output[i].type,
+                                   layout->ndim, layout->shape + 1, &to->n);
+        if (!to->outputs[i]) return false;
     }
     return true;
 }
 
 bool plan_locate(const Plan *self, PyObject *arrays, struct destination *destination) {
-    return locate(self, arrays, destination) ||
+    return plan_fits(self, arrays, destination) ||
            PyErr_Format(PyExc_ValueError, "expected writable, contiguous arrays for this batch");
 }
 
@@ -158,17 +170,14 @@ static PyObject *plan_allocate(Plan *self, PyObject *size) {
     return arrays;
 }
 
-static PyObject *plan_fits(Plan *self, PyObject *arrays) {
+static PyObject *py_fits(Plan *self, PyObject *arrays) {
     char *outputs[self->plan.outputs + 1];
-    struct destination destination = {.outputs = outputs};
-    bool fits = locate(self, arrays, &destination);
-    PyErr_Clear();
-    return PyBool_FromLong(fits);
+    return PyBool_FromLong(plan_fits(self, arrays, &(struct destination){.outputs = outputs}));
 }
 
 static PyMethodDef plan_methods[] = {
     METHOD("allocate", plan_allocate, METH_O),
-    METHOD("fits", plan_fits, METH_O),
+    METHOD("fits", py_fits, METH_O),
     {0},
 };
 

@@ -33,5 +33,6 @@ struct destination {
     float *weights, *probabilities;
 };
 
-/* False, with an error, unless the arrays are exactly what the plan fills. */
+/* Whether the arrays are exactly what the plan fills. If not, plan_locate also sets an error. */
+bool plan_fits(const Plan *plan, PyObject *arrays, struct destination *destination);
 bool plan_locate(const Plan *plan, PyObject *arrays, struct destination *destination);

@@ -14,33 +14,61 @@ static bool plan_suits(const Ring *self, PyObject *object) {
            PyErr_Format(PyExc_TypeError, "not a plan for this ring");
 }
 
+static struct request request_for(const Plan *plan, const struct destination *to) {
+    return (struct request){&plan->plan, (size_t)to->n, to->outputs, to->ids,
+                            .probabilities = to->probabilities, .replace = true};
+}
+
 static bool make_request(struct request *request, const Plan *plan, PyObject *arrays,
                          PyObject *gaps, struct destination *to) {
     if (!plan_locate(plan, arrays, to)) return false;
-    *request = (struct request){&plan->plan, (size_t)to->n, to->outputs, to->ids,
-                                .probabilities = to->probabilities};
-    return !plan->pairs || plan->plan.future ||
-           (request->gaps = array_data(gaps, NPY_INT64, &to->n, false));
+    *request = request_for(plan, to);
+    if (!plan->pairs || plan->plan.future) return true;
+    PyObject *array;
+    return PyArg_Parse(gaps, "(OI)", &array, &request->least_gap) &&
+           (request->gaps = array_data(array, NPY_INT64, &to->n, true));
 }
 
-/* Each thread that samples at once has lists of episodes to itself, so they need no lock. */
-static bool borrow_episodes(Ring *self, struct request *request) {
-    if (!request->plan->future) return true;
-    request->episodes = self->episodes ? self->episodes : episodes_new(&self->ring);
-    if (!request->episodes) return PyErr_NoMemory();
-    self->episodes = request->episodes->next;
+/* Each thread that samples at once has notes to itself, so they need no lock. */
+static bool borrow_notes(Ring *self, struct request *request) {
+    if (!request->plan->stack) return true;
+    request->notes = self->notes ? self->notes : calloc(1, sizeof *request->notes);
+    if (!request->notes) return PyErr_NoMemory();
+    self->notes = request->notes->next;
     return true;
 }
 
-static void return_episodes(Ring *self, struct request *request) {
-    if (!request->episodes) return;
-    request->episodes->next = self->episodes;
-    self->episodes = request->episodes;
+static void return_notes(Ring *self, struct request *request) {
+    if (!request->notes) return;
+    request->notes->next = self->notes;
+    self->notes = request->notes;
 }
 
 /* Each window costs a cache miss or more, which takes as long as copying this many bytes. */
 static size_t effort(const struct request *request) {
     return request->n * (request->plan->bytes + (request->gaps ? 4096 : 64));
+}
+
+/* Returns the positions left unfilled, or -1 with an error. */
+static i64 draw(Ring *self, struct request *request, double beta, float *weights, bool counts) {
+    if (!seated(&self->base) || !borrow_notes(self, request)) return -1;
+    request->random = random_next(&self->base.random);
+
+    PyThreadState *state = leave_gil(&self->base, effort(request));
+    i64 unfilled = sample_fill(&self->ring, request);
+    if (!unfilled && self->ring.tree.leaves)
+        selection_weigh(request->n, request->probabilities, beta, weights);
+    else
+        for (size_t i = 0; i < request->n; i++) weights[i] = 1;
+    reenter(&self->base, state);
+    return_notes(self, request);
+
+    if (unfilled < 0) PyErr_NoMemory();
+    if (!unfilled && counts) {
+        count_up(&self->base.seats.mine->sampled, request->n);
+        if (self->ring.limiter.samples_per_insert) bell_ring(self->base.seats.control);
+    }
+    return unfilled;
 }
 
 PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
@@ -56,28 +84,30 @@ PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     struct request request;
     char *outputs[plan->plan.outputs + 1];
     struct destination to = {.outputs = outputs};
-    if (!make_request(&request, plan, args[1], args[2], &to) || !seated(&self->base) ||
-        !borrow_episodes(self, &request))
-        return NULL;
+    if (!make_request(&request, plan, args[1], args[2], &to)) return NULL;
     request.among = among;
     request.replace = replace;
-    request.random = random_next(&self->base.random);
+    i64 unfilled = draw(self, &request, beta, to.weights, counts);
+    return unfilled < 0 ? NULL : PyLong_FromLongLong(unfilled);
+}
 
-    PyThreadState *state = leave_gil(&self->base, effort(&request));
-    i64 unfilled = sample_fill(&self->ring, &request);
-    if (!unfilled && self->ring.tree.leaves)
-        selection_weigh(request.n, request.probabilities, beta, to.weights);
-    else
-        for (size_t i = 0; i < request.n; i++) to.weights[i] = 1;
-    reenter(&self->base, state);
-    return_episodes(self, &request);
-
-    if (unfilled < 0) return PyErr_NoMemory();
-    if (!unfilled && counts) {
-        count_up(&self->base.seats.mine->sampled, request.n);
-        if (self->ring.limiter.samples_per_insert) bell_ring(self->base.seats.control);
-    }
-    return PyLong_FromLongLong(unfilled);
+PyObject *py_refill(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 5) return PyErr_Format(PyExc_TypeError, "refill() takes 5 arguments");
+    npy_intp size = PyLong_AsSsize_t(args[2]);
+    double beta = PyFloat_AsDouble(args[3]);
+    if (PyErr_Occurred() || !look_around_now_and_then(&self->base) || !plan_suits(self, args[0]))
+        return NULL;
+    const Plan *plan = (Plan *)args[0];
+    char *outputs[plan->plan.outputs + 1];
+    struct destination to = {.outputs = outputs};
+    if ((plan->pairs && !plan->plan.future) || !plan_fits(plan, args[1], &to) || to.n != size)
+        Py_RETURN_FALSE;
+    if (!seated(&self->base)) return NULL;
+    if (!ring_size(&self->ring)) Py_RETURN_FALSE; /* with the arrays as they were */
+    memset(to.ids, 0xff, (size_t)size * sizeof *to.ids);
+    struct request request = request_for(plan, &to);
+    i64 unfilled = draw(self, &request, beta, to.weights, args[4] == Py_True);
+    return unfilled < 0 ? NULL : PyBool_FromLong(!unfilled);
 }
 
 PyObject *py_read(Ring *self, PyObject *args) {
@@ -93,12 +123,12 @@ PyObject *py_read(Ring *self, PyObject *args) {
     if (!make_request(&request, plan, arrays, gaps, &to)) return NULL;
     npy_intp n = (npy_intp)request.n;
     const i64 *wanted = array_data(ids, NPY_INT64, &n, false);
-    if (!wanted || !seated(&self->base) || !borrow_episodes(self, &request)) return NULL;
-    if (request.episodes) request.random = random_next(&self->base.random);
+    if (!wanted || !seated(&self->base) || !borrow_notes(self, &request)) return NULL;
+    if (plan->plan.future) request.random = random_next(&self->base.random);
     PyThreadState *state = leave_gil(&self->base, effort(&request));
     i64 unfilled = sample_read(&self->ring, &request, wanted, any_lap);
     reenter(&self->base, state);
-    return_episodes(self, &request);
+    return_notes(self, &request);
     return unfilled < 0 ? PyErr_NoMemory() : PyBool_FromLong(request.busy);
 }
 

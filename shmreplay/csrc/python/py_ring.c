@@ -74,9 +74,9 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 
 static void ring_dealloc(Ring *self) {
     free(self->tallies);
-    for (struct episodes *next; self->episodes; self->episodes = next) {
-        next = self->episodes->next;
-        episodes_free(self->episodes);
+    for (struct notes *next; self->notes; self->notes = next) {
+        next = self->notes->next;
+        notes_free(self->notes);
     }
     SeatsType.tp_dealloc((PyObject *)self);
 }
@@ -334,6 +334,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("write_step", py_write_step, METH_FASTCALL),
     METHOD("update", py_update, METH_VARARGS),
     METHOD("sample", py_sample, METH_FASTCALL),
+    METHOD("refill", py_refill, METH_FASTCALL),
     METHOD("read", py_read, METH_VARARGS),
     METHOD("newest", py_newest, METH_VARARGS),
     METHOD("fetch", py_fetch, METH_VARARGS),

@@ -6,7 +6,7 @@
 
 #include "python/binding.h"
 #include "queue/order.h"
-#include "read/episodes.h"
+#include "read/sample.h"
 #include "ring/newest.h"
 
 enum { LONG_COPY = 256 << 10, CALLS_BETWEEN_LOOKS = 4096 };
@@ -36,7 +36,7 @@ typedef struct {
     struct ring ring;
     struct queue *queue;       /* or NULL: the ring's slots are a queue's */
     struct tally *tallies;     /* or NULL, until newest= is used */
-    struct episodes *episodes; /* those that no thread is using */
+    struct notes *notes; /* those that no thread is using */
 } Ring;
 
 bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd);

@@ -20,15 +20,18 @@ struct dl_exchange {
 
 enum { DL_CPU = 1, DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 
-static PyObject *tensor_type, *is_neg;
+static PyObject *tensor_type, *parameter_type, *is_neg;
 static const struct dl_exchange *exchange;
 
 static void meet_torch(void) {
     PyObject *torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
     tensor_type = torch ? PyObject_GetAttrString(torch, "Tensor") : NULL;
     is_neg = tensor_type ? PyObject_GetAttrString(tensor_type, "is_neg") : NULL;
+    PyObject *nn = is_neg ? PyObject_GetAttrString(torch, "nn") : NULL;
+    parameter_type = nn ? PyObject_GetAttrString(nn, "Parameter") : NULL;
+    Py_XDECREF(nn);
     PyObject *capsule =
-        is_neg ? PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__") : NULL;
+        parameter_type ? PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__") : NULL;
     const struct dl_exchange *found =
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     if (found && found->major == 1 && found->export_borrowed) exchange = found;
@@ -56,8 +59,11 @@ static bool is_contiguous(const struct dl_tensor *tensor) {
 }
 
 bool numbers_of_tensor(PyObject *value, struct numbers *numbers) {
-    if (!tensor_type && !strcmp(Py_TYPE(value)->tp_name, "Tensor")) meet_torch();
-    if (!exchange || (PyObject *)Py_TYPE(value) != tensor_type) return false;
+    PyTypeObject *type = Py_TYPE(value);
+    if (!tensor_type && (!strcmp(type->tp_name, "Tensor") || !strcmp(type->tp_name, "Parameter")))
+        meet_torch();
+    if (!exchange || ((PyObject *)type != tensor_type && (PyObject *)type != parameter_type))
+        return false;
     /* A lazily negated tensor holds the numbers with the other sign, which DLPack cannot say. */
     PyObject *negated = PyObject_CallOneArg(is_neg, value);
     bool plain = negated == Py_False;
@@ -73,4 +79,15 @@ bool numbers_of_tensor(PyObject *value, struct numbers *numbers) {
         return false;
     numbers->owner = Py_NewRef(value);
     return true;
+}
+
+PyObject *py_bytes_of(PyObject *module, PyObject *value) {
+    struct numbers numbers;
+    if (!numbers_of_tensor(value, &numbers)) Py_RETURN_NONE;
+    npy_intp bytes = (npy_intp)type_size(numbers.type);
+    for (int axis = 0; axis < numbers.ndim; axis++) bytes *= numbers.shape[axis];
+    PyObject *array = PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, (void *)numbers.data);
+    if (!array) Py_DECREF(numbers.owner);
+    else if (PyArray_SetBaseObject((PyArrayObject *)array, numbers.owner)) Py_CLEAR(array);
+    return array;
 }

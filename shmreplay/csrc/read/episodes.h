@@ -18,8 +18,7 @@ struct episode {
 struct episodes {
     u32 *places; /* for each slot: where in `memory` its row's episode may be, or 0 */
     u64 *memory;
-    size_t used, size;     /* in words */
-    struct episodes *next; /* for whoever keeps several */
+    size_t used, size; /* in words */
 };
 
 struct episodes *episodes_new(const struct ring *ring); /* or NULL; see episodes_free */

@@ -17,9 +17,9 @@ static u32 draw_gap(const struct plan *plan, u32 most, u64 *random) {
 
 /* In rounds, so that the cache misses of each overlap. */
 static void start_futures(struct episodes *episodes, struct ring *ring, const struct plan *plan,
-                          i64 floor, u64 *random, size_t n, struct walk *walks,
+                          i64 floor, const i64 *gaps, u64 *random, size_t n, struct walk *walks,
                           struct walk *partners) {
-    bool needs_end = plan->future != GEOMETRIC;
+    bool needs_end = plan->future == UNIFORM || plan->future == FINAL;
     for (size_t i = 0; i < n; i++) __builtin_prefetch(&episodes->places[walks[i].slot]);
     for (size_t i = 0; i < n; i++) __builtin_prefetch(episode_at(episodes, walks[i].slot));
     for (size_t i = 0; i < n; i++) {
@@ -29,29 +29,33 @@ static void start_futures(struct episodes *episodes, struct ring *ring, const st
         if (at < episode->count) __builtin_prefetch(&episode->offsets[at]);
     }
     for (size_t i = 0; i < n; i++) {
+        partners[i].ok = false;
         if (!walks[i].ok) continue;
         u32 index = step_of(walks[i].path[plan->stack])->index;
         const struct episode *episode =
             episode_of(episodes, ring, floor, walks[i].id, index, needs_end);
         if (!(walks[i].ok = episode && (episode->ended || !needs_end))) continue;
-        u32 at = index - episode->first_index;
-        walks[i].gap = draw_gap(plan, episode->count - at, random);
-        partners[i].at_id = episode->first_id + episode->offsets[at + walks[i].gap - 1];
+        u32 at = index - episode->first_index, left = episode->count - at;
+        u64 later = gaps ? (u64)gaps[walks[i].position]
+                         : (walks[i].gap = draw_gap(plan, left, random)) - 1;
+        if (!(partners[i].ok = later < left)) continue;
+        partners[i].at_id = episode->first_id + episode->offsets[at + later];
         prefetch_row(ring, partners[i].at_slot = slot_of(ring, partners[i].at_id));
     }
     for (size_t i = 0; i < n; i++) {
         struct walk *partner = &partners[i];
         partner->position = walks[i].position;
-        partner->ok = walks[i].ok && walk_start(ring, plan, floor, partner->at_slot, partner) &&
+        partner->ok = partner->ok && walk_start(ring, plan, floor, partner->at_slot, partner) &&
                       partner->id == partner->at_id;
     }
 }
 
-/* Only the stack that ends with a partner is read, so its path's first row is not fetched. */
 size_t walk_to_futures(struct episodes *episodes, struct ring *ring, const struct plan *plan,
-                       i64 floor, u64 *random, size_t n, struct walk *walks,
+                       i64 floor, const i64 *gaps, u64 *random, size_t n, struct walk *walks,
                        struct walk *partners) {
-    start_futures(episodes, ring, plan, floor, random, n, walks, partners);
+    start_futures(episodes, ring, plan, floor, gaps, random, n, walks, partners);
+    if (gaps) return n + walk_windows(ring, plan, floor, n, partners);
+    /* Of a future, only the stack that ends with it is read, so its path's first row is not. */
     struct plan rest = {.stack = plan->stack - 1, .steps = 1, .stride = 1};
     for (size_t i = 0; i < n; i++) partners[i].path++;
     size_t visits = rest.stack ? walk_windows(ring, &rest, floor, n, partners) : 0;

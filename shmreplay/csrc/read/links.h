@@ -27,12 +27,15 @@ static inline bool arrive(const struct ring *ring, i64 floor, struct walk *walk,
                       walk->at_id >= floor;
 }
 
-/* The id of the episode's next step, or why there is none. */
-static inline i64 successor(struct ring *ring, const struct step *step) {
+/* The id of the episode's next step, or why there is none. `alive` is a token that was alive a
+ * moment ago, or 0: the lanes of one handle live and die together, and asking is a system call. */
+static inline i64 successor(struct ring *ring, const struct step *step, u64 *alive) {
     if (step->terminated || step->truncated) return ENDED;
     i64 next = load_acquire(&step->next);
     if (next < 0) {
-        if (token_is_alive(ring->seats, step->writer)) return OPEN;
+        u64 writer = step->writer;
+        if ((*alive && same_stay(writer, *alive)) || token_is_alive(ring->seats, writer))
+            return *alive = writer, OPEN;
         next = load_acquire(&step->next); /* it may have written more before it went */
     }
     return next < 0 || next & LINK_CUT ? ENDED : next;

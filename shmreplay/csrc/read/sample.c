@@ -3,6 +3,7 @@
 #include <float.h>
 
 #include "base/faults.h"
+#include "base/random.h"
 #include "read/copy.h"
 #include "read/future.h"
 #include "read/select.h"
@@ -10,21 +11,42 @@
 #include "read/walk.h"
 #include "ring/recover.h"
 
-enum { MIN_GROUP = 4, GROUP_BYTES = 256 << 10 };
+enum { MIN_GROUP = 4, GROUP_BYTES = 256 << 10, NEAR_GAP = 8 };
 
 /* A group of windows being read. */
 struct reader {
     struct ring *ring;
     struct request *request;
+    struct episodes *episodes; /* or NULL: partners are not looked up */
     i64 floor;
     size_t group;
     size_t visits, budget; /* rows looked at, and how many we can afford: each success earns more */
     struct walk walks[MAX_GROUP], partners[MAX_GROUP];
     struct visit *paths;
+    bool gaps_are_short;
     size_t *pending, unfilled; /* positions */
 };
 
+void notes_free(struct notes *notes) {
+    if (notes->episodes) episodes_free(notes->episodes);
+    catalogue_free(&notes->catalogue);
+    shortlist_free(&notes->shortlist);
+    free(notes);
+}
+
+/* A near partner is found sooner by following links, and one beyond its episode only so. */
+static bool needs_lists(const struct request *request) {
+    if (!request->gaps || request->plan->across_episodes) return request->plan->future;
+    for (size_t position = 0; position < request->n; position++)
+        if (request->gaps[position] > NEAR_GAP) return true;
+    return false;
+}
+
 static bool reader_open(struct reader *reader, struct ring *ring, struct request *request) {
+    struct notes *notes = request->notes;
+    bool listing = needs_lists(request);
+    if (listing && !notes->episodes && !(notes->episodes = episodes_new(ring))) return false;
+    reader->episodes = listing ? notes->episodes : NULL;
     size_t group = GROUP_BYTES / (request->plan->bytes + 1), length = path_length(request->plan);
     reader->ring = ring;
     reader->request = request;
@@ -33,6 +55,7 @@ static bool reader_open(struct reader *reader, struct ring *ring, struct request
     if (group < MIN_GROUP || !request->plan->stack) group = MIN_GROUP;
     reader->group = group = group < MAX_GROUP ? group : MAX_GROUP;
     reader->visits = reader->unfilled = 0;
+    reader->gaps_are_short = false;
     reader->paths = malloc(2 * group * length * sizeof(struct visit) + request->n * sizeof(size_t));
     if (!reader->paths) return false;
     for (size_t i = 0; i < group; i++) {
@@ -56,12 +79,17 @@ static void walk_group(struct reader *reader, size_t n) {
     struct walk *walks = reader->walks, *partners = reader->partners;
     reader->visits +=
         (is_stream(plan) ? walk_streams : walk_windows)(ring, plan, reader->floor, n, walks);
-    if (request->gaps)
+    if (reader->episodes)
+        reader->visits += walk_to_futures(reader->episodes, ring, plan, reader->floor,
+                                          request->gaps, &request->random, n, walks, partners);
+    else if (request->gaps)
         reader->visits +=
             walk_to_partners(ring, plan, reader->floor, n, walks, request->gaps, partners);
-    if (plan->future)
-        reader->visits += walk_to_futures(request->episodes, ring, plan, reader->floor,
-                                          &request->random, n, walks, partners);
+    /* A window without its partner is not worth copying. */
+    for (size_t i = 0; has_partners(request) && i < n; i++) {
+        walks[i].is_whole = walks[i].ok;
+        walks[i].ok &= partners[i].ok;
+    }
 }
 
 /* Walks, copies and validates n started walks. */
@@ -132,7 +160,7 @@ static size_t start_group(struct reader *reader, struct selection *selection,
             walk->id >= selection->least_id && !set_has(chosen, (u64)walk->id) &&
             (!ring->tree.leaves || (pick.leaf && leaf_has_lap(pick.leaf, lap_of(ring, walk->id))));
         if (good) n++;
-        else selection_reject(selection, ring, pick);
+        else selection_reject(selection, ring, pick, walk);
     }
     return n;
 }
@@ -149,6 +177,7 @@ static void settle_group(struct reader *reader, struct selection *selection, str
             double share =
                 reader->ring->tree.leaves ? leaf_mass(picks[i].leaf) * per_mass : per_mass;
             size_t gap = request->gaps ? (u32)request->gaps[walk->position] : 0;
+            selection->misses.hits++;
             reader->budget += 32 * (path_length(request->plan) + gap);
             request->ids[walk->position] = walk->id;
             request->probabilities[walk->position] = share > 1         ? 1
@@ -158,11 +187,37 @@ static void settle_group(struct reader *reader, struct selection *selection, str
         }
         failed[failures++] = walk->position;
         /* If only the partner failed, another gap may suit this row. */
-        if (!walk->ok) selection_reject(selection, reader->ring, picks[i]);
+        if (!walk->ok && !(has_partners(request) && walk->is_whole))
+            selection_reject(selection, reader->ring, picks[i], walk);
     }
     reader->pending += n - failures;
     reader->unfilled -= n - failures;
     memcpy(reader->pending, failed, failures * sizeof *failed);
+}
+
+/* No episode can span a gap beyond the largest index. Drawing it again keeps the rest uniform. */
+static void shorten_gaps(struct reader *reader) {
+    struct request *request = reader->request;
+    struct catalogue *catalogue = &request->notes->catalogue;
+    reader->gaps_are_short = true;
+    if (!catalogue_update(catalogue, reader->ring, 0)) return;
+    u32 least = request->least_gap, most = catalogue_largest_index(catalogue, reader->ring);
+    if (most < least) reader->budget = 0;
+    for (size_t i = 0; most >= least && i < reader->unfilled; i++)
+        if (request->gaps[reader->pending[i]] > most)
+            request->gaps[reader->pending[i]] =
+                least + (i64)random_below(&request->random, (u64)most - least + 1);
+}
+
+/* After misses, and before more picks are drawn. */
+static void reconsider(struct reader *reader, struct selection *selection) {
+    const struct request *request = reader->request;
+    struct notes *notes = request->notes;
+    if (request->gaps && !request->plan->across_episodes && !reader->gaps_are_short &&
+        selection->misses.draws > 2 * request->n)
+        shorten_gaps(reader);
+    reader->visits += selection_reconsider(selection, reader->ring, request->plan, reader->unfilled,
+                                           &notes->shortlist, &notes->catalogue);
 }
 
 i64 sample_fill(struct ring *ring, struct request *request) {
@@ -180,10 +235,12 @@ i64 sample_fill(struct ring *ring, struct request *request) {
 
     while (reader.unfilled && reader.visits < reader.budget) {
         if (selection.next == selection.n) {
+            if (drawn && request->notes) reconsider(&reader, &selection);
             size_t draws_each = 1 + drawn / (asked - reader.unfilled + 1);
             if (!selection_refill(&selection, ring, reader.unfilled * draws_each, &request->random))
                 break;
             drawn += selection.n;
+            selection.misses.draws += selection.n;
             reader.visits += 8 * selection.left_out.count;
         }
         struct pick picks[MAX_GROUP];

@@ -6,7 +6,7 @@
 #include "base/random.h"
 #include "ring/tree_lock.h"
 
-enum { MAX_LEFT_OUT = 4096 };
+enum { MAX_LEFT_OUT = 4096, ROWS_A_DRAW = 16 /* that can be listed in the time of one */ };
 
 void selection_open(struct selection *selection, const struct ring *ring, struct newest among,
                     size_t batch_size) {
@@ -15,6 +15,8 @@ void selection_open(struct selection *selection, const struct ring *ring, struct
     selection->stored = (size_t)(among.count ? among.count : ring_size(ring));
     selection->size = selection->total = (double)(selection->stored ? selection->stored : 1);
     selection->left_out = (struct set){.limit = batch_size + MAX_LEFT_OUT};
+    selection->shortlist = NULL;
+    selection->misses = (struct misses){0};
 }
 
 static bool draw_uniformly(const struct ring *ring, struct selection *selection, u64 *random) {
@@ -30,30 +32,49 @@ static bool draw_uniformly(const struct ring *ring, struct selection *selection,
     return span;
 }
 
-static double cover_newest(const struct ring *ring, const struct tree *tree, i64 least_id,
-                           const struct set *left_out, struct cover *cover) {
+static double cover_between(const struct ring *ring, const struct tree *tree, i64 start, i64 end,
+                            const struct set *left_out, struct cover *cover) {
     struct stretch stretches[2];
-    return tree_cover(tree, left_out, newest_slots(ring, least_id, stretches), stretches, cover);
+    return tree_cover(tree, left_out, slots_between(ring, start, end, stretches), stretches, cover);
 }
 
 double selection_mass(const struct ring *ring, const struct tree *tree, i64 least_id) {
     struct cover cover;
-    return least_id ? cover_newest(ring, tree, least_id, &(struct set){0}, &cover)
+    return least_id ? cover_between(ring, tree, least_id, INT64_MAX, &(struct set){0}, &cover)
                     : tree_total(tree);
+}
+
+/* Each pick comes from the shortlist or from the tree, by their masses. */
+static void draw_from_both(const struct tree *tree, struct selection *selection,
+                           const struct cover *cover, double in_tree, u64 *random) {
+    double listed = shortlist_mass(selection->shortlist);
+    bool is_listed[MAX_DESCENTS];
+    struct pick picks[MAX_DESCENTS];
+    size_t n = selection->n, from_list = 0;
+    for (size_t i = 0; i < n; i++)
+        from_list += is_listed[i] = !(in_tree > 0) || random_fraction(random) * (listed + in_tree) < listed;
+    shortlist_draw(selection->shortlist, random, from_list, picks);
+    tree_descend_within(tree, &selection->left_out, cover, random, n - from_list, picks + from_list);
+    for (size_t i = 0, ours = 0, theirs = from_list; i < n; i++)
+        selection->picks[i] = picks[is_listed[i] ? ours++ : theirs++];
 }
 
 /* Returns the mass that was drawn from: none, if no row is left. */
 static double descend(const struct ring *ring, const struct tree *tree, struct selection *selection,
                       u64 *random) {
     const struct set *left_out = &selection->left_out;
-    if (!selection->least_id) {
+    const struct shortlist *list = selection->shortlist;
+    if (!selection->least_id && !list) {
         if (tree_total(tree) > 0)
             tree_descend(tree, left_out, random, selection->n, selection->picks);
         return tree_total(tree);
     }
     struct cover cover;
-    double total = cover_newest(ring, tree, selection->least_id, left_out, &cover);
-    if (total > 0)
+    i64 end = !list ? INT64_MAX : list->lists_all ? 0 : list->start;
+    double in_tree = cover_between(ring, tree, selection->least_id, end, left_out, &cover);
+    double total = in_tree + (list ? shortlist_mass(list) : 0);
+    if (total > 0 && list) draw_from_both(tree, selection, &cover, in_tree, random);
+    else if (total > 0)
         tree_descend_within(tree, left_out, &cover, random, selection->n, selection->picks);
     return total;
 }
@@ -86,9 +107,46 @@ bool selection_refill(struct selection *selection, struct ring *ring, size_t wan
     return true;
 }
 
-void selection_reject(struct selection *selection, const struct ring *ring, struct pick pick) {
-    if (ring->tree.leaves && pick.leaf && leaf_mass(pick.leaf) >= selection->heavy)
-        set_add(&selection->left_out, pick_key(pick));
+void selection_reject(struct selection *selection, const struct ring *ring, struct pick pick,
+                      const struct walk *walk) {
+    if (!ring->tree.leaves || !pick.leaf) return;
+    if (walk->unaligned) {
+        selection->misses.unaligned++; /* these are too many to leave out one by one */
+        return;
+    }
+    u64 age = (u64)load_relaxed(&ring->head->cursor) - (u64)walk->id - 1;
+    selection->misses.by_age[age >> 31 ? 32 : 64 - __builtin_clzll(age | 1)]++;
+    if (leaf_mass(pick.leaf) >= selection->heavy) set_add(&selection->left_out, pick_key(pick));
+}
+
+/* How many of the newest ids have nearly all the misses among them; 0 if there are few. */
+static u64 ids_with_misses(const struct misses *misses) {
+    size_t all = 0, older = 0;
+    for (int bits = 0; bits <= 32; bits++) all += misses->by_age[bits];
+    int bits = 32;
+    while (bits && 8 * (older += misses->by_age[bits]) <= all) bits--;
+    return all > 2 * misses->hits + 8 ? (u64)1 << bits : 0;
+}
+
+size_t selection_reconsider(struct selection *selection, struct ring *ring, const struct plan *plan,
+                            size_t wanted, struct shortlist *list, struct catalogue *catalogue) {
+    const struct misses *misses = &selection->misses;
+    if (!ring->tree.leaves || misses->draws < 64 || 4 * misses->hits > misses->draws) return 0;
+    const struct shortlist *old = selection->shortlist;
+    u64 newest = ids_with_misses(misses), listed = old ? old->newest : 0;
+    bool by_stride = misses->unaligned || (old && old->lists_all);
+    struct scope scope = {plan, &selection->left_out, selection->least_id,
+                          newest > listed ? newest : listed, by_stride ? catalogue : NULL};
+    size_t rows = (scope.newest < selection->stored ? scope.newest : selection->stored) +
+                  by_stride * selection->stored / plan->stride;
+    double draws = (double)misses->draws, more = (double)wanted * draws / (double)(misses->hits + 1);
+    /* A list that is no wider than the last only drops what was left out, so it must have paid. */
+    bool wider = scope.newest > listed || (by_stride && !(old && old->lists_all));
+    if ((double)rows > ROWS_A_DRAW * (wider ? more : draws) || !rows) return 0;
+    if (!old) set_clear(&selection->left_out); /* the list passes over most of them anyway */
+    selection->shortlist = shortlist_make(list, ring, scope) ? list : NULL;
+    selection->misses = (struct misses){0};
+    return rows / ROWS_A_DRAW;
 }
 
 void selection_weigh(size_t n, const float *probabilities, double beta, float *weights) {

@@ -1,7 +1,7 @@
 /* Selection: which slots to try, uniformly or by mass, and with what probability. */
 #pragma once
 
-#include "read/window.h"
+#include "read/shortlist.h"
 #include "ring/newest.h"
 
 enum { AHEAD = 12 }; /* how many rows early to start fetching one */
@@ -15,6 +15,11 @@ struct selection {
     double size, total;  /* what shares are of: that number but at least 1, and their mass */
     double heavy;        /* a rejected row with this mass is worth leaving out */
     struct set left_out; /* or it might be drawn again and again */
+    const struct shortlist *shortlist; /* or NULL, to draw only from the tree */
+    struct misses {                    /* since the call began, or its shortlist was made */
+        size_t draws, hits, unaligned;
+        u32 by_age[33]; /* the other misses, by the bit length of their distance from the cursor */
+    } misses;
 };
 
 void selection_open(struct selection *selection, const struct ring *ring, struct newest among,
@@ -23,8 +28,13 @@ static inline void selection_close(struct selection *selection) { set_free(&sele
 
 /* Replaces the picks by up to `wanted` new ones. False if there is nothing to draw. */
 bool selection_refill(struct selection *selection, struct ring *ring, size_t wanted, u64 *random);
-/* Notes that a pick's row could not be read. */
-void selection_reject(struct selection *selection, const struct ring *ring, struct pick pick);
+/* Notes that a pick's row, at which this walk began, could not be read. */
+void selection_reject(struct selection *selection, const struct ring *ring, struct pick pick,
+                      const struct walk *walk);
+/* Makes a shortlist, if that costs less than the misses that `wanted` more windows would. Returns
+ * its cost in rows looked at. */
+size_t selection_reconsider(struct selection *selection, struct ring *ring, const struct plan *plan,
+                            size_t wanted, struct shortlist *list, struct catalogue *catalogue);
 
 double selection_mass(const struct ring *ring, const struct tree *tree, i64 least_id);
 

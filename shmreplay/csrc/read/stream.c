@@ -49,6 +49,7 @@ static void step_on(const struct ring *ring, const struct plan *plan, i64 floor,
 size_t walk_streams(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
                     struct walk *walks) {
     u32 frames[MAX_GROUP] = {0};
+    u64 alive = 0;
     size_t visits = 0, anchor = plan->stack + room_for(plan, plan->burn_in);
     for (struct walk *walk = walks; walk < walks + n; walk++) {
         walk->at_id = walk->id, walk->at_slot = walk->slot, walk->left = plan->burn_in;
@@ -74,6 +75,6 @@ size_t walk_streams(struct ring *ring, const struct plan *plan, i64 floor, size_
     for (struct walk *walk = walks; walk < walks + n; walk++)
         if (walk->ok)
             walk->ended =
-                successor(ring, step_of(walk->path[plan->stack + walk->end - 1])) == ENDED;
+                successor(ring, step_of(walk->path[plan->stack + walk->end - 1]), &alive) == ENDED;
     return visits;
 }

@@ -27,11 +27,11 @@ static size_t walk_back(const struct ring *ring, const struct plan *plan, i64 fl
 
 /* Decides, at a window's newest step, whether to go on. Only a timeline shows how its last step
  * ended, so only there is a full window's last link read. */
-static inline void look_ahead(struct ring *ring, const struct plan *plan, struct walk *walk) {
+static inline void look_ahead(struct ring *ring, const struct plan *plan, struct walk *walk, u64 *alive) {
     bool full = walk->end == plan->burn_in + plan->steps;
     walk->left = 0;
     if (full && !plan->timeline) return;
-    i64 next = successor(ring, step_of(walk->path[plan->stack + walk->end - 1]));
+    i64 next = successor(ring, step_of(walk->path[plan->stack + walk->end - 1]), alive);
     walk->ended = next == ENDED;
     if (full) return;
     if (next >= 0) walk->left = 1, aim(ring, walk, next);
@@ -41,9 +41,10 @@ static inline void look_ahead(struct ring *ring, const struct plan *plan, struct
 size_t walk_windows(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
                     struct walk *walks) {
     size_t visits = walk_back(ring, plan, floor, n, walks);
+    u64 alive = 0;
     for (struct walk *walk = walks; walk < walks + n; walk++) {
         walk->at_id = walk->id, walk->at_slot = walk->slot;
-        if (walk->ok) look_ahead(ring, plan, walk);
+        if (walk->ok) look_ahead(ring, plan, walk, &alive);
     }
     for (size_t before = ~visits; before != visits;) {
         before = visits;
@@ -51,7 +52,7 @@ size_t walk_windows(struct ring *ring, const struct plan *plan, i64 floor, size_
             if (!walk->ok || !walk->left) continue;
             visits++;
             if (arrive(ring, floor, walk, &walk->path[plan->stack + walk->end++]))
-                look_ahead(ring, plan, walk);
+                look_ahead(ring, plan, walk, &alive);
         }
     }
     return visits;

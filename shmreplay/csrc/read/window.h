@@ -67,6 +67,8 @@ struct walk {
     i64 left; /* links still to follow */
     bool ok, ended;
     bool busy;       /* it failed on a row that was being rewritten, and may succeed later */
+    bool unaligned;  /* it failed on the stride */
+    bool is_whole;   /* with a partner: it did not fail by itself */
     u32 gap;         /* with a future */
     size_t position; /* in the batch */
 };
@@ -104,8 +106,8 @@ static inline bool walk_start(const struct ring *ring, const struct plan *plan, 
     walk->path[plan->stack + walk->begin] = (struct visit){row, stamp};
     walk->busy = state_of(stamp) == UPDATING;
     walk->ok = is_readable(stamp) && walk->id >= floor;
-    if (plan->stack && walk->ok)
-        walk->ok = stamp & COUNTED && ((const struct step *)row)->index % plan->stride == 0;
+    walk->unaligned = plan->stride > 1 && ((const struct step *)row)->index % plan->stride;
+    if (plan->stack) walk->ok &= stamp & COUNTED && !walk->unaligned;
     return walk->ok;
 }
 

@@ -58,12 +58,14 @@ struct newest newest_find(const struct ring *ring, struct tally *tallies, i64 n)
     return find_in_earlier_laps(ring, first, n, left);
 }
 
-int newest_slots(const struct ring *ring, i64 least_id, struct stretch *stretches) {
+int slots_between(const struct ring *ring, i64 start, i64 end, struct stretch *stretches) {
     i64 first;
-    u64 span = ring_span(ring, &first), older = least_id > first ? (u64)(least_id - first) : 0;
-    if (older >= span) return 0;
-    u64 start = slot_of(ring, first + (i64)older), end = start + span - older;
-    stretches[0] = (struct stretch){start, end < ring->capacity ? end : ring->capacity};
-    stretches[1] = (struct stretch){0, end - stretches[0].end};
-    return 1 + (end > ring->capacity);
+    u64 span = ring_span(ring, &first);
+    if (start < first) start = first;
+    if (end > first + (i64)span) end = first + (i64)span;
+    if (start >= end) return 0;
+    u64 from = slot_of(ring, start), to = from + (u64)(end - start);
+    stretches[0] = (struct stretch){from, to < ring->capacity ? to : ring->capacity};
+    stretches[1] = (struct stretch){0, to - stretches[0].end};
+    return 1 + (to > ring->capacity);
 }
