@@ -22,6 +22,9 @@ def vector_rows(n):
 
 def serve(distribution, calls, settle=lambda: None):
     """`settle` waits for work that the calls only started, and is timed with them."""
+    for call in [*calls.values()] * 20:  # some compile again on their second call
+        call()
+    settle()
     print(ANSWER, json.dumps([importlib.metadata.version(distribution), list(calls)]), flush=True)
     for line in sys.stdin:
         name, number = json.loads(line)

@@ -1,9 +1,16 @@
-/* memcpy without the call, which costs more than copying a small field. */
+/* Fetching and copying small values, for which a call to memcpy costs more than the copy. */
 #pragma once
 
 #include <string.h>
 
 #include "base/layout.h"
+
+/* Of a row. The processor fetches the rest by itself, once that is being read. */
+static inline void prefetch_start(const char *row, size_t bytes) {
+    size_t start = bytes < 256 ? bytes : 256;
+    for (size_t at = 0; at < start; at += 64) __builtin_prefetch(row + at);
+    if (bytes % 64) __builtin_prefetch(row + start - 1);
+}
 
 /* For n from `piece` to twice that: the first so many bytes and the last, which may overlap. */
 static inline void copy_ends(char *to, const char *from, size_t n, size_t piece) {

@@ -65,7 +65,8 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     ring.unit_value &= ~GIVEN;
     ring.seats = &self->base.seats;
     ring.head = (struct ring_head *)(base + head_at);
-    ring.rows = base + rows_at;
+    ring.tree.rows = ring.rows = base + rows_at;
+    ring.tree.stride = ring.stride;
     ring.episodes = episodes;
     memcpy(&self->ring, &ring, sizeof ring);
     self->base.seats.mend = mend;

@@ -1,21 +1,68 @@
 /* The rows may change while they are copied; the caller validates after. */
 #include "read/copy.h"
 
-static inline char *copy_rows(const struct output *output, char *to, const struct visit *rows,
-                              size_t n) {
-    size_t bytes = output->count * type_size(output->type);
-    for (size_t i = 0; i < n; i++, to += bytes) {
-        const char *from = (const char *)rows[i].row + output->offset;
-        if (output->stored == output->type) copy_bytes(to, from, bytes);
-        else cast(to, output->type, from, output->stored, output->count);
+enum { MOST_MOVES = 128, LONG = 4096, PIECE = 2048 };
+
+/* One output's values that are waiting to be copied: together, their size is looked at once. */
+struct moves {
+    const struct output *output;
+    size_t bytes, n; /* of one value, as the output has it */
+    char *to[MOST_MOVES];
+    const char *from[MOST_MOVES];
+};
+
+static inline void moves_open(struct moves *moves, const struct output *output) {
+    moves->output = output, moves->bytes = output->count * type_size(output->type), moves->n = 0;
+}
+
+/* The processor's own prefetching starts anew at each page, so this keeps a page ahead of itself,
+ * and on into the next value. */
+static void copy_long(char *to, const char *from, size_t bytes, const char *next) {
+    for (size_t at = 0; at < bytes; at += PIECE) {
+        size_t n = bytes - at < PIECE ? bytes - at : PIECE;
+        for (size_t ahead = at + LONG; ahead < at + n + LONG; ahead += 64)
+            __builtin_prefetch(ahead < bytes ? from + ahead : next + (ahead - bytes));
+        __asm__("" : "+r"(n)); /* or the compiler puts a slower loop in place of the call */
+        memcpy(to + at, from + at, n);
     }
+}
+
+#define EACH_MOVE(copy)                                                                            \
+    for (size_t i = 0; i < n; i++) {                                                               \
+        char *to = moves->to[i];                                                                   \
+        const char *from = moves->from[i];                                                         \
+        copy;                                                                                      \
+    }
+
+static inline void moves_finish(struct moves *moves) {
+    const struct output *output = moves->output;
+    size_t n = moves->n, bytes = moves->bytes;
+    moves->n = 0;
+    if (output->stored != output->type) {
+        EACH_MOVE(cast(to, output->type, from, output->stored, output->count))
+    } else if (bytes >= LONG) {
+        EACH_MOVE(copy_long(to, from, bytes, i + 1 < n ? moves->from[i + 1] : from))
+    } else {
+        BY_SIZE(EACH_MOVE, to, from, bytes)
+    }
+}
+
+static inline char *move_rows(struct moves *moves, char *to, const struct visit *rows, size_t n) {
+    size_t offset = moves->output->offset, bytes = moves->bytes, count = moves->n;
+    for (size_t i = 0; i < n; i++, to += bytes) {
+        if (count == MOST_MOVES) moves->n = count, moves_finish(moves), count = 0;
+        moves->to[count] = to;
+        moves->from[count++] = (const char *)rows[i].row + offset;
+    }
+    moves->n = count;
     return to;
 }
 
 /* The newest of the stack of rows that starts here. */
-static inline char *copy_frames(const struct plan *plan, const struct output *output, char *to,
+static inline char *move_frames(const struct plan *plan, struct moves *moves, char *to,
                                 const struct visit *stack) {
-    return copy_rows(output, to, stack + plan->stack - output->frames, output->frames);
+    u32 frames = moves->output->frames;
+    return move_rows(moves, to, stack + plan->stack - frames, frames);
 }
 
 static bool is_truncated(const struct plan *plan, const struct walk *walk, u32 t) {
@@ -25,27 +72,38 @@ static bool is_truncated(const struct plan *plan, const struct walk *walk, u32 t
     return step->truncated || (is_last && !step->terminated);
 }
 
-static void copy_timeline(const struct plan *plan, const struct output *output, char *to,
-                          const struct walk *walk) {
-    if (!is_stream(plan)) {
-        size_t length = plan->burn_in + plan->steps, bytes = output->bytes / length;
+#define EACH_STEP(statement)                                                                       \
+    for (u32 t = walk->begin; t < walk->end; t++) {                                                \
+        const struct visit *visit = &walk->path[plan->stack + t];                                  \
+        if (!stream || visit->stamp & COUNTED) statement;                                          \
+    }
+
+static inline void copy_timeline(const struct plan *plan, struct moves *moves, char *to,
+                                 const struct walk *walk) {
+    const struct output *output = moves->output;
+    const bool stream = is_stream(plan);
+    size_t length = plan->burn_in + plan->steps, steps = walk->end - walk->begin;
+    if (!stream && steps < length) {
+        size_t bytes = output->bytes / length;
         int padding = output->role == STEP_ID ? -1 : 0;
         memset(to, padding, walk->begin * bytes);
         memset(to + walk->end * bytes, padding, (length - walk->end) * bytes);
         to += walk->begin * bytes;
     }
-    for (u32 t = walk->begin; t < walk->end; t++) {
-        const struct visit *visit = &walk->path[plan->stack + t];
-        if (is_stream(plan) && !(visit->stamp & COUNTED)) continue;
-        switch (output->role) {
-        case BEFORE: to = copy_frames(plan, output, to, &walk->path[t]); break;
-        case AFTER: to = copy_frames(plan, output, to, &walk->path[t + 1]); break;
-        case MASK: *to++ = 1; break;
-        case TRUNCATED: *to++ = is_truncated(plan, walk, t); break;
-        case IS_FIRST: *to++ = !((const struct step *)visit->row)->index; break;
-        case STEP_ID: *(i64 *)to = load_relaxed(&visit->row->id), to += sizeof(i64); break;
-        default: to = copy_rows(output, to, visit, 1);
-        }
+    const struct visit *first = &walk->path[plan->stack + walk->begin];
+    bool is_before = output->role == BEFORE, is_stack = is_before || output->role == AFTER;
+    if (!stream && (output->role == EACH || (is_stack && output->frames == 1))) {
+        move_rows(moves, to, first - is_before, steps);
+        return;
+    }
+    switch (output->role) {
+    case BEFORE: EACH_STEP(to = move_frames(plan, moves, to, &walk->path[t])) break;
+    case AFTER: EACH_STEP(to = move_frames(plan, moves, to, &walk->path[t + 1])) break;
+    case MASK: EACH_STEP(*to++ = 1) break;
+    case TRUNCATED: EACH_STEP(*to++ = is_truncated(plan, walk, t)) break;
+    case IS_FIRST: EACH_STEP(*to++ = !((const struct step *)visit->row)->index) break;
+    case STEP_ID: EACH_STEP((*(i64 *)to = load_relaxed(&visit->row->id), to += sizeof(i64))) break;
+    default: EACH_STEP(to = move_rows(moves, to, visit, 1))
     }
 }
 
@@ -73,14 +131,18 @@ static float discount_after(const struct plan *plan, const struct walk *walk) {
         if (walk->ok) statement;                                                                   \
     }
 
-void copy_windows(const struct plan *plan, const struct output *shared, char *batch, size_t n,
-                  const struct walk *walks) {
-    const struct output output = *shared; /* a local, so that the stores below cannot alias it */
+void copy_windows(const struct plan *shared_plan, const struct output *shared, char *batch,
+                  size_t n, const struct walk *walks) {
+    /* Locals, so that the stores below cannot alias them. */
+    const struct output output = *shared;
+    const struct plan own_plan = *shared_plan, *plan = &own_plan;
     const u32 stack = plan->stack;
+    struct moves moves;
+    moves_open(&moves, &output);
     if (output.role == FIRST) {
-        EACH_WALK(copy_rows(&output, to, &walk->path[stack + walk->begin], 1));
+        EACH_WALK(move_rows(&moves, to, &walk->path[stack + walk->begin], 1));
     } else if (output.role == LAST) {
-        EACH_WALK(copy_rows(&output, to, &walk->path[stack + walk->end - 1], 1));
+        EACH_WALK(move_rows(&moves, to, &walk->path[stack + walk->end - 1], 1));
     } else if (output.role == RETURN) {
         EACH_WALK(sum_rewards(plan, &output, (float *)to, walk));
     } else if (output.role == DISCOUNT) {
@@ -88,12 +150,13 @@ void copy_windows(const struct plan *plan, const struct output *shared, char *ba
     } else if (output.role == GAP) {
         EACH_WALK(*(i64 *)to = walk->gap);
     } else if (plan->timeline) {
-        EACH_WALK(copy_timeline(plan, &output, to, walk));
+        EACH_WALK(copy_timeline(plan, &moves, to, walk));
     } else if (output.role == BEFORE) {
-        EACH_WALK(copy_frames(plan, &output, to, &walk->path[walk->begin]));
+        EACH_WALK(move_frames(plan, &moves, to, &walk->path[walk->begin]));
     } else {
-        EACH_WALK(copy_frames(plan, &output, to, &walk->path[walk->end]));
+        EACH_WALK(move_frames(plan, &moves, to, &walk->path[walk->end]));
     }
+    moves_finish(&moves);
 }
 
 void copy_slots(const struct ring *ring, const struct plan *plan, char **batches, size_t n,
@@ -107,8 +170,10 @@ void copy_slots(const struct ring *ring, const struct plan *plan, char **batches
             if (start + TILE + i < n) prefetch_row(ring, slots[start + TILE + i]);
         }
         for (size_t i = 0; i < plan->outputs; i++) {
-            const struct output output = plan->output[i];
-            copy_rows(&output, batches[i] + start * output.bytes, rows, count);
+            struct moves moves;
+            moves_open(&moves, &plan->output[i]);
+            move_rows(&moves, batches[i] + start * plan->output[i].bytes, rows, count);
+            moves_finish(&moves);
         }
     }
 }

@@ -16,7 +16,7 @@ static u32 draw_gap(const struct plan *plan, u32 most, u64 *random) {
 }
 
 /* In rounds, so that the cache misses of each overlap. */
-static void start_futures(struct episodes *episodes, struct ring *ring, const struct plan *plan,
+void start_partners(struct episodes *episodes, struct ring *ring, const struct plan *plan,
                           i64 floor, const i64 *gaps, u64 *random, size_t n, struct walk *walks,
                           struct walk *partners) {
     bool needs_end = plan->future == UNIFORM || plan->future == FINAL;
@@ -50,12 +50,9 @@ static void start_futures(struct episodes *episodes, struct ring *ring, const st
     }
 }
 
-size_t walk_to_futures(struct episodes *episodes, struct ring *ring, const struct plan *plan,
-                       i64 floor, const i64 *gaps, u64 *random, size_t n, struct walk *walks,
-                       struct walk *partners) {
-    start_futures(episodes, ring, plan, floor, gaps, random, n, walks, partners);
-    if (gaps) return n + walk_windows(ring, plan, floor, n, partners);
-    /* Of a future, only the stack that ends with it is read, so its path's first row is not. */
+/* Only the stack that ends with a future step is read, so its path's first row is not fetched. */
+size_t walk_futures(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
+                    struct walk *partners) {
     struct plan rest = {.stack = plan->stack - 1, .steps = 1, .stride = 1};
     for (size_t i = 0; i < n; i++) partners[i].path++;
     size_t visits = rest.stack ? walk_windows(ring, &rest, floor, n, partners) : 0;
@@ -63,5 +60,5 @@ size_t walk_to_futures(struct episodes *episodes, struct ring *ring, const struc
         partners[i].path--;
         if (partners[i].ok) partners[i].path[0] = partners[i].path[1];
     }
-    return n + visits;
+    return visits;
 }

@@ -1,9 +1,12 @@
-/* Choosing a later step of each drawn step's episode. */
+/* Finding a later step of a window's episode in the learner's lists. */
 #pragma once
 
 #include "read/episodes.h"
 
-/* Walks a partner to the step that leads to each future observation, and sets each `gap`.
- * A step that has no future of the plan's kind fails itself, so that it is drawn again. */
-size_t walk_to_futures(struct episodes *episodes, struct ring *ring, const struct plan *plan,
-                       i64 floor, const i64 *gaps, u64 *random, size_t n, struct walk *walks, struct walk *partners);
+/* Starts each partner: `gaps` steps on, or if that is NULL as far as the plan's future says. */
+void start_partners(struct episodes *episodes, struct ring *ring, const struct plan *plan, i64 floor,
+                    const i64 *gaps, u64 *random, size_t n, struct walk *walks,
+                    struct walk *partners);
+/* For a plan with a future. Returns the rows visited. */
+size_t walk_futures(struct ring *ring, const struct plan *plan, i64 floor, size_t n,
+                    struct walk *partners);

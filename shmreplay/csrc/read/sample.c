@@ -11,7 +11,7 @@
 #include "read/walk.h"
 #include "ring/recover.h"
 
-enum { MIN_GROUP = 4, GROUP_BYTES = 256 << 10, NEAR_GAP = 8 };
+enum { MIN_GROUP = 4, PLAIN_GROUP = 8, GROUP_BYTES = 256 << 10, NEAR_GAP = 8 };
 
 /* A group of windows being read. */
 struct reader {
@@ -52,7 +52,8 @@ static bool reader_open(struct reader *reader, struct ring *ring, struct request
     reader->request = request;
     reader->floor = ring_floor(ring);
     /* Plain rows have no walks to overlap. In small groups, copying overlaps the next misses. */
-    if (group < MIN_GROUP || !request->plan->stack) group = MIN_GROUP;
+    if (group < MIN_GROUP) group = MIN_GROUP;
+    if (!request->plan->stack && group > PLAIN_GROUP) group = PLAIN_GROUP;
     reader->group = group = group < MAX_GROUP ? group : MAX_GROUP;
     reader->visits = reader->unfilled = 0;
     reader->gaps_are_short = false;
@@ -72,24 +73,33 @@ static inline bool has_partners(const struct request *request) {
     return request->gaps || request->plan->future;
 }
 
+/* A window without its partner is not worth reading. */
+static void drop_those_alone(struct reader *reader, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        struct walk *walk = &reader->walks[i], *partner = &reader->partners[i];
+        walk->is_alone |= walk->ok && !partner->ok;
+        walk->ok = partner->ok = walk->ok && partner->ok;
+    }
+}
+
 static void walk_group(struct reader *reader, size_t n) {
     struct request *request = reader->request;
     const struct plan *plan = request->plan;
     struct ring *ring = reader->ring;
     struct walk *walks = reader->walks, *partners = reader->partners;
-    reader->visits +=
-        (is_stream(plan) ? walk_streams : walk_windows)(ring, plan, reader->floor, n, walks);
-    if (reader->episodes)
-        reader->visits += walk_to_futures(reader->episodes, ring, plan, reader->floor,
-                                          request->gaps, &request->random, n, walks, partners);
-    else if (request->gaps)
-        reader->visits +=
-            walk_to_partners(ring, plan, reader->floor, n, walks, request->gaps, partners);
-    /* A window without its partner is not worth copying. */
-    for (size_t i = 0; has_partners(request) && i < n; i++) {
-        walks[i].is_whole = walks[i].ok;
-        walks[i].ok &= partners[i].ok;
+    i64 floor = reader->floor;
+    if (reader->episodes) { /* first, since a list tells at little cost that there is no partner */
+        start_partners(reader->episodes, ring, plan, floor, request->gaps, &request->random, n,
+                       walks, partners);
+        drop_those_alone(reader, n);
     }
+    reader->visits += (is_stream(plan) ? walk_streams : walk_windows)(ring, plan, floor, n, walks);
+    if (!has_partners(request)) return;
+    if (!reader->episodes)
+        reader->visits += walk_to_partners(ring, plan, floor, n, walks, request->gaps, partners);
+    else if (request->gaps) reader->visits += n + walk_windows(ring, plan, floor, n, partners);
+    else reader->visits += n + walk_futures(ring, plan, floor, n, partners);
+    drop_those_alone(reader, n);
 }
 
 /* Walks, copies and validates n started walks. */
@@ -99,7 +109,9 @@ static void read_group(struct reader *reader, size_t n) {
     struct walk *walks = reader->walks, *partners = reader->partners;
     if (plan->stack) walk_group(reader, n);
     FAULT("read: stamps taken");
-    for (size_t i = 0; i < plan->outputs; i++) {
+    bool any = false;
+    for (size_t i = 0; i < n; i++) any |= walks[i].ok;
+    for (size_t i = 0; any && i < plan->outputs; i++) {
         const struct output *output = &plan->output[i];
         copy_windows(plan, output, request->data[i], n, output->of_partner ? partners : walks);
     }
@@ -187,7 +199,7 @@ static void settle_group(struct reader *reader, struct selection *selection, str
         }
         failed[failures++] = walk->position;
         /* If only the partner failed, another gap may suit this row. */
-        if (!walk->ok && !(has_partners(request) && walk->is_whole))
+        if (!walk->ok && !walk->is_alone)
             selection_reject(selection, reader->ring, picks[i], walk);
     }
     reader->pending += n - failures;

@@ -68,7 +68,7 @@ struct walk {
     bool ok, ended;
     bool busy;       /* it failed on a row that was being rewritten, and may succeed later */
     bool unaligned;  /* it failed on the stride */
-    bool is_whole;   /* with a partner: it did not fail by itself */
+    bool is_alone;   /* it failed only for want of its partner */
     u32 gap;         /* with a future */
     size_t position; /* in the batch */
 };
@@ -88,10 +88,7 @@ static inline size_t path_length(const struct plan *plan) {
 }
 
 static inline void prefetch_row(const struct ring *ring, u64 slot) {
-    const char *row = (const char *)row_at(ring, slot);
-    u64 bytes = ring->stride < 256 ? ring->stride : 256;
-    for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(row + at);
-    if (ring->stride % 64) __builtin_prefetch(row + bytes - 1);
+    prefetch_start((const char *)row_at(ring, slot), ring->stride);
 }
 
 /* Starts a walk at whatever row the slot holds. */
@@ -101,6 +98,7 @@ static inline bool walk_start(const struct ring *ring, const struct plan *plan, 
     u64 stamp = load_acquire(&row->stamp);
     walk->id = load_relaxed(&row->id);
     walk->slot = slot;
+    walk->is_alone = false;
     walk->begin = (u32)room_for(plan, plan->burn_in);
     walk->end = walk->begin + 1;
     walk->path[plan->stack + walk->begin] = (struct visit){row, stamp};

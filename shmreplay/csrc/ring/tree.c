@@ -1,15 +1,9 @@
 #include "ring/tree.h"
 
+#include "base/bytes.h"
 #include "base/faults.h"
 #include "base/random.h"
-
-/* Compiled twice, and chosen when the library is loaded. Both do the same sums in the same order.
- */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(SHMREPLAY_NO_AVX2)
-#define VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORIZED
-#endif
+#include "base/vectors.h"
 
 enum { FOLD_BATCH = 256, AHEAD = 12 };
 static const struct set NOTHING;
@@ -162,7 +156,7 @@ void tree_leave_out(const struct tree *tree, const struct set *picks) {
 }
 
 bool tree_build_private(const struct tree *shared, struct tree *copy) {
-    *copy = (struct tree){.leaves = shared->leaves, .capacity = shared->capacity};
+    *copy = (struct tree){.leaves = shared->leaves, .capacity = shared->capacity, .rows = shared->rows, .stride = shared->stride};
     char *nodes = calloc(1, place_nodes(copy, NULL));
     if (!nodes) return false;
     place_nodes(copy, nodes);
@@ -230,7 +224,10 @@ VECTORIZED void tree_descend(const struct tree *tree, const struct set *left_out
             else prefetch_family(&tree->leaves[node * FAN_OUT]);
         }
     }
-    for (size_t i = 0; i < n; i++) picks[i] = pick_in_block(tree, left_out, nodes[i], random);
+    for (size_t i = 0; i < n; i++) {
+        picks[i] = pick_in_block(tree, left_out, nodes[i], random);
+        prefetch_start(tree->rows + picks[i].slot * tree->stride, tree->stride);
+    }
 }
 
 static void cover_add(const struct tree *tree, const struct set *left_out, struct cover *cover,

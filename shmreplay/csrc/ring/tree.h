@@ -15,6 +15,8 @@ struct tree {
     _Atomic u64 *dirty;   /* a bit for each block of FAN_OUT leaves */
     _Atomic u64 *summary; /* a bit for each word of `dirty` */
     u64 capacity;
+    const char *rows; /* only to prefetch them, while the descent still has work to do */
+    u64 stride;
     int levels; /* level 0 has a node for each block; the last has only the root */
     u64 width[MAX_LEVELS];
     double *sums[MAX_LEVELS];
