@@ -1,6 +1,7 @@
 """Calls beside their floors: the least that the same work could cost."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import lz4.block
 import numpy as np
@@ -99,6 +100,12 @@ def reading():
     each = {key: time / 40 for key, time in times.items()}
     row = Row("Atari loader(512, workers=2)", each)
     yield row.faster("one worker", 1.6)
+
+    copies = [PlainCopy(512 * 8 * FRAME_BYTES, ATARI_STEPS * FRAME_BYTES // 2) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        calls = {FLOOR: "list(pool.map(write, copies))", "one worker": "list(map(write, copies))"}
+        times = race(calls, pool=pool, copies=copies, write=PlainCopy.write)
+    yield Row("A plain copy of as much, by two threads", {k: time / 2 for k, time in times.items()})
 
 
 def weights():

@@ -5,10 +5,9 @@ import timeit
 from dataclasses import dataclass, field
 
 OURS = "shmreplay"
-ROUND_SECONDS = 0.03
 
 
-def race(statements, rounds=15, **names):
+def race(statements, rounds=15, round_seconds=0.03, **names):
     """Microseconds for each statement: the median of rounds in which all take turns.
 
     Taking turns keeps the ratios fair on a machine whose speed drifts. In place of a statement
@@ -22,9 +21,9 @@ def race(statements, rounds=15, **names):
     for key, timer in timers.items():
         calls[key] = 1
         timer.timeit(1)  # imports, caches and page faults
-        while (seconds := timer.timeit(calls[key])) < ROUND_SECONDS / 4:
+        while (seconds := timer.timeit(calls[key])) < round_seconds / 4:
             calls[key] *= 4
-        calls[key] = max(1, round(calls[key] * ROUND_SECONDS / seconds))
+        calls[key] = max(1, round(calls[key] * round_seconds / seconds))
     times = {key: [] for key in timers}
     for _ in range(rounds):
         for key, timer in timers.items():

@@ -19,7 +19,9 @@ def prioritized():
             calls = {OURS: ours, "cpprb": cpprb.format("shared")}
             calls |= {"cpprb unshared": cpprb.format("alone")}
             calls |= {f"{k} {versions[k]}": turn for k, turn in turns.get(name, {}).items()}
-            return Row(name, race(calls, **buffers, **values)).beside_the_fastest()
+            # Long rounds, since a tree takes hundreds of calls to come back into the cache.
+            times = race(calls, rounds=7, round_seconds=0.3, **buffers, **values)
+            return Row(name, times).beside_the_fastest()
 
         add = f"{{0}}.add({KEYWORDS})"
         yield row(ADD, f"ours.add({KEYWORDS})", add, **VECTOR.row())

@@ -203,3 +203,16 @@ def test_pull_casts_floats_as_load_state_dict_does(published, hooked):
             if dtype != published:
                 with pytest.raises(ValueError, match="expected"):
                     weights.publish(target)
+
+
+def test_autograd_notices_a_pull_and_a_replaced_parameter_is_followed():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    with SharedWeights.create(model) as weights:
+        assert list(weights.read()) == list(model.state_dict())
+        loss = model(torch.ones(3, 2, requires_grad=True)).sum()
+        assert weights.pull(model)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        model[0].weight = torch.nn.Parameter(torch.arange(4.0).reshape(2, 2).T)
+        weights.publish(model)
+        assert weights.read()["0.weight"].tolist() == [[0, 2], [1, 3]]

@@ -40,7 +40,8 @@ def _ids_by_age(ring: Ring, newest: int | None, oldest: int | None) -> range | I
     while needed and looked_at < span.end - span.first:
         start = span.end - looked_at if newest else span.first
         ids = np.arange(start, start + looked_at)
-        if len(stored := ids[ring.core.occupants(ids) == ids]) >= needed:
+        stored: Ids = ids[ring.core.occupants(ids) == ids]
+        if len(stored) >= needed:
             return stored
         looked_at *= 16
     return ring.stored_ids()

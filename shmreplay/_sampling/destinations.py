@@ -11,7 +11,14 @@ from .._arguments import brief
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
 from .._values.batch import Batch, arrays_of, first_rows
-from .._values.tensors import has_dtype, is_tensor, resolve_device, tensor_maker, to_device, with_index
+from .._values.tensors import (
+    has_dtype,
+    is_tensor,
+    resolve_device,
+    tensor_maker,
+    to_device,
+    with_index,
+)
 from .._values.types import Array
 from .cpu_gather import CpuGather
 from .request import Request
@@ -135,7 +142,9 @@ class Devices:
             return self._by_name[device]
         name, device = device, resolve_device(device)
         if device.type not in GATHERING_DEVICES:
-            return self._by_name.setdefault(str(name), NewTensors(self._gather, tensor_maker(device)))
+            return self._by_name.setdefault(
+                str(name), NewTensors(self._gather, tensor_maker(device))
+            )
         self._ring.core.require_open()
         device = with_index(device)
         if device not in self._gathering:

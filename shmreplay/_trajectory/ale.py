@@ -25,7 +25,7 @@ class AleVectorWriter(VectorWriter):
     def __init__(self, owner: object, chains: Chains, mode: str) -> None:
         super().__init__(owner, chains, mode)
         self._games = np.full(len(self._lanes), -1)  # the frame at which each game began
-        self._same_game = np.zeros(len(self._lanes), bool)  # as in the step before
+        self._games_now = self._games  # as of the step being recorded
         self._at_ending: list[Array] = []  # the observations of the last step that had an ending
 
     def step(
@@ -42,8 +42,7 @@ class AleVectorWriter(VectorWriter):
         timeout: float | None = None,
         **extras: Value,
     ) -> Ids:
-        games = self._games_in(info)
-        self._same_game = (games == self._games) & (games >= 0)
+        self._games_now = self._games_in(info)
         if self._mode == NEXT_STEP and self._at_ending:
             self._open_next_lives(timeout)
         ids = super().step(
@@ -57,7 +56,7 @@ class AleVectorWriter(VectorWriter):
             timeout=timeout,
             **extras,
         )
-        self._games, self._at_ending = games, []
+        self._games, self._at_ending = self._games_now, []
         if self._mode == NEXT_STEP and np.count_nonzero(self._state[:, INDEX] < 0):
             observations = self._convert(self._rows.observation, (next_obs,), {})
             self._at_ending = [array.copy() for array in observations]
@@ -73,13 +72,17 @@ class AleVectorWriter(VectorWriter):
         games: Array = np.subtract(frames, in_game)
         return games
 
+    def _same_game(self) -> Array:
+        same: Array = (self._games_now == self._games) & (self._games >= 0)
+        return same
+
     def _open_next_lives(self, timeout: float | None) -> None:
         self._chains.require_mine()
-        going_on = self._same_game & (self._state[:, INDEX] < 0) & (self._state[:, TAIL] >= 0)
+        going_on = self._same_game() & (self._state[:, INDEX] < 0) & (self._state[:, TAIL] >= 0)
         if going_on.any():
             observations = [array[going_on] for array in self._at_ending]
             self._chains.open(observations, self._lanes[going_on], Deadline(timeout))
 
     def _final(self, observations: list[Array], ended: Array, info: Any) -> list[Array]:
         """Without a reset `final_obs` is stale, and the observation is itself the final one."""
-        return super()._final(observations, ended & ~self._same_game, info)
+        return super()._final(observations, ended & ~self._same_game(), info)

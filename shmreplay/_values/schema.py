@@ -125,7 +125,9 @@ class Schema(Nesting):
 
     @functools.cached_property
     def _form(self) -> _core.Form:
-        columns = tuple((_core.ROW_BYTES, stored_dtype(f), f.shape, 1) for f in self.fields.values())
+        columns = tuple(
+            (_core.ROW_BYTES, stored_dtype(f), f.shape, 1) for f in self.fields.values()
+        )
         return _core.Form(self.names, tuple(self.structure.values()), columns)
 
     def to_json(self) -> Any:

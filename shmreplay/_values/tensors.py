@@ -175,13 +175,15 @@ def as_bytes(value: Any) -> Array:
     return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
 
 
-def overwrite(tensor: Any, data: Array) -> None:
-    """With the bytes of a tensor like it, and so that autograd knows of the change."""
-    if (memory := _core.bytes_of(tensor)) is None:
-        tensor.detach().copy_(from_bytes(data, like=tensor))
-    else:
-        memory[:] = data
-        sys.modules["torch"].autograd.graph.increment_version(tensor)
+def overwrite(parts: list[tuple[Any, Array]]) -> None:
+    """Each tensor with the bytes of one like it, and so that autograd knows of the change."""
+    mark_changed = sys.modules["torch"].autograd.graph.increment_version
+    for tensor, data in parts:
+        if (memory := _core.bytes_of(tensor)) is None:
+            tensor.detach().copy_(from_bytes(data, like=tensor))
+        else:
+            memory[:] = data
+            mark_changed(tensor)
 
 
 def from_bytes(data: Array, *, like: Any) -> Any:

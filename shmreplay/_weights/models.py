@@ -84,12 +84,13 @@ class ModelState:
     def require(self, layout: WeightsLayout) -> None:
         """That it has the same arrays. A model that is loaded may have other float dtypes."""
         for key, value in self.arrays.items():
-            if key not in layout.specs:
+            expected = layout.specs.get(key)
+            if (value.shape, _dtype_name(value.dtype)) == expected:
+                continue
+            if expected is None:
                 nearest = suggestion("/".join(map(str, key)), map("/".join, layout.specs))
                 raise ValueError(f"the model has an unknown array {named(key)}; {nearest}")
-            found, expected = _spec(value), layout.specs[key]
-            if found == expected:
-                continue
+            found = _spec(value)
             if not (self._loaded and _can_cast(expected, found)):
                 raise ValueError(f"array {named(key)}: expected {expected}, got {found}")
             self._cast.add(key)
@@ -99,17 +100,20 @@ class ModelState:
 
     def load(self, layout: WeightsLayout, data: Array) -> None:
         """From a private copy of a slot, after `require`."""
+        tensors = []
         for key, place in layout.places.items():
-            target, spec, part = self.arrays[key], layout.specs[key], data[place]
+            target, part = self.arrays[key], data[place]
             if key in self._cast:
-                part = as_bytes(_cast(_array_of(part, spec), like=target))
+                part = as_bytes(_cast(_array_of(part, layout.specs[key]), like=target))
             if key in self._replaced:
                 entries = self._replaced[key]
                 entries[key[-1]] = from_bytes(part, like=entries[key[-1]])
-            elif is_tensor(target):
-                overwrite(target, part)
-            else:
+            elif isinstance(target, np.ndarray):
                 target[...] = from_bytes(part, like=target)
+            else:
+                tensors.append((target, part))
+        if tensors:
+            overwrite(tensors)
         for module, state in self._loaders:
             module.load_state_dict(state)
 

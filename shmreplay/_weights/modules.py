@@ -1,4 +1,4 @@
-"""The tensors of a torch module that needs neither `state_dict` nor `load_state_dict`, both slow."""
+"""The tensors of a torch module that can do without the slow `state_dict` and its reverse."""
 
 import functools
 import operator
@@ -21,7 +21,7 @@ _HOOKS = operator.itemgetter(
 
 
 def plain_state(module: Any) -> dict[str, Any] | None:
-    """What `state_dict` would hold, in its order; None unless copying into it does all of a load."""
+    """What `state_dict` would hold, in order; None unless copying into it does all of a load."""
     state: dict[str, Any] = {}
     return state if _collect(module, "", state) else None
 

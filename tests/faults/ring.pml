@@ -22,6 +22,12 @@ bool acknowledged[8];
 #define STEP(action) if :: atomic { action } :: atomic { deaths < DEATHS -> deaths++; goto dead } fi
 #define TAKEN(s) (row[s].state == HELD || row[s].state == WRITING)
 
+#ifdef NEVER_JOURNAL
+#define NEEDS_NO_JOURNAL true
+#else
+#define NEEDS_NO_JOURNAL row[s].counted /* it replaces a row, so the length stays */
+#endif
+
 inline apply_journal(n, s) {
     STEP(mine = row[s].state == WRITING && row[s].count == seat[n].j_count);
     if
@@ -67,7 +73,11 @@ proctype writer(byte me; byte rows) {
         if
         :: mine -> STEP(row[s].a = id);
                    STEP(row[s].b = id);
-                   commit(me, s, id, READY);
+                   if
+                   :: NEEDS_NO_JOURNAL -> STEP(row[s].id = id);
+                                          STEP(row[s].state = READY; row[s].counted = true)
+                   :: else -> commit(me, s, id, READY)
+                   fi;
                    STEP(acknowledged[id] = true; rows--)
         :: else /* busy or lapped: take a later id */
         fi

@@ -125,6 +125,28 @@ class Rows(Scenario):
         self.shared.clear()
 
 
+class ClearedMeanwhile(Scenario):
+    """The victim replaces counted rows, which it does without a journal."""
+
+    def __init__(self, action):
+        super().__init__(action)
+        self.shared = ReplayBuffer.create({"a": Field()}, CAPACITY, alpha=1)
+        self.shared.extend(np.arange(CAPACITY))
+
+    def extend(self):
+        self.shared.extend([-1, -1])
+
+    def carry_on(self, order):
+        self.shared.clear()
+        self.shared.extend(np.arange(order * (CAPACITY + 1)))
+
+    def verify(self):
+        self.shared.check()
+        self.shared.extend(np.arange(CAPACITY))
+        assert self.shared[:]["a"].tolist() == list(range(CAPACITY))
+        self.shared.check()
+
+
 class InHeap(Scenario):
     """Rows do not compress, so the heap holds only a few."""
 
@@ -245,6 +267,31 @@ class Episodes(Scenario):
 
     def deferred_steps(self):
         self.play(1000, 2, defer=True)
+
+
+class Lanes(Scenario):
+    """Step t leads to observation t with action t. Both lanes end at once, and restart from 0."""
+
+    def __init__(self, action):
+        super().__init__(action)
+        self.shared = TrajectoryBuffer.create(Field(), Field(), CAPACITY, alpha=1)
+        self.play(CAPACITY // 4)
+
+    def play(self, episodes=1):
+        info = {"final_obs": np.array([np.float32(1)] * 2, object)}
+        with self.shared.vector_writer(2, autoreset_mode="SameStep") as writer:
+            writer.reset([0, 0])
+            for _ in range(episodes):
+                writer.step([1, 1], [0, 0], [1, 1], [True, True], [False, False], info)
+
+    def carry_on(self, order):
+        self.play(CAPACITY // 4 if order else 1)
+        batch = self.shared.sample(64, n_step=2)
+        assert (batch["obs"] == 0).all() and (batch["next_obs"] == 1).all()
+
+    def verify(self):
+        self.carry_on(0)
+        self.shared.check()
 
 
 class Queue(Scenario):
@@ -378,12 +425,14 @@ SCENARIOS = [
     partial(Rows, Rows.view),
     partial(Rows, Rows.clear, rows=3),
     partial(Rows, Rows.recover),
+    partial(ClearedMeanwhile, ClearedMeanwhile.extend),
     partial(InHeap, InHeap.add),
     partial(InPool, InPool.add),
     partial(InPool, InPool.update),
     partial(InPool, InPool.evict_one_block),
     partial(Episodes, Episodes.steps),
     partial(Episodes, Episodes.deferred_steps),
+    partial(Lanes, Lanes.play),
     partial(Rows, Rows.spread_view),
     partial(Queue, Queue.add),
     partial(Queue, Queue.extend),

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from support import assert_same, numbers
 
@@ -19,3 +20,20 @@ def test_update_rewrites_only_the_named_fields():
             with pytest.raises(error):
                 buffer.update([0], **bad)
         assert_same(buffer[:], {"a": [1, 1], "inner": {"b": [2, 2], "c": [3, 7]}})
+
+
+@pytest.mark.parametrize("hole", ["skipped ids", "evicted rows"])
+def test_either_end_is_indexed_without_a_pass_over_the_ring(hole, monkeypatch):
+    field = Field(32, "uint8", compress="lz4" if hole == "evicted rows" else None, ratio=2)
+    noise = np.random.default_rng(0).integers(256, size=(5000, 32))
+    with ReplayBuffer.create({"x": field}, 5000) as buffer:
+        buffer.extend(noise)
+        with buffer.view(100 if hole == "skipped ids" else 1):
+            buffer.extend(noise[: 4000 if hole == "evicted rows" else 5000])
+        stored = buffer[:].ids
+        assert len(stored) < stored[-1] - stored[0] + 1 or len(stored) < 5000
+        for key in (0, 3, slice(7), slice(2, 9, 3), slice(-4, 5), slice(None, None, -1), [0, -1]):
+            np.testing.assert_array_equal(buffer[key].ids, stored[key])
+        monkeypatch.setattr(buffer._ring, "stored_ids", None)
+        for key in (-1, -9, [-2, -1], slice(-10, None), slice(-150, -3, 2)):
+            np.testing.assert_array_equal(buffer[key].ids, stored[key])

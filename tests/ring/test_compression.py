@@ -6,6 +6,7 @@ from lz4 import block
 from support import PATIENCE, assert_recorded, assert_same, atari, blocked, finish, record_singly
 
 from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
+from shmreplay._ring.layout import HEAP_HEAD
 
 NOISE = np.random.default_rng(0).integers(0, 256, (500, 1000), np.uint8)
 FIELDS = {"i": Field((), "int64"), "image": Field((1000,), "uint8", compress="lz4")}
@@ -71,7 +72,8 @@ def test_update_rewrites_a_compressed_field(start, layout_version):
 def test_a_row_whose_bytes_were_overwritten_is_dropped(layout_version):
     with ReplayBuffer.create(FIELDS, 200, alpha=1) as buffer:
         buffer.extend(range(3), NOISE[:3], priority=[1, 1e9, 1])
-        buffer._ring.compressed._bytes()[1500] ^= 1  # as a stopped writer might, on waking
+        heap = buffer._segment.body()[buffer._layout.heap_at + HEAP_HEAD :]
+        heap[1500] ^= 1  # as a stopped writer might, on waking
         assert set(buffer.sample(50)["i"]) == {0, 2} and len(buffer) == 2
 
 

@@ -78,6 +78,7 @@ def test_the_real_core_has_no_fault_points():
         ("csrc/ring/recover.c", "pool_sweep(&ring->pool, slot);", ""),
         ("csrc/ring/recover.c", "if (unfinished) pool_forget_full(&ring->pool);", ""),
         ("csrc/ring/priority.c", " || slot_of(ring, id) != slot", ""),
+        ("csrc/ring/write.c", " || load_relaxed(&row->id) < floor) return false", ") return false"),
         ("csrc/queue/mend.c", "whole ? READY : EMPTY", "whole ? EMPTY : EMPTY"),
         ("csrc/queue/mend.c", "whole ? READY : EMPTY", "whole ? READY : READY"),
     ],
@@ -88,6 +89,7 @@ def test_the_real_core_has_no_fault_points():
         "no sweep of blocks",
         "keeps full marks",
         "sweeps a new leaf",
+        "replaces a cleared row without counting",
         "empties a queued row",
         "keeps a row that was never queued",
     ],
@@ -264,7 +266,10 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
 @pytest.mark.parametrize(
     ("model", "bug"),
     [
-        *[("ring", bug) for bug in (None, "NO_STAMP_CHECK", "NO_JOURNAL", "RECOVER_THE_LIVING")],
+        *[
+            ("ring", bug)
+            for bug in (None, "NO_STAMP_CHECK", "NO_JOURNAL", "NEVER_JOURNAL", "RECOVER_THE_LIVING")
+        ],
         *[
             pytest.param("queue", bug, marks=pytest.mark.slow)
             for bug in (None, "UNCHECKED_REMOVAL", "HOLD_AFTER_REMOVAL", "NO_LOOKUP", "LATE_ID")

@@ -250,3 +250,16 @@ def test_the_tree_is_fenced_between_taking_dirty_bits_and_reading_leaves():
     (source,) = Path(shmreplay.__file__).parent.rglob("tree.c")
     recompute = source.read_text().split("void recompute(")[1]
     assert "fence_after_locked_instruction();" in recompute.split("read_block(")[0]
+
+
+@pytest.mark.parametrize("power", [0, 0.3, 0.6, 1, 2.5])
+def test_masses_and_weights_are_as_exact_as_float32(power):
+    priorities = 10 ** np.random.default_rng(0).uniform(-3, 3, 600)
+    priorities[300] = 1e-13  # which the quick way does not take
+    with numbers(600, 600, alpha=power, eps=0) as buffer:
+        buffer.update_priorities(np.arange(600), priorities)
+        shares = priorities**power / (priorities**power).sum()
+        np.testing.assert_allclose(buffer[:].probabilities, shares, rtol=2e-7, atol=1e-44)
+        batch = buffer.sample(300, beta=power)
+    shares = batch.probabilities.astype(float)
+    np.testing.assert_allclose(batch.weights, (shares.min() / shares) ** power, rtol=1e-7)

@@ -106,7 +106,8 @@ static PyObject *as_array(const struct column *column, const struct numbers *num
     if ((size_t)rows * column->bytes > MOST_TO_COPY) return Py_NewRef(Py_None);
     Py_INCREF(column->descr);
     PyObject *array = PyArray_SimpleNewFromDescr(1 + column->ndim, shape, column->descr);
-    if (array) memcpy(PyArray_DATA((PyArrayObject *)array), numbers->data, (size_t)rows * column->bytes);
+    if (array)
+        memcpy(PyArray_DATA((PyArrayObject *)array), numbers->data, (size_t)rows * column->bytes);
     return array;
 }
 

@@ -64,7 +64,8 @@ PyObject *py_heap_store(Ring *self, PyObject *args) {
         memcpy(start, piece, first);
         memcpy(heap.bytes, piece + first, length - first);
         *reference++ = position;
-        *reference++ = length << 32 | (u32)PyLong_AsUnsignedLongLongMask(PyList_GET_ITEM(checksums, i));
+        *reference++ =
+            length << 32 | (u32)PyLong_AsUnsignedLongLongMask(PyList_GET_ITEM(checksums, i));
         position += length;
     }
     return result;
@@ -79,7 +80,8 @@ PyObject *py_heap_fetch(Ring *self, PyObject *args) {
         return NULL;
     if (length > heap.size) Py_RETURN_NONE;
     PyObject *result = PyBytes_FromStringAndSize(NULL, length);
-    if (!result || !seated(&self->base) || !place_heap(self, &heap)) return Py_XDECREF(result), NULL;
+    if (!result || !seated(&self->base) || !place_heap(self, &heap))
+        return Py_XDECREF(result), NULL;
     char *start;
     size_t first = before_the_end(&heap, position, length, &start);
     memcpy(PyBytes_AS_STRING(result), start, first);

@@ -15,8 +15,9 @@ static bool plan_suits(const Ring *self, PyObject *object) {
 }
 
 static struct request request_for(const Plan *plan, const struct destination *to) {
-    return (struct request){&plan->plan, (size_t)to->n, to->outputs, to->ids,
-                            .probabilities = to->probabilities, .replace = true};
+    return (struct request){
+        &plan->plan,    (size_t)to->n, to->outputs, to->ids, .probabilities = to->probabilities,
+        .replace = true};
 }
 
 static bool make_request(struct request *request, const Plan *plan, PyObject *arrays,

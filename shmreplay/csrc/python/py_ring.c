@@ -184,29 +184,16 @@ static PyObject *py_encode_priorities(Ring *self, PyObject *priority_array) {
     if (!priorities || !prioritized(self)) return NULL;
     PyArrayObject *given = (PyArrayObject *)priority_array;
     PyObject *array = PyArray_SimpleNew(PyArray_NDIM(given), PyArray_DIMS(given), NPY_UINT32);
-    for (npy_intp i = 0; array && i < n; i++) {
-        u32 *values = PyArray_DATA((PyArrayObject *)array);
-        if (priority_value(&self->ring, priorities[i], &values[i])) continue;
-        Py_DECREF(array);
-        return PyLong_FromSsize_t(i);
-    }
+    if (!array) return NULL;
+    size_t good =
+        priority_values(&self->ring, priorities, (size_t)n, PyArray_DATA((PyArrayObject *)array));
+    if (good < (size_t)n) Py_SETREF(array, PyLong_FromSize_t(good));
     return array;
-}
-
-static bool encode_all(const struct ring *ring, const struct numbers *priorities, size_t n,
-                       u32 *values) {
-    for (size_t i = 0; i < n; i++) {
-        double priority = priorities->type == F32 ? ((const float *)priorities->data)[i]
-                                                  : ((const double *)priorities->data)[i];
-        if (!priority_value(ring, priority, &values[i])) return false;
-    }
-    return true;
 }
 
 static PyObject *update_priorities(Ring *self, const struct numbers *ids,
                                    const struct numbers *priorities) {
-    if (ids->type != I64 || ids->ndim != 1 ||
-        (priorities->type != F32 && priorities->type != F64) || priorities->ndim != 1 ||
+    if (ids->type != I64 || ids->ndim != 1 || priorities->ndim != 1 ||
         priorities->shape[0] != ids->shape[0])
         Py_RETURN_NONE;
     size_t n = (size_t)ids->shape[0];
@@ -214,13 +201,15 @@ static PyObject *update_priorities(Ring *self, const struct numbers *ids,
     for (size_t i = 0; i < n; i++)
         if (id[i] < -1)
             return PyErr_Format(PyExc_ValueError, "ids: expected ids or -1, got %lld", id[i]);
-    u32 *values = PyMem_New(u32, n);
-    if (!values) return PyErr_NoMemory();
+    double *wide = PyMem_Malloc(n * (sizeof(double) + sizeof(u32)));
+    if (!wide) return PyErr_NoMemory();
+    u32 *values = (u32 *)(wide + n);
+    cast(wide, F64, priorities->data, priorities->type, n);
     PyObject *result = NULL;
-    if (!encode_all(&self->ring, priorities, n, values)) result = Py_NewRef(Py_None);
+    if (priority_values(&self->ring, wide, n, values) < n) result = Py_NewRef(Py_None);
     else if (may_write(&self->base))
         result = PyLong_FromSize_t(priority_update(&self->ring, n, id, values));
-    PyMem_Free(values);
+    PyMem_Free(wide);
     return result;
 }
 

@@ -34,9 +34,9 @@ typedef struct {
 typedef struct {
     Seats base;
     struct ring ring;
-    struct queue *queue;       /* or NULL: the ring's slots are a queue's */
-    struct tally *tallies;     /* or NULL, until newest= is used */
-    struct notes *notes; /* those that no thread is using */
+    struct queue *queue;   /* or NULL: the ring's slots are a queue's */
+    struct tally *tallies; /* or NULL, until newest= is used */
+    struct notes *notes;   /* those that no thread is using */
 } Ring;
 
 bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd);

@@ -20,7 +20,9 @@ struct restarts {
 static bool lanes_are_ready(const struct chain *chains, size_t n, long mode, bool stacked) {
     i64 least = 0;
     for (size_t i = 0; i < n; i++)
-        least |= stacked ? chains[i].index - 1 : mode == NEXT_STEP ? chains[i].tail : chains[i].index;
+        least |= stacked             ? chains[i].index - 1
+                 : mode == NEXT_STEP ? chains[i].tail
+                                     : chains[i].index;
     return least >= 0;
 }
 
@@ -96,7 +98,8 @@ static bool find_restarts(struct values *steps, struct restarts *restarts, PyObj
     const char *terminated = flags_at(steps, offsetof(struct step, terminated));
     const char *truncated = flags_at(steps, offsetof(struct step, truncated));
     if (!terminated || !truncated) return false;
-    for (i64 lane = 0; lane < steps->rows; lane++) restarts->n += terminated[lane] || truncated[lane];
+    for (i64 lane = 0; lane < steps->rows; lane++)
+        restarts->n += terminated[lane] || truncated[lane];
     if (!restarts->n) return true;
     if (!final_observations(info, steps->rows) || !make_room(steps, restarts)) return false;
     size_t i = 0;
@@ -158,8 +161,9 @@ PyObject *py_write_step(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     struct restarts restarts;
     restarts.n = 0, restarts.memory = NULL;
     restarts.openings.form = obs_form, restarts.openings.source = opening_sources;
-    bool plain = steps.rows == lanes &&
-                 (mode != SAME_STEP || find_restarts(&steps, &restarts, stacked ? Py_None : args[INFO]));
+    bool plain =
+        steps.rows == lanes &&
+        (mode != SAME_STEP || find_restarts(&steps, &restarts, stacked ? Py_None : args[INFO]));
     PyObject *result = plain ? write_step(self, &steps, &restarts, job) : Py_NewRef(Py_None);
     PyMem_Free(restarts.memory);
     values_release(&steps);

@@ -61,7 +61,8 @@ bool catalogue_update(struct catalogue *catalogue, const struct ring *ring, u32 
     i64 id = catalogue->end > first ? catalogue->end : first, end = first + (i64)span;
     u32 *largest = largest_at(catalogue, ring, id);
     if (id == first) *largest = 0;
-    for (u64 slot = slot_of(ring, id); id < end; id++, slot = slot + 1 < ring->capacity ? slot + 1 : 0) {
+    for (u64 slot = slot_of(ring, id); id < end;
+         id++, slot = slot + 1 < ring->capacity ? slot + 1 : 0) {
         if (slot + AHEAD < ring->capacity) __builtin_prefetch(row_at(ring, slot + AHEAD));
         if (id % BLOCK == 0) *(largest = largest_at(catalogue, ring, id)) = 0;
         if (!look_at(catalogue, ring, id, slot, largest) && !keep_unsettled(catalogue, id)) break;

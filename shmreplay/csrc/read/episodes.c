@@ -92,7 +92,9 @@ static struct episode *extend(struct episodes *episodes, struct ring *ring, i64 
         stored_step(ring, floor, id, episode->first_index + episode->count - 1);
     while (step) {
         bool open = !step->terminated && !step->truncated && load_acquire(&step->next) < 0;
-        i64 next = open && !needs_end ? OPEN : successor(ring, step, &(u64){0}); /* which may ask the kernel */
+        i64 next = open && !needs_end
+                       ? OPEN
+                       : successor(ring, step, &(u64){0}); /* which may ask the kernel */
         if (!row_still_is(&step->row, id)) break;
         episode->ended = next == ENDED;
         if (next <= id ||

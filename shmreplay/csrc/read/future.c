@@ -17,8 +17,8 @@ static u32 draw_gap(const struct plan *plan, u32 most, u64 *random) {
 
 /* In rounds, so that the cache misses of each overlap. */
 void start_partners(struct episodes *episodes, struct ring *ring, const struct plan *plan,
-                          i64 floor, const i64 *gaps, u64 *random, size_t n, struct walk *walks,
-                          struct walk *partners) {
+                    i64 floor, const i64 *gaps, u64 *random, size_t n, struct walk *walks,
+                    struct walk *partners) {
     bool needs_end = plan->future == UNIFORM || plan->future == FINAL;
     for (size_t i = 0; i < n; i++) __builtin_prefetch(&episodes->places[walks[i].slot]);
     for (size_t i = 0; i < n; i++) __builtin_prefetch(episode_at(episodes, walks[i].slot));
@@ -36,8 +36,8 @@ void start_partners(struct episodes *episodes, struct ring *ring, const struct p
             episode_of(episodes, ring, floor, walks[i].id, index, needs_end);
         if (!(walks[i].ok = episode && (episode->ended || !needs_end))) continue;
         u32 at = index - episode->first_index, left = episode->count - at;
-        u64 later = gaps ? (u64)gaps[walks[i].position]
-                         : (walks[i].gap = draw_gap(plan, left, random)) - 1;
+        u64 later =
+            gaps ? (u64)gaps[walks[i].position] : (walks[i].gap = draw_gap(plan, left, random)) - 1;
         if (!(partners[i].ok = later < left)) continue;
         partners[i].at_id = episode->first_id + episode->offsets[at + later];
         prefetch_row(ring, partners[i].at_slot = slot_of(ring, partners[i].at_id));

@@ -199,8 +199,7 @@ static void settle_group(struct reader *reader, struct selection *selection, str
         }
         failed[failures++] = walk->position;
         /* If only the partner failed, another gap may suit this row. */
-        if (!walk->ok && !walk->is_alone)
-            selection_reject(selection, reader->ring, picks[i], walk);
+        if (!walk->ok && !walk->is_alone) selection_reject(selection, reader->ring, picks[i], walk);
     }
     reader->pending += n - failures;
     reader->unfilled -= n - failures;

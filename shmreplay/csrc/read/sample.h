@@ -17,10 +17,10 @@ void notes_free(struct notes *notes); /* which came from malloc */
 struct request {
     const struct plan *plan;
     size_t n;
-    char **data;               /* an array for each of the plan's outputs */
-    i64 *ids;                  /* -1 marks a position that is still to fill */
-    float *probabilities;      /* set by sample_fill, for the positions that it fills */
-    i64 *gaps;           /* for pairs: the steps from each position's window to its partner */
+    char **data;          /* an array for each of the plan's outputs */
+    i64 *ids;             /* -1 marks a position that is still to fill */
+    float *probabilities; /* set by sample_fill, for the positions that it fills */
+    i64 *gaps;            /* for pairs: the steps from each position's window to its partner */
     u32 least_gap;
     struct notes *notes; /* for a plan that follows links */
     struct newest among;

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/faults.h"
+#include "base/power.h"
 #include "base/random.h"
 #include "ring/tree_lock.h"
 
@@ -52,9 +53,11 @@ static void draw_from_both(const struct tree *tree, struct selection *selection,
     struct pick picks[MAX_DESCENTS];
     size_t n = selection->n, from_list = 0;
     for (size_t i = 0; i < n; i++)
-        from_list += is_listed[i] = !(in_tree > 0) || random_fraction(random) * (listed + in_tree) < listed;
+        from_list += is_listed[i] =
+            !(in_tree > 0) || random_fraction(random) * (listed + in_tree) < listed;
     shortlist_draw(selection->shortlist, random, from_list, picks);
-    tree_descend_within(tree, &selection->left_out, cover, random, n - from_list, picks + from_list);
+    tree_descend_within(tree, &selection->left_out, cover, random, n - from_list,
+                        picks + from_list);
     for (size_t i = 0, ours = 0, theirs = from_list; i < n; i++)
         selection->picks[i] = picks[is_listed[i] ? ours++ : theirs++];
 }
@@ -139,7 +142,8 @@ size_t selection_reconsider(struct selection *selection, struct ring *ring, cons
                           newest > listed ? newest : listed, by_stride ? catalogue : NULL};
     size_t rows = (scope.newest < selection->stored ? scope.newest : selection->stored) +
                   by_stride * selection->stored / plan->stride;
-    double draws = (double)misses->draws, more = (double)wanted * draws / (double)(misses->hits + 1);
+    double draws = (double)misses->draws,
+           more = (double)wanted * draws / (double)(misses->hits + 1);
     /* A list that is no wider than the last only drops what was left out, so it must have paid. */
     bool wider = scope.newest > listed || (by_stride && !(old && old->lists_all));
     if ((double)rows > ROWS_A_DRAW * (wider ? more : draws) || !rows) return 0;
@@ -152,5 +156,13 @@ size_t selection_reconsider(struct selection *selection, struct ring *ring, cons
 void selection_weigh(size_t n, const float *probabilities, double beta, float *weights) {
     float least = 1;
     for (size_t i = 0; i < n; i++) least = probabilities[i] < least ? probabilities[i] : least;
-    for (size_t i = 0; i < n; i++) weights[i] = powf(least / probabilities[i], (float)beta);
+    for (size_t start = 0; start < n; start += MAX_DESCENTS) {
+        double ratios[MAX_DESCENTS];
+        size_t count = n - start < MAX_DESCENTS ? n - start : MAX_DESCENTS;
+        for (size_t i = 0; i < count; i++) ratios[i] = (double)least / probabilities[start + i];
+        if (beta <= 1) raise_all(ratios, count, beta);
+        else
+            for (size_t i = 0; i < count; i++) ratios[i] = pow(ratios[i], beta);
+        for (size_t i = 0; i < count; i++) weights[start + i] = (float)ratios[i];
+    }
 }

@@ -45,13 +45,14 @@ static void list_newest(struct shortlist *list, struct ring *ring, const struct 
         if (is_there) {
             i64 next = is_stream(&plan) ? load_acquire(&step->next) & ~LINK_CUT
                                         : successor(ring, step, &alive);
-            reach = next > id && next < end                ? reaches[next - start]
+            reach = next > id && next < end              ? reaches[next - start]
                     : next == ENDED && !is_stream(&plan) ? THEN_ENDS
-                                                           : 0;
+                                                         : 0;
             reach += reach != UNKNOWN && stamp & COUNTED;
         }
         reaches[id - start] = reach;
-        if (suffices(&plan, reach) && (!is_there || plan.stride == 1 || step->index % plan.stride == 0))
+        if (suffices(&plan, reach) &&
+            (!is_there || plan.stride == 1 || step->index % plan.stride == 0))
             enter(list, ring, scope->left_out, slot, mass);
     }
 }

@@ -18,10 +18,10 @@ struct shortlist {
         double end; /* its mass, and that of the entries before it */
     } *entries;
     size_t n, room;
-    i64 start;       /* the newest ids begin here */
-    u64 newest;      /* as its scope asked */
-    bool lists_all;  /* or else older rows are left to the tree */
-    u32 *reach;      /* scratch, for each of the newest ids */
+    i64 start;      /* the newest ids begin here */
+    u64 newest;     /* as its scope asked */
+    bool lists_all; /* or else older rows are left to the tree */
+    u32 *reach;     /* scratch, for each of the newest ids */
     size_t reach_room;
 };
 
@@ -34,7 +34,8 @@ struct scope {
     struct catalogue *catalogue; /* or NULL, to leave the older ones out of it */
 };
 
-bool shortlist_make(struct shortlist *list, struct ring *ring, struct scope scope); /* or no memory */
+bool shortlist_make(struct shortlist *list, struct ring *ring,
+                    struct scope scope); /* or no memory */
 void shortlist_free(struct shortlist *list);
 
 static inline double shortlist_mass(const struct shortlist *list) {

@@ -17,5 +17,6 @@ struct tally {
 size_t newest_tallies(const struct ring *ring); /* how many to pass, zeroed at first */
 struct newest newest_find(const struct ring *ring, struct tally *tallies, i64 n);
 
-/* The one or two stretches of slots that stored ids from `start` up to `end` lie in. Returns how many. */
+/* The one or two stretches of slots that stored ids from `start` up to `end` lie in. Returns how
+ * many. */
 int slots_between(const struct ring *ring, i64 start, i64 end, struct stretch *stretches);

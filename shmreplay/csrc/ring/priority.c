@@ -6,17 +6,43 @@
 #include <math.h>
 
 #include "base/faults.h"
+#include "base/power.h"
+
+enum { AT_ONCE = 256 };
+
+static u32 given(float mass) {
+    u32 bits;
+    memcpy(&bits, &mass, sizeof bits);
+    return bits | GIVEN;
+}
+
+static bool is_ordinary(const struct ring *ring, double priority) {
+    return priority >= 0 && priority + ring->eps > 1e-12 && priority < 1e12 && ring->alpha <= 1;
+}
 
 bool priority_value(const struct ring *ring, double priority, u32 *value) {
     if (!(priority >= 0 && priority <= DBL_MAX)) return false;
-    double base = priority + ring->eps;
-    bool ordinary = base > 1e-12 && base < 1e12 && ring->alpha <= 1; /* powf is twice as fast */
-    double exact = ordinary ? powf((float)base, (float)ring->alpha) : pow(base, ring->alpha);
+    double base = priority + ring->eps, exact = pow(base, ring->alpha);
     if (!(exact <= FLT_MAX)) return false;
-    float mass = base > 0 && exact < FLT_MIN ? FLT_MIN : (float)exact; /* small is not never */
-    memcpy(value, &mass, sizeof mass);
-    *value |= GIVEN;
+    *value = given(base > 0 && exact < FLT_MIN ? FLT_MIN : (float)exact); /* small is not never */
     return true;
+}
+
+size_t priority_values(const struct ring *ring, const double *priorities, size_t n, u32 *values) {
+    for (size_t start = 0; start < n; start += AT_ONCE) {
+        double masses[AT_ONCE];
+        size_t count = n - start < AT_ONCE ? n - start : AT_ONCE;
+        bool ordinary = true;
+        for (size_t i = 0; i < count; i++) {
+            ordinary &= is_ordinary(ring, priorities[start + i]);
+            masses[i] = priorities[start + i] + ring->eps;
+        }
+        if (ordinary) raise_all(masses, count, ring->alpha);
+        for (size_t i = 0; ordinary && i < count; i++) values[start + i] = given((float)masses[i]);
+        for (size_t i = start; !ordinary && i < start + count; i++)
+            if (!priority_value(ring, priorities[i], &values[i])) return i;
+    }
+    return n;
 }
 
 static bool update_leaf(const struct ring *ring, i64 id, u32 value) {

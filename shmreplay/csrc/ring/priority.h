@@ -4,6 +4,8 @@
 #include "ring/ring.h"
 
 bool priority_value(const struct ring *ring, double priority, u32 *value); /* false if refused */
+/* Returns how many came before the first that is refused. */
+size_t priority_values(const struct ring *ring, const double *priorities, size_t n, u32 *values);
 static inline u32 priority_default(const struct ring *ring) {
     u32 top = load_relaxed(&ring->head->top_priority);
     return top > GIVEN ? top & ~GIVEN : ring->unit_value; /* never 0, or it would not be drawn */

@@ -53,39 +53,43 @@ static void prefetch_family(const void *first) {
     __builtin_prefetch((const char *)first + 64);
 }
 
-/* One wide read rather than sixteen atomic ones: it takes only each leaf's low half, which no
+/* A family of 16 is taken as four rows of four, whose columns one vector addition sums. */
+typedef struct {
+    four_doubles row[4];
+} family;
+
+INLINED void read_nodes(const double *sums, family *masses) {
+    for (int i = 0; i < 4; i++) masses->row[i] = ((const four_doubles *)sums)[i];
+}
+
+/* Wide reads rather than sixteen atomic ones: they take only each leaf's low half, which no
  * processor tears. Returns the largest value. */
-static inline u32 read_block(const struct tree *tree, u64 block, const struct set *left_out,
-                             double *masses) {
-    u64 leaves[FAN_OUT];
-    memcpy(leaves, (const void *)&tree->leaves[block * FAN_OUT], sizeof leaves);
-    for (int i = 0; left_out->count && i < FAN_OUT; i++)
-        if (set_has(left_out, pick_key((struct pick){block * FAN_OUT + i, leaves[i]})))
-            leaves[i] = 0;
-    union {
-        u32 bits[FAN_OUT];
-        float masses[FAN_OUT];
-    } values;
-    u32 top = 0;
-#pragma GCC unroll 1 /* a loop is vectorized; its unrolled form is not */
-    for (int i = 0; i < FAN_OUT; i++) {
-        top = (u32)leaves[i] > top ? (u32)leaves[i] : top;
-        values.bits[i] = (u32)leaves[i] & ~GIVEN;
+INLINED u32 read_block(const struct tree *tree, u64 block, const struct set *left_out,
+                       family *masses) {
+    const void *leaves = (const void *)&tree->leaves[block * FAN_OUT];
+    u64 kept[FAN_OUT];
+    if (left_out->count) {
+        for (int i = 0; i < FAN_OUT; i++) {
+            struct pick pick = {block * FAN_OUT + i,
+                                load_relaxed(&tree->leaves[block * FAN_OUT + i])};
+            kept[i] = set_has(left_out, pick_key(pick)) ? 0 : pick.leaf;
+        }
+        leaves = kept;
     }
-    for (int i = 0; i < FAN_OUT; i++) masses[i] = values.masses[i];
-    return top;
+    four_integers tops = {0};
+    for (int i = 0; i < 4; i++) {
+        four_integers values = ((const four_integers *)leaves)[i] & UINT32_MAX,
+                      larger = values > tops;
+        tops = (values & larger) | (tops & ~larger);
+        /* A float's bits, moved to where a double has them, lack only the larger bias. */
+        masses->row[i] = (four_doubles)((values & (GIVEN - 1)) << 29) * 0x1p896;
+    }
+    i64 left = tops[0] > tops[1] ? tops[0] : tops[1], right = tops[2] > tops[3] ? tops[2] : tops[3];
+    return (u32)(left > right ? left : right);
 }
 
-/* A family is taken as a square of four by four, whose columns one vector addition sums. */
-static inline void sum_columns(const double *masses, double *columns) {
-#pragma GCC unroll 1
-    for (int i = 0; i < 4; i++)
-        columns[i] = (masses[i] + masses[i + 4]) + (masses[i + 8] + masses[i + 12]);
-}
-
-static inline double sum_family(const double *masses) {
-    double columns[4];
-    sum_columns(masses, columns);
+INLINED double sum_family(const family *masses) {
+    four_doubles columns = (masses->row[0] + masses->row[1]) + (masses->row[2] + masses->row[3]);
     return (columns[0] + columns[2]) + (columns[1] + columns[3]);
 }
 
@@ -97,9 +101,9 @@ VECTORIZED static void recompute(const struct tree *tree, u64 *nodes, size_t n,
     fence_after_locked_instruction();
     for (size_t i = 0; i < n; i++) {
         if (i + AHEAD < n) prefetch_family(&tree->leaves[nodes[i + AHEAD] * FAN_OUT]);
-        double masses[FAN_OUT];
-        tree->tops[0][nodes[i]] = read_block(tree, nodes[i], left_out, masses);
-        tree->sums[0][nodes[i]] = sum_family(masses);
+        family masses;
+        tree->tops[0][nodes[i]] = read_block(tree, nodes[i], left_out, &masses);
+        tree->sums[0][nodes[i]] = sum_family(&masses);
     }
     FAULT("tree: blocks recomputed");
     for (int level = 1; level < tree->levels; level++) {
@@ -116,7 +120,9 @@ VECTORIZED static void recompute(const struct tree *tree, u64 *nodes, size_t n,
             u32 top = 0;
 #pragma GCC unroll 1
             for (int j = 0; j < FAN_OUT; j++) top = tops[j] > top ? tops[j] : top;
-            tree->sums[level][nodes[i]] = sum_family(tree->sums[level - 1] + nodes[i] * FAN_OUT);
+            family masses;
+            read_nodes(tree->sums[level - 1] + nodes[i] * FAN_OUT, &masses);
+            tree->sums[level][nodes[i]] = sum_family(&masses);
             tree->tops[level][nodes[i]] = top;
         }
     }
@@ -156,7 +162,10 @@ void tree_leave_out(const struct tree *tree, const struct set *picks) {
 }
 
 bool tree_build_private(const struct tree *shared, struct tree *copy) {
-    *copy = (struct tree){.leaves = shared->leaves, .capacity = shared->capacity, .rows = shared->rows, .stride = shared->stride};
+    *copy = (struct tree){.leaves = shared->leaves,
+                          .capacity = shared->capacity,
+                          .rows = shared->rows,
+                          .stride = shared->stride};
     char *nodes = calloc(1, place_nodes(copy, NULL));
     if (!nodes) return false;
     place_nodes(copy, nodes);
@@ -176,50 +185,48 @@ bool tree_same_nodes(const struct tree *tree, const struct tree *other) {
     return !memcmp(tree->sums[0], other->sums[0], place_nodes(&measured, NULL));
 }
 
-/* Which of four masses, `step` apart, the target falls in; it is left as the rest. Without
- * branches, since no predictor could learn them. */
-static inline u64 choose_of_four(const double *masses, int step, double *target) {
-    double one = masses[0], two = one + masses[step], three = two + masses[2 * step];
-    double starts[] = {0, one, two, three};
-    u64 chosen = (u64)(one <= *target) + (two <= *target) + (three <= *target);
-    *target -= starts[chosen];
-    return chosen;
+/* Draws one of a family by mass, without branches, since no predictor could learn them. The masses
+ * are lined up column by column, and the draw counts those that end before it. */
+INLINED u64 choose_child(const family *masses, u64 *random) {
+    four_doubles ends[4] = {masses->row[0]};
+    for (int row = 1; row < 4; row++) ends[row] = ends[row - 1] + masses->row[row];
+    double one = ends[3][0], two = one + ends[3][1], three = two + ends[3][2];
+    four_doubles starts = {0, one, two, three};
+    double target = random_fraction(random) * (three + ends[3][3]);
+    four_integers passed = {0};
+    for (int row = 0; row < 4; row++) passed -= (four_integers)(starts + ends[row] <= target);
+    u64 place = (u64)((passed[0] + passed[2]) + (passed[1] + passed[3]));
+    return (place / 4 + place * 4) % FAN_OUT;
 }
 
-static inline u64 choose_child(const double *masses, double *target) {
-    double columns[4];
-    sum_columns(masses, columns);
-    u64 column = choose_of_four(columns, 1, target);
-    return column + 4 * choose_of_four(masses + column, 4, target);
+/* One step down, to a node of this level. */
+INLINED u64 choose_node(const struct tree *tree, int level, u64 parent, u64 *random) {
+    family masses;
+    read_nodes(tree->sums[level] + parent * FAN_OUT, &masses);
+    u64 node = parent * FAN_OUT + choose_child(&masses, random), last = tree->width[level] - 1;
+    return node < last ? node : last;
 }
 
 /* Leaves may have changed since the fold, so this draws afresh from what they are now. */
-__attribute__((always_inline)) static inline struct pick
-pick_in_block(const struct tree *tree, const struct set *left_out, u64 block, u64 *random) {
-    double masses[FAN_OUT];
-    read_block(tree, block, left_out, masses);
-    double target = random_fraction(random) * sum_family(masses);
-    u64 child = choose_child(masses, &target), slot = block * FAN_OUT + child;
-    u64 leaf = load_relaxed(&tree->leaves[slot]);
-    bool hit = slot < tree->capacity && masses[child] > 0 && leaf_mass(leaf) > 0;
-    return hit ? (struct pick){slot, leaf} : (struct pick){0, 0};
+INLINED struct pick pick_in_block(const struct tree *tree, const struct set *left_out, u64 block,
+                                  u64 *random) {
+    family masses;
+    read_block(tree, block, left_out, &masses);
+    u64 slot = block * FAN_OUT + choose_child(&masses, random);
+    struct pick pick = {slot, load_relaxed(&tree->leaves[slot])};
+    bool hit =
+        slot < tree->capacity && leaf_mass(pick.leaf) > 0 && !set_has(left_out, pick_key(pick));
+    return hit ? pick : (struct pick){0, 0};
 }
 
 /* The whole batch goes down a level at a time, so that its cache misses overlap. */
-VECTORIZED void tree_descend(const struct tree *tree, const struct set *left_out, u64 *random,
+VECTORIZED void tree_descend(const struct tree *tree, const struct set *left_out, u64 *shared_state,
                              size_t n, struct pick *picks) {
-    double targets[MAX_DESCENTS];
-    u64 nodes[MAX_DESCENTS];
-    for (size_t i = 0; i < n; i++) {
-        targets[i] = random_fraction(random) * tree_total(tree);
-        nodes[i] = 0;
-    }
+    u64 nodes[MAX_DESCENTS], state = *shared_state, *random = &state; /* to stay in a register */
+    memset(nodes, 0, n * sizeof *nodes);
     for (int level = tree->levels - 2; level >= 0; level--) {
-        const double *sums = tree->sums[level];
-        u64 last = tree->width[level] - 1;
         for (size_t i = 0; i < n; i++) {
-            u64 node = nodes[i] * FAN_OUT + choose_child(sums + nodes[i] * FAN_OUT, &targets[i]);
-            nodes[i] = node = node < last ? node : last;
+            u64 node = nodes[i] = choose_node(tree, level, nodes[i], random);
             if (level) prefetch_family(tree->sums[level - 1] + node * FAN_OUT);
             else prefetch_family(&tree->leaves[node * FAN_OUT]);
         }
@@ -228,6 +235,7 @@ VECTORIZED void tree_descend(const struct tree *tree, const struct set *left_out
         picks[i] = pick_in_block(tree, left_out, nodes[i], random);
         prefetch_start(tree->rows + picks[i].slot * tree->stride, tree->stride);
     }
+    *shared_state = state;
 }
 
 static void cover_add(const struct tree *tree, const struct set *left_out, struct cover *cover,
@@ -270,12 +278,8 @@ VECTORIZED void tree_descend_within(const struct tree *tree, const struct set *l
     for (size_t i = 0; i < n; i++) {
         parts[i] = choose_part(cover, random_fraction(random) * cover->parts[cover->n - 1].end);
         u64 node = parts[i]->node;
-        int level = parts[i]->level;
-        double target = level > 0 ? random_fraction(random) * tree->sums[level][node] : 0;
-        while (level-- > 0) {
-            node = node * FAN_OUT + choose_child(tree->sums[level] + node * FAN_OUT, &target);
-            node = node < tree->width[level] ? node : tree->width[level] - 1;
-        }
+        for (int level = parts[i]->level; level-- > 0;)
+            node = choose_node(tree, level, node, random);
         picks[i].slot = node;
         if (parts[i]->level >= 0) prefetch_family(&tree->leaves[node * FAN_OUT]);
     }

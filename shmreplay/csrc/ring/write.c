@@ -16,8 +16,10 @@ bool ring_claim_stamp(struct ring *ring, struct row *row, u64 stamp, enum state 
 
 /* A local copy stays in registers, where `ring`'s own members are read again after each atomic. */
 static inline struct ring geometry_of(const struct ring *ring) {
-    return (struct ring){
-        .seats = ring->seats, .rows = ring->rows, .capacity = ring->capacity, .stride = ring->stride};
+    return (struct ring){.seats = ring->seats,
+                         .rows = ring->rows,
+                         .capacity = ring->capacity,
+                         .stride = ring->stride};
 }
 
 static bool claim_busy_slot(struct ring *ring, struct claim claim, struct run *run) {
@@ -242,7 +244,8 @@ void ring_erase(struct ring *ring, struct seat *owner, u64 slot) {
         atomic_store(&ring->tree.leaves[slot], 0);
         tree_touch(&ring->tree, slot);
     }
-    commit(ring, owner, count_under_floor(ring, owner), slot, load_relaxed(&row_at(ring, slot)->id), EMPTY, -1);
+    commit(ring, owner, count_under_floor(ring, owner), slot, load_relaxed(&row_at(ring, slot)->id),
+           EMPTY, -1);
 }
 
 void ring_abandon(struct ring *ring, struct claim claim) {
@@ -252,7 +255,8 @@ void ring_abandon(struct ring *ring, struct claim claim) {
 
 /* Dying here changes nothing: a dead writer's open link counts as cut, and recovery undefers. */
 void ring_end_chain(struct ring *ring, struct chain *chain, bool deferring) {
-    if (chain->tail >= 0) link_from(row_at(ring, slot_of(ring, chain->tail)), chain->tail, LINK_CUT);
+    if (chain->tail >= 0)
+        link_from(row_at(ring, slot_of(ring, chain->tail)), chain->tail, LINK_CUT);
     FAULT("chain: cut");
     for (i64 id = chain->tail; deferring && id >= 0;) {
         struct step *step = (struct step *)row_at(ring, slot_of(ring, id));

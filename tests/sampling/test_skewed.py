@@ -1,0 +1,150 @@
+"""Most of the mass lies on steps that cannot be drawn, and the rest must keep their odds."""
+
+import numpy as np
+import pytest
+from support import assert_distributed, dead, die, eventually
+
+from shmreplay import EmptyError, Field, TrajectoryBuffer
+
+HEAVY = 1e6
+
+
+@pytest.fixture(autouse=True)
+def without_a_scan(monkeypatch, request):
+    """The exact scan would give the right odds too, a hundred times later."""
+    if "may_scan" not in request.fixturenames:
+        fail = lambda *_: pytest.fail("it fell back on the exact scan")  # noqa: E731
+        monkeypatch.setattr("shmreplay._sampling.cpu_gather.fill_exactly", fail)
+
+
+@pytest.fixture
+def may_scan():
+    pass
+
+
+class Collecting:
+    """Lanes of episodes that end at random. Each step's priority is in `masses`, by its id."""
+
+    def __init__(self, closing, lanes, capacity, ending=0.02, stack=1):
+        field = Field(stack) if stack > 1 else Field()
+        self.buffer = closing(
+            TrajectoryBuffer.create(field, Field(), capacity, frame_stack=stack, alpha=1, eps=0)
+        )
+        self._writer = self.buffer.vector_writer(lanes, autoreset_mode="NextStep")
+        self._obs, self._zeros = np.zeros((lanes, *field.shape)), np.zeros(lanes)
+        self._writer.reset(self._obs)
+        self._rng, self._ending, self.masses = np.random.default_rng(0), ending, {}
+
+    def play(self, steps):
+        for _ in range(steps):
+            ends, zeros = self._rng.random(len(self._zeros)) < self._ending, self._zeros
+            ids = self._writer.step(zeros, self._obs, zeros, ends, zeros, priority=HEAVY)
+            self.masses |= dict.fromkeys(ids[ids >= 0].tolist(), HEAVY)
+
+    def learn(self, ids):
+        """As a learner does, which only ever updates what it can draw."""
+        priorities = self._rng.integers(1, 5, len(ids))
+        self.buffer.update_priorities(ids, priorities)
+        self.masses |= zip(ids.tolist(), priorities.tolist(), strict=True)
+
+    def assert_odds(self, drawable, draw):
+        masses = np.zeros(max(self.masses) + 1)
+        masses[drawable] = [self.masses[i] for i in drawable.tolist()]
+        assert_distributed([draw().ids for _ in range(len(drawable) // 8 + 4)], masses)
+
+
+WINDOWS = {
+    "n-step": {"n_step": 5},
+    "stride": {"length": 6, "burn_in": 2, "stride": 4},
+    "padded": {"length": 6, "stride": 3, "pad": True},
+    "whole": {"length": 12},
+    "across resets": {"length": 6, "stride": 2, "same_episode": False},
+}
+
+
+def sample(buffer, window, **options):
+    call = buffer.sample_sequences if "length" in window else buffer.sample
+    return call(256, **window, **options)
+
+
+@pytest.mark.parametrize("stack", [1, 3])
+@pytest.mark.parametrize("window", WINDOWS.values(), ids=WINDOWS)
+def test_the_odds_are_those_of_what_get_can_read(window, stack, closing):
+    run = Collecting(closing, 64, 3000, stack=stack)
+    for steps in (30, 25, 1, 100):  # the ring fills, wraps, moves a little, and is lapped
+        run.play(steps)
+        drawable = run.buffer.get(list(run.masses), partial=True, **window).ids
+        run.learn(drawable)
+        run.assert_odds(drawable, lambda: sample(run.buffer, window))
+
+
+@pytest.mark.parametrize("window", [WINDOWS["n-step"], WINDOWS["stride"]], ids=["n-step", "stride"])
+def test_a_heavy_step_that_can_be_drawn_is_and_newest_and_replace_hold(window, closing):
+    run = Collecting(closing, 128, 20_000)
+    run.play(100)
+    drawable = run.buffer.get(list(run.masses), partial=True, **window).ids
+    run.learn(drawable)
+    recent = drawable[drawable >= sorted(run.masses)[-3000]]
+    run.assert_odds(recent, lambda: sample(run.buffer, window, newest=3000))
+    assert len(set(sample(run.buffer, window, replace=False).ids)) == 256
+    run.buffer.update_priorities(drawable[[0, -1]], HEAVY)
+    batch = sample(run.buffer, window)
+    assert min(np.mean(batch.ids == i) for i in drawable[[0, -1]]) > 0.3
+    total = sum(run.masses.values()) + 2 * HEAVY
+    np.testing.assert_allclose(batch.probabilities.max(), HEAVY / total, rtol=1e-4)
+
+
+def test_futures_pass_over_open_episodes(closing):
+    run = Collecting(closing, 64, 10_000, ending=0.05)
+    run.play(60)
+    finished = np.concatenate([episode.ids for episode in run.buffer.episodes()])
+    run.learn(finished)
+    run.assert_odds(finished, lambda: run.buffer.sample(256, future="final"))
+
+
+def test_another_stride_and_a_clear_are_followed(closing):
+    run = Collecting(closing, 16, 4000)
+    for stride in (4, 3, 4):
+        run.buffer.clear()
+        run.play(100)
+        window = {"length": 2, "stride": stride}
+        drawable = run.buffer.get(list(run.masses), partial=True, **window).ids
+        run.learn(drawable)
+        run.assert_odds(drawable, lambda window=window: sample(run.buffer, window))
+
+
+def test_with_nothing_to_draw_it_says_why(closing, may_scan):
+    run = Collecting(closing, 256, 4000, ending=0)
+    run.play(4)
+    with pytest.raises(EmptyError, match="needs 5 steps"):
+        run.buffer.sample(8, n_step=5)
+
+
+@pytest.mark.parametrize("alpha", [None, 1])
+@pytest.mark.parametrize("max_gap", [39, 60, 10**6])
+def test_far_gaps_are_uniform_over_those_that_an_episode_can_span(max_gap, alpha):
+    with TrajectoryBuffer.create(Field(), Field(), 3000, alpha=alpha) as buffer:
+        for length in [90] * 5 + [40, 20] * 100:  # the longest are evicted
+            buffer.add_episode(range(length + 1), range(length), [0] * length, terminated=True)
+        pairs = [buffer.sample_pairs(256, 10, max_gap) for _ in range(20)]
+    starts, ends = (np.concatenate([pair[i]["obs"] for pair in pairs]).astype(int) for i in (0, 1))
+    assert_distributed(ends - starts, np.arange(40) >= 10)
+    assert_distributed(starts[ends - starts == 15], [2] * 5 + [1] * 20)
+    assert all(
+        (second.ids - first.ids == second["obs"] - first["obs"]).all() for first, second in pairs
+    )
+
+
+def test_each_of_many_deferring_writers_is_found_dead_in_its_turn(start, closing):
+    buffer = closing(TrajectoryBuffer.create(Field(), Field(), 1000, alpha=1))
+    buffer.add_episode([0, 0], [0], [0], terminated=True)
+    living = [closing(buffer.attach(buffer.name)).writer(defer_priority=True) for _ in range(70)]
+
+    def defer_and_die():
+        (writer := buffer.writer(defer_priority=True)).reset(7)
+        writer.step(0, 7, 0, True, False)
+        die()
+
+    dead(start(defer_and_die))
+    eventually(lambda: 7 in buffer.sample(32)["obs"])
+    assert buffer.stats()["handles"] == len(living) + 1
