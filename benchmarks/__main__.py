@@ -12,6 +12,7 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from .chart import chart
 from .measure import figure
 
 ROOT = Path(__file__).parent.parent
@@ -104,8 +105,6 @@ def main():
     (args.out / "results.json").write_text(json.dumps({"machine": machine(), **results}, indent=1))
     (args.out / "results.md").write_text(text)
     if "end_to_end" in results:
-        from .chart import chart  # only now: the sections are forked, and it imports torch
-
         folder = ROOT / "docs" if args.publish else args.out
         chart(results["end_to_end"]["rows"], folder / "speed.png")
     if args.publish:

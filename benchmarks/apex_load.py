@@ -9,7 +9,7 @@ import numpy as np
 from .measure import Row
 from .workloads import atari_episodes, breakout
 
-CAPACITY, ACTORS = int(__import__("os").environ.get("C", 2_000_000)), 360
+CAPACITY, ACTORS = 2_000_000, 360
 STEPS, BATCHES, BATCH = 12_500, 19, 512  # a second
 
 

@@ -1,13 +1,12 @@
 """The README's picture of the end-to-end table."""
 
-from .end_to_end import NOTHING
 from .measure import OURS
 
 
 def chart(rows, path):
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(rows) if row["name"] != NOTHING]
+    rows = rows[::-1]
     names = [row["name"] for row in rows]
     colors = ["#d9480f" if name.startswith(OURS) else "#adb5bd" for name in names]
     picture = Figure(figsize=(9, 2.4), layout="constrained")

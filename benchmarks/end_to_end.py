@@ -1,8 +1,14 @@
-"""One collector and one learner, each on a core: how much of its rate with no buffer each keeps."""
+"""One collector and one learner, each on a core: how much of its rate with no buffer each keeps.
+
+A machine's speed drifts, so both switch between the buffer and none, by the clock, many times.
+"""
 
 import math
+import mmap
+import multiprocessing
 import os
 import time
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -12,18 +18,22 @@ from torch import nn
 from shmreplay import Field
 
 from . import transports
-from .contention import running
 from .measure import OURS, Row
 from .workloads import IMAGE, Workload, transition
 
-ROUNDS = int(os.environ.get("R", 7))
 CARTPOLE = Workload("CartPole", transition(Field(4), Field((), "int64")), 1_000_000)
-NOTHING = "no buffer"
 PEERS = {
     "cpprb": transports.Cpprb,
     "multiprocessing.Queue": transports.Queue,
     "TorchRL, uniform": transports.TorchRl,
 }
+
+
+class Turns(NamedTuple):
+    """Even ones are without the buffer, as is the last, so that nobody ends in mid-call."""
+
+    count: int
+    seconds: float
 
 
 def _cartpoles():
@@ -36,25 +46,24 @@ def _pongs():
     return ale_py.AtariVectorEnv("pong", 8, num_threads=1)
 
 
-def _collect(core, make_envs, transport, tally):
-    os.sched_setaffinity(0, {core})
-    envs, rng = make_envs(), np.random.default_rng()
+def _collector(make_envs, transport):
+    """Each `next` takes a step, and gives its size."""
+    envs, rng = make_envs(), np.random.default_rng(0)
     obs, _ = envs.reset(seed=0)
     store = transport.collector(envs, obs)
-    while not tally[0]:
+    while True:
         action = rng.integers(2, size=envs.num_envs)
         result = envs.step(action)
-        store(obs, action, result)
+        dropped = store(obs, action, result) is transports.DROPPED
         obs = result[0]
-        tally[1] += envs.num_envs
+        yield 0 if dropped else envs.num_envs
 
 
-def _learn(core, inputs, transport, tally):
-    os.sched_setaffinity(0, {core})
+def _learner(inputs, transport):
     layers = nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
     network = nn.Sequential(nn.Flatten(), *layers)
     optimizer = torch.optim.Adam(network.parameters(), lr=0, fused=True)  # the same work each time
-    while not tally[0]:
+    while True:
         ids, weights, obs, action, reward, next_obs, done = transport.sample()
         with torch.no_grad():
             goal = reward + 0.99 * ~done * network(next_obs.float()).amax(1)
@@ -63,60 +72,66 @@ def _learn(core, inputs, transport, tally):
         (weights * error.square()).mean().backward()
         optimizer.step()
         transport.update(ids, error.detach().abs())
-        tally[1] += 1
+        yield 1
 
 
-def _rates(workload, make_envs, transport, seconds):
-    """Steps and updates a second. Each is timed from one count to another, however slow it is."""
-    first, *_, last = sorted(os.sched_getaffinity(0)) * 2
-    inputs = math.prod(workload.fields["obs"].shape)
-    getattr(transport, "prepare", lambda: None)()
-    jobs = (_collect, first, make_envs, transport), (_learn, last, inputs, transport)
-    with running(jobs, patience=2) as tallies:
-        _next_counts(tallies)
-        before = _next_counts(tallies)
-        time.sleep(seconds)
-        (counts, times) = (_next_counts(tallies) - before).T
-    return counts / times
+def _take_turns(core, loops, turns, start, tally):
+    """Adds the work and the seconds of each turn to `tally`, but for a step that outlasts it."""
+    os.sched_setaffinity(0, {core})
+    while (turn := int(((before := time.monotonic()) - start) // turns.seconds)) < turns.count:
+        work = next(loops[turn % 2])
+        after = time.monotonic()
+        if turn >= 0 and after < start + (turn + 1) * turns.seconds:
+            tally[turn, 0] += work
+            tally[turn, 1] += after - before
 
 
-def _next_counts(tallies):
-    found = []
-    for tally in tallies:
-        count, deadline = tally[1], time.perf_counter() + 30
-        while tally[1] == count:
-            if time.perf_counter() > deadline:
-                raise TimeoutError("a collector or a learner has stopped")
-            time.sleep(0.001)
-        found.append((tally[1], time.perf_counter()))
-    return np.array(found)
+def _rates(workload, make_envs, transport, turns):
+    """For the collector and the learner: the rate in each turn."""
+    both, inputs = (
+        (transports.Nothing(workload), transport),
+        math.prod(workload.fields["obs"].shape),
+    )
+    sides = [_collector(make_envs, t) for t in both], [_learner(inputs, t) for t in both]
+    tallies = np.frombuffer(mmap.mmap(-1, 32 * turns.count)).reshape(2, turns.count, 2)
+    cores, start = sorted(os.sched_getaffinity(0)), time.monotonic() + 1 + 2 * turns.seconds
+    processes = [
+        multiprocessing.get_context("fork").Process(
+            target=_take_turns, args=(core, loops, turns, start, tally)
+        )
+        for core, loops, tally in zip((cores[0], cores[-1]), sides, tallies, strict=True)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    if any(process.exitcode for process in processes):
+        raise RuntimeError("the collector or the learner failed")
+    return tallies[..., 0] / np.maximum(tallies[..., 1], 1e-9)
 
 
-def _shares(workload, make_envs, ours, goal, seconds):
+def _shares(workload, make_envs, ours, goal, turns):
     torch.set_num_threads(1)
     torch.optim.Adam([torch.ones(1)])  # its imports take a second, and children inherit them
-    kinds = {NOTHING: transports.Nothing} | ours | PEERS
-    built = {name: kind(workload) for name, kind in kinds.items()}
-    rounds = [
-        {name: _rates(workload, make_envs, each, seconds) for name, each in built.items()}
-        for _ in range(ROUNDS)
-    ]
-    for name in built:
-        steps, updates = np.median([rates[name] for rates in rounds], axis=0)
-        kept = np.median([100 * rates[name] / rates[NOTHING] for rates in rounds], axis=0)
+    for name, kind in (ours | PEERS).items():
+        rates = _rates(workload, make_envs, kind(workload), turns)
+        without, with_it = rates[:, :-1:2], rates[:, 1::2]
+        steps, updates = np.median(with_it, axis=1)
+        collector, learner = np.median(100 * with_it / np.maximum(without, 1e-9), axis=1)
         values = {"steps a second": steps, "updates a second": updates}
-        row = Row(name, values | {"collector keeps (%)": kept[0], "learner keeps (%)": kept[1]})
-        for side, share in zip(("collector", "learner"), kept, strict=True) if name in ours else ():
-            row.judge(f"{side} {share:.0f}%", f"≥ {goal}%", share >= goal)
+        row = Row(name, values | {"collector keeps (%)": collector, "learner keeps (%)": learner})
+        if name in ours:
+            row.judge(f"collector {collector:.0f}%", f"≥ {goal}%", collector >= goal)
+            row.judge(f"learner {learner:.0f}%", f"≥ {goal}%", learner >= goal)
         yield row
 
 
 def end_to_end():
     """End to end, on 1,024 lanes of CartPole"""
     ours = {f"{OURS}, rows": transports.Rows, f"{OURS}, episodes": transports.Episodes}
-    yield from _shares(CARTPOLE, _cartpoles, ours, goal=85, seconds=0.7)
+    yield from _shares(CARTPOLE, _cartpoles, ours, 85, Turns(61, 0.15))
 
 
 def pong():
     """End to end, on 8 lanes of Pong"""
-    yield from _shares(IMAGE, _pongs, {f"{OURS}, episodes": transports.Episodes}, 95, seconds=1.5)
+    yield from _shares(IMAGE, _pongs, {f"{OURS}, episodes": transports.Episodes}, 95, Turns(25, 1))

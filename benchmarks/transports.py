@@ -14,6 +14,7 @@ import torch
 from shmreplay import Field, TrajectoryBuffer
 
 BATCH = 256
+DROPPED = object()  # what storing a step returns if it found no room
 
 
 class Nothing:
@@ -96,18 +97,16 @@ class Queue(Cpprb):
 
     def __init__(self, workload):
         super().__init__(workload, "PrioritizedReplayBuffer")
-
-    def prepare(self):
-        """A process that is killed may leave a queue locked."""
         self._queue = multiprocessing.get_context("fork").Queue(self.DEPTH)
 
     def collector(self, envs, obs):
-        self._queue.cancel_join_thread()
-
         def store(*step):
-            with contextlib.suppress(queue.Full):
-                self._queue.put(_named(*step), timeout=0.2)
+            try:
+                self._queue.put(_named(*step), timeout=0.02)
+            except queue.Full:
+                return DROPPED
 
+        self._queue.cancel_join_thread()
         return store
 
     def sample(self):

@@ -185,3 +185,14 @@ def test_fields_of_any_width_keep_their_bytes(width):
     with ReplayBuffer.create({name: Field((width,), "uint8") for name in rows}, 5) as buffer:
         buffer.extend(**rows)
         assert_same(buffer[:], rows)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
+def test_values_of_every_width_arrive_whole_in_either_memory_order(dtype):
+    widths, rng = [*range(1, 41), 64, 100, 257, 1025, 4097], np.random.default_rng(0)
+    rows = {str(n): rng.integers(256, size=(70, n)).astype(dtype) for n in widths}
+    with ReplayBuffer.create({key: Field.like(a[0]) for key, a in rows.items()}, 70) as buffer:
+        for order in "CF":
+            buffer.extend(**{key: np.asarray(array, order=order) for key, array in rows.items()})
+            batch = buffer[:]
+            assert all((batch[key] == array).all() for key, array in rows.items())

@@ -12,6 +12,15 @@ static inline void prefetch_start(const char *row, size_t bytes) {
     if (bytes % 64) __builtin_prefetch(row + start - 1);
 }
 
+/* Also takes the line from other cores. On x86 the builtin does not, without a compiler flag. */
+static inline void prefetch_to_write(const void *line) {
+#ifdef __x86_64__
+    __asm__("prefetchw (%0)" : : "r"(line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 /* For n from `piece` to twice that: the first so many bytes and the last, which may overlap. */
 static inline void copy_ends(char *to, const char *from, size_t n, size_t piece) {
     memcpy(to, from, piece);
@@ -31,15 +40,18 @@ static inline void copy_lines(char *to, const char *from, size_t n) {
 // clang-format off
 /* Expands to REPEAT(the best way to copy n bytes), so that a loop in REPEAT has no branch on n. */
 #define BY_SIZE(REPEAT, to, from, n)                                                               \
-    if (n >= 16) {                                                                                 \
+    if (n > 16) {                                                                                  \
         if (n > 256) REPEAT(memmove(to, from, n))                                                  \
         else if (n >= 64) REPEAT(copy_lines(to, from, n))                                          \
         else if (n > 32) REPEAT(copy_ends(to, from, n, 32))                                        \
         else REPEAT(copy_ends(to, from, n, 16))                                                    \
-    } else if (n >= 8) REPEAT(copy_ends(to, from, n, 8))                                           \
-    else if (n >= 4) REPEAT(copy_ends(to, from, n, 4))                                             \
-    else if (n >= 2) REPEAT(copy_ends(to, from, n, 2))                                             \
-    else if (n) REPEAT(*to = *from)
+    } else if (n == 4) REPEAT(memcpy(to, from, 4))                                                 \
+    else if (n == 1) REPEAT(*to = *from)                                                           \
+    else if (n == 8) REPEAT(memcpy(to, from, 8))                                                   \
+    else if (n == 16) REPEAT(memcpy(to, from, 16))                                                 \
+    else if (n > 8) REPEAT(copy_ends(to, from, n, 8))                                              \
+    else if (n > 4) REPEAT(copy_ends(to, from, n, 4))                                              \
+    else if (n) REPEAT(copy_ends(to, from, n, 2))
 
 #define ONCE(copy) { copy; }
 static inline void copy_bytes(char *to, const char *from, size_t n) { BY_SIZE(ONCE, to, from, n) }

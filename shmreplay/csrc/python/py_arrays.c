@@ -47,12 +47,39 @@ bool parse_shape(PyObject *tuple, int *ndim, npy_intp *shape, size_t *count) {
     return false;
 }
 
+/* Four columns at a time, so that one store writes all four. */
+#define TRANSPOSE(T, to, from, rows, width)                                                        \
+    for (npy_intp column = 0, step; column < width; column += step) {                              \
+        T *restrict out = (T *)to + column;                                                        \
+        const T *restrict in = (const T *)from + column * rows;                                    \
+        if ((step = width - column >= 4 ? 4 : 1) == 1)                                             \
+            for (npy_intp row = 0; row < rows; row++) out[row * width] = in[row];                  \
+        else                                                                                       \
+            for (npy_intp row = 0; row < rows; row++)                                              \
+                for (int k = 0; k < 4; k++) out[row * width + k] = in[k * rows + row];             \
+    }
+
+/* Vector environments keep their state as [numbers, lanes], and give its transpose. NumPy would
+ * start a loop for each short row of that. */
+static PyArrayObject *contiguous_copy(PyArrayObject *array) {
+    npy_intp size = PyArray_ITEMSIZE(array);
+    if (PyArray_NDIM(array) != 2 || !PyArray_ISFARRAY_RO(array) || PyArray_DIM(array, 1) > 32 ||
+        (size != 4 && size != 8))
+        return (PyArrayObject *)PyArray_NewCopy(array, NPY_CORDER);
+    PyArrayObject *copy = (PyArrayObject *)PyArray_NewLikeArray(array, NPY_CORDER, NULL, 0);
+    if (!copy) return NULL;
+    npy_intp rows = PyArray_DIM(array, 0), width = PyArray_DIM(array, 1);
+    void *to = PyArray_DATA(copy), *from = PyArray_DATA(array);
+    if (size == 4) TRANSPOSE(u32, to, from, rows, width)
+    else TRANSPOSE(u64, to, from, rows, width)
+    return copy;
+}
+
 static bool numbers_of_array(PyArrayObject *array, struct numbers *numbers) {
     if ((numbers->type = type_of(PyArray_DESCR(array))) == NO_TYPE) return false;
     if (PyArray_ISCARRAY_RO(array)) Py_INCREF(array);
     else if (PyArray_SIZE(array) > MOST_TO_COPY) return false;
-    else if (!(array = (PyArrayObject *)PyArray_NewCopy(array, NPY_CORDER)))
-        return PyErr_Clear(), false;
+    else if (!(array = contiguous_copy(array))) return PyErr_Clear(), false;
     numbers->owner = (PyObject *)array;
     numbers->data = PyArray_DATA(array);
     numbers->ndim = PyArray_NDIM(array);

@@ -5,6 +5,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "base/bytes.h"
 #include "base/faults.h"
 #include "base/power.h"
 
@@ -69,7 +70,7 @@ size_t priority_update(struct ring *ring, size_t n, const i64 *ids, const u32 *v
     i64 cursor = atomic_load(&ring->head->cursor);
     ring_begin(ring);
     for (size_t i = 0; i < n; i++) {
-        if (i + 16 < n) __builtin_prefetch(&ring->tree.leaves[slot_of(ring, ids[i + 16])], 1);
+        if (i + 16 < n) prefetch_to_write(&ring->tree.leaves[slot_of(ring, ids[i + 16])]);
         i64 id = ids[i];
         if (id < 0) continue;
         if (may_be_stored(ring, id, cursor) && update_leaf(ring, id, values[i])) applied++;

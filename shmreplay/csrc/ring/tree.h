@@ -59,12 +59,23 @@ void tree_touch_all(const struct tree *tree);
 
 /* Call after a sequentially consistent change to the leaf, or a fence. Both bits are checked,
  * since whoever set the first may have stopped before the second. */
-static inline void tree_touch(const struct tree *tree, u64 slot) {
-    u64 block = slot / FAN_OUT, word = block / 64;
-    if (!(atomic_load(&tree->dirty[word]) >> block % 64 & 1))
-        atomic_fetch_or(&tree->dirty[word], (u64)1 << block % 64);
+static inline void tree_touch_blocks(const struct tree *tree, u64 word, u64 blocks) {
+    if (~atomic_load(&tree->dirty[word]) & blocks) atomic_fetch_or(&tree->dirty[word], blocks);
     if (!(atomic_load(&tree->summary[word / 64]) >> word % 64 & 1))
         atomic_fetch_or(&tree->summary[word / 64], (u64)1 << word % 64);
+}
+
+static inline void tree_touch(const struct tree *tree, u64 slot) {
+    tree_touch_blocks(tree, slot / FAN_OUT / 64, (u64)1 << slot / FAN_OUT % 64);
+}
+
+/* From `first` to `last`, both included. */
+static inline void tree_touch_slots(const struct tree *tree, u64 first, u64 last) {
+    for (u64 block = first / FAN_OUT, end = last / FAN_OUT; block <= end;
+         block = (block | 63) + 1) {
+        u64 beyond = end / 64 == block / 64 ? ~(u64)1 << end % 64 : 0;
+        tree_touch_blocks(tree, block / 64, ~(u64)0 << block % 64 & ~beyond);
+    }
 }
 
 /* A tree over the same leaves with nodes of its own, up to date. Needs no lock. */

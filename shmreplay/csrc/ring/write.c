@@ -2,6 +2,7 @@
 #include "ring/write.h"
 
 #include "base/faults.h"
+#include "base/vectors.h"
 #include "ring/priority.h"
 
 /* Swaps a slot that nobody has for one that is ours. Dying after this leaves a slot that
@@ -190,10 +191,9 @@ static inline bool replace(struct row *row, i64 id, i64 floor) {
     return true;
 }
 
-size_t ring_commit(struct ring *shared, const struct claim *claims, size_t n,
-                   const struct rows *how, size_t first) {
+INLINED size_t commit_each(struct ring *shared, const struct claim *claims, size_t n,
+                           const struct rows rows, size_t first) {
     const struct ring ring = geometry_of(shared);
-    const struct rows rows = *how;
     _Atomic u64 *leaves = shared->tree.leaves;
     struct seat *mine = ring.seats->mine;
     i64 floor = count_under_floor(shared, mine);
@@ -208,6 +208,8 @@ size_t ring_commit(struct ring *shared, const struct claim *claims, size_t n,
         i64 previous = chain ? chain->tail : -1;
         if (chain) join_chain((struct step *)row, claim.id, counted, chain);
         if (leaves) {
+            if (claim.slot % 8 == 0 && claim.slot + 2 * WRITE_AHEAD < ring.capacity)
+                prefetch_to_write(&leaves[claim.slot + 2 * WRITE_AHEAD]);
             u64 leaf = leaf_of(claim.lap, rows.values[at * rows.value_step]);
             store_relaxed(&leaves[claim.slot], counted ? leaf : 0);
         }
@@ -218,19 +220,27 @@ size_t ring_commit(struct ring *shared, const struct claim *claims, size_t n,
     return counted_rows;
 }
 
-/* Tells samplers and sleepers about committed rows. If we die first, recovery dirties the whole
- * tree, and sleepers look again by themselves. */
+/* Twice, so that plain rows get a loop without the tests that only steps need. */
+size_t ring_commit(struct ring *ring, const struct claim *claims, size_t n, const struct rows *rows,
+                   size_t first) {
+    struct rows plain = {.values = rows->values, .value_step = rows->value_step};
+    return rows->chains ? commit_each(ring, claims, n, *rows, first)
+                        : commit_each(ring, claims, n, plain, first);
+}
+
+/* Tells samplers and sleepers about the committed rows of one run. If we die first, recovery
+ * dirties the whole tree, and sleepers look again by themselves. */
 void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted) {
     /* A locked add, because it is also the fence between the leaves and the loads below. */
     if (ring->tree.leaves) {
         atomic_fetch_add(&ring->seats->mine->added, counted);
         fence_after_locked_instruction();
         i64 floor = ring_floor(ring);
-        for (size_t i = 0; i < n; i++) {
-            if (claims[i].id < floor) priority_drop_cleared(ring, claims[i].slot, floor);
-            if (!i || (claims[i].slot ^ claims[i - 1].slot) >= FAN_OUT) /* another block */
-                tree_touch(&ring->tree, claims[i].slot);
-        }
+        for (size_t i = 0; i < n && claims[i].id < floor; i++)
+            priority_drop_cleared(ring, claims[i].slot, floor);
+        u64 first = claims[0].slot, last = claims[n - 1].slot;
+        if (first > last) tree_touch_slots(&ring->tree, first, ring->capacity - 1), first = 0;
+        tree_touch_slots(&ring->tree, first, last);
     } else {
         count_up(&ring->seats->mine->added, counted);
     }

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "base/bytes.h"
 #include "ring/ring.h"
 
 enum { WRITE_AHEAD = 48 };
@@ -31,7 +32,7 @@ struct run {
 static inline void prefetch_for_writing(const struct ring *ring, u64 slot) {
     if (slot + WRITE_AHEAD >= ring->capacity) return;
     char *later = (char *)row_at(ring, slot + WRITE_AHEAD);
-    for (u64 at = 0; at < ring->stride && at < 256; at += 64) __builtin_prefetch(later + at, 1);
+    for (u64 at = 0; at < ring->stride && at < 256; at += 64) prefetch_to_write(later + at);
 }
 
 /* What each of some claimed rows is to be. */
