@@ -50,6 +50,13 @@ def _pairs():
     for gap in (999, 1100):
         name = f"Pairs up to {gap:,} apart in episodes of 1,000, not 10,000"
         yield _cliff(name, f"{{}}.sample_pairs(256, 1, {gap})", hard, easy)
+    rows = VECTOR.rows(1001)
+    hard.clear()
+    for steps in np.random.default_rng(0).geometric(1 / 100, 9900).clip(max=1000).tolist():
+        action, reward = rows["action"][:steps], rows["reward"][:steps]
+        hard.add_episode(rows["obs"][: steps + 1], action, reward, terminated=True)
+    name = "Pairs up to 999 apart in episodes of 100 on average, a few of them that long"
+    yield _cliff(name, "{}.sample_pairs(256, 1, 999)", hard, easy)
 
 
 def _newest_row():

@@ -135,6 +135,18 @@ def test_far_gaps_are_uniform_over_those_that_an_episode_can_span(max_gap, alpha
     )
 
 
+@pytest.mark.parametrize("alpha", [None, 1])
+@pytest.mark.parametrize("same_episode", [True, False])
+def test_gaps_that_only_one_episode_spans_keep_their_odds(same_episode, alpha):
+    with TrajectoryBuffer.create(Field(), Field(), 6000, alpha=alpha) as buffer:
+        for length in [10] * 200 + [30] + [10] * 200:
+            buffer.add_episode(range(length + 1), range(length), [0] * length, terminated=True)
+        pairs = [buffer.sample_pairs(256, 8, 29, same_episode=same_episode) for _ in range(10)]
+    starts, ends = (np.concatenate([pair[i]["obs"] for pair in pairs]).astype(int) for i in (0, 1))
+    assert_distributed(ends - starts, np.arange(30) >= 8)
+    assert_distributed(starts[ends - starts == 24], [1] * 6)
+
+
 def test_each_of_many_deferring_writers_is_found_dead_in_its_turn(start, closing):
     buffer = closing(TrajectoryBuffer.create(Field(), Field(), 1000, alpha=1))
     buffer.add_episode([0, 0], [0], [0], terminated=True)

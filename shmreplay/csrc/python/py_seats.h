@@ -6,7 +6,7 @@
 
 #include "python/binding.h"
 #include "queue/order.h"
-#include "read/sample.h"
+#include "read/notes.h"
 #include "ring/newest.h"
 
 enum { LONG_COPY = 256 << 10, CALLS_BETWEEN_LOOKS = 4096 };

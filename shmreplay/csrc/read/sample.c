@@ -2,133 +2,9 @@
 
 #include <float.h>
 
-#include "base/faults.h"
 #include "base/random.h"
-#include "read/copy.h"
-#include "read/future.h"
 #include "read/select.h"
-#include "read/stream.h"
-#include "read/walk.h"
 #include "ring/recover.h"
-
-enum { MIN_GROUP = 4, PLAIN_GROUP = 8, GROUP_BYTES = 256 << 10, NEAR_GAP = 8 };
-
-/* A group of windows being read. */
-struct reader {
-    struct ring *ring;
-    struct request *request;
-    struct episodes *episodes; /* or NULL: partners are not looked up */
-    i64 floor;
-    size_t group;
-    size_t visits, budget; /* rows looked at, and how many we can afford: each success earns more */
-    struct walk walks[MAX_GROUP], partners[MAX_GROUP];
-    struct visit *paths;
-    bool gaps_are_short;
-    size_t *pending, unfilled; /* positions */
-};
-
-void notes_free(struct notes *notes) {
-    if (notes->episodes) episodes_free(notes->episodes);
-    catalogue_free(&notes->catalogue);
-    shortlist_free(&notes->shortlist);
-    free(notes);
-}
-
-/* A near partner is found sooner by following links, and one beyond its episode only so. */
-static bool needs_lists(const struct request *request) {
-    if (!request->gaps || request->plan->across_episodes) return request->plan->future;
-    for (size_t position = 0; position < request->n; position++)
-        if (request->gaps[position] > NEAR_GAP) return true;
-    return false;
-}
-
-static bool reader_open(struct reader *reader, struct ring *ring, struct request *request) {
-    struct notes *notes = request->notes;
-    bool listing = needs_lists(request);
-    if (listing && !notes->episodes && !(notes->episodes = episodes_new(ring))) return false;
-    reader->episodes = listing ? notes->episodes : NULL;
-    size_t group = GROUP_BYTES / (request->plan->bytes + 1), length = path_length(request->plan);
-    reader->ring = ring;
-    reader->request = request;
-    reader->floor = ring_floor(ring);
-    /* Plain rows have no walks to overlap. In small groups, copying overlaps the next misses. */
-    if (group < MIN_GROUP) group = MIN_GROUP;
-    if (!request->plan->stack && group > PLAIN_GROUP) group = PLAIN_GROUP;
-    reader->group = group = group < MAX_GROUP ? group : MAX_GROUP;
-    reader->visits = reader->unfilled = 0;
-    reader->gaps_are_short = false;
-    reader->paths = malloc(2 * group * length * sizeof(struct visit) + request->n * sizeof(size_t));
-    if (!reader->paths) return false;
-    for (size_t i = 0; i < group; i++) {
-        reader->walks[i].path = reader->paths + i * length;
-        reader->partners[i].path = reader->paths + (group + i) * length;
-    }
-    reader->pending = (size_t *)(reader->paths + 2 * group * length);
-    for (size_t position = 0; position < request->n; position++)
-        if (request->ids[position] < 0) reader->pending[reader->unfilled++] = position;
-    return true;
-}
-
-static inline bool has_partners(const struct request *request) {
-    return request->gaps || request->plan->future;
-}
-
-/* A window without its partner is not worth reading. */
-static void drop_those_alone(struct reader *reader, size_t n) {
-    for (size_t i = 0; i < n; i++) {
-        struct walk *walk = &reader->walks[i], *partner = &reader->partners[i];
-        walk->is_alone |= walk->ok && !partner->ok;
-        walk->ok = partner->ok = walk->ok && partner->ok;
-    }
-}
-
-static void walk_group(struct reader *reader, size_t n) {
-    struct request *request = reader->request;
-    const struct plan *plan = request->plan;
-    struct ring *ring = reader->ring;
-    struct walk *walks = reader->walks, *partners = reader->partners;
-    i64 floor = reader->floor;
-    if (reader->episodes) { /* first, since a list tells at little cost that there is no partner */
-        start_partners(reader->episodes, ring, plan, floor, request->gaps, &request->random, n,
-                       walks, partners);
-        drop_those_alone(reader, n);
-    }
-    reader->visits += (is_stream(plan) ? walk_streams : walk_windows)(ring, plan, floor, n, walks);
-    if (!has_partners(request)) return;
-    if (!reader->episodes)
-        reader->visits += walk_to_partners(ring, plan, floor, n, walks, request->gaps, partners);
-    else if (request->gaps) reader->visits += n + walk_windows(ring, plan, floor, n, partners);
-    else reader->visits += n + walk_futures(ring, plan, floor, n, partners);
-    drop_those_alone(reader, n);
-}
-
-/* Walks, copies and validates n started walks. */
-static void read_group(struct reader *reader, size_t n) {
-    const struct request *request = reader->request;
-    const struct plan *plan = request->plan;
-    struct walk *walks = reader->walks, *partners = reader->partners;
-    if (plan->stack) walk_group(reader, n);
-    FAULT("read: stamps taken");
-    bool any = false;
-    for (size_t i = 0; i < n; i++) any |= walks[i].ok;
-    for (size_t i = 0; any && i < plan->outputs; i++) {
-        const struct output *output = &plan->output[i];
-        copy_windows(plan, output, request->data[i], n, output->of_partner ? partners : walks);
-    }
-    for (size_t i = 0; i < n; i++) {
-        if (!walks[i].ok) continue;
-        walks[i].ok = walk_unchanged(plan, &walks[i]);
-        walks[i].busy = !walks[i].ok;
-        /* Writers are quick for this ring: be exposed to them for less time. */
-        if (!walks[i].ok && reader->group > 1) reader->group /= 2;
-        if (has_partners(request) && partners[i].ok)
-            partners[i].ok = walk_unchanged(plan, &partners[i]);
-    }
-}
-
-static inline bool was_read(const struct reader *reader, size_t i) {
-    return reader->walks[i].ok && (!has_partners(reader->request) || reader->partners[i].ok);
-}
 
 i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, bool any_lap) {
     struct reader reader;
@@ -152,7 +28,7 @@ i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, b
             else request->busy |= reader.walks[i].busy;
         }
     }
-    free(reader.paths);
+    reader_close(&reader);
     return (i64)(reader.unfilled - filled);
 }
 
@@ -220,15 +96,44 @@ static void shorten_gaps(struct reader *reader) {
                 least + (i64)random_below(&request->random, (u64)most - least + 1);
 }
 
+static int compare_sizes(const void *one, const void *other) {
+    return (*(const size_t *)one > *(const size_t *)other) -
+           (*(const size_t *)one < *(const size_t *)other);
+}
+
+/* Positions are tried in their order, so the least gap that is left then rises soonest. */
+static void sort_by_gap(struct reader *reader) {
+    size_t *pending = reader->pending, n = reader->unfilled;
+    for (size_t i = 0; i < n; i++) pending[i] |= (size_t)reader->request->gaps[pending[i]] << 32;
+    qsort(pending, n, sizeof *pending, compare_sizes);
+    for (size_t i = 0; i < n; i++) pending[i] = (u32)pending[i];
+}
+
+/* Few rows may span the gaps that are left, and only those that span the least need be tried. */
+static void reconsider_gaps(struct reader *reader, struct selection *selection) {
+    const struct request *request = reader->request;
+    size_t spent = ROWS_A_DRAW * selection->misses.draws + 2 * (reader->visits - reader->listed_at);
+    bool listing = spent > selection->stored + 4096;
+    if (!reader->gaps_are_short && !request->plan->across_episodes &&
+        (listing || selection->misses.draws > 2 * request->n))
+        shorten_gaps(reader);
+    if (!listing) return;
+    struct plan spanning = *request->plan;
+    sort_by_gap(reader);
+    spanning.steps = (u32)request->gaps[reader->pending[0]] + 1;
+    selection_list_all(selection, reader->ring, &spanning, &request->notes->shortlist);
+    reader->listed_at = reader->visits;
+}
+
 /* After misses, and before more picks are drawn. */
 static void reconsider(struct reader *reader, struct selection *selection) {
     const struct request *request = reader->request;
     struct notes *notes = request->notes;
-    if (request->gaps && !request->plan->across_episodes && !reader->gaps_are_short &&
-        selection->misses.draws > 2 * request->n)
-        shorten_gaps(reader);
-    reader->visits += selection_reconsider(selection, reader->ring, request->plan, reader->unfilled,
-                                           &notes->shortlist, &notes->catalogue);
+    if (request->gaps) reconsider_gaps(reader, selection);
+    else
+        reader->visits +=
+            selection_reconsider(selection, reader->ring, request->plan, reader->unfilled,
+                                 &notes->shortlist, &notes->catalogue);
 }
 
 i64 sample_fill(struct ring *ring, struct request *request) {
@@ -261,6 +166,6 @@ i64 sample_fill(struct ring *ring, struct request *request) {
     }
     set_free(&chosen);
     selection_close(&selection);
-    free(reader.paths);
+    reader_close(&reader);
     return (i64)reader.unfilled;
 }

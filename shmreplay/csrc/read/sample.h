@@ -1,33 +1,7 @@
 /* Filling a batch with whole windows. Safe without the GIL: all state is in the request. */
 #pragma once
 
-#include "read/episodes.h"
-#include "read/shortlist.h"
-#include "ring/newest.h"
-
-/* What one thread keeps between its reads of episodes. All zeros is a valid start. */
-struct notes {
-    struct episodes *episodes; /* or NULL, until a far step is asked for */
-    struct catalogue catalogue;
-    struct shortlist shortlist; /* only its memory outlives a call */
-    struct notes *next;         /* for whoever keeps several */
-};
-void notes_free(struct notes *notes); /* which came from malloc */
-
-struct request {
-    const struct plan *plan;
-    size_t n;
-    char **data;          /* an array for each of the plan's outputs */
-    i64 *ids;             /* -1 marks a position that is still to fill */
-    float *probabilities; /* set by sample_fill, for the positions that it fills */
-    i64 *gaps;            /* for pairs: the steps from each position's window to its partner */
-    u32 least_gap;
-    struct notes *notes; /* for a plan that follows links */
-    struct newest among;
-    bool replace;
-    bool busy; /* set if a window failed only because a row of it was being rewritten */
-    u64 random;
-};
+#include "read/group.h"
 
 /* Both return how many positions stay unfilled, or -1 for want of memory. */
 

@@ -7,7 +7,7 @@
 #include "base/random.h"
 #include "ring/tree_lock.h"
 
-enum { MAX_LEFT_OUT = 4096, ROWS_A_DRAW = 16 /* that can be listed in the time of one */ };
+enum { MAX_LEFT_OUT = 4096 };
 
 void selection_open(struct selection *selection, const struct ring *ring, struct newest among,
                     size_t batch_size) {
@@ -21,6 +21,11 @@ void selection_open(struct selection *selection, const struct ring *ring, struct
 }
 
 static bool draw_uniformly(const struct ring *ring, struct selection *selection, u64 *random) {
+    if (selection->shortlist) { /* which lists all, in a uniform ring */
+        if (!selection->shortlist->n) return false;
+        shortlist_draw(selection->shortlist, random, selection->n, selection->picks);
+        return true;
+    }
     i64 first;
     u64 span = ring_span(ring, &first),
         older = selection->least_id > first ? (u64)(selection->least_id - first) : 0;
@@ -131,6 +136,13 @@ static u64 ids_with_misses(const struct misses *misses) {
     return all > 2 * misses->hits + 8 ? (u64)1 << bits : 0;
 }
 
+static void use_shortlist(struct selection *selection, struct ring *ring, struct shortlist *list,
+                          struct scope scope) {
+    if (!selection->shortlist) set_clear(&selection->left_out); /* it passes over most of them */
+    selection->shortlist = shortlist_make(list, ring, scope) ? list : NULL;
+    selection->misses = (struct misses){0};
+}
+
 size_t selection_reconsider(struct selection *selection, struct ring *ring, const struct plan *plan,
                             size_t wanted, struct shortlist *list, struct catalogue *catalogue) {
     const struct misses *misses = &selection->misses;
@@ -147,10 +159,14 @@ size_t selection_reconsider(struct selection *selection, struct ring *ring, cons
     /* A list that is no wider than the last only drops what was left out, so it must have paid. */
     bool wider = scope.newest > listed || (by_stride && !(old && old->lists_all));
     if ((double)rows > ROWS_A_DRAW * (wider ? more : draws) || !rows) return 0;
-    if (!old) set_clear(&selection->left_out); /* the list passes over most of them anyway */
-    selection->shortlist = shortlist_make(list, ring, scope) ? list : NULL;
-    selection->misses = (struct misses){0};
+    use_shortlist(selection, ring, list, scope);
     return rows / ROWS_A_DRAW;
+}
+
+void selection_list_all(struct selection *selection, struct ring *ring, const struct plan *plan,
+                        struct shortlist *list) {
+    struct scope scope = {plan, &selection->left_out, selection->least_id, ring->capacity, NULL};
+    use_shortlist(selection, ring, list, scope);
 }
 
 void selection_weigh(size_t n, const float *probabilities, double beta, float *weights) {

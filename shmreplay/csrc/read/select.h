@@ -6,6 +6,8 @@
 
 enum { AHEAD = 12 }; /* how many rows early to start fetching one */
 
+enum { ROWS_A_DRAW = 16 }; /* how many can be listed in the time that one is drawn and tried */
+
 /* Slots drawn but not yet tried. */
 struct selection {
     struct pick picks[MAX_DESCENTS];
@@ -35,6 +37,9 @@ void selection_reject(struct selection *selection, const struct ring *ring, stru
  * its cost in rows looked at. */
 size_t selection_reconsider(struct selection *selection, struct ring *ring, const struct plan *plan,
                             size_t wanted, struct shortlist *list, struct catalogue *catalogue);
+/* Makes a shortlist of every row that has the plan's steps. */
+void selection_list_all(struct selection *selection, struct ring *ring, const struct plan *plan,
+                        struct shortlist *list);
 
 double selection_mass(const struct ring *ring, const struct tree *tree, i64 least_id);
 

@@ -12,18 +12,20 @@ enum { AHEAD = 16 };
 static bool reserve(struct shortlist *list, size_t entries) {
     if (entries <= list->room) return true;
     struct entry *larger = realloc(list->entries, 2 * entries * sizeof *larger);
-    if (larger) list->entries = larger, list->room = 2 * entries;
+    if (larger) list->entries = larger, list->room = 2 * entries; /* unused pages cost nothing */
     return larger;
 }
 
 static inline void enter(struct shortlist *list, const struct ring *ring,
                          const struct set *left_out, u64 slot, double *mass) {
-    struct pick pick = {slot, load_relaxed(&ring->tree.leaves[slot])};
-    if (leaf_mass(pick.leaf) > 0 && !set_has(left_out, pick_key(pick)))
-        list->entries[list->n++] = (struct entry){pick, *mass += leaf_mass(pick.leaf)};
+    struct pick pick = {slot, ring->tree.leaves ? load_relaxed(&ring->tree.leaves[slot]) : 0};
+    double own = ring->tree.leaves ? leaf_mass(pick.leaf) : 1;
+    if (own > 0 && !set_has(left_out, pick_key(pick)))
+        list->entries[list->n++] = (struct entry){pick, *mass += own};
 }
 
 static inline bool suffices(const struct plan *plan, u32 reach) {
+    if (reach == UNKNOWN) return true;
     if (plan->future == UNIFORM || plan->future == FINAL) return reach & THEN_ENDS;
     return (reach & ~THEN_ENDS) >= plan->steps || (reach & THEN_ENDS && plan->may_end_early);
 }
@@ -43,11 +45,11 @@ static void list_newest(struct shortlist *list, struct ring *ring, const struct 
         u32 reach = UNKNOWN;
         bool is_there = state_of(stamp) != WRITING && load_relaxed(&step->row.id) == id;
         if (is_there) {
-            i64 next = is_stream(&plan) ? load_acquire(&step->next) & ~LINK_CUT
-                                        : successor(ring, step, &alive);
-            reach = next > id && next < end              ? reaches[next - start]
-                    : next == ENDED && !is_stream(&plan) ? THEN_ENDS
-                                                         : 0;
+            i64 next = plan.across_episodes ? load_acquire(&step->next) & ~LINK_CUT
+                                            : successor(ring, step, &alive);
+            reach = next > id && next < end                  ? reaches[next - start]
+                    : next == ENDED && !plan.across_episodes ? THEN_ENDS
+                                                             : 0;
             reach += reach != UNKNOWN && stamp & COUNTED;
         }
         reaches[id - start] = reach;

@@ -5,6 +5,7 @@
  *   the others'. So the newest ids are listed one by one, and the tree serves for the older ones.
  * - Steps that a stride passes over keep the default for good. So the older ids are listed too,
  *   from a catalogue.
+ * - Only the longest episodes span a far gap. So every id is listed, if it has enough steps ahead.
  *
  * It leaves out only steps that were certain to fail, so the odds of the rest do not change. Rows
  * that come after it was made are not drawn. */

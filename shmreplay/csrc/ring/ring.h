@@ -32,6 +32,14 @@ struct ring {
     _Atomic i64 next_patrol;
 };
 
+/* A local copy stays in registers, where `ring`'s own members are read again after each atomic. */
+static inline struct ring geometry_of(const struct ring *ring) {
+    return (struct ring){.seats = ring->seats,
+                         .rows = ring->rows,
+                         .capacity = ring->capacity,
+                         .stride = ring->stride};
+}
+
 static inline struct row *row_at(const struct ring *ring, u64 slot) {
     return (struct row *)(ring->rows + slot * ring->stride);
 }

@@ -1,87 +1,8 @@
-/* Claim and commit. Between the two the caller copies its fields in, and nothing can fail. */
 #include "ring/write.h"
 
 #include "base/faults.h"
 #include "base/vectors.h"
 #include "ring/priority.h"
-
-/* Swaps a slot that nobody has for one that is ours. Dying after this leaves a slot that
- * recovery erases: its old row was due for eviction, or was ours to rewrite. */
-bool ring_claim_stamp(struct ring *ring, struct row *row, u64 stamp, enum state state) {
-    if (!compare_swap(&row->stamp, &stamp, restamp(raised(stamp), state, ring->seats->number)))
-        return false;
-    atomic_thread_fence(memory_order_release); /* no new byte is seen before the new stamp */
-    FAULT("claim: slot taken");
-    return true;
-}
-
-/* A local copy stays in registers, where `ring`'s own members are read again after each atomic. */
-static inline struct ring geometry_of(const struct ring *ring) {
-    return (struct ring){.seats = ring->seats,
-                         .rows = ring->rows,
-                         .capacity = ring->capacity,
-                         .stride = ring->stride};
-}
-
-static bool claim_busy_slot(struct ring *ring, struct claim claim, struct run *run) {
-    struct row *row = row_at(ring, claim.slot);
-    for (u32 recovered = SEATS;;) {
-        u64 stamp = load_acquire(&row->stamp);
-        if (!is_taken(stamp)) {
-            if (load_relaxed(&row->id) > claim.id) break; /* we were lapped */
-            if (ring_claim_stamp(ring, row, stamp, WRITING)) return true;
-            continue;
-        }
-        u32 seat = seat_of(stamp);
-        if (seat + 1 == run->living || seat == recovered) break;
-        if (seat_recover(ring->seats, seat)) recovered = seat;
-        else run->living = seat + 1;
-    }
-    raise_to(&ring->head->gaps_end, claim.id + 1);
-    run->skipped++;
-    return false;
-}
-
-/* Dying with ids taken but no slots leaves those slots their old rows for another lap. */
-void ring_take_ids(struct ring *ring, size_t n, struct run *run) {
-    u64 id = (u64)atomic_fetch_add(&ring->head->cursor, (i64)n) & (LINK_CUT - 1);
-    FAULT("claim: ids taken");
-    run->next = (struct claim){(i64)id, id % ring->capacity, id / ring->capacity};
-    run->left = n;
-}
-
-size_t ring_claim(struct ring *shared, struct run *run, size_t most, struct claim *claims) {
-    struct ring ring = geometry_of(shared);
-    struct claim next = run->next;
-    size_t got = 0, n = most < run->left ? most : run->left;
-    for (size_t i = 0; i < n; i++) {
-        prefetch_for_writing(&ring, next.slot);
-        struct row *row = row_at(&ring, next.slot);
-        u64 stamp = load_acquire(&row->stamp);
-        bool claimed = !is_taken(stamp) && load_relaxed(&row->id) <= next.id &&
-                       ring_claim_stamp(&ring, row, stamp, WRITING);
-        if (claimed || claim_busy_slot(shared, next, run)) claims[got++] = next;
-        next.id++;
-        if (++next.slot == ring.capacity) next.slot = 0, next.lap++;
-    }
-    run->next = next;
-    run->left -= n;
-    return got;
-}
-
-bool ring_claim_stored(struct ring *ring, i64 id, struct claim *claim) {
-    return id >= ring_floor(ring) && ring_claim_row(ring, id, claim);
-}
-
-bool ring_claim_row(struct ring *ring, i64 id, struct claim *claim) {
-    *claim = (struct claim){id, slot_of(ring, id), lap_of(ring, id)};
-    struct row *row = row_at(ring, claim->slot);
-    u64 stamp = load_acquire(&row->stamp);
-    if (is_taken(stamp) && seat_recover(ring->seats, seat_of(stamp)))
-        stamp = load_acquire(&row->stamp);
-    return state_of(stamp) == READY && load_relaxed(&row->id) == id &&
-           ring_claim_stamp(ring, row, stamp, UPDATING);
-}
 
 void ring_commit_stamp(struct ring *ring, struct claim claim) {
     struct row *row = row_at(ring, claim.slot);
