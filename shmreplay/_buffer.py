@@ -91,7 +91,6 @@ class RingBuffer(RingHandle):
     def load(
         cls,
         source: FilePath | None = None,
-        /,
         *,
         keys: FileKeys | None = None,
         capacity: int | None = None,
