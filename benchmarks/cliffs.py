@@ -63,9 +63,9 @@ def _newest_row():
     hard, easy = VECTOR.ours(), VECTOR.ours()
     with running([(write_rows, hard, VECTOR.row())]):
         yield _cliff("buffer[-1] beside a writer", "{}[-1]", hard, easy)
-    fields = {"x": Field(32, "uint8", compress="lz4", ratio=2)}
+    fields = {"x": Field(128, "uint8", compress="lz4", ratio=8)}
     hard = ReplayBuffer.create(fields, VECTOR.capacity)
-    noise = np.random.default_rng(0).integers(0, 256, (1000, 32), np.uint8)
+    noise = np.random.default_rng(0).integers(0, 256, (1000, 128), np.uint8)
     for _ in range(VECTOR.capacity // 1000):
         hard.extend(noise)
     yield _cliff("buffer[-1], compressed and short of room", "{}[-1]", hard, easy)

@@ -24,14 +24,15 @@ def test_update_rewrites_only_the_named_fields():
 
 @pytest.mark.parametrize("hole", ["skipped ids", "evicted rows"])
 def test_either_end_is_indexed_without_a_pass_over_the_ring(hole, monkeypatch):
-    field = Field(32, "uint8", compress="lz4" if hole == "evicted rows" else None, ratio=2)
-    noise = np.random.default_rng(0).integers(256, size=(5000, 32))
+    field = Field(128, "uint8", compress="lz4" if hole == "evicted rows" else None, ratio=8)
+    noise = np.random.default_rng(0).integers(256, size=(5000, 128))
     with ReplayBuffer.create({"x": field}, 5000) as buffer:
         buffer.extend(noise)
-        with buffer.view(100 if hole == "skipped ids" else 1):
-            buffer.extend(noise[: 4000 if hole == "evicted rows" else 5000])
+        if hole == "skipped ids":
+            with buffer.view(100):
+                buffer.extend(noise)
         stored = buffer[:].ids
-        assert len(stored) < stored[-1] - stored[0] + 1 or len(stored) < 5000
+        assert stored[-1] - stored[0] + 1 != 5000
         for key in (0, 3, slice(7), slice(2, 9, 3), slice(-4, 5), slice(None, None, -1), [0, -1]):
             np.testing.assert_array_equal(buffer[key].ids, stored[key])
         monkeypatch.setattr(buffer._ring, "stored_ids", None)

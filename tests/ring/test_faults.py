@@ -239,7 +239,8 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
     }
     names = "values model sampling zero_copy concurrency waiting weights damage episodes"
     names += " episode_model rollout compression checkpoints logs devices rows limiter batch"
-    names += " interrupts futures hindsight shaping queue readers spread"
+    names += " interrupts futures hindsight shaping queue readers spread skewed"
+    names += " vector_step bfloat16"
     tests = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in names.split()]
     subprocess.run(
         [

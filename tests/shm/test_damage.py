@@ -181,6 +181,7 @@ def use(buffer):
     else:
         calls += [
             lambda: buffer.sample_sequences(4, 3, burn_in=2),
+            lambda: buffer.sample_sequences(20, 2, stride=5),
             lambda: buffer.sample_pairs(4, 0, 9),
             lambda: buffer.sample_sequences(4, 9, burn_in=3, same_episode=False),
             lambda: buffer.sample(8, future=0.9),

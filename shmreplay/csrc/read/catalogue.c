@@ -73,10 +73,12 @@ bool catalogue_update(struct catalogue *catalogue, const struct ring *ring, u32 
 
 u32 catalogue_largest_index(const struct catalogue *catalogue, const struct ring *ring) {
     i64 first;
-    ring_span(ring, &first);
+    u64 span = ring_span(ring, &first);
     u32 largest = catalogue->largest_unsettled;
-    for (i64 id = first - first % BLOCK; id < catalogue->end; id += BLOCK)
-        if (*largest_at(catalogue, ring, id) > largest) largest = *largest_at(catalogue, ring, id);
+    for (u64 block = (u64)first / BLOCK; block * BLOCK < (u64)first + span; block++) {
+        u32 found = catalogue->largest[block % blocks_of(ring)];
+        largest = found > largest ? found : largest;
+    }
     return largest;
 }
 
