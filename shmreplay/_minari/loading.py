@@ -13,7 +13,7 @@ from .._buffer import CreateOptions
 from .._errors import EmptyError
 from .._shm.exiting import file_work
 from .._shm.interrupts import opens, safe_point
-from .._storage.datasets.arrays import Entry
+from .._storage.datasets.arrays import NOT_NUMBERS, Entry
 from .._storage.datasets.names import checked_keys
 from .._storage.datasets.opening import source_of
 from .._storage.datasets.part import Part
@@ -92,4 +92,4 @@ def _part(episode: Callable[[int], dict[str, Any]], number: int) -> Part:
 def _entry(value: Any) -> Entry:
     if isinstance(value, np.ndarray | np.generic):
         return Entry.of(value.shape, value.dtype)
-    return Entry(problem="not real numbers")
+    return Entry(problem=NOT_NUMBERS)

@@ -149,6 +149,14 @@ def test_what_is_no_column_is_left_out_and_a_reserved_name_changed(kind, tmp_pat
     assert not {"obs_mean", "language", "version", "metadata"} & set(batch)
 
 
+@pytest.mark.parametrize("kind", [ReplayBuffer, TrajectoryBuffer])
+def test_one_value_plays_no_role_whatever_its_name(kind, tmp_path):
+    arrays = flat(**BASICS, next_obs="next_obs", terminated="terminated", truncated="truncated")
+    path = write(tmp_path / "d.npz", arrays | {"observation": "rgb", "done": "yes", "timeouts": 9})
+    with warns_of("'observation', 'done'", "'timeouts'"), kind.load(path) as buffer:
+        assert len(buffer) == STEPS
+
+
 def test_a_warning_points_at_the_caller(tmp_path):
     with pytest.warns(UserWarning, match="joined") as caught:
         TrajectoryBuffer.load(write(tmp_path / "d.npz", flat(**D4RL))).close()

@@ -10,6 +10,7 @@ from ..._values.types import Array
 
 DEFLATE_AT_MOST = 1040  # times
 MAX_NAME_PARTS = 2 * MAX_NESTING  # room for the groups above an episode
+NOT_NUMBERS = "not real numbers"
 
 
 class Entry(NamedTuple):
@@ -23,7 +24,12 @@ class Entry(NamedTuple):
     def of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Entry":
         if dtype.kind in "biuf" and dtype.name in DTYPES:
             return Entry(shape, np.dtype(dtype.name))
-        return Entry(shape, dtype, "not real numbers")
+        return Entry(shape, dtype, NOT_NUMBERS)
+
+    @property
+    def is_one_value(self) -> bool:
+        """A number or a text, and not something whose shape is unknown."""
+        return not self.shape and self.problem in (None, NOT_NUMBERS)
 
     @property
     def rows(self) -> int:

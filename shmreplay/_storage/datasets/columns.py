@@ -64,7 +64,7 @@ class Columns:
     def has(self, name: str) -> bool:
         """As an array with rows, or as a group."""
         entry = self.entries.get(name)
-        return name in self._groups if entry is None else bool(entry.shape or entry.problem)
+        return name in self._groups if entry is None else not entry.is_one_value
 
     def under(self, name: str) -> list[str]:
         """The column of this name, or else those in the group."""
