@@ -2,6 +2,13 @@
 
 #include "python/py_tensors.h"
 
+/* ml_dtypes adds it to NumPy, and only its newer versions put their module in the name. */
+static bool is_bfloat16(PyArray_Descr *descr) {
+    const char *name = descr->typeobj ? descr->typeobj->tp_name : "";
+    return (!strcmp(name, "bfloat16") || !strcmp(name, "ml_dtypes.bfloat16")) &&
+           PyDataType_ELSIZE(descr) == 2;
+}
+
 enum type type_of(PyArray_Descr *descr) {
     static const uint8_t types[] = {[NPY_BOOL] = BOOL,    [NPY_BYTE] = I8,    [NPY_UBYTE] = U8,
                                     [NPY_SHORT] = I16,    [NPY_USHORT] = U16, [NPY_INT] = I32,
@@ -10,8 +17,7 @@ enum type type_of(PyArray_Descr *descr) {
                                     [NPY_ULONGLONG] = U64};
     if (!PyArray_ISNBO(descr->byteorder)) return NO_TYPE;
     if (descr->type_num == NPY_HALF) return F16;
-    if (descr->type_num >= NPY_USERDEF && descr->typeobj)
-        return strcmp(descr->typeobj->tp_name, "ml_dtypes.bfloat16") ? NO_TYPE : BF16;
+    if (descr->type_num >= NPY_USERDEF) return is_bfloat16(descr) ? BF16 : NO_TYPE;
     return descr->type_num >= 0 && descr->type_num <= NPY_DOUBLE ? types[descr->type_num] : NO_TYPE;
 }
 
