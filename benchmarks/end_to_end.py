@@ -59,9 +59,14 @@ def _collector(make_envs, transport):
         yield 0 if dropped else envs.num_envs
 
 
+def make_network(inputs=4):
+    return nn.Sequential(
+        nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
+    )
+
+
 def _learner(inputs, transport):
-    layers = nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
-    network = nn.Sequential(nn.Flatten(), *layers)
+    network = nn.Sequential(nn.Flatten(), *make_network(inputs))
     optimizer = torch.optim.Adam(network.parameters(), lr=0, fused=True)  # the same work each time
     while True:
         ids, weights, obs, action, reward, next_obs, done = transport.sample()
@@ -88,10 +93,8 @@ def _take_turns(core, loops, turns, start, tally):
 
 def _rates(workload, make_envs, transport, turns):
     """For the collector and the learner: the rate in each turn."""
-    both, inputs = (
-        (transports.Nothing(workload), transport),
-        math.prod(workload.fields["obs"].shape),
-    )
+    both = transports.Nothing(workload), transport
+    inputs = math.prod(workload.fields["obs"].shape)
     sides = [_collector(make_envs, t) for t in both], [_learner(inputs, t) for t in both]
     tallies = np.frombuffer(mmap.mmap(-1, 32 * turns.count)).reshape(2, turns.count, 2)
     cores, start = sorted(os.sched_getaffinity(0)), time.monotonic() + 1 + 2 * turns.seconds
