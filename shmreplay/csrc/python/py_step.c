@@ -133,12 +133,9 @@ static PyObject *write_step(Ring *self, const struct values *steps, const struct
 /* `lanes` must be 0, 1, 2 and so on. */
 static bool parse_job(struct job *job, PyObject *const *args, npy_intp *lanes) {
     if (!(job->rows.lanes = array_data(args[LANES], NPY_INT64, lanes, false))) return false;
-    npy_intp words = 3 * *lanes, n = -1;
+    npy_intp words = 3 * *lanes;
     if (!(job->rows.chains = array_data(args[CHAINS], NPY_INT64, &words, true))) return false;
-    if (args[LEAF_VALUES] == Py_None) return true;
-    if (!(job->rows.values = array_data(args[LEAF_VALUES], NPY_UINT32, &n, false))) return false;
-    job->rows.value_step = PyArray_NDIM((PyArrayObject *)args[LEAF_VALUES]) > 0;
-    return !job->rows.value_step || n == *lanes;
+    return parse_leaf_values(&job->rows, args[LEAF_VALUES], *lanes);
 }
 
 PyObject *py_write_step(Ring *self, PyObject *const *args, Py_ssize_t nargs) {

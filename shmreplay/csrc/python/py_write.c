@@ -47,12 +47,7 @@ static struct piece *parse_pieces(const struct ring *ring, PyObject *tuple, Py_s
 static size_t write_values(Ring *self, const struct values *values, PyObject *const *args,
                            i64 *ids) {
     struct job job = {0};
-    if (args[LEAF_VALUES] != Py_None) {
-        npy_intp n = -1;
-        if (!(job.rows.values = array_data(args[LEAF_VALUES], NPY_UINT32, &n, false))) return 0;
-        job.rows.value_step = PyArray_NDIM((PyArrayObject *)args[LEAF_VALUES]) > 0;
-        if (job.rows.value_step && n != values->rows) return 0;
-    }
+    if (!parse_leaf_values(&job.rows, args[LEAF_VALUES], values->rows)) return 0;
     if (self->ring.episodes && !parse_links(&job.rows, args[LINKS], values->rows)) return 0;
     if (!may_write(&self->base)) return 0;
     if (args[LIMITED] == Py_True && !ring_may_add(&self->ring, values->rows)) return 0;

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "python/py_arrays.h"
 #include "python/py_form.h"
 #include "python/py_seats.h"
 #include "queue/room.h"
@@ -101,6 +102,15 @@ static inline size_t write_rows(Ring *self, const struct values *values, const s
                                 size_t rows, i64 *ids) {
     return self->queue ? write_to_queue(self, values, rows, ids)
                        : write_to_ring(self, values, *job, rows, ids);
+}
+
+/* None, one value for all, or one for each row. False with no error set if the count is wrong. */
+static inline bool parse_leaf_values(struct rows *rows, PyObject *given, npy_intp count) {
+    if (given == Py_None) return true;
+    npy_intp n = -1;
+    if (!(rows->values = array_data(given, NPY_UINT32, &n, false))) return false;
+    rows->value_step = PyArray_NDIM((PyArrayObject *)given) > 0;
+    return !rows->value_step || n == count;
 }
 
 static inline bool form_suits(const Ring *self, PyObject *form) {
