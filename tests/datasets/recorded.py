@@ -25,6 +25,7 @@ def episode(number, steps, terminated):
 # More than ten, so that their order by name is not their order by number.
 EPISODES = [episode(i, 2 + i * 5 % 7, i % 3 != 1) for i in range(12)]
 STEPS = sum(len(e["action"]) for e in EPISODES)
+PLAIN = {role: role for role in (*EPISODES[0], "next_obs")}
 
 
 def transitions(e, **names):

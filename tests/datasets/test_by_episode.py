@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from recorded import (
     EPISODES,
+    PLAIN,
     STEPS,
     assert_episodes,
     flat,
@@ -22,7 +23,6 @@ from support import assert_same
 from shmreplay import FormatError, ReplayBuffer, TrajectoryBuffer
 
 MINARI = ("observations", "actions", "rewards", "terminations", "truncations")
-PLAIN = {role: role for role in (*EPISODES[0], "next_obs")}
 
 
 def as_minari(e):

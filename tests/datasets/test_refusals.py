@@ -9,12 +9,10 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from recorded import EPISODES, assert_episodes, flat, in_groups, loaded, warns_of, write
+from recorded import EPISODES, PLAIN, assert_episodes, flat, in_groups, loaded, warns_of, write
 from support import numbers, python
 
 from shmreplay import FormatError, ReplayBuffer, TrajectoryBuffer
-
-PLAIN = {role: role for role in (*EPISODES[0], "next_obs")}
 
 
 class Trap:

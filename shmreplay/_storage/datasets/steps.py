@@ -59,12 +59,11 @@ class Steps:
                     columns.require_length([name], next(flatten_tree(episodes.values["action"])))
             return extras
         used = set(roles.columns_of(*VALUES, *ENDINGS, *DIVIDERS * episodes.has_dummies))
-        for (
-            role
-        ) in ENDINGS:  # as in TorchRL, where the same flag without "next/" is the last step's
-            if (name := roles.names.get(role, "")).startswith("next/") and role in columns.entries:
+        # As in TorchRL, where the same flag without "next/" is the last step's.
+        for role in ENDINGS:
+            if roles.names.get(role) == f"next/{role}" and role in columns.entries:
                 columns.report.leave_out([role], "the flags under 'next/' are the step's own")
-                used.add(name.removeprefix("next/"))
+                used.add(role)
         others = columns.readable(name for name in columns.entries if name not in used)
         fitting = [name for name in others if self._fits(name) and not is_metadata(name)]
         columns.report.leave_out(sorted(set(others) - set(fitting)), "not a row for each step")
