@@ -147,6 +147,39 @@ def test_gaps_that_only_one_episode_spans_keep_their_odds(same_episode, alpha):
     assert_distributed(starts[ends - starts == 24], [1] * 6)
 
 
+@pytest.mark.parametrize("alpha", [None, 1])
+@pytest.mark.parametrize("newest", [None, 30_000])
+def test_rare_long_episodes_keep_their_odds_as_the_ring_turns(alpha, newest, closing):
+    """The first lane's episodes have 75 steps, the second's 58, and the other 198 lanes' 6."""
+    lengths = np.array([75, 58] + [6] * 198)
+    buffer = closing(TrajectoryBuffer.create(Field(), Field(), 50_000, alpha=alpha, eps=0))
+    writer = buffer.vector_writer(200, autoreset_mode="SameStep")
+    zeros, ids = np.zeros(200), []
+    writer.reset(zeros)
+    for _ in range(3):  # each time, the oldest long episodes have lost their starts
+        for step in range(len(ids), len(ids) + 160):
+            ends, options = (
+                step % lengths == lengths - 1,
+                {"priority": 1 + step % 3} if alpha else {},
+            )
+            info = {"final_obs": zeros}
+            ids.append(writer.step(zeros, zeros, zeros, ends, zeros > 0, info=info, **options))
+        table, steps = np.array(ids), np.arange(len(ids))[:, None]
+        stored = table >= table.max() - 50_000 + 300  # the edge itself is left out of the count
+        if newest:
+            stored &= table >= np.sort(table, None)[-newest]
+        for gap in (16, 31, 50, 70):
+            buffer.sample_pairs(64, 16, 80, newest=newest)  # lists for other gaps come between
+            first, second = buffer.sample_pairs(6000, gap, gap, newest=newest)
+            fits = stored & (steps % lengths + gap < lengths) & (steps + gap < len(ids))
+            starts, partners = table[fits], np.roll(table, -gap, 0)[fits]
+            counted = first.ids >= table[stored].min()
+            places = np.searchsorted(starts, first.ids[counted])
+            assert (starts[places] == first.ids[counted]).all()
+            assert (partners[places] == second.ids[counted]).all()
+            assert_distributed(places, (fits * (1 + steps % 3 if alpha else 1))[fits])
+
+
 def test_each_of_many_deferring_writers_is_found_dead_in_its_turn(start, closing):
     buffer = closing(TrajectoryBuffer.create(Field(), Field(), 1000, alpha=1))
     buffer.add_episode([0, 0], [0], [0], terminated=True)

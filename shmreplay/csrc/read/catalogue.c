@@ -13,10 +13,14 @@ static inline bool look_at(struct catalogue *catalogue, const struct ring *ring,
                            u32 *largest) {
     const struct step *step = (const struct step *)row_at(ring, slot);
     u64 stamp = load_acquire(&step->row.stamp), bit = (u64)1 << slot % 64;
-    bool has_come = load_relaxed(&step->row.id) >= id, is_step = stamp & COUNTED;
+    i64 found = load_relaxed(&step->row.id);
+    bool has_come = found >= id, is_step = stamp & COUNTED;
     u32 index = is_step ? step->index : 0;
     bool settled = has_come && state_of(stamp) != WRITING && row_unchanged(&step->row, stamp) &&
                    (id || stamp); /* a slot that was never written has id 0 too */
+    /* A mark that finds no memory leaves its id unsettled, to come up again. */
+    if (settled && found == id && is_marked(index))
+        settled = marks_add(&catalogue->marks, id, index);
     bool aligned = !settled || (is_step && index % catalogue->stride == 0);
     catalogue->aligned[slot / 64] = (catalogue->aligned[slot / 64] & ~bit) | (aligned ? bit : 0);
     if (!settled) largest = &catalogue->largest_unsettled;
@@ -54,9 +58,11 @@ bool catalogue_update(struct catalogue *catalogue, const struct ring *ring, u32 
     if (!catalogue->stride || (stride && stride != catalogue->stride)) {
         catalogue->stride = stride ? stride : 1;
         catalogue->end = 0, catalogue->unsettled.n = 0;
+        catalogue->marks.start = catalogue->marks.end = 0;
     }
     i64 first;
     u64 span = ring_span(ring, &first);
+    marks_drop_before(&catalogue->marks, first);
     look_again(catalogue, ring, first);
     i64 id = catalogue->end > first ? catalogue->end : first, end = first + (i64)span;
     u32 *largest = largest_at(catalogue, ring, id);
@@ -86,4 +92,5 @@ void catalogue_free(struct catalogue *catalogue) {
     free(catalogue->aligned);
     free(catalogue->largest);
     free(catalogue->unsettled.ids);
+    marks_free(&catalogue->marks);
 }

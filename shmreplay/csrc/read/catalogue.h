@@ -2,6 +2,7 @@
  * each row is looked at about once. It may name too much, never too little: readers check. */
 #pragma once
 
+#include "read/marks.h"
 #include "read/window.h"
 
 struct catalogue {
@@ -14,6 +15,7 @@ struct catalogue {
         size_t n, room;
     } unsettled;
     u32 largest_unsettled;
+    struct marks marks;
 };
 
 /* Brings it up to the cursor; stride 0 keeps the one that it has. False for want of memory. */

@@ -30,7 +30,7 @@ bool reader_open(struct reader *reader, struct ring *ring, struct request *reque
     if (!request->plan->stack && group > PLAIN_GROUP) group = PLAIN_GROUP;
     reader->group = group = group < MAX_GROUP ? group : MAX_GROUP;
     reader->visits = reader->listed_at = reader->unfilled = 0;
-    reader->gaps_are_short = false;
+    reader->gaps_are_sorted = reader->has_catalogue = false;
     reader->paths = malloc(2 * group * length * sizeof(struct visit) + request->n * sizeof(size_t));
     if (!reader->paths) return false;
     for (size_t i = 0; i < group; i++) {

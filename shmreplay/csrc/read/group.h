@@ -30,7 +30,8 @@ struct reader {
     struct walk walks[MAX_GROUP], partners[MAX_GROUP];
     struct visit *paths;
     size_t listed_at;          /* the visits when a shortlist was last made for gaps */
-    bool gaps_are_short;       /* none is beyond the largest index */
+    bool gaps_are_sorted;      /* the pending positions go by their gaps */
+    bool has_catalogue;        /* this call has brought it up to the cursor */
     size_t *pending, unfilled; /* positions */
 };
 

@@ -2,7 +2,7 @@
 
 #include <float.h>
 
-#include "base/random.h"
+#include "read/gaps.h"
 #include "read/select.h"
 #include "ring/recover.h"
 
@@ -80,49 +80,6 @@ static void settle_group(struct reader *reader, struct selection *selection, str
     reader->pending += n - failures;
     reader->unfilled -= n - failures;
     memcpy(reader->pending, failed, failures * sizeof *failed);
-}
-
-/* No episode can span a gap beyond the largest index. Drawing it again keeps the rest uniform. */
-static void shorten_gaps(struct reader *reader) {
-    struct request *request = reader->request;
-    struct catalogue *catalogue = &request->notes->catalogue;
-    reader->gaps_are_short = true;
-    if (!catalogue_update(catalogue, reader->ring, 0)) return;
-    u32 least = request->least_gap, most = catalogue_largest_index(catalogue, reader->ring);
-    if (most < least) reader->budget = 0;
-    for (size_t i = 0; most >= least && i < reader->unfilled; i++)
-        if (request->gaps[reader->pending[i]] > most)
-            request->gaps[reader->pending[i]] =
-                least + (i64)random_below(&request->random, (u64)most - least + 1);
-}
-
-static int compare_sizes(const void *one, const void *other) {
-    return (*(const size_t *)one > *(const size_t *)other) -
-           (*(const size_t *)one < *(const size_t *)other);
-}
-
-/* Positions are tried in their order, so the least gap that is left then rises soonest. */
-static void sort_by_gap(struct reader *reader) {
-    size_t *pending = reader->pending, n = reader->unfilled;
-    for (size_t i = 0; i < n; i++) pending[i] |= (size_t)reader->request->gaps[pending[i]] << 32;
-    qsort(pending, n, sizeof *pending, compare_sizes);
-    for (size_t i = 0; i < n; i++) pending[i] = (u32)pending[i];
-}
-
-/* Few rows may span the gaps that are left, and only those that span the least need be tried. */
-static void reconsider_gaps(struct reader *reader, struct selection *selection) {
-    const struct request *request = reader->request;
-    size_t spent = ROWS_A_DRAW * selection->misses.draws + 2 * (reader->visits - reader->listed_at);
-    bool listing = spent > selection->stored + 4096;
-    if (!reader->gaps_are_short && !request->plan->across_episodes &&
-        (listing || selection->misses.draws > 2 * request->n))
-        shorten_gaps(reader);
-    if (!listing) return;
-    struct plan spanning = *request->plan;
-    sort_by_gap(reader);
-    spanning.steps = (u32)request->gaps[reader->pending[0]] + 1;
-    selection_list_all(selection, reader->ring, &spanning, &request->notes->shortlist);
-    reader->listed_at = reader->visits;
 }
 
 /* After misses, and before more picks are drawn. */

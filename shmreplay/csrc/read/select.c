@@ -150,8 +150,11 @@ size_t selection_reconsider(struct selection *selection, struct ring *ring, cons
     const struct shortlist *old = selection->shortlist;
     u64 newest = ids_with_misses(misses), listed = old ? old->newest : 0;
     bool by_stride = misses->unaligned || (old && old->lists_all);
-    struct scope scope = {plan, &selection->left_out, selection->least_id,
-                          newest > listed ? newest : listed, by_stride ? catalogue : NULL};
+    struct scope scope = {.plan = plan,
+                          .left_out = &selection->left_out,
+                          .least_id = selection->least_id,
+                          .newest = newest > listed ? newest : listed,
+                          .catalogue = by_stride ? catalogue : NULL};
     size_t rows = (scope.newest < selection->stored ? scope.newest : selection->stored) +
                   by_stride * selection->stored / plan->stride;
     double draws = (double)misses->draws,
@@ -164,8 +167,14 @@ size_t selection_reconsider(struct selection *selection, struct ring *ring, cons
 }
 
 void selection_list_all(struct selection *selection, struct ring *ring, const struct plan *plan,
-                        struct shortlist *list) {
-    struct scope scope = {plan, &selection->left_out, selection->least_id, ring->capacity, NULL};
+                        struct shortlist *list, const struct marks *marks,
+                        struct episodes *episodes) {
+    struct scope scope = {.plan = plan,
+                          .left_out = &selection->left_out,
+                          .least_id = selection->least_id,
+                          .newest = marks ? 0 : ring->capacity,
+                          .marks = marks,
+                          .episodes = episodes};
     use_shortlist(selection, ring, list, scope);
 }
 

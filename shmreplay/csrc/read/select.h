@@ -37,9 +37,10 @@ void selection_reject(struct selection *selection, const struct ring *ring, stru
  * its cost in rows looked at. */
 size_t selection_reconsider(struct selection *selection, struct ring *ring, const struct plan *plan,
                             size_t wanted, struct shortlist *list, struct catalogue *catalogue);
-/* Makes a shortlist of every row that has the plan's steps. */
+/* Makes a shortlist of every row that has the plan's steps, from the marks unless they are NULL. */
 void selection_list_all(struct selection *selection, struct ring *ring, const struct plan *plan,
-                        struct shortlist *list);
+                        struct shortlist *list, const struct marks *marks,
+                        struct episodes *episodes);
 
 double selection_mass(const struct ring *ring, const struct tree *tree, i64 least_id);
 

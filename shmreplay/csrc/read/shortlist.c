@@ -76,6 +76,32 @@ static bool list_aligned(struct shortlist *list, const struct ring *ring, const 
     return true;
 }
 
+/* The steps from a mark up to the next are partners: this lists the steps that lie a gap before. */
+static void list_mark(struct shortlist *list, const struct ring *ring, const struct scope *scope,
+                      const struct episode *episode, u32 index, i64 least_id, double *mass) {
+    i64 start = (i64)(index - episode->first_index) - (scope->plan->steps - 1);
+    i64 end = (i64)episode->count - (scope->plan->steps - 1);
+    for (i64 at = start > 0 ? start : 0; at < start + MARK_SPACING && at < end; at++) {
+        i64 id = episode->first_id + episode->offsets[at];
+        if (id >= least_id) enter(list, ring, scope->left_out, slot_of(ring, id), mass);
+    }
+}
+
+static bool list_marked(struct shortlist *list, struct ring *ring, const struct scope *scope,
+                        i64 least_id, double *mass) {
+    const struct marks marks = *scope->marks;
+    const u32 gap = scope->plan->steps - 1;
+    const i64 floor = ring_floor(ring);
+    for (size_t i = marks.start; i < marks.end; i++) {
+        if (!mark_reaches(marks.indices[i], gap) || marks.ids[i] < least_id) continue;
+        if (!reserve(list, list->n + MARK_SPACING)) return false;
+        const struct episode *episode =
+            episode_of(scope->episodes, ring, floor, marks.ids[i], marks.indices[i], false);
+        if (episode) list_mark(list, ring, scope, episode, marks.indices[i], least_id, mass);
+    }
+    return true;
+}
+
 bool shortlist_make(struct shortlist *list, struct ring *ring, struct scope scope) {
     i64 first;
     u64 span = ring_span(ring, &first);
@@ -89,8 +115,9 @@ bool shortlist_make(struct shortlist *list, struct ring *ring, struct scope scop
     if (newest > list->reach_room || !reserve(list, newest)) return false;
     double mass = 0;
     list->n = 0, list->newest = scope.newest;
-    list->start = end - (i64)newest, list->lists_all = scope.catalogue;
+    list->start = end - (i64)newest, list->lists_all = scope.catalogue || scope.marks;
     list_newest(list, ring, &scope, end, &mass);
+    if (scope.marks) return list_marked(list, ring, &scope, end - (i64)span, &mass);
     if (!scope.catalogue) return true;
     if (!catalogue_update(scope.catalogue, ring, scope.plan->stride)) return false;
     struct stretch older[2];

@@ -5,19 +5,21 @@
  *   the others'. So the newest ids are listed one by one, and the tree serves for the older ones.
  * - Steps that a stride passes over keep the default for good. So the older ids are listed too,
  *   from a catalogue.
- * - Only the longest episodes span a far gap. So every id is listed, if it has enough steps ahead.
+ * - Only the longest episodes span a far gap. So every id that has enough steps ahead is listed,
+ *   from the marks that lead to those episodes.
  *
  * It leaves out only steps that were certain to fail, so the odds of the rest do not change. Rows
  * that come after it was made are not drawn. */
 #pragma once
 
 #include "read/catalogue.h"
+#include "read/episodes.h"
 
 struct shortlist {
     struct entry {
         struct pick pick;
         double end; /* its mass, and that of the entries before it */
-    } *entries;
+    } * entries;
     size_t n, room;
     i64 start;      /* the newest ids begin here */
     u64 newest;     /* as its scope asked */
@@ -33,6 +35,8 @@ struct scope {
     i64 least_id;
     u64 newest;                  /* how many ids */
     struct catalogue *catalogue; /* or NULL, to leave the older ones out of it */
+    const struct marks *marks;   /* or NULL; for a plan of more steps than lie between two */
+    struct episodes *episodes;   /* to look the marks up in */
 };
 
 bool shortlist_make(struct shortlist *list, struct ring *ring,
