@@ -17,7 +17,6 @@ from .supervisor import Supervisor
 MAX_COUNT = 1024
 _START_METHODS = ("forkserver", "spawn", "fork")
 _DESCRIPTORS_A_WORKER, _SPARE_DESCRIPTORS = 3, 256
-_LOOK_AGAIN = 0.05
 
 
 class Collectors:
@@ -93,7 +92,7 @@ class Collectors:
         """Wait until every worker is done. Raises `TimeoutError`, or as `check` does."""
         deadline, finished = Deadline(timeout), self._supervisor.finished
         self.check()
-        while not finished.wait(min(deadline.left(), _LOOK_AGAIN)):
+        while not finished.wait_briefly(deadline.left()):
             supervision.check_collectors()
             if deadline.left() <= 0:
                 raise TimeoutError(f"waited {deadline.timeout:g} s for the collectors to return")

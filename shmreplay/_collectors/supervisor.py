@@ -19,6 +19,7 @@ from .._shm.interrupts import uninterrupted
 from .._shm.names import sweep
 from . import janitor
 from .channel import keep_from_forks
+from .latch import Latch
 from .life import Launcher, Life
 from .reports import Reports
 from .worker import Worker
@@ -52,7 +53,7 @@ class Supervisor:
         self.pids: dict[int, int] = {}  # by index
         self.restarted = 0
         self.start_error: BaseException | None = None
-        self.started, self.finished = threading.Event(), threading.Event()
+        self.started, self.finished = Latch(), Latch()
         self.thread = threading.Thread(target=self._run, name="shmreplay collectors", daemon=True)
 
     def check(self) -> None:

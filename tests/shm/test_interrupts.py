@@ -14,6 +14,7 @@ from interrupting import at_every_point
 from support import NUMBER, PATIENCE, eventually, numbers, path_of, python
 
 from shmreplay import (
+    Collectors,
     Field,
     Mixture,
     RateLimiter,
@@ -281,6 +282,27 @@ def test_filling_a_rollout(closing):
         fill()
 
     leaves_nothing(fill, check, rollout.reset)
+
+
+def join_briefly(collectors):
+    with contextlib.suppress(TimeoutError):
+        collectors.join(timeout=0.001)
+
+
+@pytest.mark.parametrize("call", [join_briefly, Collectors.reports, Collectors.stop])
+def test_collectors_can_still_be_stopped(call):
+    made = []
+
+    def start():
+        made.append(Collectors(lambda worker: time.sleep(100), 1, start_method="fork"))
+
+    def check():
+        stopper = threading.Thread(target=made[0].stop, daemon=True)
+        stopper.start()
+        stopper.join(5)
+        assert not stopper.is_alive() and not made.pop().pids
+
+    leaves_nothing(lambda: call(made[0]), check, start)
 
 
 @pytest.mark.parametrize("call", ["attach", "view", "wait_full", "add_episode"])
