@@ -170,14 +170,23 @@ class RingBuffer(RingHandle):
 
     @interrupted_safely
     def restore(
-        self, path: FilePath, *, keys: FileKeys | None = None, progress: bool = False
+        self,
+        source: FilePath | None = None,
+        *,
+        keys: FileKeys | None = None,
+        progress: bool = False,
+        path: FilePath | None = None,
     ) -> int:
         """Append the rows of any file that `load` takes, under new ids, and return how many.
 
         The whole file is verified first. A rate limiter counts the rows but does not block them.
+        `path` is another name for `source`.
         """
+        files = [file for file in (source, path) if file is not None]
+        if len(files) != 1:
+            raise TypeError("restore() takes one file, as source or as path")
         with file_work():
-            return loading.restore(self._ring, path, keys, flag("progress", progress))
+            return loading.restore(self._ring, files[0], keys, flag("progress", progress))
 
     def record(self, path: FilePath, *, limit: int | None = None) -> Recording:
         """For a `with` block: copy rows to a new log as any process adds them, up to `limit`.

@@ -362,3 +362,13 @@ def test_a_suffix_that_promises_another_format_gets_a_warning(tmp_path):
         with pytest.raises(TypeError, match="progress"):
             buffer.save(tmp_path / "a.h5", progress="no")
     assert len(ReplayBuffer.load(tmp_path / "a.npz")) == 2
+
+
+def test_restore_takes_its_file_under_either_name(tmp_path):
+    with numbers(16, 4) as buffer:
+        buffer.save(file := tmp_path / "a.h5")
+        assert buffer.restore(source=file) == buffer.restore(path=file) == 4
+        for arguments in {}, {"source": file, "path": file}:
+            with pytest.raises(TypeError, match="one file"):
+                buffer.restore(**arguments)
+        assert len(buffer) == 12
