@@ -16,6 +16,7 @@ from .layout import Column, RingLayout
 from .plan import Arrays, Plan
 
 Known = dict[tuple[int, int], bytes | None]  # values by reference; stacks share most of theirs
+_SIZE_BYTES = 4  # before LZ4's block; cutting them off is quicker than passing store_size=False
 
 
 class CompressedStore(ABC):
@@ -33,7 +34,7 @@ class CompressedStore(ABC):
         step = len(data) // len(values) if len(values) else raw
         pieces = []
         for end in range(step, len(data) + 1, step):
-            packed = compress(value := data[end - raw : end], store_size=False)
+            packed = compress(value := data[end - raw : end])[_SIZE_BYTES:]
             pieces.append(packed if len(packed) < raw else bytes(value))
         return pieces
 

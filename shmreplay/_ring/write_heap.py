@@ -68,8 +68,9 @@ class HeapRowWriter(BaseRowWriter):
         by_field = [self._heap.compress(arrays[i], column) for i, column in self._packed.items()]
         if not by_field:
             return [*arrays, np.full(len(arrays[0]), self._heap.position())]
-        references = self._heap.store(list(chain.from_iterable(zip(*by_field, strict=True))))
         stored, fields = list(arrays), len(by_field)
+        pieces = by_field[0] if fields == 1 else list(chain(*zip(*by_field, strict=True)))
+        references = self._heap.store(pieces)
         for place, i in enumerate(self._packed):
             stored[i] = references[place::fields]
         return [*stored, references[::fields, 0]]
