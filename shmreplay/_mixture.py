@@ -80,9 +80,8 @@ class Mixture:
         if not shares.any():
             raise ValueError("expected some share above 0")
         self._shares = shares / shares.sum()
-        if self._differences.keys() >= set(
-            self._buffers[0]._access.schema.names
-        ):  # nothing in common
+        in_common = set(self._buffers[0]._access.schema.names) - self._differences.keys()
+        if not in_common:
             raise ValueError(next(iter(self._differences.values())))
 
     def _counts(self, n: int) -> list[int]:

@@ -48,7 +48,8 @@ def call(name, item):
     if inspect.isclass(item) and inspect.unwrap(item.__init__).__code__.co_filename.startswith(
         "<"
     ):  # a dataclass
-        return f"{name}{inspect.signature(item)}".removesuffix(" -> None")
+        signature = re.sub(r"collections\.abc\.|typing\.", "", str(inspect.signature(item)))
+        return f"{name}{signature}".removesuffix(" -> None")
     node = definition(item.__init__ if inspect.isclass(item) else item)
     arguments = re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(node.args)).replace("=", " = ")
     returns = "" if inspect.isclass(item) else f" -> {ast.unparse(node.returns)}"

@@ -15,7 +15,7 @@ from .._values.batch import Batch
 from .._values.convert import as_array
 from .._values.types import Array, Ids
 
-_BEING_WRITTEN = 16  # rows at an end, at a first guess
+_SLACK = 16  # a first guess at how many rows at an end are being written
 
 
 def read_by_age(sampler: Sampler, rows: Rows, key: Any) -> Batch:
@@ -36,7 +36,7 @@ def _ids_by_age(ring: Ring, newest: int | None, oldest: int | None) -> range | I
     if in_order and ring.core.size() == span.end - span.first:
         return range(span.first, span.end)
     needed = newest or (oldest if in_order else None)
-    looked_at = (needed or span.end) + _BEING_WRITTEN
+    looked_at = (needed or span.end) + _SLACK
     while needed and looked_at < span.end - span.first:
         start = span.end - looked_at if newest else span.first
         ids = np.arange(start, start + looked_at)

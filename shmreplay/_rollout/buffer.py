@@ -147,7 +147,10 @@ class RolloutBuffer(Handle):
         fields: Iterable[str] | None = None,
         device: Device | None = None,
     ) -> Batch:
-        """Copies of valid steps, drawn uniformly with replacement. The keywords are a buffer's."""
+        """Copies of valid steps, drawn uniformly with replacement.
+
+        The keywords are `ReplayBuffer.sample`'s. A rollout is one round, so it has no `newest`.
+        """
         axes, layout = [integer("batch_size", batch_size, 1)], self._layout
         if batches is not None:
             axes.insert(0, integer("batches", batches, 1))

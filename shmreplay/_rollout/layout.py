@@ -38,10 +38,8 @@ class RolloutLayout:
     ) -> None:
         self.num_envs = integer("num_envs", num_envs, 1, MAX_LANES)
         self.num_steps = integer("num_steps", num_steps, 1)
-        self.gamma, self.gae_lambda = (
-            real("gamma", gamma, 0, 1),
-            real("gae_lambda", gae_lambda, 0, 1),
-        )
+        self.gamma = real("gamma", gamma, 0, 1)
+        self.gae_lambda = real("gae_lambda", gae_lambda, 0, 1)
         fixed = {"obs": observation, "action": action, **_SCALARS}
         self.added = with_extras(fixed, extras, (*COMPUTED, "final_value"))
         self.schema = Schema(self.added.tree() | COMPUTED)

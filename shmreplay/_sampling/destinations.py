@@ -70,10 +70,8 @@ class Out(Generic[Result]):
     ) -> None:
         self._out, self._window = out, window
         self._targets = targets = window.arrays_in(out)
-        plan, place = (
-            window.plan,
-            None if isinstance(targets.ids, np.ndarray) else targets.ids.device,
-        )
+        plan = window.plan
+        place = None if isinstance(targets.ids, np.ndarray) else targets.ids.device
         if plan.packed or not (plan.core.fits(targets) and len(targets.ids) == size):
             _require_shapes(targets, plan, size)
         _require_device(place, device)

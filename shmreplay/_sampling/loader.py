@@ -30,12 +30,8 @@ class _Producer:
     def __init__(
         self, sample: Callable[..., Any], device: Any, prefetch: int, timeout: float
     ) -> None:
-        self._sample, self._device, self._prefetch, self._timeout = (
-            sample,
-            device,
-            prefetch,
-            timeout,
-        )
+        self._sample, self._device = sample, device
+        self._prefetch, self._timeout = prefetch, timeout
         self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.nudges: queue.SimpleQueue[None] = queue.SimpleQueue()  # each says: look again
         self.stopped, self.pid = False, os.getpid()

@@ -96,9 +96,8 @@ class Sampler:
         batches = integer("batches", batches, 1, (2**31 - 1) // size)
         if partial:
             raise ValueError("batches= takes no partial=True, since they could differ in size")
-        return Folded(
-            window, (batches, size), None if self._layout.alpha is None else beta
-        ), batches * size
+        folded = Folded(window, (batches, size), None if self._layout.alpha is None else beta)
+        return folded, batches * size
 
     def _refill_at_once(
         self, window: Window[Any], out: Any, size: int, beta: float, device: Any, counts: bool

@@ -93,10 +93,10 @@ def _require_same_fields(source: Source, layout: RingLayout) -> None:
     for path in {**ours, **theirs}:
         shapes = [fields[path].shape if path in fields else "none" for fields in (ours, theirs)]
         if shapes[0] != shapes[1] and set(shapes) != {(), (1,)}:
+            may_rename = "none" in shapes and source.foreign
             raise ValueError(
                 f"{label(path)}: the buffer has {shapes[0]}, and {source.what} has {shapes[1]}"
-                + "; choose and rename its arrays with keys="
-                * ("none" in shapes and source.foreign)
+                + ("; choose and rename its arrays with keys=" if may_rename else "")
             )
         if source.layout.frames(path) != layout.frames(path):
             raise ValueError(

@@ -45,11 +45,8 @@ def read_log(
 
 def _steps(layout: StepLayout, blocks: Iterator[Block]) -> Iterator[Block]:
     """Each step whose observation the file holds, with that first and the next one last."""
-    stack, frames, stacks = (
-        layout.frame_stack,
-        layout.observation_arrays,
-        layout.observation_frames(),
-    )
+    stack, frames = layout.frame_stack, layout.observation_arrays
+    stacks = layout.observation_frames()
     recent: dict[int, tuple[int, collections.deque[Any]]] = {}  # by writer: last id, last frames
     for block in blocks:
         rows, windows = [], []

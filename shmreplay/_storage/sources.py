@@ -99,11 +99,8 @@ class Order:
             safe_point()
             ids = source.ids(block)
             starts = np.flatnonzero(np.diff(ids, prepend=ids[:1]) != 1)
-            runs.append(
-                np.array(
-                    [ids[starts], np.diff(starts, append=len(ids)), starts, 0 * starts + block]
-                )
-            )
+            lengths = np.diff(starts, append=len(ids))
+            runs.append(np.array([ids[starts], lengths, starts, np.full_like(starts, block)]))
         table = np.concatenate(runs, axis=1)
         first, length, start, block_of = table[:, np.argsort(table[0], kind="stable")]
         if ((first < 0) | (first > MAX_ID)).any() or (first[1:] < (first + length)[:-1]).any():

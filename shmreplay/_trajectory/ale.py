@@ -63,10 +63,8 @@ class AleVectorWriter(VectorWriter):
         return ids
 
     def _games_in(self, info: Any) -> Array:
-        frames, in_game = (
-            per_environment(info, "frame_number"),
-            per_environment(info, "episode_frame_number"),
-        )
+        frames = per_environment(info, "frame_number")
+        in_game = per_environment(info, "episode_frame_number")
         if frames is None or in_game is None or frames[0] is None:
             return np.full(len(self._lanes), -1)
         games: Array = np.subtract(frames, in_game)

@@ -2,17 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
-from operator import itemgetter
 from typing import Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import FilePath, flag
 from .._buffer import RingBuffer
 from .._ring.limiter import RateLimiter
-from .._ring.plan import Plan
-from .._ring.steps import StepLayout, episode_schema, stacked
+from .._ring.steps import StepLayout, episode_schema
 from .._sampling.destinations import deliver_copy, require_size
 from .._sampling.hindsight import Hindsight
 from .._shm.interrupts import opens
@@ -23,9 +20,9 @@ from .._values.field import Field, FieldTree
 from .._values.types import Device, Ids, Numbers, Value, VectorEnv
 from .ale import AleVectorWriter, is_ale
 from .chains import Chains, EpisodeRows, add_episode
-from .episode_map import EpisodeMap
 from .options import Windows
 from .reader import EpisodeReader
+from .whole_episodes import whole_episodes
 from .writers import VectorWriter, Writer
 
 
@@ -83,7 +80,7 @@ class TrajectoryBuffer(RingBuffer):
 
     def _open(self) -> None:
         super()._open()
-        self._rows = EpisodeRows(self._ring)
+        self._rows = EpisodeRows(self._ring, self._layout)
         self._windows = Windows(self._layout)
 
     @staticmethod
@@ -338,21 +335,5 @@ class TrajectoryBuffer(RingBuffer):
 
         An episode has T + 1 rows of obs and T of everything else, as `add_episode` takes it.
         """
-        plan, stack = Plan.of_rows(self._layout), self._layout.frame_stack
-        frames = self._layout.observation_arrays
-        for ids in EpisodeMap(self._reader).whole_episodes(stack):
-            rows = self._reader.read(plan, ids)
-            if (rows.ids < 0).any():
-                continue  # evicted since the map was made
-            steps = self._sampler.with_probabilities(rows.map(itemgetter(slice(stack, None))))
-            spans = np.arange(len(ids) - stack + 1)[:, None] + np.arange(stack)
-            observations = [
-                array[stacked(spans, stack, count)] if stack > 1 else array
-                for array, count in zip(
-                    rows.outputs, self._layout.observation_frames(), strict=False
-                )
-            ]
-            values = plan.nest(observations + steps.outputs[frames:])
-            values["truncated"][-1] |= not values["terminated"][-1]
-            episode = Batch(values, steps.ids, steps.weights, steps.probabilities)
+        for episode in whole_episodes(self._sampler, self._layout):
             yield episode if device is None else episode.to(device)

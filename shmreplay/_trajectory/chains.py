@@ -9,7 +9,7 @@ from .._errors import ClosedError
 from .._ring.limiter import wait_to_add
 from .._ring.priorities import LeafValues, encode_priorities, one_each
 from .._ring.ring import Ring
-from .._ring.steps import INDEX, new_chains
+from .._ring.steps import INDEX, StepLayout, new_chains
 from .._ring.write import Links
 from .._ring.writers import row_writer
 from .._shm.interrupts import interrupted_safely, uninterrupted
@@ -24,10 +24,10 @@ _DEFERRED = np.zeros((), np.uint32)
 class EpisodeRows:
     """What all of one handle's writers share: the ways to write a step, and an opening frame."""
 
-    def __init__(self, ring: Ring) -> None:
-        self.attachment, self.core, layout = ring.segment.attachment, ring.core, ring.layout
+    def __init__(self, ring: Ring, layout: StepLayout) -> None:
+        self.attachment, self.core = ring.segment.attachment, ring.core
         self.stack, self.limiter = layout.frame_stack, layout.limiter
-        self.stacks = [layout.frames(path) for path in layout.schema.fields if path[0] == "obs"]
+        self.stacks = layout.observation_frames()
         self.serials = itertools.count()
         self.steps = row_writer(ring, layout.schema)
         self.frames = row_writer(ring, Schema({"obs": layout.row_schema().tree()["obs"]}))

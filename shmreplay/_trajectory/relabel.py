@@ -66,10 +66,8 @@ class Relabelling:
         )
 
     def _checked(self, rewards: Any, count: int) -> Array:
-        name, hint = (
-            "compute_reward's result",
-            "; it gets all rows at once, and must return a reward for each",
-        )
+        name = "compute_reward's result"
+        hint = "; it gets all rows at once, and must return a reward for each"
         array = fit(rewards, self._reward_shape, np.dtype(np.float32), name, True, hint)
         if len(array) != count:
             raise ValueError(f"{name}: expected {count} rewards, got {len(array)}{hint}")

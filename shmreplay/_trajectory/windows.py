@@ -226,13 +226,10 @@ class Pairs(_StepWindow[Pair]):
         return f"{whose} stored steps are at most {reach} apart"
 
     def batch(self, arrays: Arrays) -> Pair:
-        tree, weights, probabilities = (
-            self.plan.nest(arrays.outputs),
-            arrays.weights,
-            arrays.probabilities,
-        )
+        outputs, ids, weights, probabilities = arrays
+        tree = self.plan.nest(outputs)
         return (
-            Batch(tree["first"], arrays.ids, weights, probabilities),
+            Batch(tree["first"], ids, weights, probabilities),
             Batch(tree["second"], tree["second_ids"], copied(weights), copied(probabilities)),
         )
 

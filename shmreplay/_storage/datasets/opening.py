@@ -12,7 +12,7 @@ from .part import Part
 from .report import Report
 from .roles import Roles
 from .shapes import Splitter
-from .sources import EpisodeRows, Table, Transitions
+from .sources import StepRows, Table, Transitions
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def open_dataset(path: str, what: str, keys: Keys | None, *, episodes: bool) -> 
 
 def source_of(parts: list[Part], keys: Keys | None, report: Report, *, episodes: bool) -> Source:
     roles = Roles.find(Columns(parts, report), keys)
-    source = EpisodeRows(Episodes(roles)) if episodes else _rows(roles)
+    source = StepRows(Episodes(roles)) if episodes else _rows(roles)
     source.warning = report.warning()
     return source
 

@@ -110,7 +110,7 @@ class Transitions(_Dataset):
         return Block(list(arrays), {"id": self.ids(block)})
 
 
-class EpisodeRows(_Dataset):
+class StepRows(_Dataset):
     """The rows of a ring of episodes: one for each step, and one that opens each episode."""
 
     def __init__(self, episodes: Episodes) -> None:
