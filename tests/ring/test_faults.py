@@ -49,6 +49,7 @@ def stress(*arguments, env=None, timeout=150):
     return report
 
 
+@pytest.mark.slow
 def test_others_carry_on_after_a_kill_or_a_stop_at_every_point(tmp_path):
     result = drive(with_fault_points(tmp_path), "once")
     assert result.returncode == 0, result.stderr
@@ -272,11 +273,12 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
             for bug in (None, "NO_STAMP_CHECK", "NO_JOURNAL", "NEVER_JOURNAL", "RECOVER_THE_LIVING")
         ],
         *[
-            pytest.param("queue", bug, marks=pytest.mark.slow)
+            ("queue", bug)
             for bug in (None, "UNCHECKED_REMOVAL", "HOLD_AFTER_REMOVAL", "NO_LOOKUP", "LATE_ID")
         ],
     ],
 )
+@pytest.mark.slow
 @pytest.mark.timeout(700)
 def test_the_protocol_models_are_safe_and_each_safeguard_is_needed(model, bug, tmp_path):
     command = [

@@ -361,6 +361,7 @@ def test_a_bad_name_is_refused(bad):
             call()
 
 
+@pytest.mark.slow
 def test_a_full_seat_table_is_refused_and_a_freed_seat_is_reused(start):
     def crowd():
         resource.setrlimit(

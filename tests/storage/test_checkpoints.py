@@ -209,6 +209,7 @@ def test_a_save_that_writers_lap_holds_a_full_buffer_of_whole_rows(
             loaded.check()
 
 
+@pytest.mark.slow
 def test_killing_a_save_at_any_line_leaves_the_previous_checkpoint(file):
     with numbers(8, 3) as buffer:
         buffer.save(file)
