@@ -5,11 +5,14 @@
 
 #include "base/layout.h"
 
+/* Into the second cache, to which more lines can be on their way at once than to the first. */
+static inline void prefetch_to_read(const void *line) { __builtin_prefetch(line, 0, 2); }
+
 /* Of a row. The processor fetches the rest by itself, once that is being read. */
 static inline void prefetch_start(const char *row, size_t bytes) {
     size_t start = bytes < 256 ? bytes : 256;
-    for (size_t at = 0; at < start; at += 64) __builtin_prefetch(row + at);
-    if (bytes % 64) __builtin_prefetch(row + start - 1);
+    for (size_t at = 0; at < start; at += 64) prefetch_to_read(row + at);
+    if (bytes % 64) prefetch_to_read(row + start - 1);
 }
 
 /* Also takes the line from other cores. On x86 the builtin does not, without a compiler flag. */

@@ -21,7 +21,7 @@ static void copy_long(char *to, const char *from, size_t bytes, const char *next
     for (size_t at = 0; at < bytes; at += PIECE) {
         size_t n = bytes - at < PIECE ? bytes - at : PIECE;
         for (size_t ahead = at + LONG; ahead < at + n + LONG; ahead += 64)
-            __builtin_prefetch(ahead < bytes ? from + ahead : next + (ahead - bytes));
+            prefetch_to_read(ahead < bytes ? from + ahead : next + (ahead - bytes));
         __asm__("" : "+r"(n)); /* or the compiler puts a slower loop in place of the call */
         memcpy(to + at, from + at, n);
     }

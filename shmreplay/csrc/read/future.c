@@ -20,13 +20,13 @@ void start_partners(struct episodes *episodes, struct ring *ring, const struct p
                     i64 floor, const i64 *gaps, u64 *random, size_t n, struct walk *walks,
                     struct walk *partners) {
     bool needs_end = plan->future == UNIFORM || plan->future == FINAL;
-    for (size_t i = 0; i < n; i++) __builtin_prefetch(&episodes->places[walks[i].slot]);
-    for (size_t i = 0; i < n; i++) __builtin_prefetch(episode_at(episodes, walks[i].slot));
+    for (size_t i = 0; i < n; i++) prefetch_to_read(&episodes->places[walks[i].slot]);
+    for (size_t i = 0; i < n; i++) prefetch_to_read(episode_at(episodes, walks[i].slot));
     for (size_t i = 0; i < n; i++) {
         if (!walks[i].ok) continue;
         const struct episode *episode = episode_at(episodes, walks[i].slot);
         u32 at = step_of(walks[i].path[plan->stack])->index - episode->first_index;
-        if (at < episode->count) __builtin_prefetch(&episode->offsets[at]);
+        if (at < episode->count) prefetch_to_read(&episode->offsets[at]);
     }
     for (size_t i = 0; i < n; i++) {
         partners[i].ok = false;

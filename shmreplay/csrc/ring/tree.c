@@ -49,8 +49,8 @@ void tree_touch_all(const struct tree *tree) {
 }
 
 static void prefetch_family(const void *first) {
-    __builtin_prefetch(first);
-    __builtin_prefetch((const char *)first + 64);
+    prefetch_to_read(first);
+    prefetch_to_read((const char *)first + 64);
 }
 
 /* A family of 16 is taken as four rows of four, whose columns one vector addition sums. */
