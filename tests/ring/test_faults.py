@@ -58,6 +58,7 @@ def test_others_carry_on_after_a_kill_or_a_stop_at_every_point(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1800)
 def test_they_do_too_when_the_recoverer_is_struck_at_every_point_of_every_recovery(tmp_path):
     result = drive(with_fault_points(tmp_path), "twice", timeout=1700)
@@ -70,6 +71,7 @@ def test_the_real_core_has_no_fault_points():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "edit",
     [
@@ -108,9 +110,10 @@ MODES = {
     "fitting its ratio": ["--compress", "--capacity", "500", "--row-bytes", "1024", "--ratio", "8"],
     "compressed episodes": ["--trajectories", "--compress", "--capacity", "2000"],
 }
+SOAKS = [60, pytest.param(2000, marks=[pytest.mark.slow, pytest.mark.exhaustive])]
 
 
-@pytest.mark.parametrize("faults", [60, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("faults", SOAKS)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.timeout(1200)
 def test_a_soak_of_random_kills_and_stops(mode, faults):
@@ -131,7 +134,7 @@ QUEUES = {
 FAST_FAULTS = ("--kills", "200", "--stops", "200")
 
 
-@pytest.mark.parametrize("faults", [60, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("faults", SOAKS)
 @pytest.mark.parametrize("mode", QUEUES)
 @pytest.mark.timeout(1200)
 def test_a_soak_of_a_queue(mode, faults):
