@@ -25,6 +25,11 @@ START_METHODS = ["forkserver", "spawn", "fork"]
 each_start_method = pytest.mark.parametrize("method", START_METHODS)
 
 
+def slow(*values, **options):
+    """A parameter that only `pytest -m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def numbers(capacity, count=0, **options):
     """A buffer whose row i holds x = i."""
     buffer = ReplayBuffer.create(NUMBER, capacity, **options)

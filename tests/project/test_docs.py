@@ -4,18 +4,16 @@ import sys
 
 import api_reference
 import pytest
-from support import ROOT, on_loopback, snippets
+from support import ROOT, on_loopback, slow, snippets
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW = ("gpu", "in-order", "migrating", "ray", "recipes", "rows", "sb3", "torchrl")
 
 
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(p, marks=[pytest.mark.slow] * (p.stem in ("ray", "torchrl")), id=p.stem)
-        for p in PAGES
-        if snippets(p)
-    ],
+    [slow(page) if page.stem in SLOW else page for page in PAGES if snippets(page)],
+    ids=lambda page: page.stem,
 )
 def test_a_pages_snippets_run_in_order(page, tmp_path):
     (tmp_path / "page.py").write_text(snippets(page))

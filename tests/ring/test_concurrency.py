@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_distributed, eventually, finish, numbers, python
+from support import PATIENCE, assert_distributed, eventually, finish, numbers, python, slow
 from workers import add_tags, draw_into, lap, read_whole_rows, tagged
 
 from shmreplay import ClosedError, ReplayBuffer
 
-METHODS = ["fork", "spawn", "forkserver", "unrelated"]
+METHODS = ["fork", slow("spawn"), slow("forkserver"), slow("unrelated")]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import random
 
 import numpy as np
 import pytest
-from support import finish, numbers, path_of
+from support import finish, numbers, path_of, slow
 
 from shmreplay import (
     Field,
@@ -195,9 +195,10 @@ def use(buffer):
             call()
 
 
+@pytest.mark.parametrize("rounds", [40, slow(250)])
 @pytest.mark.parametrize("make", [rows, pooled, episodes])
 def test_scribbles_on_seats_links_stamps_and_tree_never_crash_or_hang(
-    make, planted, start, monkeypatch
+    make, rounds, planted, start, monkeypatch
 ):
     monkeypatch.setattr("shmreplay._shm.waiting._PATIENCE", 0)
     (kind, data, header), rng = image(make), random.Random(0)
@@ -209,7 +210,7 @@ def test_scribbles_on_seats_links_stamps_and_tree_never_crash_or_hang(
 
     def scribble():
         np.seterr(all="ignore")
-        for _ in range(250):
+        for _ in range(rounds):
             words = np.frombuffer(data, np.uint64).copy()
             for at in rng.sample(places, rng.choice([1, 20, 200])) + rng.sample(hot, 2):
                 words[at] = rng.choice(

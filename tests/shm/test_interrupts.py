@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from interrupting import at_every_point
-from support import NUMBER, PATIENCE, eventually, numbers, path_of, python
+from support import NUMBER, PATIENCE, eventually, numbers, path_of, python, slow
 
 from shmreplay import (
     Collectors,
@@ -58,12 +58,9 @@ MAKERS = {
     "load": lambda name, folder: ReplayBuffer.load(folder / "a.h5", name=name),
     "config": lambda name, folder: ReplayBuffer.from_config(folder / "buffer.yaml"),
 }
-SLOW = ("episodes", "open", "load", "config")
 
 
-@pytest.mark.parametrize(
-    "maker", [pytest.param(key, marks=[pytest.mark.slow] * (key in SLOW)) for key in MAKERS]
-)
+@pytest.mark.parametrize("maker", [key if key == "rows" else slow(key) for key in MAKERS])
 def test_making_and_closing(maker, name, tmp_path, closing):
     with numbers(4, 4, path=tmp_path / "ring") as saved:
         saved.save(tmp_path / "a.h5")
@@ -83,7 +80,7 @@ def test_making_and_closing(maker, name, tmp_path, closing):
     leaves_nothing(make, check)
 
 
-@pytest.mark.parametrize("way", ["attach", "exist_ok", "pickle", "dropped"])
+@pytest.mark.parametrize("way", ["attach", slow("exist_ok"), slow("pickle"), slow("dropped")])
 def test_joining_and_leaving(way, closing):
     buffer = closing(numbers(4))
     join = {
@@ -141,11 +138,7 @@ ROW_CALLS = {
 
 
 @pytest.mark.parametrize(
-    "call",
-    [
-        pytest.param(key, marks=[pytest.mark.slow] * (key in ("restore", "save")))
-        for key in ROW_CALLS
-    ],
+    "call", [slow(key) if key in ("restore", "save") else key for key in ROW_CALLS]
 )
 def test_using_rows(call, closing, tmp_path):
     fields = {"a": Field(2), "b": Field(2, compress="lz4", ratio=1)}
@@ -289,7 +282,7 @@ def join_briefly(collectors):
         collectors.join(timeout=0.001)
 
 
-@pytest.mark.parametrize("call", [join_briefly, Collectors.reports, Collectors.stop])
+@pytest.mark.parametrize("call", [join_briefly, slow(Collectors.reports), slow(Collectors.stop)])
 def test_collectors_can_still_be_stopped(call):
     made = []
 

@@ -8,7 +8,7 @@ import pytest
 from episode_model import Model, play
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_distributed, assert_same, dead, die
+from support import assert_distributed, assert_same, dead, die, slow
 
 from shmreplay import EmptyError, Field, TrajectoryBuffer
 
@@ -119,16 +119,20 @@ def compare(buffer, model, n, burn_in, stride, flag):
 EVENTS = ["step"] * 12 + ["terminate", "truncate", "reset", "close", "visitor", "update", "look"]
 
 
-@settings(max_examples=200)
-@given(
-    capacity=st.sampled_from([1, 5, 8, 23, 200]),
-    stack=st.sampled_from([1, 3]),
-    rewards=st.sampled_from([(), (2,)]),
-    alpha=st.sampled_from([None, 0.6]),
-    seed=st.integers(0, 2**32),
-    events=st.integers(0, 70),
-)
-def test_every_window_agrees_with_lists_of_episodes(capacity, stack, rewards, alpha, seed, events):
+@pytest.mark.parametrize("examples", [30, slow(200)])
+def test_every_window_agrees_with_lists_of_episodes(examples):
+    histories = given(
+        capacity=st.sampled_from([1, 5, 8, 23, 200]),
+        stack=st.sampled_from([1, 3]),
+        rewards=st.sampled_from([(), (2,)]),
+        alpha=st.sampled_from([None, 0.6]),
+        seed=st.integers(0, 2**32),
+        events=st.integers(0, 70),
+    )
+    settings(max_examples=examples)(histories(play_and_compare))()
+
+
+def play_and_compare(capacity, stack, rewards, alpha, seed, events):
     rng, model, keys = (
         np.random.default_rng(seed),
         Model(capacity, stack, rewards),
