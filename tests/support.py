@@ -44,6 +44,10 @@ def path_of(name):
 def finish(*processes):
     for process in processes:
         process.join(PATIENCE)
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGABRT)  # a forked child then prints its stack
+            process.join(PATIENCE)
+            pytest.fail(f"{process.name} was still running after {PATIENCE} s")
         assert process.exitcode == 0
 
 
