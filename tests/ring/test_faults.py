@@ -19,14 +19,13 @@ SANITIZERS = ("-g", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sa
 
 
 def with_fault_points(directory, *flags, edits=()):
-    return build(
+    env = build(
         directory, "-DSHMREPLAY_FAULTS", *flags, extra_sources=[FAULTS / "faults.c"], edits=edits
     )
+    return {**env, "PYTHONPATH": f"{env['PYTHONPATH']}:{FAULTS}:{ROOT / 'tests'}"}
 
 
 def drive(env, mode, timeout=150):
-    env = {**env, "PYTHONPATH": f"{env['PYTHONPATH']}:{FAULTS}"}
-
     def run(share):
         command = [sys.executable, FAULTS / "driver.py", mode, share, "2"]
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
@@ -240,6 +239,7 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
         "PYTHONMALLOC": "malloc",
+        "PYTEST_PLUGINS": "patient_fork",
     }
     names = "values model sampling zero_copy concurrency waiting weights damage episodes"
     names += " episode_model rollout compression checkpoints logs devices rows limiter batch"
