@@ -11,6 +11,8 @@ import sys
 import time
 
 GRACE = 5.0  # seconds between asking a life to end and killing it
+NUDGE = signal.SIGURG  # which a process ignores unless it has a handler
+NUDGE_EVERY = 0.5  # seconds, from asking a life to end until it has
 
 
 def ask_to_end(pid: int) -> None:
@@ -18,6 +20,16 @@ def ask_to_end(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, signal.SIGTERM)
         os.killpg(pid, signal.SIGCONT)
+
+
+def nudge(pid: int) -> None:
+    """Breaks a life's sleep, so that Python runs its handler for the SIGTERM.
+
+    That handler waits for the sleep to end if the signal came just before, or to another thread.
+    A second SIGTERM would do too, but a user's own handler would then run twice.
+    """
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, NUDGE)
 
 
 def kill_group(pid: int) -> None:
@@ -77,11 +89,15 @@ def _main() -> None:
             pids.discard(-number)
     for pid in pids:
         ask_to_end(pid)
-    deadline = time.monotonic() + GRACE
+    deadline, next_nudge = time.monotonic() + GRACE, time.monotonic() + NUDGE_EVERY
     while pids and time.monotonic() < deadline:
         for pid in [pid for pid in pids if not _is_running(pid)]:
             kill_group(pid)
             pids.remove(pid)
+        if time.monotonic() >= next_nudge:
+            next_nudge += NUDGE_EVERY
+            for pid in pids:
+                nudge(pid)
         time.sleep(0.02)
     for pid in pids:
         kill(pid)

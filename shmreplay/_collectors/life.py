@@ -59,7 +59,7 @@ class Life:
         self.began = time.monotonic()
         self.traceback = ""
         self._outcome: int | None = None
-        self._killed_at = math.inf
+        self._killed_at = self._next_nudge = math.inf
 
     def listen(self, reports: Reports) -> int:
         """Returns how many bytes moved. The first call sends the job, which lets the life begin."""
@@ -73,6 +73,10 @@ class Life:
                 self.kill_after(janitor.GRACE)
         return moved
 
+    def ask_to_end(self) -> None:
+        janitor.ask_to_end(self.pid)
+        self._next_nudge = time.monotonic() + janitor.NUDGE_EVERY
+
     def kill_after(self, seconds: float) -> None:
         self._killed_at = min(self._killed_at, time.monotonic() + seconds)
 
@@ -80,8 +84,11 @@ class Life:
         """Its sentinel would not tell, since its own children inherit that."""
         if self._process.exitcode is not None:
             return True
-        if time.monotonic() >= self._killed_at:
+        if (now := time.monotonic()) >= self._killed_at:
             janitor.kill(self.pid)
+        elif now >= self._next_nudge:
+            janitor.nudge(self.pid)
+            self._next_nudge = now + janitor.NUDGE_EVERY
         return False
 
     def bury(self, reports: Reports) -> str | None:

@@ -120,7 +120,7 @@ class Supervisor:
     def _stop(self, grace: float) -> None:
         for life in self._lives():
             if not self._stopping:
-                janitor.ask_to_end(life.pid)
+                life.ask_to_end()
             life.kill_after(grace)
         self._stopping = True
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._errors import ClosedError
 from .channel import FAILED, REPORT, RETURNED, WorkersEnd
+from .janitor import NUDGE
 from .job import unpack
 from .prelude import NameWithPrelude
 
@@ -122,4 +123,5 @@ def _unwind_on_sigterm() -> None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     os.register_at_fork(after_in_child=in_child)
+    signal.signal(NUDGE, _ignore)  # only a signal that has a handler breaks a sleep
     signal.signal(signal.SIGTERM, _terminate)

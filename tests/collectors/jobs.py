@@ -78,7 +78,9 @@ def stubborn(worker, buffer):
     """It ignores SIGTERM, and sleeps with the GIL."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     worker.report(pids=[os.getpid()])
-    ctypes.PyDLL(None).sleep(100)
+    seconds = 100
+    while seconds:
+        seconds = ctypes.PyDLL(None).sleep(seconds)  # what is left, if a signal broke it
 
 
 def tidy_or_stubborn(worker, buffer, folder):

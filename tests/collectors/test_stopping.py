@@ -6,12 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import jobs
 import pytest
-from support import PATIENCE, each_start_method, eventually, numbers, path_of
+from support import PATIENCE, die, each_start_method, eventually, numbers, path_of
 
 from shmreplay import Collectors, ReplayBuffer
 
@@ -113,6 +114,30 @@ def test_a_worker_that_ignores_sigterm_is_killed_after_the_timeout(method):
         (pid,), start = pids_of(collectors, 1), time.monotonic()
         collectors.stop(timeout=0.3)
         assert 0.3 <= time.monotonic() - start < 4 and not jobs.is_running(pid)
+
+
+@pytest.mark.parametrize("ending", ["stops it", "is killed"])
+def test_a_worker_that_sleeps_through_sigterm_still_unwinds(ending, start, tmp_path):
+    """Another thread takes the signal, which leaves it as one that came just before the sleep."""
+
+    def doze(worker):
+        threading.Thread(target=time.sleep, args=(100,), daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            worker.report(pids=[])
+            time.sleep(100)
+        finally:
+            (tmp_path / "tidied").touch()
+
+    def own():
+        with Collectors(doze, 1, start_method="fork") as collectors:
+            pids_of(collectors, 1)
+            time.sleep(0.1)
+            if ending == "is killed":
+                die()
+
+    start(own)
+    eventually((tmp_path / "tidied").exists)
 
 
 def test_a_buffer_that_a_killed_worker_made_is_removed():
