@@ -59,6 +59,14 @@ def _pairs():
     yield _cliff(name, "{}.sample_pairs(256, 1, 999)", hard, easy)
 
 
+def _every_sequence():
+    buffer = vector_episodes(VECTOR.capacity, 100, alpha=0.6)
+    call = "buffer.sample_sequences({}, 16, replace={}, partial=True, fields=['reward'])"
+    calls = {OURS: call.format(len(buffer), False), ORDINARY: call.format(len(buffer), True)}
+    name = "Every prioritized sequence of 16 once, in one batch, not with replacement"
+    yield Row(name, race(calls, rounds=3, buffer=buffer)).within(ORDINARY, 5)
+
+
 def _newest_row():
     hard, easy = VECTOR.ours(), VECTOR.ours()
     with running([(write_rows, hard, VECTOR.row())]):
@@ -103,5 +111,5 @@ def _deferring():
 
 def cliffs():
     """Hard cases, on a million rows (µs a call)"""
-    for cases in (_skewed, _pairs, _newest_row, _rollouts, _deferring):
+    for cases in (_skewed, _pairs, _every_sequence, _newest_row, _rollouts, _deferring):
         yield from cases()

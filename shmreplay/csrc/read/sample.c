@@ -104,10 +104,13 @@ i64 sample_fill(struct ring *ring, struct request *request) {
     struct selection selection;
     selection_open(&selection, ring, request->among, request->n);
     size_t asked = reader.unfilled, drawn = 0;
-    reader.budget = selection.stored ? 4 * selection.stored + 4096 : 0;
+    size_t allowance = reader.budget = selection.stored ? 4 * selection.stored + 4096 : 0;
 
     while (reader.unfilled && reader.visits < reader.budget) {
         if (selection.next == selection.n) {
+            /* Distinct rows can run out, and all that they earned would then go on misses. */
+            if (!request->replace && reader.budget > reader.visits + allowance)
+                reader.budget = reader.visits + allowance;
             if (drawn && request->notes) reconsider(&reader, &selection);
             size_t draws_each = 1 + drawn / (asked - reader.unfilled + 1);
             if (!selection_refill(&selection, ring, reader.unfilled * draws_each, &request->random))
