@@ -21,6 +21,10 @@ os.environ["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive the forks 
 RUN = f"test-{secrets.token_hex(3)}-"  # in the name of every segment that this process makes
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and JAX
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left_in_shared_memory(monkeypatch):
     """Other programs' segments are never removed, not even by the sweep in `create`."""

@@ -22,12 +22,14 @@ ROOT = Path(__file__).parent.parent
 PATIENCE = 60
 NUMBER = {"x": Field((), "int64")}
 START_METHODS = ["forkserver", "spawn", "fork"]
-each_start_method = pytest.mark.parametrize("method", START_METHODS)
 
 
 def slow(*values, **options):
     """A parameter that only `pytest -m slow` runs."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+each_start_method = pytest.mark.parametrize("method", ["forkserver", slow("spawn"), "fork"])
 
 
 def numbers(capacity, count=0, **options):

@@ -8,7 +8,7 @@ from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from support import finish
+from support import finish, slow
 
 from shmreplay import ReplayBuffer
 from shmreplay._values.nesting import flatten_tree
@@ -115,7 +115,7 @@ def in_a_dict(env):
 
 @pytest.mark.parametrize("n_steps", [1, 3])
 @pytest.mark.parametrize(
-    ("algorithm", "task"), [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1"), (TD3, "Pendulum-v1")]
+    ("algorithm", "task"), [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1"), slow(TD3, "Pendulum-v1")]
 )
 def test_the_algorithms_train_on_it(algorithm, task, n_steps):
     envs = VecNormalize(make_vec_env(task, 2, wrapper_class=in_a_dict))

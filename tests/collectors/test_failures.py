@@ -8,7 +8,7 @@ import time
 
 import jobs
 import pytest
-from support import NUMBER, PATIENCE, blocked, each_start_method, eventually, numbers
+from support import NUMBER, PATIENCE, blocked, each_start_method, eventually, numbers, slow
 
 from shmreplay import (
     CollectorError,
@@ -41,7 +41,9 @@ def test_a_restart_follows_a_kill_a_segfault_and_an_exception(method, caplog):
     assert "in fail_in_turn" in raised and "ZeroDivisionError: the third life" in raised
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGRTMIN + 3])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, slow(signal.SIGTERM), slow(signal.SIGRTMIN + 3)]
+)
 def test_only_the_worker_that_was_killed_is_replaced(number, caplog):
     with numbers(99) as buffer, Collectors(jobs.count_up, 2, args=(buffer,)) as collectors:
         seen = []

@@ -12,7 +12,16 @@ import time
 import jobs
 import numpy as np
 import pytest
-from support import PATIENCE, START_METHODS, each_start_method, eventually, finish, numbers, python
+from support import (
+    PATIENCE,
+    START_METHODS,
+    each_start_method,
+    eventually,
+    finish,
+    numbers,
+    python,
+    slow,
+)
 
 from shmreplay import ClosedError, CollectorError, Collectors
 
@@ -95,7 +104,7 @@ def test_a_buffer_that_only_the_arguments_hold_stays_open():
     assert report == [{"worker": 0, "n": 3}]
 
 
-@pytest.mark.parametrize("method", ["forkserver", "fork"])
+@pytest.mark.parametrize("method", [slow("forkserver"), "fork"])
 def test_threads_are_capped_without_importing_torch(method):
     code = """
         import sys, shmreplay

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jobs
 import pytest
-from support import PATIENCE, die, each_start_method, eventually, numbers, path_of
+from support import PATIENCE, die, each_start_method, eventually, numbers, path_of, slow
 
 from shmreplay import Collectors, ReplayBuffer
 
@@ -183,7 +183,7 @@ def test_ctrl_c_to_the_process_group_gives_one_clean_exit(method, owner, tmp_pat
     eventually(lambda: not session_of(process.pid))
 
 
-@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+@pytest.mark.parametrize("method", ["forkserver", slow("spawn")])
 def test_so_does_one_while_workers_import_the_script(method, owner):
     process = owner(method, 1, "during imports")
     assert process.stdout.readline() == "importing\n"

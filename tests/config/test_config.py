@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import PATIENCE, dead, die, eventually, numbers, path_of, python
+from support import PATIENCE, dead, die, eventually, numbers, path_of, python, slow
 
 from shmreplay import Field, ReplayBuffer, TrajectoryBuffer, read_log
 from shmreplay._cli import main
@@ -95,7 +95,8 @@ def test_a_mistake_is_named_with_its_file_and_line(old, new, message, config):
         ReplayBuffer.from_config(config(TEXT.replace(old, new)))
 
 
-def test_a_fuzzed_config_gives_only_clear_errors(config):
+@pytest.mark.parametrize("tries", [200, slow(1000)])
+def test_a_fuzzed_config_gives_only_clear_errors(tries, config):
     rng, refused = random.Random(0), 0
     scraps = [
         *":-[]{},&*!|>'\"#%@\t\n\0 ",
@@ -108,14 +109,14 @@ def test_a_fuzzed_config_gives_only_clear_errors(config):
         "nan",
         "\\U99999999",
     ]
-    for _ in range(1000):
+    for _ in range(tries):
         at = rng.randrange(len(TEXT))
         path = config(TEXT[:at] + rng.choice(scraps) + TEXT[at + rng.randrange(4) :])
         try:
             config_file.read_config(path)
         except ValueError as error:
             refused += str(error).startswith(str(path)) or -1000
-    assert refused > 300
+    assert refused > 0.3 * tries
     bomb = "fields:\n  a0: &a0 {x: {}}\n" + "".join(
         f"  a{i + 1}: &a{i + 1} {{{', '.join(f'k{k}: *a{i}' for k in range(9))}}}\n"
         for i in range(12)

@@ -102,6 +102,7 @@ def test_a_restarted_learner_rejoins():
     assert 100 <= starts[1] < starts[2] < stored == added
 
 
+@pytest.mark.slow
 def test_relabelling_improves_the_rows():
     before, after = map(float, re.findall(r"\d\.\d+", run("relabel")))
     assert after < before / 5

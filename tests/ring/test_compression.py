@@ -3,7 +3,16 @@ import contextlib
 import numpy as np
 import pytest
 from lz4 import block
-from support import PATIENCE, assert_recorded, assert_same, atari, blocked, finish, record_singly
+from support import (
+    PATIENCE,
+    assert_recorded,
+    assert_same,
+    atari,
+    blocked,
+    finish,
+    record_singly,
+    slow,
+)
 
 from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
 from shmreplay._ring.layout import HEAP_HEAD
@@ -129,7 +138,7 @@ def test_updates_that_fit_the_ratio_cost_no_row():
         buffer.check()
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 5))])
 def test_a_pool_agrees_with_a_dict_and_evicts_only_the_oldest_when_it_must(seed):
     rng, model, capacity = np.random.default_rng(seed), {}, 40
     field = Field(256, "uint8", compress="lz4", ratio=2)

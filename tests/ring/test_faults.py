@@ -113,7 +113,7 @@ SOAKS = [60, pytest.param(2000, marks=[pytest.mark.slow, pytest.mark.exhaustive]
 
 
 @pytest.mark.parametrize("faults", SOAKS)
-@pytest.mark.parametrize("mode", [m if m in ("rows", "trajectories") else slow(m) for m in MODES])
+@pytest.mark.parametrize("mode", [m if m == "rows" else slow(m) for m in MODES])
 @pytest.mark.timeout(1200)
 def test_a_soak_of_random_kills_and_stops(mode, faults):
     report = stress(
@@ -134,7 +134,7 @@ FAST_FAULTS = ("--kills", "200", "--stops", "200")
 
 
 @pytest.mark.parametrize("faults", SOAKS)
-@pytest.mark.parametrize("mode", QUEUES)
+@pytest.mark.parametrize("mode", ["small rows", slow("long copies")])
 @pytest.mark.timeout(1200)
 def test_a_soak_of_a_queue(mode, faults):
     report = stress(*QUEUES[mode], "--faults", str(faults), *FAST_FAULTS, timeout=1100)
@@ -245,10 +245,11 @@ def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
     names += " episode_model rollout compression checkpoints logs devices rows limiter batch"
     names += " interrupts futures hindsight shaping queue readers spread skewed"
     names += " vector_step bfloat16"
-    for marks, files in (("not slow", names), ("slow", "concurrency damage episode_model")):
+    slow_names = "concurrency damage episode_model compression sampling"
+    for marks, files in (("not slow", names), ("slow", slow_names)):
         tests = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in files.split()]
         command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--capture=sys"]
-        selection = ["-m", marks, "-k", "not killing and not large", *tests]
+        selection = ["-m", marks, "-k", "not killing and not large and not portable", *tests]
         subprocess.run([*command, *selection], env=env, check=True, timeout=1000)
     result = drive(env, "once", timeout=700)
     assert result.returncode == 0, result.stderr

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from cores import build
-from support import NUMBER, assert_distributed, numbers, python
+from support import NUMBER, assert_distributed, numbers, python, slow
 
 import shmreplay
 from shmreplay import EmptyError, Field, ReplayBuffer
@@ -29,7 +29,7 @@ def test_frequencies_follow_the_priorities(capacity):
         assert_distributed(buffer.sample(400_000).ids, priorities**0.6)
 
 
-@pytest.mark.parametrize("priorities", [[1, 2, 3, 4], [1e12, 1, 2, 3], None])
+@pytest.mark.parametrize("priorities", [[1, 2, 3, 4], slow([1e12, 1, 2, 3]), None])
 def test_without_replacement_is_successive_drawing(priorities):
     masses = np.array(priorities or [1] * 4, float)
     subsets = list(itertools.combinations(range(4), 2))

@@ -56,6 +56,7 @@ def test_under_a_thread_that_drops_h5py_objects(tmp_path):
     assert python(code, tmp_path / "a.h5", timeout=20).stderr == ""
 
 
+@pytest.mark.slow
 def test_under_a_loader_that_is_in_torch():
     code = """
         import time, numpy, shmreplay, torch
