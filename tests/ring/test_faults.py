@@ -224,9 +224,10 @@ def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
     ids=["stale bytes", "needless eviction", "a short checkpoint"],
 )
 def test_stress_catches_broken_updates_and_checkpoints(edit, violation, tmp_path):
-    report = stress(
-        *MODES["fitting its ratio"], "--seconds", "3", env=build(tmp_path, edits=[edit])
-    )
+    # The oldest row of a full ring is about to go anyway, so its loss shows only in the first lap.
+    one_lap = ["--capacity", "1000000", "--seconds", "1"]
+    extent = one_lap if violation == "lost" else ["--seconds", "3"]
+    report = stress(*MODES["fitting its ratio"], *extent, env=build(tmp_path, edits=[edit]))
     assert any(violation in text for text in report["violations"])
 
 
