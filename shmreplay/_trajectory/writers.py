@@ -83,6 +83,7 @@ class VectorWriter(_BaseWriter):
         super().__init__(owner, chains)
         self._mode = mode
         self._lanes = np.arange(len(self._state))
+        self._every_lane = Links(self._state, self._lanes)
         self._try_step = self._fast_path()
 
     def _fast_path(self) -> Callable[..., Ids | tuple[Ids, int] | None]:
@@ -133,24 +134,36 @@ class VectorWriter(_BaseWriter):
         result = self._try_step(values, extras, priorities, info)
         if isinstance(result, np.ndarray):
             return result
+        steps, deadline = self._rows.steps, Deadline(timeout)
+        arrays = self._convert(steps.schema, values, extras)
+        if result is None and self._needs_only_steps(arrays):
+            return steps.write_arrays(arrays, priorities, deadline, self._every_lane, limited=True)
         ids, done = result or (np.empty(len(self._lanes), np.int64), 0)
         ids[done:] = -1
-        self._step_in_parts(ids, done, values, extras, info, priorities, Deadline(timeout))
+        self._step_in_parts(ids, done, arrays, info, priorities, deadline)
         return ids
+
+    def _needs_only_steps(self, arrays: list[Array]) -> bool:
+        """Whether every lane is past its episode's first step, and none opens another now."""
+        indexes = self._state[:, INDEX]
+        least = indexes.item(indexes.argmin())  # `min` takes over twice as long
+        return least > 0 and not (self._mode == SAME_STEP and self._ended(arrays).any())
+
+    def _ended(self, arrays: list[Array]) -> Array:
+        flags = self._rows.steps.schema.nest(arrays)
+        return np.asarray(flags["terminated"] | flags["truncated"])
 
     def _step_in_parts(
         self,
         ids: Ids,
         done: int,
-        values: tuple[Any, ...],
-        extras: dict[str, Any],
+        arrays: list[Array],
         info: Any,
         priorities: LeafValues | None,
         deadline: Deadline,
     ) -> None:
         """The steps of all but the first `done` lanes, and then the opening rows that are due."""
         chains, steps = self._chains, self._rows.steps
-        arrays = self._convert(steps.schema, values, extras)
         observations = arrays[: len(self._rows.observation.fields)]
         indexes = self._state[done:, INDEX]
         lanes, restarted, least = self._lanes[done:], self._lanes[:0], indexes.min(initial=1)
@@ -158,8 +171,7 @@ class VectorWriter(_BaseWriter):
             lanes, restarted = lanes[indexes >= 0], lanes[indexes < 0]
             self._require_automatic_reset(restarted)
         elif self._mode == SAME_STEP:
-            flags = steps.schema.nest(arrays)
-            ended = flags["terminated"] | flags["truncated"]
+            ended = self._ended(arrays)
             if len(restarted := np.flatnonzero(ended)):
                 arrays = self._final(observations, ended, info) + arrays[len(observations) :]
                 restarted = restarted[(restarted >= done) | (self._state[restarted, INDEX] < 0)]

@@ -179,6 +179,21 @@ def test_observations_that_are_no_stack_are_refused():
         assert writer.step(0, [np.nan, 1], 0, False, False) == 2
 
 
+@pytest.mark.parametrize("compress", [None, "lz4"])
+def test_a_vector_writer_refuses_a_first_step_that_is_no_stack(compress):
+    frames, never = np.arange(6, dtype=np.float32).reshape(2, 3), [False, False]
+    with (
+        TrajectoryBuffer.create(Field(2, compress=compress), Field(), 99, frame_stack=2) as buffer,
+        buffer.vector_writer(2, autoreset_mode="NextStep") as writer,
+    ):
+        writer.reset(frames[:, :2])
+        with pytest.raises(ValueError, match="stack of 2 frames, oldest first"):
+            writer.step([0, 0], frames[:, :0:-1], [0, 0], never, never)
+        assert len(buffer) == 0
+        ids = writer.step([0, 0], frames[:, 1:], [0, 0], never, never)
+        assert_same(buffer.get(ids)["next_obs"], frames[:, 1:])
+
+
 def test_misuse_of_a_writer_is_refused_and_changes_nothing(start):
     with scalars(extras={"value": Field()}) as buffer:
         writer = buffer.writer()

@@ -17,10 +17,10 @@ def observations(rng):
     return {"x": rng.integers(99, size=(LANES, 3)) / 1, "n": rng.integers(99, size=LANES)}
 
 
-def steps(mode, count):
+def steps(mode, count, endings=0.1):
     rng = np.random.default_rng(0)
     for _ in range(count):
-        terminated, truncated = rng.random((2, LANES)) < 0.1
+        terminated, truncated = rng.random((2, LANES)) < endings
         finals, last = np.full(LANES, None), observations(rng)
         for lane in np.flatnonzero(terminated | truncated):
             finals[lane] = {key: array[lane] for key, array in last.items()}
@@ -28,12 +28,12 @@ def steps(mode, count):
         yield rng.random(LANES), observations(rng), rng.random(LANES), terminated, truncated, info
 
 
-def recorded(mode, prepare):
+def recorded(mode, prepare, endings=0.1):
     with TrajectoryBuffer.create(OBS, Field(), 5000, alpha=1) as buffer:
         writer = buffer.vector_writer(LANES, autoreset_mode=mode)
         prepare(writer)
         writer.reset(observations(np.random.default_rng(1)))
-        ids = np.array([writer.step(*s, priority=1 + s[0]) for s in steps(mode, 30)])
+        ids = np.array([writer.step(*s, priority=1 + s[0]) for s in steps(mode, 30, endings)])
         writer.close()
         buffer.check()
         batch = buffer.get(ids[ids >= 0], n_step=2)
@@ -45,11 +45,12 @@ def without_the_core(writer):
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_both_ways_store_the_same(mode):
+@pytest.mark.parametrize("endings", [0.1, 0.003], ids=["in every step", "in a few steps"])
+def test_both_ways_store_the_same(mode, endings):
     def without_python(writer):
         writer._step_in_parts = None
 
-    assert_same(recorded(mode, without_python), recorded(mode, without_the_core))
+    assert_same(recorded(mode, without_python, endings), recorded(mode, without_the_core, endings))
 
 
 def test_a_bad_final_observation_stores_nothing():
