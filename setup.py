@@ -28,7 +28,7 @@ core = Extension(
     sources=sorted(glob("shmreplay/csrc/*/*.c")),
     depends=sorted(glob("shmreplay/csrc/*/*.h")),
     include_dirs=["shmreplay/csrc", np.get_include()],
-    libraries=["m"],
+    libraries=["m", "dl"],
     extra_compile_args=[
         "-std=c11",
         "-O3",

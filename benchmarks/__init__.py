@@ -1,1 +1,1 @@
-"""Every figure in docs/performance.md. Run `python -m benchmarks`."""
+"""Every figure in docs/performance.md and in README.md here. Run `python -m benchmarks`."""

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from .chart import chart
-from .measure import figure
+from .pages import publish, table, tables
 
 ROOT = Path(__file__).parent.parent
 SECTIONS = {
@@ -21,18 +21,24 @@ SECTIONS = {
     "prioritized": "prioritized",
     **dict.fromkeys(("vector", "image", "episodes", "inputs"), "rows"),
     **dict.fromkeys(("writing", "reading", "weights"), "floors"),
+    "compressed": "compressed",
+    **dict.fromkeys(("any_length", "groups"), "any_length"),
+    **dict.fromkeys(("robot_batches", "robot_datasets", "epochs"), "robots"),
     "cliffs": "cliffs",
     "apex_load": "apex_load",
     "goals": "goals",
     **dict.fromkeys(("contention", "latency"), "contention"),
     **dict.fromkeys(("queues", "spread"), "in_order"),
+    "large_weights": "large_weights",
+    **dict.fromkeys(("inference", "channel"), "inference"),
     "spread_dqn": "spread_dqn",
     "collectors": "collectors",
     "growth": "growth",
     **dict.fromkeys(("rollouts", "loader", "gpu", "files"), "learners"),
     "shards": "shards",
+    "learning": "learning",
 }
-BY_DEFAULT = [name for name in SECTIONS if name != "apex_load"]
+BY_DEFAULT = [name for name in SECTIONS if name not in ("apex_load", "spread_dqn", "learning")]
 
 
 def find(name):
@@ -52,63 +58,36 @@ def machine():
     return f"Measured on {cores}, with Python {platform.python_version()}, {versions}."
 
 
-def verdict(target):
-    goal = f" ({target['goal']}{'' if target['met'] else ', **missed**'})"
-    return target["result"] + goal * bool(target["goal"])
-
-
-def table(section):
-    columns = list(dict.fromkeys(key for row in section["rows"] for key in row["values"]))
-    judged = any(row["targets"] for row in section["rows"])
-    lines = [
-        ["", *columns, *["Result (target)"] * judged],
-        ["---", *["---:"] * len(columns), *["---"] * judged],
-    ]
-    for row in section["rows"]:
-        verdicts = "; ".join(map(verdict, row["targets"]))
-        cells = [figure(row["values"][key]) if key in row["values"] else "" for key in columns]
-        lines.append([row["name"], *cells, *[verdicts] * judged])
-    return f"### {section['title']}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
-def publish(results):
-    """Replaces these sections' tables in the manual, and keeps the others."""
-    page, marker = ROOT / "docs" / "performance.md", "<!-- benchmarks -->\n"
-    before, figures, after = page.read_text().split(marker)
-    old = {text.partition("\n")[0]: f"### {text.strip()}\n" for text in figures.split("### ")[1:]}
-    tables = [
-        table(results[name]) if name in results else old.get(find(name).__doc__)
-        for name in SECTIONS
-    ]
-    text = "\n".join([machine() + "\n", *filter(None, tables)])
-    page.write_text(marker.join([before, text, after]))
-
-
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"default: {' '.join(BY_DEFAULT)}")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "benchmarks")
-    parser.add_argument("--publish", action="store_true", help="put the sections into docs/")
+    parser.add_argument(
+        "--publish", action="store_true", help="rewrite the pages that have figures"
+    )
     args = parser.parse_args()
     if set(args.sections) - SECTIONS.keys():
         parser.error(f"expected some of: {' '.join(SECTIONS)}")
 
-    results = {}
+    args.out.mkdir(parents=True, exist_ok=True)
+    file = args.out / "results.json"
+    results = json.loads(file.read_text()) if args.sections and file.exists() else {}
     for name in args.sections or BY_DEFAULT:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             section = pool.submit(run, name).result()
         if section["rows"]:
             results[name] = section
             print(table(section), flush=True)
-    text = "\n".join([machine() + "\n", *map(table, results.values())])
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "results.json").write_text(json.dumps({"machine": machine(), **results}, indent=1))
-    (args.out / "results.md").write_text(text)
+            file.write_text(json.dumps({**results, "machine": machine()}, indent=1))
+    results = {name: results[name] for name in SECTIONS if name in results}
+    (args.out / "results.md").write_text(tables(machine(), results))
     if "end_to_end" in results:
-        folder = ROOT / "docs" if args.publish else args.out
-        chart(results["end_to_end"]["rows"], folder / "speed.png")
+        chart(results["end_to_end"]["rows"], args.out / "speed.png")
     if args.publish:
-        publish(results)
+        if missing := set(BY_DEFAULT) - results.keys() - {"gpu"}:
+            parser.error(f"--publish needs these sections in {file}: {' '.join(sorted(missing))}")
+        chart(results["end_to_end"]["rows"], ROOT / "docs" / "speed.png")
+        publish(machine(), results, ROOT)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import warnings
 
 import numpy as np
 
@@ -14,9 +15,9 @@ from .workloads import VECTOR, vector_episodes
 ORDINARY = "ordinarily"
 
 
-def _cliff(name, call, hard, easy, goal=5, **names):
+def _cliff(name, call, hard, easy, **names):
     calls = {OURS: call.format("hard"), ORDINARY: call.format("easy")}
-    return Row(name, race(calls, hard=hard, easy=easy, **names)).within(ORDINARY, goal)
+    return Row(name, race(calls, hard=hard, easy=easy, **names)).within(ORDINARY)
 
 
 def _collecting(lanes, steps, **step_options):
@@ -64,7 +65,7 @@ def _every_sequence():
     call = "buffer.sample_sequences({}, 16, replace={}, partial=True, fields=['reward'])"
     calls = {OURS: call.format(len(buffer), False), ORDINARY: call.format(len(buffer), True)}
     name = "Every prioritized sequence of 16 once, in one batch, not with replacement"
-    yield Row(name, race(calls, rounds=3, buffer=buffer)).within(ORDINARY, 5)
+    yield Row(name, race(calls, rounds=3, buffer=buffer)).within(ORDINARY)
 
 
 def _newest_row():
@@ -74,8 +75,9 @@ def _newest_row():
     fields = {"x": Field(128, "uint8", compress="lz4", ratio=8)}
     hard = ReplayBuffer.create(fields, VECTOR.capacity)
     noise = np.random.default_rng(0).integers(0, 256, (1000, 128), np.uint8)
-    for _ in range(VECTOR.capacity // 1000):
-        hard.extend(noise)
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(VECTOR.capacity // 1000):
+            hard.extend(noise)
     yield _cliff("buffer[-1], compressed and short of room", "{}[-1]", hard, easy)
 
 
@@ -96,7 +98,7 @@ def _rollouts():
         hard = _rollout(1000, 1000 * millions)
         for call in ("{}.sample(256)", "len({})"):
             name = f"{call.format('rollout')} on {millions},000,000 steps, not 100,000"
-            yield _cliff(name, call, hard, easy, goal=5 * millions)
+            yield _cliff(name, call, hard, easy)
 
 
 def _deferring():

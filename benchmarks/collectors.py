@@ -1,5 +1,6 @@
 """What many supervised workers cost."""
 
+import importlib
 import multiprocessing
 import re
 import time
@@ -13,7 +14,7 @@ from .measure import Row
 COUNT = 360
 
 
-def _add_one(worker, buffer):
+def _add_one(worker, buffer, modules):
     buffer.add(worker.index)
     time.sleep(3600)
 
@@ -23,11 +24,12 @@ def _megabytes(pid):
     return int(re.search(r"Pss: *(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1]) / 1000
 
 
-def _measure(method, preload):
-    multiprocessing.set_forkserver_preload(preload)
+def _measure(method, library):
+    """Workers are handed the library, so they need it, as if the script had imported it."""
+    modules = [importlib.import_module(library)] if library else []
     with ReplayBuffer.create({"index": Field()}, COUNT) as buffer:
         start = time.perf_counter()
-        with Collectors(_add_one, COUNT, args=(buffer,), start_method=method) as workers:
+        with Collectors(_add_one, COUNT, args=(buffer, modules), start_method=method) as workers:
             buffer.wait_for(COUNT, timeout=600)
             started = time.perf_counter() - start
             megabytes, busy = sum(map(_megabytes, workers.pids)), time.process_time()
@@ -43,12 +45,10 @@ def _measure(method, preload):
 
 def collectors():
     """360 collectors, from none until each has added a row"""
-    for name, method, preload in (
-        ("forkserver", "forkserver", []),
-        ("forkserver, shmreplay preloaded", "forkserver", ["shmreplay"]),
-        ("forkserver, shmreplay and torch preloaded", "forkserver", ["shmreplay", "torch"]),
-        ("spawn", "spawn", []),
-        ("fork", "fork", []),
+    for name, method, library in (
+        ("forkserver, the default", "forkserver", None),
+        ("forkserver, with torch", "forkserver", "torch"),
+        ("fork", "fork", None),
     ):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fresh:
-            yield Row(name, fresh.submit(_measure, method, preload).result())
+            yield Row(name, fresh.submit(_measure, method, library).result())

@@ -67,7 +67,7 @@ def _rates(buffer, workload, writers, learners):
 
 def contention():
     """Writers against busy learners (rows or batches a second, over all processes)"""
-    for workload, goal in ((VECTOR, 500), (IMAGE, 30)):
+    for workload in VECTOR, IMAGE:
         ours, peer = workload.ours(alpha=0.6), workload.cpprb("MPPrioritizedReplayBuffer")
         idle = _rates(ours, workload, 0, 1)[1]
         for writers, learners in ((1, 1), (2, 1), (4, 1), (8, 1), (14, 1), (4, 2)):
@@ -85,11 +85,9 @@ def contention():
                 rows / max(their_rows, 1),
             )
             if writers + learners <= len(os.sched_getaffinity(0)):  # or else the scheduler decides
-                row.judge(f"{figure(ratio)}x cpprb's rows", f"≥ {goal}", ratio >= goal)
+                row.note(f"{figure(ratio)} times cpprb's rows")
                 if workload is VECTOR and learners == 1:
-                    row.judge(
-                        f"learner at {batches / idle:.0%} of idle", "≥ 70%", batches >= 0.7 * idle
-                    )
+                    row.note(f"learner at {batches / idle:.0%} of idle")
             yield row
 
 

@@ -113,7 +113,7 @@ def _rates(workload, make_envs, transport, turns):
     return tallies[..., 0] / np.maximum(tallies[..., 1], 1e-9)
 
 
-def _shares(workload, make_envs, ours, goal, turns):
+def _shares(workload, make_envs, ours, turns):
     torch.set_num_threads(1)
     torch.optim.Adam([torch.ones(1)])  # its imports take a second, and children inherit them
     for name, kind in (ours | PEERS).items():
@@ -122,19 +122,15 @@ def _shares(workload, make_envs, ours, goal, turns):
         steps, updates = np.median(with_it, axis=1)
         collector, learner = np.median(100 * with_it / np.maximum(without, 1e-9), axis=1)
         values = {"steps a second": steps, "updates a second": updates}
-        row = Row(name, values | {"collector keeps (%)": collector, "learner keeps (%)": learner})
-        if name in ours:
-            row.judge(f"collector {collector:.0f}%", f"≥ {goal}%", collector >= goal)
-            row.judge(f"learner {learner:.0f}%", f"≥ {goal}%", learner >= goal)
-        yield row
+        yield Row(name, values | {"collector keeps (%)": collector, "learner keeps (%)": learner})
 
 
 def end_to_end():
     """End to end, on 1,024 lanes of CartPole"""
     ours = {f"{OURS}, rows": transports.Rows, f"{OURS}, episodes": transports.Episodes}
-    yield from _shares(CARTPOLE, _cartpoles, ours, 85, Turns(61, 0.15))
+    yield from _shares(CARTPOLE, _cartpoles, ours, Turns(61, 0.15))
 
 
 def pong():
     """End to end, on 8 lanes of Pong"""
-    yield from _shares(IMAGE, _pongs, {f"{OURS}, episodes": transports.Episodes}, 95, Turns(25, 1))
+    yield from _shares(IMAGE, _pongs, {f"{OURS}, episodes": transports.Episodes}, Turns(25, 1))

@@ -10,15 +10,14 @@ from torch import nn
 
 from shmreplay import SharedWeights
 
-from .measure import OURS, Row, race
+from .measure import FLOOR, OURS, Row, race
 from .workloads import KEYWORDS, VECTOR, PlainCopy, atari_episodes, breakout, vector_episodes
 
-FLOOR = "its floor"
 ATARI_STEPS, FRAME_BYTES = 150_000, 84 * 84
 
 
-def _beside(name, ours, floor, goal, /, **names):
-    return Row(name, race({OURS: ours, FLOOR: floor}, **names)).within(FLOOR, goal)
+def _beside(name, other, ours, floor, /, **names):
+    return Row(name, race({OURS: ours, FLOOR: floor}, **names)).compared_with(other)
 
 
 def _writer(buffer, obs, mode="NextStep"):
@@ -32,19 +31,19 @@ def writing():
     rows, step = VECTOR.rows(4096), "writer.step(action, obs, reward, never, never)"
     names = {"numpy": VECTOR.numpy(), "never": np.zeros(4096, bool), **rows}
     numpy = f"numpy.extend({KEYWORDS})"
-    name = "Vector extend of 4,096; private NumPy arrays"
-    yield _beside(name, f"ours.extend({KEYWORDS})", numpy, 2, ours=VECTOR.ours(), **names)
+    name, other = "Vector extend of 4,096", "Private NumPy arrays"
+    yield _beside(name, other, f"ours.extend({KEYWORDS})", numpy, ours=VECTOR.ours(), **names)
     episodes = vector_episodes(VECTOR.capacity, 500)
-    name = "Vector step of 4,096 lanes; the same"
-    yield _beside(name, step, numpy, 2, writer=_writer(episodes, rows["obs"]), **names)
+    name = "Vector step of 4,096 environments"
+    yield _beside(name, other, step, numpy, writer=_writer(episodes, rows["obs"]), **names)
 
     rows, final = VECTOR.rows(16), np.full(16, None)
     final[3] = rows["obs"][0]
     yield _beside(
-        "Vector step of 16 lanes with a SameStep ending; without one",
+        "Vector step of 16 environments, with a SameStep ending",
+        "A step without an ending",
         "writer.step(action, obs, reward, one, never, info)",
         step,
-        2,
         writer=_writer(episodes, rows["obs"], "SameStep"),
         never=np.zeros(16, bool),
         one=np.arange(16) == 3,
@@ -57,37 +56,46 @@ def writing():
     names = {"obs": obs, "action": np.zeros(8, int), "reward": np.zeros(8, np.float32)}
     names |= {"never": np.zeros(8, bool), "compress": lz4.block.compress}
     names["copy"] = PlainCopy(8 * FRAME_BYTES, ATARI_STEPS * FRAME_BYTES)
-    for name, compress, floor, goal in [
-        ("Atari step of 8 lanes; a plain copy", None, "copy.write()", 1.5),
-        ("With LZ4; the codec alone", "lz4", "[compress(frame) for frame in obs[:, -1]]", 2),
+    for name, other, compress, floor in [
+        ("Atari step of 8 environments", "A plain copy", None, "copy.write()"),
+        (
+            "The same with LZ4",
+            "The codec alone",
+            "lz4",
+            "[compress(frame) for frame in obs[:, -1]]",
+        ),
     ]:
         writer = _writer(atari_episodes(frames, ATARI_STEPS, compress), frames[9:89:10])
-        yield _beside(name, step, floor, goal, writer=writer, **names)
+        yield _beside(name, other, step, floor, writer=writer, **names)
 
 
 def reading():
     """Reads beside their floors (µs a call)"""
     torch.set_num_threads(1)
     names = {"rows": (rows := VECTOR.ours()), "out": rows.sample(32, device="cpu")}
-    name = "Vector sample(32) as tensors; as arrays"
-    yield _beside(name, "rows.sample(32, device='cpu')", "rows.sample(32)", 1.5, **names)
+    name, other = "Vector sample(32) as tensors", "The same as arrays"
+    yield _beside(name, other, "rows.sample(32, device='cpu')", "rows.sample(32)", **names)
     name = "The same with out="
-    yield _beside(name, "rows.sample(32, out=out)", "rows.sample(32)", 1.2, **names)
+    yield _beside(name, other, "rows.sample(32, out=out)", "rows.sample(32)", **names)
 
     names["episodes"] = vector_episodes(VECTOR.capacity, 500)
     for name, arguments, steps in [
-        ("Vector sequences, 256 x 4; as many rows", "256, 4", 256 * 4),
-        ("64 x (40 + 80), stride 40; the same", "64, 80, burn_in=40, stride=40", 64 * 120),
+        ("Vector sequences, 256 of 4 steps", "256, 4", 256 * 4),
+        (
+            "64 of 80 steps, with a burn-in and a stride of 40",
+            "64, 80, burn_in=40, stride=40",
+            64 * 120,
+        ),
     ]:
         ours = f"episodes.sample_sequences({arguments})"
-        yield _beside(name, ours, f"rows.sample({steps})", 1.3, **names)
+        yield _beside(name, "As many rows", ours, f"rows.sample({steps})", **names)
 
     atari = atari_episodes(breakout(100), ATARI_STEPS)
     yield _beside(
-        "Atari sequences, 16 x 64, without next_obs; a plain copy",
+        "Atari sequences, 16 of 64 steps, without next_obs",
+        "A plain copy",
         "atari.sample_sequences(16, 64, fields=fields)",
         "copy.read()",
-        1.3,
         atari=atari,
         fields=["obs", "action", "reward", "terminated", "truncated", "mask"],
         copy=PlainCopy(16 * 64 * 4 * FRAME_BYTES, ATARI_STEPS * FRAME_BYTES),
@@ -95,17 +103,20 @@ def reading():
 
     with atari.loader(512, workers=2) as two, atari.loader(512) as one:
         take = "for _ in islice({}, 40): pass"  # far more than a loader has ready
-        calls = {OURS: take.format("two"), "one worker": take.format("one")}
+        calls = {OURS: take.format("two"), FLOOR: take.format("one")}
         times = race(calls, two=two, one=one, islice=itertools.islice)
     each = {key: time / 40 for key, time in times.items()}
     row = Row("Atari loader(512, workers=2)", each)
-    yield row.faster("one worker", 1.6)
+    yield row.compared_with("One worker")
 
     copies = [PlainCopy(512 * 8 * FRAME_BYTES, ATARI_STEPS * FRAME_BYTES // 2) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
-        calls = {FLOOR: "list(pool.map(write, copies))", "one worker": "list(map(write, copies))"}
+        calls = {OURS: "list(pool.map(write, copies))", FLOOR: "list(map(write, copies))"}
         times = race(calls, pool=pool, copies=copies, write=PlainCopy.write)
-    yield Row("A plain copy of as much, by two threads", {k: time / 2 for k, time in times.items()})
+    yield Row(
+        "For scale: a plain copy of as much, by two threads",
+        {k: time / 2 for k, time in times.items()},
+    ).compared_with("By one")
 
 
 def weights():
@@ -128,4 +139,4 @@ def weights():
     )
     publish, both = times.pop("publish"), times.pop("both")
     for name, time in ("publish", publish), ("pull", both - publish):
-        yield Row(name, {OURS: time} | times).within("a plain copy", 2.5)
+        yield Row(name, {OURS: time} | times).within("a plain copy")

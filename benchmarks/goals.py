@@ -37,24 +37,24 @@ def _goal_reward(achieved, desired, infos):
 
 def goals():
     """Future goals, in batches of 256 from a million steps (µs a call)"""
-    for length, goal in (50, 5), (1000, 12):
+    for length in 50, 1000:
         buffer = vector_episodes(VECTOR.capacity, length)
         start = time.perf_counter()
         buffer.sample(256, future="uniform")
         first = (time.perf_counter() - start) * 1e6
         calls = {OURS: "buffer.sample(256, future='uniform')", "sample": "buffer.sample(256)"}
         times = race(calls, buffer=buffer) | {"the first call": first}
-        yield Row(f"future=, episodes of {length:,}", times).within("sample", goal)
+        yield Row(f"future=, episodes of {length:,}", times).within("sample")
 
     buffer = TrajectoryBuffer.create(GOALS, Field(6), VECTOR.capacity)
     obs = {key: np.ones((51, *field.shape), np.float32) for key, field in GOALS.items()}
     for _ in range(VECTOR.capacity // 50):
         buffer.add_episode(obs, np.ones((50, 6)), np.ones(50), terminated=True)
-    names = {"buffer": buffer, "hindsight": Hindsight(_goal_reward)}
+    names = {"buffer": buffer, "hindsight": Hindsight(_goal_reward, terminated="stored")}
     names["sb3"] = _sb3_hindsight(VECTOR.capacity, 50)
     for kind, device in ("arrays", None), ("tensors", "cpu"):  # SB3 always gives tensors
         calls = {
             OURS: f"buffer.sample(256, hindsight=hindsight, device={device!r})",
             "SB3": "sb3.sample(256)",
         }
-        yield Row(f"hindsight=, episodes of 50, as {kind}", race(calls, **names)).faster("SB3", 10)
+        yield Row(f"hindsight=, episodes of 50, as {kind}", race(calls, **names)).faster("SB3")

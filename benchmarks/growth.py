@@ -38,9 +38,7 @@ def growth():
         )
     payload = sum(array.nbytes for array in VECTOR.rows(1).values())
     extra = {key: b.stats()["nbytes"] / b.capacity - payload for key, b in buffers.items()}
-    yield Row("bytes a row beyond the payload", extra).judge(
-        f"{max(extra.values()):.0f} B", "≤ 48", max(extra.values()) <= 48
-    )
+    yield Row("bytes a row beyond the payload", extra)
     episodes = {key: vector_episodes(buffer.capacity, 100) for key, buffer in buffers.items()}
     yield Row(
         "episodes of 100: sample(256, n_step=3)", on_each("{b}.sample(256, n_step=3)", episodes)

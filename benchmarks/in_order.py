@@ -1,6 +1,8 @@
 """The queue, and training on spread views."""
 
+import collections
 import contextlib
+import itertools
 import multiprocessing
 import queue
 import statistics
@@ -19,12 +21,11 @@ WIDE = Workload("16 kB of float32", {"obs": Field(4096)}, 50_000)
 FRAMES = Workload("28 kB of uint8", {"obs": IMAGE.fields["obs"]}, 30_000)
 
 
-def _add(shared, row, tally):
-    obs, action, reward, next_obs, done = row.values()
+def _add(shared, rows, tally):
     while not tally[0]:
         with contextlib.suppress(TimeoutError):
-            for _ in range(BATCH):
-                shared.add(obs, action, reward, next_obs, done, timeout=0.1)
+            for row in itertools.islice(rows, BATCH):
+                shared.add(*row, timeout=0.1)
 
 
 def _take(shared, tally):
@@ -39,12 +40,11 @@ def _view(shared, tally):
             tally[1] += batch.size
 
 
-def _put(shared, row, tally):
+def _put(shared, rows, tally):
     shared.cancel_join_thread()
-    row = tuple(row.values())
     while not tally[0]:
         with contextlib.suppress(queue.Full):
-            shared.put(row, timeout=0.1)
+            shared.put(next(rows), timeout=0.1)
 
 
 def _get(shared, tally):
@@ -53,27 +53,33 @@ def _get(shared, tally):
         tally[1] += 1
 
 
-def _rate(produce, consume, shared, row):
-    with running([(produce, shared, row), (consume, shared)], patience=0.3) as (_, consumer):
+def _rate(producers, consume, shared, rows):
+    jobs = [(produce, shared, rows) for produce in producers]
+    with running([*jobs, (consume, shared)], patience=0.3) as (*_, consumer):
         before, start = consumer[1], time.perf_counter()
         time.sleep(SECONDS)
         return (consumer[1] - before) / (time.perf_counter() - start)
 
 
+def beside_a_pipe(name, ours, rows, producers=1, with_view=False):
+    peer, context = "multiprocessing.Queue", multiprocessing.get_context("fork")
+    rates = collections.defaultdict(list)
+    for _ in range(ROUNDS):
+        rates[OURS].append(_rate([_add] * producers, _take, ours, rows))
+        if with_view:
+            rates["with view"].append(_rate([_add] * producers, _view, ours, rows))
+        rates[peer].append(_rate([_put] * producers, _get, context.Queue(ours.capacity), rows))
+    medians = {key: statistics.median(each) for key, each in rates.items()}
+    ratio = medians[OURS] / medians[peer]
+    return Row(name, medians).note(f"{figure(ratio)} times {peer}")
+
+
 def queues():
     """A queue from one process to another: single adds, taken 32 at a time (rows a second)"""
-    peer, context = "multiprocessing.Queue", multiprocessing.get_context("fork")
-    for workload, goal in (VECTOR, 50), (IMAGE, 5):
-        rates, row = {OURS: [], "with view": [], peer: []}, workload.row()
+    for workload in VECTOR, IMAGE:
+        rows = itertools.repeat(tuple(workload.row().values()))
         with SharedQueue.create(workload.fields, CAPACITY) as ours:
-            for _ in range(ROUNDS):
-                rates[OURS].append(_rate(_add, _take, ours, row))
-                rates["with view"].append(_rate(_add, _view, ours, row))
-                rates[peer].append(_rate(_put, _get, context.Queue(CAPACITY), row))
-        medians = {key: statistics.median(each) for key, each in rates.items()}
-        ratio = medians[OURS] / medians[peer]
-        verdict = f"{figure(ratio)}x {peer}", f"≥ {goal}", ratio >= goal
-        yield Row(workload.name, medians).judge(*verdict)
+            yield beside_a_pipe(workload.name, ours, rows, with_view=True)
 
 
 def spread():
@@ -97,4 +103,4 @@ def spread():
                 matrix = torch.ones(floats.shape[1], width)
                 times = race(calls, buffer=buffer, matrix=matrix, cached=cached, floats=floats)
                 row = Row(f"{workload.name}, to a width of {width}", times)
-                yield row.faster("sample", 1.4) if workload is WIDE else row
+                yield row.faster("sample") if workload is WIDE else row

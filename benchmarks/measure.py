@@ -1,10 +1,14 @@
-"""Timing contenders side by side, and judging the result against a target."""
+"""Timing contenders side by side."""
 
+import os
 import statistics
+import threading
+import time
 import timeit
 from dataclasses import dataclass, field
+from pathlib import Path
 
-OURS = "shmreplay"
+OURS, FLOOR = "shmreplay", "the other"
 
 
 def race(statements, rounds=15, round_seconds=0.03, **names):
@@ -33,29 +37,45 @@ def race(statements, rounds=15, round_seconds=0.03, **names):
 
 @dataclass
 class Row:
-    """One line of a table: a figure for each contender, and the verdicts on them."""
+    """One line of a table: a figure for each contender, and notes on how they compare."""
 
     name: str
     values: dict
-    targets: list = field(default_factory=list)
+    notes: list = field(default_factory=list)
 
-    def judge(self, text, goal, met):
-        self.targets.append({"result": text, "goal": goal, "met": bool(met)})
+    def note(self, text):
+        self.notes.append(text)
         return self
 
-    def faster(self, peer, goal):
-        ratio = self.values[peer] / self.values[OURS]
-        return self.judge(f"{figure(ratio)}x {peer}", f"≥ {goal:g}", ratio >= goal)
+    def faster(self, peer):
+        return self.note(f"{figure(self.values[peer] / self.values[OURS])} times as fast as {peer}")
 
     def beside_the_fastest(self):
-        peer = min(self.values.keys() - {OURS}, key=self.values.get)
-        ratio = self.values[peer] / self.values[OURS]
-        return self.judge(f"{figure(ratio)}x the fastest, {peer}", "", True)
+        return self.faster(min(self.values.keys() - {OURS}, key=self.values.get))
 
-    def within(self, peer, goal):
-        ratio = self.values[OURS] / self.values[peer]
-        return self.judge(f"{ratio:.2f} of {peer}", f"≤ {goal:g}", ratio <= goal)
+    def within(self, peer):
+        return self.note(f"{self.values[OURS] / self.values[peer]:.2f} of {peer}")
+
+    def compared_with(self, other):
+        """For a table whose rows each have a floor of their own."""
+        self.values = {OURS: self.values[OURS], "Compared with": other} | self.values
+        return self.within(FLOOR)
 
 
 def figure(value):
     return f"{value:,.0f}" if value >= 99.5 else f"{value:.3g}" if value >= 1 else f"{value:.2g}"
+
+
+def most_private_megabytes(call):
+    """Beyond what the process had before."""
+
+    def private():
+        resident, shared = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+        return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+    before = most = private()
+    (thread := threading.Thread(target=call)).start()
+    while thread.is_alive():
+        most = max(most, private())
+        time.sleep(0.002)
+    return most - before

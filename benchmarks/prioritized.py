@@ -26,12 +26,9 @@ def prioritized():
         add = f"{{0}}.add({KEYWORDS})"
         yield row(ADD, f"ours.add({KEYWORDS})", add, **VECTOR.row())
         yield row(EXTEND, f"ours.extend({KEYWORDS})", add, **VECTOR.rows(64))
-        learning = row(
+        yield row(
             LEARN,
             "ours.update_priorities(ours.sample(256).ids, errors)",
             "{0}.update_priorities({0}.sample(256)['indexes'], errors)",
             errors=ERRORS,
         )
-        if "Tianshou" in versions:
-            learning.faster(f"Tianshou {versions['Tianshou']}", 7)
-        yield learning.faster("cpprb", 60).faster("cpprb unshared", 8)

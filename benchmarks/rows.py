@@ -62,8 +62,8 @@ def vector():
     }
     yield (
         Row("add", race(calls, **names, **row, one=packed[0], infos=[{}]))
-        .faster("cpprb", 100)
-        .faster("NumPy", 2)
+        .faster("cpprb")
+        .faster("NumPy")
     )
 
     calls = {
@@ -72,13 +72,13 @@ def vector():
         "TorchRL": "torchrl.extend(packed)",
         "NumPy": f"numpy.extend({KEYWORDS})",
     }
-    yield Row("extend of 64", race(calls, **names, **rows, packed=packed)).faster("cpprb", 10)
+    yield Row("extend of 64", race(calls, **names, **rows, packed=packed)).faster("cpprb")
 
     calls = {
         key: f"{name}.sample(256)"
         for key, name in zip((OURS, "cpprb", "NumPy", "TorchRL", "SB3"), names, strict=True)
     }
-    yield Row("sample(256)", race(calls, **names)).faster("cpprb", 5).faster("NumPy", 1.5)
+    yield Row("sample(256)", race(calls, **names)).faster("cpprb").faster("NumPy")
 
 
 def image():
@@ -91,10 +91,10 @@ def image():
         "a plain copy": "copy.write()",
     }
     copy = PlainCopy(row_bytes, row_bytes * IMAGE.capacity)
-    yield Row("add", race(calls, **names, **IMAGE.row(), copy=copy)).within("a plain copy", 1.25)
+    yield Row("add", race(calls, **names, **IMAGE.row(), copy=copy)).within("a plain copy")
     calls = {OURS: "ours.sample(32)", "cpprb": "cpprb.sample(32)", "a plain copy": "copy.read()"}
     copy = PlainCopy(32 * row_bytes, row_bytes * IMAGE.capacity)
-    yield Row("sample(32)", race(calls, **names, copy=copy)).within("a plain copy", 1.15)
+    yield Row("sample(32)", race(calls, **names, copy=copy)).within("a plain copy")
 
 
 def episodes():
@@ -107,15 +107,15 @@ def episodes():
     )
     yield (
         Row("Atari sample(32, n_step=3)", times)
-        .within("a plain copy", 1.5)
-        .judge(f"{size / capacity:,.0f} B a step", "≤ 7,300", size / capacity <= 7300)
+        .within("a plain copy")
+        .note(f"{size / capacity:,.0f} B a step")
     )
 
     names = {"episodes": vector_episodes(VECTOR.capacity, 500), "rows": VECTOR.ours()}
     times = race(
         {OURS: "episodes.sample(256, n_step=3)", "ReplayBuffer": "rows.sample(256)"}, **names
     )
-    yield Row("Vector sample(256, n_step=3)", times).within("ReplayBuffer", 3)
+    yield Row("Vector sample(256, n_step=3)", times).within("ReplayBuffer")
     (writer := names["episodes"].writer()).reset((row := VECTOR.row())["obs"])
     calls = {
         OURS: "writer.step(action, obs, reward, False, False)",
@@ -136,22 +136,20 @@ def inputs():
         "float64 observations": (
             flat,
             {key: ideal[key].astype(float) for key in ("obs", "next_obs")},
-            3,
         ),
-        "NumPy scalars": (flat, {"reward": np.float64(1), "done": np.False_}, 3),
-        "nested fields": (nested, {"obs": split, "next_obs": split}, 3),
+        "NumPy scalars": (flat, {"reward": np.float64(1), "done": np.False_}),
+        "nested fields": (nested, {"obs": split, "next_obs": split}),
         "five torch tensors": (
             flat,
             {key: torch.tensor(value) for key, value in ideal.items()},
-            10,
         ),
     }
-    for name, (buffer, changes, goal) in cases.items():
+    for name, (buffer, changes) in cases.items():
         calls = {
             OURS: f"buffer.add({KEYWORDS.replace('=', '=my_')})",
             "ideal input": f"flat.add({KEYWORDS})",
         }
         mine = {f"my_{key}": value for key, value in (ideal | changes).items()}
         yield Row(name, race(calls, **ideal, **mine, buffer=buffer, flat=flat)).within(
-            "ideal input", goal
+            "ideal input"
         )

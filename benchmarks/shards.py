@@ -39,13 +39,13 @@ def shards():
                 "one actor": f"get([actor.add.remote({KEYWORDS}) for _ in range(100)])",
             }
             times = race(calls, **names, **VECTOR.row())
-            yield Row("add", {key: us / 100 for key, us in times.items()}).faster("one actor", 50)
+            yield Row("add", {key: us / 100 for key, us in times.items()}).faster("one actor")
             times = race(
                 {OURS: "ours.sample(256)", "one actor": "get(actor.sample.remote(256))"},
                 rounds=45,
                 **names,
             )
-            yield Row("sample(256)", times).faster("one actor", 1)
+            yield Row("sample(256)", times).faster("one actor")
     finally:
         ray.shutdown()
         cluster.shutdown()

@@ -1,6 +1,8 @@
-"""Ape-X on Atari: each frame is stored once, and batches of stacks are fetched ahead to the GPU.
+"""Ape-X on Atari: each frame is stored once, and one server acts for all the collectors.
 
-Learning a game takes millions of steps and many cores; --steps bounds the run.
+The learner and the server use the GPU if there is one. Collectors only step their games, and never
+import torch, which is why this file imports it inside functions. Learning a game takes millions of
+steps and many cores; --steps bounds the run.
 """
 
 import argparse
@@ -11,10 +13,15 @@ import time
 
 import ale_py
 import numpy as np
-import torch
-from torch import nn
 
-from shmreplay import Collectors, RateLimiter, SharedWeights, TrajectoryBuffer
+from shmreplay import (
+    Collectors,
+    Field,
+    InferenceChannel,
+    RateLimiter,
+    SharedWeights,
+    TrajectoryBuffer,
+)
 
 N_STEP, CHUNK = 3, 16
 
@@ -24,98 +31,117 @@ def make_envs(game, count):
     return ale_py.AtariVectorEnv(game, count, num_threads=1)
 
 
-class Network(nn.Module):
-    """The Nature DQN torso with a dueling head."""
+def make_network(actions):
+    """The Nature DQN torso with a dueling head, and the device that it is on."""
+    import torch
+    from torch import nn
 
-    def __init__(self, actions):
-        super().__init__()
-        self.layers = nn.Sequential(
-            *(nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU()),
-            *(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten()),
-            *(nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 1 + actions)),
-        )
+    class Network(nn.Sequential):
+        def forward(self, frames):
+            out = super().forward(frames / 255)
+            return out[:, :1] + out[:, 1:] - out[:, 1:].mean(1, keepdim=True)
 
-    def forward(self, frames):
-        out = self.layers(frames / 255)
-        return out[:, :1] + out[:, 1:] - out[:, 1:].mean(1, keepdim=True)
-
-
-def q_and_target(network, target, batch):
-    with torch.no_grad():
-        best = network(batch["next_obs"]).argmax(1, keepdim=True)
-        future = target(batch["next_obs"]).gather(1, best)[:, 0]
-    q = network(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
-    return q, batch["reward"] + batch["discount"] * future
+    network = Network(
+        *(nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU()),
+        *(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 1 + actions)),
+    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return network.to(device), device
 
 
-@torch.no_grad()
-def collect(worker, buffer, weights, game, lanes):
+def serve(worker, channel, weights):
+    network, device = make_network(channel.outputs["q"].shape[0])
+    network.requires_grad_(False)
+    for request in channel.requests(device=device):
+        weights.pull(network)
+        request.reply(q=network(request["obs"]))
+
+
+def collect(worker, buffer, channel, game, lanes):
     envs, rng = make_envs(game, lanes), np.random.default_rng(worker.seed)
     epsilons = 0.4 ** np.linspace(1, 8, worker.count * lanes)[worker.index :: worker.count]
-    network, returns, ids = Network(envs.single_action_space.n), np.zeros(lanes), []
+    client, returns, recent = channel.client(lanes), np.zeros(lanes), []
     writer = buffer.vector_writer(envs, defer_priority=True)
     writer.reset(obs := envs.reset(seed=worker.seed)[0])
     while True:
-        weights.pull(network)
-        while len(ids) < CHUNK + N_STEP:
-            action = network(torch.from_numpy(obs)).argmax(1).numpy()
+        while len(recent) < CHUNK + N_STEP:
+            q = client(obs=obs)["q"]
             explore = rng.random(lanes) < epsilons
-            action[explore] = rng.integers(envs.single_action_space.n, size=explore.sum())
+            action = np.where(explore, rng.integers(q.shape[1], size=lanes), q.argmax(1))
             obs, reward, terminated, truncated, _ = result = envs.step(action)
-            ids.append(writer.step(action, *result))
+            recent.append((writer.step(action, *result), q[np.arange(lanes), action], q.max(1)))
             returns += reward
             for lane in np.flatnonzero(terminated | truncated):
                 worker.report(episode_return=returns[lane])
                 returns[lane] = 0
-        chunk = buffer.get(np.ravel(ids[:CHUNK]), n_step=N_STEP, partial=True, device="cpu")
-        q, goal = q_and_target(network, network, chunk)
-        buffer.update_priorities(chunk.ids, (goal - q).abs())
-        del ids[:CHUNK]
+        # The values that were acted on give each step its first priority.
+        ids, taken, best = map(np.array, zip(*recent, strict=True))
+        fields = ["reward", "discount"]
+        chunk = buffer.get(ids[:CHUNK].ravel(), n_step=N_STEP, partial=True, fields=fields)
+        found = np.isin(ids[:CHUNK], chunk.ids)
+        goal = chunk["reward"] + chunk["discount"] * best[N_STEP:][found]
+        buffer.update_priorities(chunk.ids, abs(goal - taken[:CHUNK][found]))
+        del recent[:CHUNK]
+
+
+def learn(network, batches, buffer, weights):
+    """Yields the number of updates, after each."""
+    import torch
+
+    target = copy.deepcopy(network)
+    optimizer = torch.optim.Adam(network.parameters(), 1e-4, eps=1.5e-4)
+    for updates, batch in enumerate(batches, 1):
+        with torch.no_grad():
+            best = network(batch["next_obs"]).argmax(1, keepdim=True)
+            future = target(batch["next_obs"]).gather(1, best)[:, 0]
+        q = network(batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
+        goal = batch["reward"] + batch["discount"] * future
+        losses = torch.nn.functional.huber_loss(q, goal, reduction="none")
+        optimizer.zero_grad()
+        (batch.weights * losses).mean().backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 40)
+        optimizer.step()
+        buffer.update_priorities(batch.ids, (goal - q).abs())
+        if updates % 50 == 0:
+            weights.publish(network)
+        if updates % 2500 == 0:
+            target.load_state_dict(network.state_dict())
+        yield updates
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--game", default="pong")
     parser.add_argument("--steps", type=int, default=10_000_000)
-    parser.add_argument("--collectors", type=int, default=max(1, os.cpu_count() - 1))
+    parser.add_argument("--collectors", type=int, default=max(1, os.cpu_count() - 2))
     parser.add_argument("--envs", type=int, default=4, help="for each collector")
     parser.add_argument("--capacity", type=int, default=500_000, help="at 7.2 kB a step")
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--warm-up", type=int, default=20_000, help="steps before learning")
     args = parser.parse_args()
 
-    envs, device = make_envs(args.game, 1), "cuda" if torch.cuda.is_available() else "cpu"
-    network = Network(envs.single_action_space.n).to(device)
-    target = copy.deepcopy(network)
-    optimizer = torch.optim.Adam(network.parameters(), 1e-4, eps=1.5e-4)
+    envs, lanes = make_envs(args.game, 1), args.collectors * args.envs
+    observation, action = envs.single_observation_space, envs.single_action_space
+    network, device = make_network(action.n)
     # The learner must not start before every collector could have given its first priorities.
-    lanes = args.collectors * args.envs
     warm_up = max(args.warm_up, 2 * lanes * (CHUNK + N_STEP))
     limiter = RateLimiter(
         samples_per_insert=4, min_size=warm_up, tolerance=4 * (args.batch_size + lanes * CHUNK)
     )
-    spaces = envs.single_observation_space, envs.single_action_space
     buffer = TrajectoryBuffer.create(
-        *spaces, args.capacity, frame_stack=4, alpha=0.6, limiter=limiter
+        observation, action, args.capacity, frame_stack=4, alpha=0.6, limiter=limiter
     )
+    channel = InferenceChannel.create({"obs": observation}, {"q": Field(action.n)}, lanes)
     weights, start, score = SharedWeights.create(network), time.monotonic(), np.nan
-    shared = buffer, weights, args.game, args.envs
+    shared = buffer, channel, args.game, args.envs
     with (
         contextlib.suppress(KeyboardInterrupt),
+        Collectors(serve, 1, args=(channel, weights)),
         Collectors(collect, args.collectors, args=shared) as collectors,
         buffer.loader(args.batch_size, n_step=N_STEP, device=device) as batches,
     ):
-        for updates, batch in enumerate(batches, 1):
-            q, goal = q_and_target(network, target, batch)
-            optimizer.zero_grad()
-            (batch.weights * nn.functional.huber_loss(q, goal, reduction="none")).mean().backward()
-            nn.utils.clip_grad_norm_(network.parameters(), 40)
-            optimizer.step()
-            buffer.update_priorities(batch.ids, (goal - q).abs())
-            if updates % 50 == 0:
-                weights.publish(network)
-            if updates % 2500 == 0:
-                target.load_state_dict(network.state_dict())
+        for updates in learn(network, batches, buffer, weights):
             for report in collectors.reports():
                 score = report["episode_return"]
             steps, seconds = buffer.stats()["added"], time.monotonic() - start

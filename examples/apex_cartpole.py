@@ -1,10 +1,11 @@
 """Ape-X on CartPole: collector processes fill one shared buffer while a double DQN learns from it.
 
 Exits 0 once the greedy policy averages 475 over 20 episodes, and 1 if time runs out first.
+With --resume it suits a cluster: it saves now and then and on SIGTERM, and goes on from there.
 """
 
 import argparse
-import copy
+import signal
 import sys
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import nn
 from shmreplay import Collectors, Field, RateLimiter, SharedWeights, TrajectoryBuffer
 
 LANES, N_STEP, BATCH_SIZE, CHUNK, GOAL = 8, 3, 128, 8, 475
+PUBLISH_EVERY, SAVE_EVERY = 10, 1000  # updates
 SCALE = torch.tensor([1, 1, 12, 2])  # the pole's angle matters most, and is by far the smallest
 
 
@@ -74,32 +76,60 @@ def evaluate(network, seed):
     return returns.mean()
 
 
-def learn(buffer, weights, network, collectors, limit, curve):
-    target = copy.deepcopy(network)
-    optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
-    start, updates, returns = time.monotonic(), 0, []
-    while (seconds := time.monotonic() - start) < limit:
+class Learner(nn.Module):
+    """Everything that a resumed run needs, but for the buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.network, self.target, self.updates = Network(), Network(), 0
+        self.target.load_state_dict(self.network.state_dict())
+        self.optimizer = torch.optim.Adam(self.network.parameters(), lr=1e-3, fused=True)
+
+    def update(self, buffer, weights):
         batch = buffer.sample(BATCH_SIZE, n_step=N_STEP, beta=0.4, device="cpu")
-        error = td_error(network, target, batch)
-        optimizer.zero_grad()
+        error = td_error(self.network, self.target, batch)
+        self.optimizer.zero_grad()
         (batch.weights * error.square()).mean().backward()
-        nn.utils.clip_grad_norm_(network.parameters(), 10)
-        optimizer.step()
+        nn.utils.clip_grad_norm_(self.network.parameters(), 10)
+        self.optimizer.step()
         buffer.update_priorities(batch.ids, error.abs())
-        updates += 1
-        if updates % 10 == 0:
-            weights.publish(network)
-        if updates % 50 == 0:
-            target.load_state_dict(network.state_dict())
-        if updates % 200 == 0:
+        self.updates += 1
+        if self.updates % PUBLISH_EVERY == 0:
+            weights.publish(self.network)
+        if self.updates % 50 == 0:
+            self.target.load_state_dict(self.network.state_dict())
+
+    def save(self, buffer, folder):
+        """Each file is replaced in one step, so a kill at any moment leaves a pair that loads."""
+        folder.mkdir(parents=True, exist_ok=True)
+        buffer.save(folder / "buffer.h5")
+        torch.save([self.state_dict(), self.optimizer.state_dict(), self.updates], folder / "draft")
+        (folder / "draft").replace(folder / "learner.pt")
+
+    def load(self, folder):
+        networks, optimizer, self.updates = torch.load(folder / "learner.pt", weights_only=True)
+        self.load_state_dict(networks)
+        self.optimizer.load_state_dict(optimizer)
+
+
+def learn(learner, buffer, weights, collectors, args, curve):
+    """Returns the exit status."""
+    signals, returns, start = [], [], time.monotonic()
+    for number in signal.SIGTERM, signal.SIGINT:  # only noted, so that no update is cut short
+        signal.signal(number, lambda number, _: signals.append(number))
+    while not signals and (seconds := time.monotonic() - start) < args.seconds:
+        learner.update(buffer, weights)
+        if (updates := learner.updates) % 200 == 0:
             returns += [report["episode_return"] for report in collectors.reports()]
-            collected, greedy = np.mean(returns[-20:]), evaluate(network, seed=updates)
+            collected, greedy = np.mean(returns[-20:] or 0), evaluate(learner.network, updates)
             curve.append((seconds, collected, greedy))
             counts = f"{seconds:5.1f} s {buffer.stats()['added']:7} steps {updates:6} updates"
             print(f"\r{counts}  collectors {collected:3.0f}  greedy {greedy:3.0f}", end="")
             if greedy >= GOAL:
-                return True
-    return False
+                return 0
+        if args.resume and updates % SAVE_EVERY == 0:
+            learner.save(buffer, args.resume)
+    return 128 + signals[0] if signals else 1
 
 
 def plot(curve, path):
@@ -122,32 +152,25 @@ def main():
 
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
-    spaces, network, curve = (Field(4), Field((), "int64")), Network(), []
-    if args.resume and (args.resume / "network.pt").exists():
+    learner, curve = Learner(), []
+    if args.resume and (args.resume / "learner.pt").exists():
+        learner.load(args.resume)
         buffer = TrajectoryBuffer.load(args.resume / "buffer.h5", seed=args.seed)
-        network.load_state_dict(torch.load(args.resume / "network.pt", weights_only=True))
-        print(f"resumed with {len(buffer)} steps")
+        print(f"resumed with {len(buffer)} steps, after {learner.updates} updates")
     else:
+        spaces = Field(4), Field((), "int64")
         limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
         buffer = TrajectoryBuffer.create(*spaces, 10**5, alpha=0.6, limiter=limiter, seed=args.seed)
-    weights = SharedWeights.create(network)
-    try:
-        with Collectors(
-            collect, args.collectors, args=(buffer, weights), restarts=30, seed=args.seed
-        ) as collectors:
-            solved = learn(buffer, weights, network, collectors, args.seconds, curve)
-        print("\nsolved" if solved else "\nout of time")
-        return 0 if solved else 1
-    except KeyboardInterrupt:
-        print("\ninterrupted")
-        return 130
-    finally:
+    weights = SharedWeights.create(learner.network, version=1 + learner.updates // PUBLISH_EVERY)
+    options = {"args": (buffer, weights), "restarts": 30, "seed": (args.seed, learner.updates)}
+    with Collectors(collect, args.collectors, **options) as collectors:
+        status = learn(learner, buffer, weights, collectors, args, curve)
         if args.resume:
-            args.resume.mkdir(parents=True, exist_ok=True)
-            buffer.save(args.resume / "buffer.h5")
-            torch.save(network.state_dict(), args.resume / "network.pt")
-        if args.plot:
-            plot(curve, args.plot)
+            learner.save(buffer, args.resume)
+    print("\n" + {0: "solved", 1: "out of time"}.get(status, "interrupted"))
+    if args.plot:
+        plot(curve, args.plot)
+    return status
 
 
 if __name__ == "__main__":

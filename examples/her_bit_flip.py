@@ -19,8 +19,12 @@ from shmreplay import Collectors, Field, Hindsight, RateLimiter, SharedWeights, 
 LANES, BATCH_SIZE, GAMMA, EPSILON, GOAL = 16, 256, 0.9, 0.2, 0.95
 
 
+def is_reached(achieved, desired, infos):
+    return (achieved == desired).all(-1)
+
+
 def compute_reward(achieved, desired, infos):
-    return np.where((achieved == desired).all(-1), 0.0, -1.0)
+    return np.where(is_reached(achieved, desired, infos), 0.0, -1.0)
 
 
 class BitFlip:
@@ -88,16 +92,15 @@ def evaluate(network, envs):
 def learn(buffer, weights, network, args):
     target, envs = copy.deepcopy(network), BitFlip(500, args.bits, np.random.default_rng(args.seed))
     optimizer = torch.optim.Adam(network.parameters(), lr=2e-3, fused=True)
-    hindsight = Hindsight(compute_reward, share=args.share)
+    hindsight = Hindsight(compute_reward, terminated=is_reached, share=args.share)
     start, updates = time.monotonic(), 0
     while time.monotonic() - start < args.seconds:
-        batch = buffer.sample(BATCH_SIZE, hindsight=hindsight, device="cpu")
+        batch = buffer.sample(BATCH_SIZE, gamma=GAMMA, hindsight=hindsight, device="cpu")
         with torch.no_grad():
-            # Relabelling leaves the flags alone, so the reward tells where a goal was reached.
-            future = q_values(target, batch["next_obs"]).amax(1) * (batch["reward"] < 0)
+            future = q_values(target, batch["next_obs"]).amax(1)
         q = q_values(network, batch["obs"]).gather(1, batch["action"][:, None])[:, 0]
         optimizer.zero_grad()
-        (batch["reward"] + GAMMA * future.clamp(max=0) - q).square().mean().backward()
+        (batch["reward"] + batch["discount"] * future.clamp(max=0) - q).square().mean().backward()
         optimizer.step()
         updates += 1
         if updates % 50 == 0:

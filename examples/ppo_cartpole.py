@@ -38,14 +38,14 @@ def collect(worker, rollout, weights):
     lanes = range(worker.index * ENVS_EACH, (worker.index + 1) * ENVS_EACH)
     envs, agent = gym.make_vec("CartPole-v1", len(lanes), vectorization_mode="sync"), Agent()
     obs, _ = envs.reset(seed=worker.seed)
-    writer = rollout.writer(lanes, envs.metadata["autoreset_mode"])
+    writer = rollout.writer(lanes, envs)
     while True:
         writer.wait_reset()
         weights.pull(agent)
         for _ in range(STEPS):
             policy, value = agent(obs)
             action = policy.sample()
-            next_obs, *outcome, _ = envs.step(action.numpy())
+            next_obs, *outcome = envs.step(action.numpy())
             writer.add(obs, action, *outcome, value=value, log_prob=policy.log_prob(action))
             obs = next_obs
         writer.finish(last_value=agent(obs)[1])

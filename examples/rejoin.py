@@ -43,6 +43,7 @@ def main():
             collectors.stop()
             buffer.check()
             print(f"{len(buffer)} rows stored, of {buffer.stats()['added']} added")
+            buffer.unlink()  # or the rows would wait for a fourth learner
 
 
 if __name__ == "__main__":

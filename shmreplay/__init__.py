@@ -1,6 +1,9 @@
 """A reinforcement-learning replay buffer in named shared memory."""
 
 from . import _old_pickles  # noqa: F401
+from ._channel.channel import InferenceChannel
+from ._channel.client import Client
+from ._channel.server import Request, Requests
 from ._collectors.collectors import Collectors
 from ._collectors.worker import Worker
 from ._errors import (
@@ -9,11 +12,13 @@ from ._errors import (
     EmptyError,
     FormatError,
     InvariantError,
+    NoWriterError,
     OverrunError,
     ShmReplayError,
     WriterDiedError,
 )
-from ._mixture import Mixture
+from ._mixture.batches import MixedBatch, MixedSequences
+from ._mixture.mixture import Mixture
 from ._queue.queue import SharedQueue
 from ._replay.buffer import ReplayBuffer
 from ._replay.reader import Reader
@@ -21,38 +26,53 @@ from ._replay.zero_copy import Draw
 from ._ring.limiter import RateLimiter
 from ._rollout.buffer import RolloutBuffer
 from ._rollout.writer import RolloutWriter
+from ._sampling.epoch import Epoch
 from ._sampling.hindsight import Hindsight
 from ._sampling.loader import Loader
 from ._storage.playback import read_log
 from ._storage.recorder import Recording
+from ._summary.description import Description
 from ._trajectory.buffer import TrajectoryBuffer
 from ._trajectory.reader import EpisodeReader
 from ._trajectory.writers import VectorWriter, Writer
-from ._values.batch import Batch
+from ._values import pytrees as _pytrees
+from ._values.batch import Batch, SequenceBatch
 from ._values.field import Field
-from ._weights import SharedWeights
+from ._values.ragged import Ragged
+from ._weights.weights import SharedWeights
 
 __all__ = [
     "Batch",
+    "Client",
     "ClosedError",
     "CollectorError",
     "Collectors",
+    "Description",
     "Draw",
     "EmptyError",
     "EpisodeReader",
+    "Epoch",
     "Field",
     "FormatError",
     "Hindsight",
+    "InferenceChannel",
     "InvariantError",
     "Loader",
+    "MixedBatch",
+    "MixedSequences",
     "Mixture",
+    "NoWriterError",
     "OverrunError",
+    "Ragged",
     "RateLimiter",
     "Reader",
     "Recording",
     "ReplayBuffer",
+    "Request",
+    "Requests",
     "RolloutBuffer",
     "RolloutWriter",
+    "SequenceBatch",
     "SharedQueue",
     "SharedWeights",
     "ShmReplayError",
@@ -63,3 +83,9 @@ __all__ = [
     "WriterDiedError",
     "read_log",
 ]
+
+# Pickles then name these by their public path, wherever their files may move.
+for _kind in Batch, Field, MixedBatch, MixedSequences, Ragged, RateLimiter, SequenceBatch:
+    _kind.__module__ = __name__
+
+_pytrees.register()

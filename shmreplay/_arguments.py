@@ -26,6 +26,11 @@ _SHORT.maxstring = _SHORT.maxother = 80
 _SHORT.maxlevel = 3
 
 
+def printable(value: object) -> str:
+    """With control characters spelled out, so that a name cannot steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
 def brief(value: object) -> str:
     """A repr that is fit for a message, however large the value."""
     if isinstance(value, int) and value.bit_length() > 256:
@@ -47,7 +52,8 @@ def integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
 
 
 def real(name: str, value: Any, least: float, most: float = 1e300) -> float:
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    # `float` is named first because asking an abstract class is slow.
+    is_real = isinstance(value, (float, numbers.Real)) and not isinstance(value, bool)
     if not is_real:
         raise TypeError(f"{name}: expected a number, got {brief(value)}")
     if not least <= value <= most:
@@ -57,6 +63,8 @@ def real(name: str, value: Any, least: float, most: float = 1e300) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name}: expected True or False, got {brief(value)}")
     return bool(value)
@@ -77,12 +85,12 @@ def warn_of_suffix(path: str, content: str, fitting: tuple[str, ...] = ()) -> No
         warn_the_caller(f"{path!r} will hold {content}, not {suffix} data; {advice}")
 
 
-def warn_the_caller(message: str) -> None:
+def warn_the_caller(message: str, category: type[Warning] = UserWarning) -> None:
     """A warning at the line that called this library."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _WITHIN:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def require_memory(name: str, count: int, bytes_each: int) -> None:
@@ -100,7 +108,9 @@ def suggestion(unknown: object, known: Iterable[object]) -> str:
     nearest = difflib.get_close_matches(str(unknown)[:256], names, n=1)
     if nearest:
         return f"did you mean {nearest[0]!r}?"
-    listed = ", ".join(map(repr, names[:20])) or "none"
+    if not names:
+        return "there are none"
+    listed = ", ".join(map(repr, names[:20]))
     return f"expected {listed}, ..." if len(names) > 20 else f"expected {listed}"
 
 

@@ -1,37 +1,44 @@
 """What `ReplayBuffer` and `TrajectoryBuffer` have in common."""
 
+import inspect
+import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self, TypedDict, Unpack, overload
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arguments import FilePath, file_path, flag, integer
+from ._arguments import FilePath, file_path, flag, integer, suggestion
 from ._config.config import Config
-from ._ring.handle import RingHandle
 from ._ring.layout import RingLayout
-from ._ring.limiter import RateLimiter, wait_to_sample
+from ._ring.limiter import RateLimiter, current, replace_limiter, wait_to_sample
 from ._ring.priorities import checked_priorities
-from ._ring.read import RowReader
-from ._ring.ring import Ring
-from ._ring.writers import row_writer
+from ._ring.ring import RingHandle
+from ._sampling.epoch import Epoch
 from ._sampling.loader import Loader
 from ._sampling.options import BatchOptions, PairOptions
 from ._sampling.sampler import Sampler
-from ._sampling.selection import Selection
+from ._sampling.shares import Drawable
+from ._sampling.window import Window
+from ._shm.creating import Lifetime
 from ._shm.exiting import file_work
+from ._shm.header import HISTORY
 from ._shm.interrupts import interrupted_safely, opens
 from ._shm.segment import closed_on_error
 from ._shm.waiting import Deadline, wait
 from ._storage import loading
+from ._storage.fitting import naming_remedies
 from ._storage.formats import Source
 from ._storage.loading import Load
 from ._storage.recorder import Recording
 from ._storage.sources import open_source
-from ._values.batch import Batch, Pair
-from ._values.convert import as_id_array, one_row_each, outline
-from ._values.schema import in_order_of
+from ._storage.upgrade import upgrade
+from ._values.batch import Batch, Pair, ids_in
+from ._values.convert import as_id_array, one_row_each
 from ._values.types import Array, Device, FileKeys, Numbers
+
+_DRAWING = ("beta", "replace", "partial", "newest", "batches")
 
 
 class CreateOptions(TypedDict, total=False):
@@ -42,32 +49,50 @@ class CreateOptions(TypedDict, total=False):
     limiter: RateLimiter | None
     persist: bool
     exist_ok: bool
+    overwrite: bool
     path: FilePath | None
     seed: int | None
+
+
+class LoadOptions(CreateOptions, total=False):
+    compress: str | Mapping[Any, str | None] | None
+    quality: int | None
+    frame_stack: int | Mapping[str, int] | None
 
 
 class Access:
     """What `Mixture`, Ray and the adapters may use of a buffer, beyond its public methods."""
 
-    def __init__(self, ring: Ring, selection: Selection) -> None:
-        self._ring = ring
+    def __init__(self, sampler: Sampler) -> None:
+        self.ring = ring = sampler.ring
+        self.mass_rule = ring.layout.alpha, ring.layout.eps if ring.layout.alpha else None
+        self.random, self.fractions = ring.core.random, ring.core.fractions
         self.kind, self.schema = ring.layout.kind, ring.layout.schema
         self.prioritized = ring.layout.alpha is not None
         self.identity = ring.segment.header.identity  # unlike the name, it is never reused
-        self.mass = selection.mass
+        self.token, self.is_alive = ring.core.token, ring.core.is_alive
+        self.history = ring.segment.history
+        self.mass, self.end, self.count = sampler.mass, ring.end, ring.core.count
         self.is_full = ring.core.is_full
         self.is_shut_down = ring.core.is_shut_down
 
+    def continue_history(self, history: bytes, added: int) -> None:
+        """Says that it holds the rows of that history, as far as `added` of them."""
+        HISTORY.write(self.ring.segment.attachment.fd, history)
+        self.ring.core.count(max(0, added - self.ring.segment.totals()["added"]), 0)
+        self.ring.core.start_limiter(0)
+
     def wait_to_sample(self, rows: int, deadline: Deadline) -> None:
-        wait_to_sample(self._ring.core, self._ring.layout.limiter, rows, deadline)
+        wait_to_sample(self.ring.core, rows, deadline)
 
     def checked_priorities(self, priorities: Numbers, rows: int) -> Array:
         """A priority for each row, all of which `update_priorities` will take."""
-        return checked_priorities(self._ring.core, priorities, rows)
+        return checked_priorities(self.ring.core, priorities, rows)
 
 
 class RingBuffer(RingHandle):
     _layout_type: ClassVar[type[RingLayout]]
+    _upgrade = staticmethod(upgrade)
 
     @classmethod
     @opens
@@ -78,35 +103,47 @@ class RingBuffer(RingHandle):
         name: str | None = None,
         persist: bool = False,
         seed: int | None = None,
+        force: bool = False,
     ) -> Self:
-        """Reopen a buffer that was created with `path=`, with the options that its file holds."""
-        path = file_path("path", path)
-        with cls._creating(
-            None, name=name, persist=persist, exist_ok=True, seed=seed, path=path
-        ) as self:
+        """Reopen a buffer that was created with `path=`, with the options that its file holds.
+
+        A file that was open when its machine went down may have torn rows, so it raises
+        `FormatError`. `force` opens it anyway.
+        """
+        lifetime = Lifetime(name, persist, exist_ok=True, path=file_path("path", path), force=force)
+        with cls._creating(None, lifetime, seed) as self:
             return self
+
+    @classmethod
+    @opens
+    def _take_over(cls, name: str, seed: int | None) -> Self:
+        """As `create(exist_ok=True)` with the options that it has, for adapters."""
+        self = cls.attach(name, seed=seed)
+        self._segment.become_keeper()
+        return self
 
     @classmethod
     @opens
     def load(
         cls,
-        source: FilePath | None = None,
+        source: FilePath,
         *,
         keys: FileKeys | None = None,
         capacity: int | None = None,
         progress: bool = False,
-        **options: Unpack[CreateOptions],
+        **options: Unpack[LoadOptions],
     ) -> Self:
-        """A new buffer from a checkpoint, a log, or a dataset: HDF5, .npz, or a folder of those.
+        """A new buffer from a checkpoint, a log, or a dataset: HDF5, .npz, LeRobot or Zarr.
 
         Rows keep their ids, order and priorities, and a smaller `capacity` keeps the newest.
-        `options` are `create`'s, and replace those in the file.
+        `options` are `create`'s, and replace those in the file. `compress` is "jpeg" or "lz4" for
+        every image, or a dict from paths to those, and `quality` is the JPEGs'. `frame_stack` says
+        that a dataset's observations are such stacks.
 
         `keys` maps our names to a dataset's, as in `{"obs": "states"}`, and then only those are
-        read. A warning names whatever is left out or assumed.
+        read. It also states what a dataset leaves open, and a `FormatError` shows what to pass. A
+        warning names whatever is left out.
         """
-        if source is None:  # load(path=...); beside a source, `path` is create's option
-            source = options.pop("path", None)
         opened = open_source(source, cls._layout_type, keys)
         return cls._load(opened, options, capacity=capacity, progress=progress)
 
@@ -123,7 +160,10 @@ class RingBuffer(RingHandle):
         progress = flag("progress", progress)
         with file_work(), opened as source:
             load = Load(source, fields, capacity, options)
-            with cls._creating(load.layout, **load.lifetime) as self:
+            with (
+                naming_remedies(source.what),
+                cls._creating(load.layout, load.lifetime, load.seed) as self,
+            ):
                 if not self._segment.ready:  # or else exist_ok found it running
                     load.fill(self._ring, progress)
                 return self
@@ -138,11 +178,13 @@ class RingBuffer(RingHandle):
 
     @classmethod
     def _from_settings(cls, config: Config) -> Self:
+        from ._config.resuming import options_for
         from ._config.services import start_services
 
-        kind, options = cls._layout_type, dict(config.create)
+        kind = cls._layout_type
         with config.blamed():
             config.require_suitable(kind)
+            options = options_for(config)
             if (file := config.file_to_load()) is None:
                 self: Self = cls.create(**options)  # type: ignore[attr-defined]
             else:
@@ -152,7 +194,7 @@ class RingBuffer(RingHandle):
                 opened = open_source(file, kind, config.keys)
                 self = cls._load(opened, options, capacity=capacity, fields=fields)
         with closed_on_error(self._segment.attachment):
-            start_services(self, config, self._segment.attachment)
+            start_services(self, config, self._segment)
         return self
 
     @interrupted_safely
@@ -161,79 +203,79 @@ class RingBuffer(RingHandle):
     ) -> None:
         """Write an HDF5 checkpoint while collectors keep writing, and replace `path` atomically.
 
-        `compression` is None, "lzf" or "gzip". `progress` shows a bar on stderr.
+        `compression` is None, "lzf" or "gzip". `progress` shows a bar on stderr. If writers are too
+        fast for episodes to be saved whole, it raises `OverrunError` and leaves the old file.
         """
         with file_work():
             from ._storage.saving import save
 
-            save(self._reader, path, compression, flag("progress", progress))
+            save(self._ring, path, compression, flag("progress", progress))
 
     @interrupted_safely
     def restore(
         self,
-        source: FilePath | None = None,
+        source: FilePath,
         *,
         keys: FileKeys | None = None,
         progress: bool = False,
-        path: FilePath | None = None,
     ) -> int:
         """Append the rows of any file that `load` takes, under new ids, and return how many.
 
-        The whole file is verified first. A rate limiter counts the rows but does not block them.
-        `path` is another name for `source`.
+        The whole file is verified first. A rate limiter does not block the rows, and counts anew.
         """
-        files = [file for file in (source, path) if file is not None]
-        if len(files) != 1:
-            raise TypeError("restore() takes one file, as source or as path")
         with file_work():
-            return loading.restore(self._ring, files[0], keys, flag("progress", progress))
+            return loading.restore(self._ring, source, keys, flag("progress", progress))
 
     def record(self, path: FilePath, *, limit: int | None = None) -> Recording:
         """For a `with` block: copy rows to a new log as any process adds them, up to `limit`.
 
         Writers never wait for it. If they overtake it, leaving the block raises `OverrunError`.
+        Meanwhile `update` is refused in every process.
         """
-        return Recording(self, self._reader, path, limit)
+        return Recording(self, self._ring, path, limit)
 
     def _open(self) -> None:
         super()._open()
-        self._reader = RowReader(self._ring)
-        self._sampler = Sampler(self._reader)
-        self._access = Access(self._ring, self._sampler.selection)
+        self._sampler = Sampler(self._ring)
+        self._access = Access(self._sampler)
 
     @staticmethod
     def _sampling_method(keywords: Mapping[str, object]) -> str:
         """The name of the method that these keywords ask for."""
         return "sample"
 
-    def update_priorities(self, ids: ArrayLike, priorities: Numbers) -> int:
+    def _drawable(self, keywords: Mapping[str, Any]) -> Drawable:
+        """For the transitions or sequences that these keywords ask for."""
+        return Drawable(self._ring, self._window_of(keywords))
+
+    def _window_of(self, keywords: Mapping[str, Any]) -> Window[Any]:
+        raise NotImplementedError
+
+    @property
+    def limiter(self) -> RateLimiter | None:
+        """The rate limiter of all processes, or None. Assign another, and it counts from now."""
+        return current(self._core)
+
+    @limiter.setter
+    def limiter(self, limiter: RateLimiter | None) -> None:
+        replace_limiter(self._core, self._layout.checked_limiter(limiter))
+
+    def update_priorities(self, ids: ArrayLike | Batch, priorities: Numbers) -> int:
         """Set these rows' priorities, and return how many were applied. Never waits.
 
         An update for a row that has been overwritten is dropped and counted in `stats()`. For a
-        repeated id the last value wins, and id -1 is ignored. `ids` may have any shape.
+        repeated id the last value wins, and id -1 is ignored. `ids` may have any shape, or be the
+        batch itself.
         """
+        ids = ids if type(ids) is np.ndarray else ids_in(ids)
         applied: int | None = self._core.update_priorities(ids, priorities)
         if applied is None:
-            flat, axes = as_id_array(ids)
+            flat, axes = as_id_array(ids, self._ring.end)
             priorities = checked_priorities(
                 self._core, one_row_each(priorities, axes, ()), len(flat)
             )
             applied = self._core.update_priorities(flat, priorities)
         return applied
-
-    def _update(self, ids: ArrayLike, values: dict[str, Any]) -> int:
-        if not values:
-            raise TypeError("update() needs at least one field, as in update(ids, reward=...)")
-        part, (flat, _) = self._layout.schema.part(values), as_id_array(ids)
-        given, axes = in_order_of(part.structure, values), outline(ids)
-        rows = [
-            one_row_each(value, axes, f.shape)
-            for value, f in zip(given, part.fields.values(), strict=True)
-        ]
-        arrays = part.convert(
-            (), part.nest(rows), batched=True, rows=len(flat), rows_of="one for each id"
-        )
-        return row_writer(self._ring, part, updates=True).update(flat, arrays)
 
     @overload
     def loader(
@@ -268,12 +310,55 @@ class RingBuffer(RingHandle):
     ) -> Loader[Batch | Pair]:
         """An endless iterator of batches, which `workers` threads sample up to `prefetch` ahead.
 
-        Each thread is at least one batch ahead, and they give their batches in turn.
+        Each thread is at least one batch ahead, and they give their batches in turn. It waits for
+        its first rows. If there are rows and none fits the window, it waits for `timeout`; without
+        one, until writers have been quiet for 5 s or have replaced every row.
         For episodes, `length=` makes them sequences, and `min_gap=` with `max_gap=` pairs.
         """
         sample = getattr(self, self._sampling_method(sample_arguments))
         size = self._sampler.batch_size(batch_size)
         return Loader(sample, size, device, prefetch, workers, sample_arguments)
+
+    def epoch(
+        self,
+        batch_size: int | None = None,
+        *,
+        seed: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        device: Device | None = None,
+        prefetch: int = 2,
+        workers: int = 1,
+        timeout: float | None = None,
+        **window_arguments: Any,
+    ) -> Epoch[Any]:
+        """A loader with a `len`, of each row or step that can be drawn now, once, shuffled.
+
+        Priorities play no part, and what is evicted meanwhile is left out. Ranks with one `seed`
+        get disjoint parts and equally many batches. `drop_last` leaves out what does not fill a
+        batch for each. The other keywords are `loader`'s, but for those that say how to draw.
+        """
+        method = getattr(self, self._sampling_method(window_arguments))
+        known = inspect.signature(method).parameters.keys() - {*_DRAWING, "batch_size", "out"}
+        for keyword in window_arguments.keys() - known:
+            raise TypeError(
+                f"epoch() takes no {keyword!r} here; {suggestion(keyword, sorted(known))}"
+            )
+        return Epoch(
+            self,
+            self._sampler,
+            self._window_of(window_arguments),
+            self._sampler.batch_size(batch_size),
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            drop_last=drop_last,
+            device=device,
+            prefetch=prefetch,
+            workers=workers,
+            timeout=timeout,
+        )
 
     def wait_for(self, size: int, timeout: float | None = None) -> None:
         """Sleep until `len(self) >= size`, or raise `TimeoutError` after `timeout` seconds.
@@ -287,3 +372,4 @@ class RingBuffer(RingHandle):
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""
         self._core.clear()
+        HISTORY.write(self._segment.attachment.fd, os.urandom(HISTORY.size))

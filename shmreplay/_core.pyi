@@ -1,33 +1,44 @@
 """The C core. Its sources are in csrc/, and csrc/base/layout.h explains the constants."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from collections.abc import Mapping as _Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._values.types import Numbers, Value
 
+_Result = TypeVar("_Result")
 _Array = NDArray[Any]
 _Int64 = NDArray[np.int64]
 _UInt32 = NDArray[np.uint32]
 _DType = np.dtype[Any]
 _Arrays = tuple[list[Any], Any, Any, Any]  # outputs, ids, weights, probabilities
-_Pieces = tuple[bytes | None, ...]  # for each row and each field in the pool; None leaves one alone
-_Heap = tuple[int, int, int, int]  # see `struct heap` in csrc/python/py_heap.c
-_Gaps = tuple[_Int64, int]  # for each position of a pair, and the least that they may become
+_Kind = TypeVar("_Kind", bound=_Arrays)
 _Links = tuple[_Int64, _Int64 | None, _Int64 | None]
 
 LAYOUT_VERSION: int
-SEATS: int
 SEATS_END: int
 MAX_CAPACITY: int
 PRESENCE_BYTE: int
 GUARD_BYTE: int
+LOG_BYTE: int
+UPGRADE_BYTE: int
+LONGEST_VALUE: int
+LARGEST_PAGE: int
 UNLOCKED: int
 SHARED: int
 EXCLUSIVE: int
+IN_ROW: int
+LENGTHS: int
+FIXED: int
+NUMBERS: int
+TEXT: int
+BYTES: int
+JPEG: int
+MAX_DESKS: int
+SERVER_WORDS: int
 FIRST: int
 LAST: int
 EACH: int
@@ -37,6 +48,7 @@ RETURN: int
 DISCOUNT: int
 TRUNCATED: int
 MASK: int
+NEXT_MASK: int
 IS_FIRST: int
 STEP_ID: int
 GAP: int
@@ -44,6 +56,14 @@ NO_FUTURE: int
 UNIFORM: int
 FINAL: int
 GEOMETRIC: int
+BUSY: int
+NOT_A_STEP: int
+UNALIGNED: int
+NO_FRAMES: int
+STILL_OPEN: int
+TOO_SHORT: int
+NO_PARTNER: int
+NO_MASS: int
 MAX_WINDOW: int
 SERIAL_BITS: int
 COUNTED: int
@@ -63,13 +83,30 @@ TRUNCATED_AT: int
 
 def byte_lock(fd: int, byte: int, kind: int, /) -> bool: ...
 def byte_is_locked(fd: int, byte: int, /) -> bool: ...
+def memory_file(label: str, /) -> int:
+    """`os.memfd_create`, which Pythons built against an old libc lack, as conda-forge's do."""
+
+def remove_on_dying(lock_fd: int, wanted: bool, /) -> None:
+    """Whether a fatal signal removes this descriptor's name, if nobody else is attached."""
+
 def sum_backwards(sums: _Array, stops: _Array, lanes: int, decay: float, /) -> None:
     """For [steps, lanes], last step first: `sums[t] += decay * sums[t + 1]` unless `stops[t]`."""
 
 def seatless_token(random_bits: int, /) -> int:
     """A token that names no seat, and so was never alive."""
 
-def pool_bytes(blocks: int, block_bytes: int, /) -> int: ...
+def token_seat(token: int, /) -> int: ...
+def pulse() -> None:
+    """Sets the word that shows that this process calls the library, as a `Seats` method does."""
+
+def pulse_into(words: NDArray[np.int32], /) -> None:
+    """Makes the first of these that word, for the rest of the process."""
+
+def load_lz4(library: bytes, /) -> None: ...
+def store_heads_bytes(budget_pages: int, /) -> int: ...
+def channel_bytes(lanes: int, desks: int, /) -> int:
+    """Of a channel's words, which its fields follow."""
+
 def order_bytes(capacity: int, /) -> int: ...
 def set_exit_status(status: int, /) -> None:
     """From an exit hook: the interpreter finishes as usual, and exits with the first one set."""
@@ -87,6 +124,9 @@ class Shielded:
     ) -> Self: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
 
+def in_batch_memory(function: Callable[..., _Result], /, *arguments: Any) -> _Result:
+    """Calls it. The arrays that NumPy makes meanwhile are aligned, and large ones recycled."""
+
 def fence() -> None: ...
 def index_bytes(capacity: int, prioritized: bool, /) -> int:
     """The bytes of a ring's body that come before its rows."""
@@ -98,9 +138,9 @@ def cast(to: _Array, source: _Array, /) -> int:
     """Converts, and returns how many numbers came before the first that does not fit."""
 
 class Mapping:
-    """A whole file, mapped until the last reference goes. Supports the buffer protocol."""
+    """A file's bytes, mapped until the last reference goes. Supports the buffer protocol."""
 
-    def __new__(cls, fd: int, size: int, /) -> Self: ...
+    def __new__(cls, fd: int, size: int, start: int = 0, /) -> Self: ...
     def use_huge_pages(self) -> None: ...
     def expect_random(self) -> None: ...
 
@@ -127,28 +167,35 @@ class Seats:
     def count(self, added: int, sampled: int, /) -> None: ...
     def set_shut_down(self, flag: bool, /) -> None: ...
     def is_shut_down(self) -> bool: ...
+    def become_keeper(self) -> bool:
+        """From now on our death orphans the segment. Returns whether it was orphaned."""
+    def orphan(self) -> None: ...
+    def is_orphaned(self) -> bool:
+        """Whether a keeper has died, and none has come since. Needs no seat."""
+    def has_keeper(self) -> bool:
+        """Whether one is alive. Needs no seat."""
+    def next_stream(self, seed: int, /) -> int:
+        """How many times any process has asked with this seed, or one that shares its counter."""
     def require_open(self) -> None: ...
     def require_writable(self) -> None: ...
     def arm_bell(self) -> int: ...
     def await_bell(self, armed: int, seconds: float, /) -> None: ...
+    def note_wait(self, nanoseconds: int, /) -> None: ...
     def load(self, offset: int, /) -> int: ...
     def compare_swap(self, offset: int, expected: int, value: int, /) -> bool:
         """On a word of the segment. Wakes sleepers."""
 
 class Form:
-    """How arguments become columns, each (offset, stored dtype, shape, frames in a value)."""
+    """How arguments become columns, each (offset, stored dtype, shape, frames[, keeping, lz4])."""
 
     def __new__(
         cls,
         names: tuple[str, ...],
         structures: tuple[Any, ...],
-        columns: tuple[tuple[int, _DType, tuple[int, ...], int], ...],
+        columns: tuple[tuple[Any, ...], ...],
+        whole_stacks: bool = False,
         /,
     ) -> Self: ...
-    def convert(
-        self, values: Sequence[Any], named: _Mapping[str, Any], batched: bool, /
-    ) -> list[_Array] | None:
-        """An exact array for each column, with a leading axis. None if it needs Python."""
     def scatter(
         self,
         block: _Array,
@@ -162,11 +209,12 @@ class Form:
         """Stores row i at `first + lanes[i]` of contiguous columns. False if it needs Python."""
 
 class Plan:
-    """How a window becomes outputs, each (role, offset, stored, dtype, shape, frames, partner)."""
+    """How a window becomes outputs: see `Output` and `Walk` in _ring/plan.py."""
 
     def __new__(
         cls,
-        outputs: tuple[tuple[int, int, _DType, _DType, tuple[int, ...], int, bool], ...],
+        outputs: tuple[tuple[Any, ...], ...],
+        variables: tuple[tuple[int, int, _DType, _DType, tuple[int, ...]], ...],
         stack: int,
         burn_in: int,
         steps: int,
@@ -177,12 +225,12 @@ class Plan:
         gamma: float,
         future: int,
         decay: float,
+        n_step: int,
+        repeats_edges: bool,
         /,
     ) -> Self: ...
-    def allocate(self, n: int, /) -> _Arrays:
+    def allocate(self, kind: type[_Kind], n: int, /) -> _Kind:
         """With every id -1: still to fill."""
-    def fits(self, arrays: _Arrays, /) -> bool:
-        """Whether they are arrays or tensors that the core can fill as they are."""
 
 class Ring(Seats):
     def __new__(
@@ -199,32 +247,25 @@ class Ring(Seats):
         alpha: float,  # negative for uniform
         eps: float,
         limiter: tuple[Any, ...],
-        pool: tuple[int, ...],  # where; blocks, and their bytes; where references lie, and how many
+        # The references' offset, count, and budgeted count; where; the budget's pages, and size.
+        stores: tuple[int, ...] | None,
     ) -> Self: ...
-    def write_one(
+    def wait_with(self, waiter: Callable[[Any, Any, int], None], /) -> None:
+        """A write that cannot go on calls this, with its `timeout`: see `Room.wait`."""
+    def write(
         self,
         form: Form,
         values: tuple[Any, ...],
         named: _Mapping[str, Any],
+        batched: bool,
         limited: bool,
         leaf_values: _UInt32 | None,
         links: _Links | None,
+        timeout: object,
         /,
-    ) -> int:
-        """The id, or -1 if the call needs Python: to convert, to wait or to raise."""
-    def write_many(
-        self,
-        form: Form,
-        values: tuple[Any, ...],
-        named: _Mapping[str, Any],
-        limited: bool,
-        leaf_values: _UInt32 | None,
-        links: _Links | None,
-        pieces: _Pieces = ...,
-        /,
-    ) -> _Int64 | None:
-        """The ids, ending in -1 where the free slots ran out. None if nothing was written."""
-    def write_step(
+    ) -> Any:
+        """The ids, or the one id. Like the next two, None if Python must convert or refuse."""
+    def step(
         self,
         form: Form,
         obs_form: Form,
@@ -234,42 +275,63 @@ class Ring(Seats):
         values: tuple[Any, ...],
         named: _Mapping[str, Any],
         leaf_values: _UInt32 | None,
-        info: object,
+        finals: object,  # an array of objects: each lane's last observation, where one ended
+        timeout: object,
         /,
-    ) -> _Int64 | tuple[_Int64, int] | None:
-        """A vector step's ids; with how many lanes have their step, if the free slots ran out.
-
-        None if nothing was written.
-        """
+    ) -> _Int64 | None: ...
+    def open_episodes(
+        self, form: Form, chains: _Int64, lanes: _Int64, obs: Any, batched: bool, timeout: object, /
+    ) -> bool | None: ...
     def update(
         self,
         form: Form,
         values: tuple[Any, ...],
         named: _Mapping[str, Any],
         ids: _Int64,
-        pieces: _Pieces = ...,
+        openings_too: bool,
         /,
-    ) -> int: ...
+    ) -> tuple[int, tuple[int, int, int, int] | None]:
+        """The rows that changed, and any shortage. Sets each id to -1 unless it is still to do."""
+    def grow(self, size: int, /) -> None:
+        """The store that grows has so many bytes now, which the caller has allocated."""
+    def make_do(self, grows: bool, seconds: float, /) -> None:
+        """For so long, writes that find this store full evict rows, or wait, without asking."""
+    def store_totals(self) -> tuple[int, int, int]:
+        """The bytes of the store that grows; those unused in both; the rows evicted early."""
     def sample(
         self,
         plan: Plan,
         arrays: _Arrays,
-        gaps: _Gaps | None,
+        anew: bool,
         beta: float,
         replace: bool,
-        counts: bool,
+        gaps: tuple[int, int] | None,
         among: tuple[int, int] | None,
         /,
-    ) -> int:
-        """Returns the positions left unfilled. With none, sets the weights and counts the batch."""
-    def refill(self, plan: Plan, arrays: _Arrays, size: int, beta: float, counts: bool, /) -> bool:
-        """Draws all of a batch of this size anew, with replacement. False if it needs Python."""
+    ) -> tuple[bool, int, int, _Int64] | None:
+        """None once the batch is full and has its weights. Else see the end of `struct request`.
+
+        Like `read` and `take`, it raises `BufferError` for arrays that it cannot fill as they are.
+        """
     def read(
-        self, plan: Plan, arrays: _Arrays, gaps: _Gaps | None, ids: _Int64, any_lap: bool, /
+        self,
+        plan: Plan,
+        arrays: _Arrays,
+        ids: _Int64,
+        any_lap: bool,
+        gaps: tuple[int, int] | None,
+        /,
     ) -> bool:
         """Whether some window failed only because a row of it was being rewritten."""
-    def fetch(self, field: int, place: int, seal: int, /) -> bytes | None:
-        """The pool's bytes for the two words of a reference. None if their row has changed."""
+    def fetch(self, plan: Plan, arrays: _Arrays, fetched: list[Any], /) -> bool:
+        """After a read: puts each variable output's values and offsets in the list.
+
+        False if some had gone. Those positions then have no id, and the list is for the next try.
+        """
+    def candidates(self, plan: Plan, gap: int, /) -> _Int64:
+        """The slots of rows that have its steps ahead, and `gap` more, whatever their mass."""
+    def rows_scanned(self) -> int:
+        """By this handle's last resorts so far."""
     def is_full(self) -> bool:
         """As full as it can get, which for episodes or compressed fields is below the capacity."""
     def starve(self) -> None:
@@ -284,6 +346,8 @@ class Ring(Seats):
         """The id now in the slot of each of these; -1 for none, -2 if it is being written."""
     def stamps(self, ids: _Int64, /) -> _Int64:
         """0 for a row that is not stored."""
+    def stored_bytes(self, field: int, references: _Int64, /) -> int:
+        """In its store, of the values with these references, two words each, that are there."""
     def leaf_values(self, ids: _Int64, /) -> _UInt32: ...
     def total_mass(self, least_id: int = 0, /) -> float: ...
     def newest(self, n: int, /) -> tuple[int, int]:
@@ -296,15 +360,17 @@ class Ring(Seats):
     def seek(self, id: int, /) -> None:
         """Moves the cursor on, in a ring that nobody else can attach yet."""
     def remove(self, id: int, /) -> bool: ...
-    def heap_store(self, heap: _Heap, pieces: list[bytes], checksums: list[int], /) -> _Int64:
-        """Evicts the rows whose bytes are in the way, and returns a reference to each piece."""
-    def heap_fetch(self, heap: _Heap, position: int, length: int, /) -> bytes | None:
-        """None if the heap's cursor has come round to them."""
     def default_leaf_value(self) -> int: ...
+    def limiter(self) -> tuple[float, int, float] | None:
+        """`RateLimiter`'s arguments, as they are now. Needs no seat."""
+    def backlog(self) -> float:
+        """The samples that the limiter holds to be due."""
+    def start_limiter(self, backlog: float, limiter: tuple[Any, ...] = ..., /) -> bool:
+        """Counts on from `backlog`, with this limiter or the current. False: try again."""
     def may_add(self, n: int, /) -> bool: ...
     def may_sample(self, n: int, /) -> bool: ...
-    def hold(self, n: int, spread: bool, /) -> tuple[int, int] | None:
-        """The first of n held slots, and their spacing."""
+    def hold(self, n: int, spread: bool, /) -> tuple[int, int, bool] | None:
+        """The first of n slots, their spacing, and whether they are held. Neighbours always are."""
     def release(self, first: int, step: int, n: int, /) -> None: ...
     def begin_deferring(self) -> None: ...
     def end_chains(self, chains: _Int64, deferring: bool, /) -> None: ...
@@ -313,8 +379,23 @@ class Ring(Seats):
 class Queue(Ring):
     """Of a ring's methods, only the writes and those that count or check apply."""
 
-    def take(self, plan: Plan, arrays: _Arrays, least: int, /) -> int:
-        """Removes as many rows as fit the arrays, or none if fewer than `least` are there."""
+    def take(
+        self,
+        plan: Plan,
+        arrays: _Arrays,
+        fetched: list[Any],
+        least: int,
+        first: int = ...,
+        chosen: _Int64 = ...,
+        /,
+    ) -> int:
+        """Removes as many rows as fit the arrays, or none if fewer than `least` are there.
+
+        With `first`: exactly `least` rows from that id on, of which it copies those `chosen`.
+        """
+    def peek(self, plan: Plan, arrays: _Arrays, /) -> tuple[int, int]:
+        """Copies the oldest rows, and leaves them. Returns the first's id, and their number."""
+    def dropped(self) -> int: ...
     def keep(self, slots: _UInt32, /) -> int | None:
         """If so many rows are neighbours: removes and holds them, and gives their first id."""
     def let_go(self, slots: _UInt32, /) -> None: ...
@@ -333,3 +414,36 @@ class Adder:
 class QueueAdder:
     def add(self, /, *values: Value, timeout: float | None = None, **named: Value) -> int: ...
     def _bind(self, ring: Ring, form: Form, /) -> None: ...
+
+class Channel(Seats):
+    """`notes` are a server's SERVER_WORDS: its desk, and then zeros at first."""
+
+    def __new__(
+        cls,
+        mapping: Mapping,
+        lock_fd: int,
+        probe_fd: int,
+        body_at: int,
+        lanes: int,
+        desks: int,
+        inputs: Form,
+        outputs: Form,
+        /,
+    ) -> Self: ...
+    def ask(self, lanes: _Int64, positional: Any, named: Any, batched: bool, /) -> bool:
+        """In place of any earlier call. False, with nothing changed, if a value is unusual."""
+    def withdraw(self, lanes: _Int64, /) -> None: ...
+    def collect(self, lanes: _Int64, batched: bool, seconds: float, /) -> list[Any] | None:
+        """The outputs, if all come within that time."""
+    def take(
+        self, notes: _Int64, lanes: _Int64, calls: _Int64, gathering: float, seconds: float, /
+    ) -> list[Any] | None:
+        """The inputs of a batch, whose lanes and calls it puts first in those arrays."""
+    def reply(
+        self, notes: _Int64, lanes: _Int64, calls: _Int64, positional: Any, named: Any, /
+    ) -> bool:
+        """False, with nothing changed, if a value is unusual."""
+    def offer(self, notes: _Int64, /) -> None:
+        """Lets other servers take this one's batch over at once."""
+    def glance(self) -> int:
+        """The lanes that await an answer."""

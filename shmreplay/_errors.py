@@ -9,8 +9,19 @@ class EmptyError(ShmReplayError):
     """There is too little to draw from. The message says what is missing."""
 
 
+class StillEmptyError(EmptyError, TimeoutError):
+    """The `EmptyError` of a call that has waited, with counts for the buffers that it waited on."""
+
+    reason = ""
+    size = added = capacity = 0
+
+
 class ClosedError(ShmReplayError):
     """The handle was closed, or `shutdown()` was called in some process."""
+
+
+class ShutDownError(ClosedError):
+    """The `ClosedError` that follows a `shutdown()`. Any other is a mistake in the program."""
 
 
 class FormatError(ShmReplayError, ValueError):
@@ -32,15 +43,20 @@ class WriterDiedError(ShmReplayError):
         return f"the writer of lanes {self.lanes} has died or closed; start a new one on them"
 
 
-class OverrunError(ShmReplayError):
-    """Writers overtook a recording, whose log lacks `missed` rows."""
+class NoWriterError(ShmReplayError, TimeoutError):
+    """A wait could never end: its collectors have returned, and nobody else is there to write."""
 
-    def __init__(self, missed: int) -> None:
-        super().__init__(missed)
+
+class OverrunError(ShmReplayError):
+    """Writers overtook a recording or a save, which cost it `missed` rows."""
+
+    def __init__(self, missed: int, message: str = "") -> None:
+        super().__init__(missed, message)
         self.missed = missed
 
     def __str__(self) -> str:
-        return f"the log missed {self.missed} rows that were evicted first; raise the capacity"
+        of_a_log = f"the log missed {self.missed} rows that were evicted first; raise the capacity"
+        return self.args[1] or of_a_log
 
 
 class CollectorError(ShmReplayError):

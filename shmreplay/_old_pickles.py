@@ -1,10 +1,12 @@
-"""Keeps old pickles loading: they name each class by the module that it was in at the time."""
+"""Values that earlier releases pickled name the module that their class was in at the time.
+
+Those are these, and `_values.batch`, `_values.field`, `_ring.limiter` and `_mixture`.
+"""
 
 import sys
 
 from ._ring import limiter
-from ._shm import handle
 from ._values import batch, field
 
-MOVED = {"_batch": batch, "_field": field, "_handle": handle, "_limiter": limiter}
+MOVED = {"_batch": batch, "_field": field, "_limiter": limiter}
 sys.modules.update({f"shmreplay.{old}": module for old, module in MOVED.items()})

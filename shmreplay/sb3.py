@@ -9,12 +9,12 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers as _buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-from ._arguments import integer, real
 from ._replay.buffer import ReplayBuffer
 from ._sb3 import opening, steps
 from ._sb3.attributes import Progress, StoredArray
-from ._sb3.episodes import Episodes
-from ._sb3.rows import Rows
+from ._sb3.episodes import EpisodeBacking
+from ._sb3.returns import checked_returns
+from ._sb3.rows import RowBacking
 from ._storage.formats import require_version
 from ._values.field import Field
 from ._values.nesting import map_tree
@@ -29,8 +29,8 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     `shared` is the buffer itself: a `ReplayBuffer` of obs, action, reward, next_obs, terminated and
     truncated, or with `n_steps` above 1 or `optimize_memory_usage` a `TrajectoryBuffer`. Pass
-    `n_steps`, `gamma` and `name` through `replay_buffer_kwargs`. If `name` is in use, this joins
-    that buffer, whatever its capacity.
+    `n_steps`, `gamma` and `name` through `replay_buffer_kwargs`; `n_steps` needs `gamma`. If `name`
+    is in use, this joins that buffer, whatever its capacity.
 
     Where rows are stored, `observations`, `next_observations`, `actions`, `rewards`, `dones` and
     `timeouts` are Stable-Baselines3's arrays, read-only.
@@ -56,7 +56,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         name: str | None = None,
         seed: int | None = None,
     ) -> None:
@@ -66,7 +66,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         )
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = integer("n_steps", n_steps, 1), real("gamma", gamma, 0, 1)
+        self.n_steps, self.gamma = checked_returns(n_steps, gamma)
         self._fixed_name = name
 
         shapes: Any = self.obs_shape
@@ -82,19 +82,15 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     def _use(self, shared: opening.Shared, pos: int = 0, full: bool = False) -> None:
         self._store = (
-            Rows(shared, self.n_envs)
+            RowBacking(shared, self.n_envs)
             if isinstance(shared, ReplayBuffer)
-            else Episodes(shared, self.n_envs, pos, full)
+            else EpisodeBacking(shared, self.n_envs, pos, full)
         )
         self._fields, self.buffer_size = shared.fields, self._store.buffer_size
 
     @property
     def shared(self) -> Any:
         return self._store.shared
-
-    @shared.setter
-    def shared(self, shared: opening.Shared) -> None:
-        self._use(shared)
 
     @property
     def name(self) -> str:
@@ -128,7 +124,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         normalize = functools.partial(self._normalize_reward, env=env)
-        if isinstance(self._store, Rows):
+        if isinstance(self._store, RowBacking):
             batch = self._store.sample(batch_size, self.device if env is None else None)
             batch["reward"] = normalize(batch["reward"])
         else:
@@ -144,7 +140,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         positions = positions.astype(np.int64, casting="same_kind") % self.buffer_size
         envs = np.random.randint(0, self.n_envs, len(positions))  # noqa: NPY002
         normalize = functools.partial(self._normalize_reward, env=env)
-        if isinstance(self._store, Rows):
+        if isinstance(self._store, RowBacking):
             batch = self._store.get(positions, envs)
             batch["reward"] = normalize(batch["reward"])
         else:
@@ -165,10 +161,11 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         """`save_replay_buffer` pickles this object, so the pickle holds a checkpoint."""
         state = {k: v for k, v in vars(self).items() if k not in ("_store", "_fields")}
         state |= {"pos": self.pos, "full": self.full}
-        return state | {"_version": _PICKLE_VERSION, "_saved": opening.pickled(self.shared)}
+        return state | {"_version": _PICKLE_VERSION, **opening.pickled(self.shared)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version(state.pop("_version"), _PICKLE_VERSION, "this pickled buffer")
         saved, pos, full = state.pop("_saved"), state.pop("pos"), state.pop("full")
+        saver = state.pop("_saver", None)
         vars(self).update(state)
-        self._use(opening.unpickled(saved, self._fixed_name), pos, full)
+        self._use(opening.unpickled(saved, saver, self._fixed_name), pos, full)

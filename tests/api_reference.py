@@ -11,13 +11,15 @@ import shmreplay.ray
 import shmreplay.sb3
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
-CONSTRUCTED = ("Collectors", "Field", "Hindsight", "Mixture", "RateLimiter", "SharedReplayBuffer")
+CONSTRUCTED = {"Collectors", "Field", "Hindsight", "Mixture", "Ragged", "RateLimiter"}
+CONSTRUCTED |= {"SharedReplayBuffer"}
 TYPES = """\
 | Type | What to pass |
 | --- | --- |
 | `ArrayLike`, `Numbers` | A NumPy array, a tensor, a list or a number |
-| `Value` | `Numbers`, or dicts and tuples of them, nested as the field is |
+| `Value` | `Numbers`, text, bytes or a `Ragged`, or dicts and tuples of them, as the field is |
 | `FieldTree` | A `Field`, a gymnasium `Space`, or dicts and tuples of them |
+| `Key` | A name, or a path into nested fields: `"obs.state"` or `("obs", "state")` |
 | `DType` | A dtype as NumPy or torch spells it |
 | `Device` | A torch device, its name or index, or `"auto"` |
 | `VectorInfo` | A vector environment's `info`: a dict of arrays, or a list of dicts |
@@ -26,8 +28,7 @@ TYPES = """\
 | `FilePath` | A string or a `pathlib.Path` |
 | `Unpack[...Options]` | The keywords of the call that the text names |
 
-`Ids` is a NumPy vector of int64, and `Pair` a tuple of two batches. A `MixedBatch` is a `Batch`
-with `source`, and a `SequenceBatch` one with `step_ids`; `MixedSequences` has both.
+`Ids` is a NumPy vector of int64, and `Pair` a tuple of two batches.
 A `RingBuffer` is a `ReplayBuffer` or a `TrajectoryBuffer`."""
 
 
@@ -63,7 +64,7 @@ def members(kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("shmreplay")]
     for name in dict.fromkeys(name for base in ours for name in vars(base)):
         member = getattr(kind, name, None)
-        public = not name.startswith("_") or name == "__getitem__"
+        public = not name.startswith("_") or name in ("__getitem__", "__call__")
         if public and (callable(member) or isinstance(member, property)) and member.__doc__:
             yield name, member
 

@@ -3,12 +3,14 @@ import gc
 import multiprocessing
 import os
 import secrets
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from shmreplay import _core
 from shmreplay._cli.report import all_reports
 
 settings.register_profile(
@@ -19,6 +21,35 @@ os.environ["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive the forks 
 
 
 RUN = f"test-{secrets.token_hex(3)}-"  # in the name of every segment that this process makes
+OWN_SHM = [
+    *("unshare", *["--map-root-user"] * (os.geteuid() != 0), "--mount"),
+    *("sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"),
+]
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Tests run side by side only if each runner can have a /dev/shm of its own."""
+    if all(".py" in argument for argument in config.args):  # a few files start quicker alone
+        return 0
+    try:
+        subprocess.run([*OWN_SHM, "true"], check=True, capture_output=True, timeout=60)
+    except (OSError, subprocess.CalledProcessError):
+        return 0
+    return min(len(os.sched_getaffinity(0)), 4)
+
+
+def pytest_xdist_setupnodes(specs):
+    for spec in specs:
+        spec.python = shlex.join([*OWN_SHM, sys.executable])
+
+
+def pytest_collection_modifyitems(items):
+    """Those with the most time come first, so that no runner is left alone with one at the end."""
+
+    def allowance(item):
+        return marker.args[0] if (marker := item.get_closest_marker("timeout")) else 0
+
+    items.sort(key=lambda item: allowance(item) < 500)
 
 
 def pytest_collection_finish():
@@ -57,13 +88,6 @@ def nothing_is_left_in_shared_memory(monkeypatch):
 @pytest.fixture
 def name():
     return RUN + secrets.token_hex(4)
-
-
-@pytest.fixture(params=[1, 2], ids=["heap", "pool"])
-def layout_version(request, monkeypatch):
-    """Version 1 keeps every compressed field in a heap."""
-    monkeypatch.setattr(_core, "LAYOUT_VERSION", request.param)
-    return request.param
 
 
 @pytest.fixture

@@ -4,6 +4,43 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shmreplay import Field, Ragged
+
+
+class Numbers:
+    """How the model's numbers are written as observations and actions, and as the memory."""
+
+    field = memory_field = Field((), "int64")
+    spell = spell_memory = staticmethod(lambda numbers: numbers)
+
+
+class AnyLength:
+    """0, which is also padding, is empty."""
+
+    field, memory_field = Field((None, 2), "int64"), Field((), str)
+
+    @staticmethod
+    def spell(numbers):
+        if np.ndim(numbers):
+            return [AnyLength.spell(number) for number in numbers]
+        return np.full((numbers and 1 + numbers % 5 * 40, 2), numbers)
+
+    @staticmethod
+    def spell_memory(numbers):
+        return np.vectorize(lambda number: str(number or ""), [object])(numbers).tolist()
+
+
+def in_numbers(batch):
+    """The same batch, with what `AnyLength` spelled read back."""
+    for name, entry in batch.items():
+        if isinstance(entry, Ragged):
+            numbers = [part[0, 0] if len(part) else 0 for part in entry.reshape(-1)]
+            assert all(map(np.array_equal, entry.reshape(-1), AnyLength.spell(numbers)))
+            batch[name] = np.array(numbers, int).reshape(entry.lengths.shape)
+        elif name != "mask" and entry.dtype == object:
+            batch[name] = np.vectorize(lambda text: int(text or 0), [int])(entry)
+    return batch
+
 
 @dataclass
 class Episode:
@@ -14,10 +51,10 @@ class Episode:
 
 
 class Model:
-    def __init__(self, capacity, stack, rewards=()):
+    def __init__(self, capacity, stack, rewards=(), spelling=Numbers):
         """`rewards` is the shape of a step's reward."""
         self.per_entry = np.arange(1, np.prod(rewards, dtype=int) + 1).reshape(rewards)
-        self.capacity, self.stack = capacity, stack
+        self.capacity, self.stack, self.spelling = capacity, stack, spelling
         self.episodes, self.open, self.rows = [], {}, 0
 
     def row(self):
@@ -71,7 +108,35 @@ class Model:
                 }
         return found
 
-    def timestep(self, episode, t):
+    def at_offsets(self, n, gamma, offsets):
+        found, transitions = {}, self.transitions(n, gamma)
+        ahead = max(max(steps) + (n if key == "obs" else 1) for key, steps in offsets.items())
+        back = min(0, *map(min, offsets.values()))
+        for episode, t in self.all_steps():
+            row_id, count = episode.steps[t][0], len(episode.steps)
+            is_whole = self.stored(episode, max(0, t + back)) and (
+                episode.over or t + ahead <= count
+            )
+            if row_id not in transitions or not is_whole:
+                continue
+            series = {
+                "obs": [self.obs(episode, u) for u in range(count)],
+                "next_obs": [self.obs(episode, u) for u in range(count + 1)],
+                "action": [step[1] for step in episode.steps],
+                "reward": [step[2] for step in episode.steps],
+                "memory": [step[1] for step in episode.steps],
+            }
+            found[row_id] = row = transitions[row_id] | {"mask": {}}
+            for given, steps in offsets.items():
+                for key in (given, "next_obs") if given == "obs" else (given,):
+                    times = np.add(steps, min(t + n, count) if key == "next_obs" else t)
+                    row[key] = np.take(series[key], times, axis=0, mode="clip")
+                    row["mask"][key] = (times >= 0) & (times < len(series[key]))
+        return found
+
+    def timestep(self, episode, t, pad=True):
+        if pad == "edge" and not 0 <= t < len(episode.steps):
+            return *self.timestep(episode, 0 if t < 0 else len(episode.steps) - 1)[:-1], False
         if not 0 <= t < len(episode.steps):
             nothing = np.zeros_like(self.obs(episode, 0))
             return nothing, 0, 0 * self.per_entry, nothing, False, False, False
@@ -99,7 +164,7 @@ class Model:
             )
             if t % stride == 0 and complete and self.stored(episode, first):
                 columns = zip(
-                    *(self.timestep(episode, u) for u in range(t - burn_in, t + length)),
+                    *(self.timestep(episode, u, pad) for u in range(t - burn_in, t + length)),
                     strict=True,
                 )
                 found[episode.steps[t][0]] = dict(
@@ -169,8 +234,11 @@ class Model:
 
 def play(model, writer, key, event):
     """`writer` is None when only the model is to follow."""
+    spell, spell_memory = model.spelling.spell, model.spelling.spell_memory
     if event == "reset" or key not in model.open:
         obs = model.reset(key)
-        return writer and writer.reset(obs)
+        return writer and writer.reset(spell(obs))
     (row_id, action, *outcome), obs = model.step(key, event == "terminate", event == "truncate")
-    assert not writer or writer.step(action, obs, *outcome, memory=action) == row_id
+    if writer:
+        given = writer.step(spell(action), spell(obs), *outcome, memory=spell_memory(action))
+        assert given == row_id

@@ -1,5 +1,8 @@
 """Small helpers that several test files share."""
 
+import contextlib
+import gzip
+import multiprocessing
 import os
 import re
 import shutil
@@ -16,10 +19,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from shmreplay import Field, ReplayBuffer
+from shmreplay import Field, Ragged, ReplayBuffer
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 60
+DATA = ROOT / "tests" / "data"
 NUMBER = {"x": Field((), "int64")}
 START_METHODS = ["forkserver", "spawn", "fork"]
 
@@ -29,6 +33,11 @@ def slow(*values, **options):
     return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
+def exhaustive(*values, **options):
+    """A parameter that CI leaves out, since a shorter one covers the same ground."""
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.exhaustive], **options)
+
+
 each_start_method = pytest.mark.parametrize("method", ["forkserver", slow("spawn"), "fork"])
 
 
@@ -36,6 +45,40 @@ def numbers(capacity, count=0, **options):
     """A buffer whose row i holds x = i."""
     buffer = ReplayBuffer.create(NUMBER, capacity, **options)
     buffer.extend(np.arange(count))
+    return buffer
+
+
+ANY_LENGTH = {
+    "x": Field((), "int64"),
+    "points": Field((None, 3), store_as="float16"),
+    "group": Field((2, None), "int32", compress="lz4"),
+    "text": Field((), str),
+    "blobs": Field(2, bytes),
+}
+
+
+def of_any_length(xs):
+    """The values of `ANY_LENGTH` that go with these numbers, as lists."""
+    xs = np.asarray(xs).tolist()
+    return {
+        "x": xs,
+        "points": [np.full((x % 4 * 3, 3), x % 1000, np.float32) for x in xs],
+        "group": [[np.arange(x % 7 * 100, dtype=np.int32), [x] * (x % 2)] for x in xs],
+        "text": ["\0é🦾" * (x % 3) for x in xs],
+        "blobs": [np.array([b"\xff\0" * (x % 5), b""], object) for x in xs],
+    }
+
+
+def assert_of_any_length(batch):
+    assert batch.size
+    expected = of_any_length(batch["x"])
+    assert_same(batch, expected | {"text": np.array(expected["text"], object)})
+    assert batch["text"].tolist() == expected["text"]  # since NumPy ignores NULs at the end
+
+
+def of_any_lengths(capacity, count, **options):
+    buffer = ReplayBuffer.create(ANY_LENGTH, capacity, **options)
+    buffer.extend(**of_any_length(range(count)))
     return buffer
 
 
@@ -62,11 +105,43 @@ def dead(process):
     assert process.exitcode == -signal.SIGKILL
 
 
+def abandon(start, **options):
+    """Returns the name of a buffer of three rows whose only user was killed."""
+    receiver, sender = multiprocessing.Pipe()
+
+    def create_and_die():
+        buffer = numbers(8, 3, **options)
+        sender.send(buffer.name)
+        die()
+
+    dead(start(create_and_die))
+    assert receiver.poll(PATIENCE)
+    return receiver.recv()
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.002)
+
+
+def processes_with(variable):
+    """The running processes that have "NAME=value" in the environment that they started with."""
+
+    def has_it(pid):
+        try:
+            return variable.encode() in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        except OSError:
+            return False
+
+    return [int(pid) for pid in os.listdir("/proc") if pid.isdigit() and has_it(pid)]
+
+
+def signal_all(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def blocked(call, *args, **kwargs):
@@ -123,6 +198,8 @@ def assert_same(found, expected):
         assert list(found) == list(expected)
         for key in expected:
             assert_same(found[key], expected[key])
+    elif isinstance(found, Ragged):
+        assert_same(tuple(found), tuple(expected))
     elif isinstance(expected, tuple):
         for pair in zip(found, expected, strict=True):
             assert_same(*pair)
@@ -145,7 +222,14 @@ def strike_at_line(
     action,
     nth,
     signal_number,
-    modules=("_shm/segment", "_shm/attachment", "_shm/names", "_shm/header", "_shm/linux"),
+    modules=(
+        "_shm/segment",
+        "_shm/creating",
+        "_shm/attachment",
+        "_shm/names",
+        "_shm/header",
+        "_shm/linux",
+    ),
 ):
     """Runs `action` in a child, up to its nth line in these modules. None if it has fewer."""
     files = tuple(f"shmreplay/{module}.py" for module in modules)
@@ -194,7 +278,9 @@ def assert_recorded(buffer, seen):
 
 def on_loopback():
     """The prefix that gives a command a network of its own, and ends its processes with it."""
-    script = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$@"'
+    # Ray notes a running cluster's address in its folder, and another test would try to join that.
+    own = "mkdir -p /tmp/ray && mount -t tmpfs tmpfs /tmp/ray && mount -t tmpfs tmpfs /dev/shm"
+    script = f'ip link set lo up && {own} && "$@"'
     if not shutil.which("ip"):
         pytest.skip("needs iproute2")
     return [
@@ -211,3 +297,16 @@ def snippets(page, language="python"):
     text = page.read_text()
     cells = re.findall(r"(?m)\| `([^`]*)` \|$", text) if page.stem == "migrating" else []
     return "\n".join(re.findall(f"```{language}\n(.*?)```", text, re.DOTALL) + cells)
+
+
+def unzipped(name, folder):
+    """A copy of one of the file-backed buffers that earlier releases wrote."""
+    (folder / name).write_bytes(gzip.decompress((DATA / f"{name}.ring.gz").read_bytes()))
+    return folder / name
+
+
+def picture(number, height=32, width=40):
+    """A smooth RGB image, which differs plainly from those of nearby numbers."""
+    y, x = np.mgrid[:height, :width]
+    waves = np.sin((x / width + y / height / 2 + number * 0.9)[..., None] + np.arange(3))
+    return (128 + 90 * waves).astype(np.uint8)

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from support import assert_distributed, assert_same, numbers
+from support import assert_distributed, assert_of_any_length, assert_same, numbers, of_any_lengths
 
 from shmreplay import (
     Batch,
+    EmptyError,
     Field,
     Mixture,
     ReplayBuffer,
@@ -19,7 +20,7 @@ def test_a_mixture_draws_fixed_counts_and_routes_priorities_back(device, tmp_pat
     ):
         history.extend(range(100, 109))
         mixture = Mixture([(online, 3), (history, 1), (history, 0)])
-        assert next(mixture.loader(5, device=device)).source.tolist() == [0, 0, 0, 0, 1]
+        assert next(mixture.loader(4, device=device)).source.tolist() == [0, 0, 0, 1]
         batch = mixture.sample(400, device=device)
         assert (batch["x"] == batch.ids + 100 * batch.source).all() and batch.source.sum() == 100
         np.testing.assert_allclose(batch.probabilities[[0, -1]], [0.75 / 4, 0.25 / 9], rtol=1e-5)
@@ -100,3 +101,117 @@ def test_a_mixed_batch_keeps_its_sources(episodes):
 def test_a_mixture_of_rows_has_no_windows():
     with numbers(2, 2) as rows, pytest.raises(TypeError, match="needs episodes"):
         Mixture([(rows, 1)]).sample_sequences(2, 2)
+
+
+@pytest.mark.parametrize("batches", [None, 500])
+def test_a_share_is_rounded_at_random_so_that_it_is_right_on_average(batches, closing):
+    shares = np.array([1 / 256, 0.3, 0.7 - 1 / 256])
+    buffers = [closing(numbers(50, 50, seed=0)) for _ in shares]
+    for source, buffer in enumerate(buffers):
+        buffer.update(range(50), x=np.arange(50) + 100 * source)
+    mixture = Mixture(zip(buffers, shares, strict=True))
+    drawn = [
+        mixture.sample(32, batches=batches, replace=False) for _ in range(2000 // (batches or 1))
+    ]
+    x, ids, source = (
+        np.reshape([get(batch) for batch in drawn], (2000, 32))
+        for get in (lambda b: b["x"], lambda b: b.ids, lambda b: b.source)
+    )
+    assert (x == ids + 100 * source).all() and all(len(set(row)) == 32 for row in x)
+    for part, exact in enumerate(32 * shares):
+        extra = (source == part).sum(1) - int(exact)
+        assert_distributed(extra, [1 - exact % 1, exact % 1])
+        assert abs(np.corrcoef(extra[1:], extra[:-1])[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("batches", [None, 3])
+def test_each_part_carries_its_share_of_the_weight(batches, device):
+    with numbers(99, alpha=1, eps=0) as online, numbers(9, 9) as demos:
+        online.extend(range(1, 100), priority=np.arange(1, 100))
+        mixture = Mixture([(online, 3), (demos, 1)])
+        batch = mixture.sample(64, beta=1, batches=batches, device=device).to(None)
+    weights = batch.weights.reshape(-1, 64)
+    np.testing.assert_allclose(weights[:, :48].sum(1) / weights.sum(1), 0.75, rtol=1e-5)
+    np.testing.assert_allclose(weights.max(1), 1, rtol=1e-6)
+    corrected = (weights * batch["x"].reshape(-1, 64))[:, :48]  # within the part, by 1 / priority
+    np.testing.assert_allclose(corrected / corrected[:, :1], 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("alpha", [None, 0.5])
+@pytest.mark.parametrize("batches", [None, 100])
+def test_by_priority_it_draws_as_one_buffer_of_all_the_rows_would(alpha, batches, closing):
+    priorities = np.arange(1, 13) ** 3
+    buffers = [closing(numbers(9, alpha=alpha, eps=0, seed=0)) for _ in range(3)]
+    for buffer, rows in zip(buffers, np.split(np.arange(12), [3]), strict=False):  # one is empty
+        buffer.extend(rows, priority=alpha and priorities[rows])
+    masses, mixture = priorities ** (alpha or 0), Mixture(buffers, by="priority")
+    batch = mixture.sample(20_000 // (batches or 1), batches=batches, beta=0.7)
+    assert_distributed(batch["x"], masses)
+    np.testing.assert_allclose(batch.probabilities, masses[batch["x"]] / masses.sum(), rtol=1e-5)
+    weights = masses[batch["x"]] ** -0.7
+    np.testing.assert_allclose(batch.weights, weights / weights.max(-1, keepdims=True), rtol=1e-5)
+    assert mixture.update_priorities(batch, 1) == (20_000 if alpha else 0)
+
+
+@pytest.mark.parametrize("short_episodes", [10, 1000], ids=["by trials", "by a scan"])
+def test_steps_that_have_no_window_do_not_count_for_their_buffer(short_episodes, closing):
+    buffers = [closing(TrajectoryBuffer.create(Field(), Field(), 9999, seed=0)) for _ in range(2)]
+    for first, buffer in zip((0, 8), buffers, strict=True):
+        buffer.add_episode(first + np.arange(9), np.zeros(8), np.zeros(8), terminated=True)
+    for _ in range(short_episodes):
+        buffers[1].add_episode(np.zeros(4), np.zeros(3), np.zeros(3), terminated=True)
+    mixture = Mixture(buffers, by="priority")
+    batch = mixture.sample_sequences(3000, 4, stride=2)
+    assert_distributed(batch["obs"][:, 0].astype(int), [1, 0, 1, 0, 1, 0, 0, 0] * 2)
+    with pytest.raises(EmptyError, match="longest episode has 8 steps"):
+        mixture.sample_sequences(1, 9)
+
+
+def test_by_priority_refuses_what_has_no_such_law():
+    with numbers(2, 2) as uniform, numbers(2, 2, alpha=1) as prioritized:
+        for parts, error in ([uniform, prioritized], ValueError), ([(uniform, 1)], TypeError):
+            with pytest.raises(error, match="by='priority'"):
+                Mixture(parts, by="priority")
+        for option in {"replace": False}, {"newest": 1}:
+            with pytest.raises(ValueError, match="by='priority' takes no"):
+                Mixture([uniform], by="priority").sample(1, **option)
+        with pytest.raises(ValueError, match="by: expected"):
+            Mixture([uniform], by="size")
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_values_of_any_length_are_mixed_and_loaded(device):
+    with of_any_lengths(40, 40, alpha=1) as first, of_any_lengths(9, 9) as second:
+        mixture = Mixture([(first, 1), (second, 1)])
+        assert_of_any_length(mixture.sample(33, device=device))
+        assert mixture.sample(4, batches=3, device=device)["group"].shape == (3, 4, 2, None)
+        for source in first, mixture:
+            with source.loader(8, device=device, workers=2) as loader:
+                assert_of_any_length(next(loader))
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_priorities_are_updated_by_a_batch_or_by_its_ids(device):
+    with numbers(4, 4, alpha=1, eps=0) as first, numbers(4, 4, alpha=1, eps=0) as second:
+        batch = first.get([1, 2], device=device)
+        assert first.update_priorities(batch, [2, 3]) == 2
+        assert first[:].probabilities * 7 == pytest.approx([1, 2, 3, 1])
+        mixture = Mixture([(first, 1), (second, 1)])
+        batch = mixture.sample(8, replace=False, device=device)
+        assert mixture.update_priorities(batch.ids, batch["x"] * batch.source + 1) == 8
+        assert first[:].probabilities * 4 == pytest.approx([1, 1, 1, 1])
+        assert second[:].probabilities * 10 == pytest.approx([1, 2, 3, 4])
+        assert mixture.update_priorities(batch.to("cpu").take([0, 7]).ids, 1) == 2
+        with pytest.raises(TypeError, match="whose they are"):
+            mixture.update_priorities(batch.ids[:4], 1)
+        with pytest.raises(TypeError, match="its mixture"):
+            first.update_priorities(batch, 1)
+
+
+def test_rows_with_no_obs_are_mixed_by_fields_and_empty_ones_give_a_partial_batch():
+    with numbers(4, alpha=1) as first, numbers(4, alpha=1) as second:
+        for mixture in Mixture([first, second], by="priority"), Mixture([(first, 1), (second, 1)]):
+            assert mixture.sample(2, fields=["x"], partial=True).size == 0
+            with pytest.raises(EmptyError):
+                mixture.sample(2)

@@ -40,11 +40,11 @@ def _answer(process):
 
 
 @contextlib.contextmanager
-def running():
+def running(modules=MODULES):
     """Yields `{call: {rival: turn}}`, and the rivals' versions."""
     turns, versions = {}, {}
     with contextlib.ExitStack() as stack:
-        for name, module in MODULES.items():
+        for name, module in modules.items():
             own = ROOT / "build" / "rivals" / module / "bin" / "python"
             command = [own if own.exists() else sys.executable, "-m", f"{__name__}.with_{module}"]
             process = subprocess.Popen(

@@ -1,15 +1,24 @@
 #!/usr/bin/env bash
 # Gives each rival an environment of its own in build/rivals, where the benchmarks look for it.
-# Usage: benchmarks/rivals/install.sh [tianshou] [flashbax] [torchrl] [reverb]
+# Usage: benchmarks/rivals/install.sh [tianshou] [flashbax] [torchrl] [reverb] [lerobot] [pufferlib]
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-[ $# -gt 0 ] || set -- tianshou flashbax torchrl reverb
+[ $# -gt 0 ] || set -- tianshou flashbax torchrl reverb lerobot pufferlib
 torch=torch==$(python -c 'import torch; print(torch.__version__.split("+")[0])')
 
 for rival in "$@"; do
     venv=build/rivals/$rival
-    python -m venv "$venv"
+    if [ "$rival" = lerobot ]; then # it needs a newer Python, and its faster decoder this FFmpeg
+        micromamba create -q -y -p "$PWD/$venv" -c conda-forge python=3.12 ffmpeg=7 pip
+    else
+        python -m venv "$venv"
+    fi
     case $rival in
+    lerobot) "$venv/bin/pip" install -q "lerobot[dataset]==0.6.1" matplotlib ;;
+    pufferlib)
+        "$venv/bin/pip" install -q "$torch" "numpy<2" setuptools wheel Cython
+        "$venv/bin/pip" install -q --no-build-isolation pufferlib==2.0.2
+        ;;
     tianshou) "$venv/bin/pip" install -q "$torch" tianshou ;;
     flashbax) "$venv/bin/pip" install -q flashbax ;;
     reverb) "$venv/bin/pip" install -q dm-reverb==0.14.0 tensorflow==2.15.1 ;; # Python 3.11 at most

@@ -6,10 +6,10 @@ import re
 import sys
 from collections.abc import Sequence
 
+from .._arguments import printable
 from .._errors import ShmReplayError
 from . import cleanup, display, storage
 from .stress import command as stress
-from .text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -10,11 +10,17 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from .._arguments import byte_size, integer, real
+from .._arguments import byte_size, integer, printable, real
+from .._queue.queue import SharedQueue
+from .._replay.buffer import ReplayBuffer
+from .._rollout.buffer import RolloutBuffer
 from .._shm.names import Name
 from .._shm.seats import COUNTS
+from .._summary.description import Description
+from .._tables import console, table
+from .._trajectory.buffer import TrajectoryBuffer
 from .report import all_reports, report
-from .text import console, printable, table
+from .storage import visiting
 
 _RATES = ("added", "sampled", "updated", "stale_updates")
 Report = dict[str, Any]
@@ -27,6 +33,7 @@ def add_commands(commands: Any) -> None:
     info = commands.add_parser("info", help="show a buffer's schema, fill, memory and processes")
     info.add_argument("name")
     info.add_argument("--json", action="store_true")
+    info.add_argument("--data", action="store_true", help="also read every row, and describe it")
     info.set_defaults(run=_info)
     top = commands.add_parser("top", help="watch each process's rates, until Ctrl-C")
     top.add_argument("name", nargs="?", help="default: every buffer in use")
@@ -36,6 +43,8 @@ def add_commands(commands: Any) -> None:
 
 
 def _fill(facts: Report) -> str:
+    if "version" in facts:
+        return f"version {facts['version']:,}"
     return f"{facts['size']:,} / {facts['capacity']:,}" if "size" in facts else "-"
 
 
@@ -66,8 +75,9 @@ def _ls(options: argparse.Namespace) -> None:
 
 def _info(options: argparse.Namespace) -> None:
     facts = report(Name.of(options.name))
+    data = _data(facts) if options.data else None
     if options.json:
-        print(json.dumps(facts, indent=2))
+        print(json.dumps(facts | ({"data": dict(data)} if data else {}), indent=2))
         return
     state = f"{facts['state']}, shut down" if facts.get("shut_down") else facts["state"]
     summary = {
@@ -94,6 +104,14 @@ def _info(options: argparse.Namespace) -> None:
         parts += ["", table(("field", "shape", "dtype", ""), fields, left=4)]
         parts += ["", table(("pid", "seat", *COUNTS), seats) if seats else "nobody is attached"]
     console().print(Group(*parts))
+    if data:
+        print(f"\n{data}")
+
+
+def _data(facts: Report) -> Description:
+    with visiting(facts, (ReplayBuffer, TrajectoryBuffer, SharedQueue, RolloutBuffer)) as buffer:
+        description: Description = buffer.describe()
+    return description
 
 
 def _top(options: argparse.Namespace) -> None:
@@ -127,12 +145,19 @@ def _rates(before: Report, after: Report, seconds: float) -> RenderableType:
     def per_second(old: Report, new: Report) -> list[int]:
         return [max(0, round((new[key] - old[key]) / seconds)) for key in _RATES]
 
+    def waiting(old: Report, new: Report) -> str:
+        """A handle's threads wait side by side, so their sum may be more than all the time."""
+        return f"{min(1, (new['waited'] - old['waited']) % 2**32 / 1e6 / seconds):.0%}"
+
     earlier = {seat["seat"]: seat for seat in before["attached"]}
-    rows = [(str(s["pid"]), *per_second(earlier.get(s["seat"], s), s)) for s in after["attached"]]
-    rows.append(("all", *per_second(before, after)))
+    pairs = [(earlier.get(seat["seat"], seat), seat) for seat in after["attached"]]
+    rows = [(str(new["pid"]), *per_second(old, new), waiting(old, new)) for old, new in pairs]
+    rows.append(("all", *per_second(before, after), ""))
     added, sampled = (after[key] - before[key] for key in ("added", "sampled"))
     ratio = f"{sampled / added:,.2f}" if added > 0 else "-"
     title = f"{after['name']}  fill {_fill(after)}  replay ratio {ratio}"
     title += f"  recovered {after['recovered']:,}"
-    headers = ("pid", "added/s", "sampled/s", "updated/s", "stale/s")
+    if "version" in after:
+        title = f"{after['name']}  {_fill(after)}"
+    headers = ("pid", "added/s", "sampled/s", "updated/s", "stale/s", "waiting")
     return Group(Text(printable(title), style="bold"), table(headers, rows), "")

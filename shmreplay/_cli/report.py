@@ -1,33 +1,28 @@
 """What can be learned about a segment without taking a seat or keeping it alive."""
 
 import contextlib
+import dataclasses
 import os
 from typing import Any
 
 from .. import _core
+from .._channel.layout import ChannelLayout
 from .._errors import FormatError
-from .._queue.layout import QueueLayout
 from .._ring.layout import RingLayout
-from .._ring.steps import RING_PARSERS
+from .._ring.limiter import current
 from .._rollout.lanes import Lanes
 from .._rollout.layout import RolloutLayout
 from .._shm.names import Name, Place, all_names, is_in_use, opened
-from .._shm.seats import read_seats, totals
-from .._shm.segment import ALIAS, Alias, Parser, Segment, look_at
-from .._values.schema import field_to_json
+from .._shm.seats import read_seats
+from .._shm.segment import EVERY_KIND, Alias, Segment, look_at
+from .._values.schema import Schema, field_to_json
 from .._weights.layout import WeightsLayout
-
-_PARSERS: dict[str, Parser] = {
-    **RING_PARSERS,
-    QueueLayout.kind: QueueLayout.parse,
-    "RolloutBuffer": RolloutLayout.parse,
-    "SharedWeights": WeightsLayout.parse,
-}
+from .._weights.slots import glance_at_version
 
 
 def report(name: Name) -> dict[str, Any]:
     """Raises `FormatError` for what cannot be read, and `OSError` for what is not there."""
-    with look_at(name, {**_PARSERS, ALIAS: Alias.parse}) as segment:
+    with look_at(name, EVERY_KIND) as segment:
         if segment is not None and isinstance(segment.blueprint, Alias):
             return {"name": name.name, **_describe_file(segment, segment.blueprint.path)}
         if segment is not None:
@@ -52,7 +47,8 @@ def all_reports() -> list[dict[str, Any]]:
 
 
 def _lifetime(segment: Segment) -> dict[str, Any]:
-    persist, in_use = segment.header.persist, is_in_use(segment.attachment.fd)
+    persist = segment.attachment.place.persists(segment.header)
+    in_use = is_in_use(segment.attachment.fd)
     return {
         "state": "in use" if in_use else "persistent" if persist else "abandoned",
         "persist": persist,
@@ -60,15 +56,24 @@ def _lifetime(segment: Segment) -> dict[str, Any]:
 
 
 def _describe_file(alias: Segment, path: str) -> dict[str, Any]:
-    with contextlib.suppress(FileNotFoundError), look_at(Place(path), _PARSERS) as segment:
+    with contextlib.suppress(FileNotFoundError), look_at(Place(path), EVERY_KIND) as segment:
         if segment is not None:
             return {**_describe(segment), **_lifetime(alias), "path": path}
     return {"kind": None, **_lifetime(alias), "path": path}
 
 
+def _fields(schema: Schema, *start: str) -> list[dict[str, Any]]:
+    return [
+        {"name": ".".join(map(str, (*start, *path))), **field_to_json(field)}
+        for path, field in schema.fields.items()
+    ]
+
+
 def _describe(segment: Segment) -> dict[str, Any]:
     layout, core = segment.blueprint, segment.core
     options = layout.describe()
+    if "limiter" in options and isinstance(core, _core.Ring):
+        options["limiter"] = (limiter := current(core)) and dataclasses.asdict(limiter)
     facts = {"kind": options.pop("kind"), **_lifetime(segment), "shut_down": core.is_shut_down()}
     if isinstance(layout, WeightsLayout):
         fields = [
@@ -76,15 +81,18 @@ def _describe(segment: Segment) -> dict[str, Any]:
             for key, (shape, dtype) in layout.specs.items()
         ]
         options = {}
+        facts["version"] = glance_at_version(segment)
+    elif isinstance(layout, ChannelLayout):
+        assert isinstance(core, _core.Channel)
+        fields = _fields(layout.inputs, "inputs") + _fields(layout.outputs, "outputs")
+        options = {"servers": layout.servers}
+        facts |= {"size": core.glance(), "capacity": layout.lanes}
     else:
         assert isinstance(layout, RingLayout | RolloutLayout)
         del options["fields"]
-        fields = [
-            {"name": ".".join(map(str, path)), **field_to_json(field)}
-            for path, field in layout.schema.fields.items()
-        ]
+        fields = _fields(layout.schema)
         size = core.glance() if isinstance(core, _core.Ring) else Lanes(segment).valid_steps()
         facts |= {"size": size, "capacity": layout.capacity}
     seats = [{"seat": number, **seat._asdict()} for number, seat in enumerate(read_seats(core))]
     attached = [seat for seat in seats if seat.pop("alive")]
-    return {**facts, **totals(segment), "options": options, "fields": fields, "attached": attached}
+    return {**facts, **segment.totals(), "options": options, "fields": fields, "attached": attached}

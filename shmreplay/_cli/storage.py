@@ -1,13 +1,16 @@
 """`save` and `serve`."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from .._replay.buffer import ReplayBuffer
+from .._shm.handle import Handle
 from .._shm.names import Name
 from .._storage.sources import holds_episodes
 from .._trajectory.buffer import TrajectoryBuffer
@@ -27,13 +30,22 @@ def add_commands(commands: Any) -> None:
     serve.set_defaults(run=_serve)
 
 
-def _save(options: argparse.Namespace) -> None:
-    facts = report(Name.of(options.name))
-    kind = TrajectoryBuffer if facts["kind"] == "TrajectoryBuffer" else ReplayBuffer
-    with kind.attach(options.name) as buffer:
+@contextlib.contextmanager
+def visiting(facts: dict[str, Any], kinds: tuple[type[Handle], ...]) -> Iterator[Any]:
+    """A handle for this report's buffer. One that was abandoned is left as it was."""
+    kind = next((kind for kind in kinds if kind.__name__ == facts["kind"]), None)
+    if facts["kind"] and kind is None:
+        expected = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(f"{facts['name']!r} is a {facts['kind']}, not a {expected}")
+    with (kind or kinds[0]).attach(facts["name"]) as buffer:
         attachment = buffer._segment.attachment
-        if facts["state"] == "abandoned":  # leave it as it was, above all if the save fails
+        if facts["state"] == "abandoned":
             (attachment.companion or attachment).removes = False
+        yield buffer
+
+
+def _save(options: argparse.Namespace) -> None:
+    with visiting(report(Name.of(options.name)), (ReplayBuffer, TrajectoryBuffer)) as buffer:
         buffer.save(options.file, compression=options.compression, progress=sys.stderr.isatty())
 
 

@@ -1,6 +1,8 @@
 """Running a function in supervised processes. It knows nothing of what the function does.
 
 The **owner** is the process that made the `Collectors`. A **worker** is one of its places, with an
-index, and a **life** is one process in that place. Each life leads a process group, so a terminal's
-Ctrl-C reaches only the owner, and whatever a life started can be ended with it.
+index, and a **life** is one process in that place. A thread of the owner's, the **supervisor**,
+decides when lives start and end. A process between the two, the **nursery**, does it: it is every
+life's parent, and ends them all if the owner dies. Each life leads a process group, so whatever it
+started can be ended with it, and none has a terminal.
 """

@@ -1,7 +1,7 @@
-"""The socket between the owner and one life. Neither end ever waits to send.
+"""The socket from one life to the owner, on which the life never waits.
 
-The owner sends the job. The life sends messages: reports, and last its outcome. Each life has its
-own socket, so a death in the middle of a message spoils nothing else.
+It carries messages: reports, and last the outcome. Each life has its own socket, so a death in the
+middle of a message spoils nothing else.
 """
 
 import contextlib
@@ -12,7 +12,6 @@ import struct
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import IO
 
 from .._shm.interrupts import uninterrupted
 
@@ -21,10 +20,10 @@ MAX_UNREAD_BYTES = 256 << 20  # of reports, at either end
 _HEAD = struct.Struct("<BQ")  # a message's kind and length
 _CHUNK = 1 << 18
 
-_private: weakref.WeakSet[socket.socket | IO[bytes]] = weakref.WeakSet()
+_private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-def keep_from_forks(end: socket.socket | IO[bytes]) -> None:
+def keep_from_forks(end: socket.socket) -> None:
     """So that the other end sees it close when this process dies."""
     _private.add(end)
 
@@ -38,18 +37,15 @@ os.register_at_fork(after_in_child=_close_private)
 
 
 class OwnersEnd:
-    def __init__(self, end: socket.socket, job: bytes) -> None:
+    def __init__(self, end: socket.socket) -> None:
         keep_from_forks(end)
+        end.set_inheritable(False)
         end.setblocking(False)
-        self._socket, self._unsent, self._received = end, memoryview(job), bytearray()
+        self._socket, self._received = end, bytearray()
 
-    def exchange(self) -> int:
-        """Sends more of the job, and receives what has come. Returns how many bytes moved."""
+    def receive(self) -> int:
+        """Returns how many bytes have come."""
         moved = 0
-        with contextlib.suppress(BlockingIOError, ConnectionError):
-            if self._unsent:
-                moved = self._socket.send(self._unsent, socket.MSG_NOSIGNAL)
-                self._unsent = self._unsent[moved:]
         with contextlib.suppress(BlockingIOError, ConnectionError):
             while moved < 16 * _CHUNK and (chunk := self._socket.recv(_CHUNK)):
                 self._received += chunk
@@ -80,13 +76,6 @@ class WorkersEnd:
         self._lock = threading.Lock()
         self._sender: threading.Thread | None = None
 
-    def receive_job(self, size: int) -> bytes | None:
-        """None if the owner has died."""
-        with contextlib.suppress(ConnectionError), self._socket.makefile("rb") as file:
-            if len(job := file.read(size)) == size:
-                return job
-        return None
-
     @uninterrupted
     def send(self, kind: int, body: bytes) -> None:
         with self._lock:
@@ -94,7 +83,9 @@ class WorkersEnd:
                 return
             self._unsent += _HEAD.pack(kind, len(body)) + body
             if not self._sender and not self._send_some():
-                self._sender = threading.Thread(target=self._send_the_rest, daemon=True)
+                self._sender = threading.Thread(
+                    target=self._send_the_rest, name="shmreplay reports", daemon=True
+                )
                 self._sender.start()
 
     def flush(self) -> None:

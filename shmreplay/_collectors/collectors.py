@@ -1,33 +1,34 @@
 """`Collectors`: a function in several processes, which are restarted when they fail."""
 
+import math
 import os
 import resource
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from .._arguments import brief, integer
+from .._arguments import brief, integer, real
 from .._errors import ClosedError
 from .._shm import supervision
 from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
-from .job import Job
-from .life import Launcher
-from .supervisor import Supervisor
 
 MAX_COUNT = 1024
 _START_METHODS = ("forkserver", "spawn", "fork")
-_DESCRIPTORS_A_WORKER, _SPARE_DESCRIPTORS = 3, 256
+_DESCRIPTORS_A_WORKER, _SPARE_DESCRIPTORS = 2, 256
 
 
 class Collectors:
     """Starts `function(worker, *args)` in `count` processes. A `with` block stops them at its end.
 
-    A worker that returns, or meets `ClosedError`, is done. One that raises or is killed is logged
+    A worker that returns, or meets a `shutdown()`, is done. One that raises or is killed is logged
     and started again, up to `restarts` times in a row; a minute of health resets that count. Past
-    it, `check`, `join`, the end of the block and every wait in this process raise `CollectorError`.
+    it, `check`, `join`, the end of the block, and this process's sampling calls and waits raise
+    `CollectorError`. With `stall_seconds`, a worker that has neither called this library nor waited
+    in it for so long has failed too.
 
-    `seed` makes the workers' seeds repeatable. `threads` caps torch's and BLAS's threads in each,
-    unless it is None. `start_method` is multiprocessing's, and "forkserver" by default.
+    `seed` makes the workers' seeds repeatable. It may be several numbers, such as a seed and the
+    updates so far, so that a resumed run gets new ones. `threads` caps torch's and BLAS's threads
+    in each, unless it is None. `start_method` is "forkserver" by default, or "spawn" or "fork".
     """
 
     def __init__(
@@ -37,18 +38,31 @@ class Collectors:
         *,
         args: Sequence[object] = (),
         restarts: int = 3,
-        seed: int | None = None,
+        seed: int | Sequence[int] | None = None,
+        stall_seconds: float | None = None,
         threads: int | None = 1,
         start_method: str | None = None,
     ) -> None:
         from multiprocessing.util import Finalize
 
+        from . import script
+        from .job import Job
+        from .seeds import checked_seed
+        from .setup import Setup
+        from .supervisor import Rules, Supervisor
+
+        if script.importing:
+            raise RuntimeError("a worker that is importing the script cannot start Collectors")
         count, restarts = integer("count", count, 1, MAX_COUNT), integer("restarts", restarts, 0)
-        seed = None if seed is None else integer("seed", seed, 0, 2**128)
+        stall = math.inf if stall_seconds is None else real("stall_seconds", stall_seconds, 0.1)
         threads = None if threads is None else integer("threads", threads, 1, 4096)
-        launcher = Launcher(Job(function, args), threads, _start_method(start_method))
-        _allow_descriptors(count)
-        self._pid, self._supervisor = os.getpid(), Supervisor(launcher, count, restarts, seed)
+        seed, method = checked_seed(seed), _start_method(start_method)
+        main = None if method == "fork" else script.Script.of_this_process()
+        job = Job(function, args, main)
+        _allow_descriptors(count + len(job.inherited))
+        rules = Rules(count, restarts, stall, forks=method == "fork")
+        self._supervisor = Supervisor(job, Setup.of(job, main, seed, threads, method), rules)
+        self._pid = os.getpid()
         # Before multiprocessing's exit waits for its children, and before buffers are closed.
         self._at_exit = Finalize(None, self.stop, exitpriority=10)
         try:
@@ -68,7 +82,7 @@ class Collectors:
     @property
     def pids(self) -> list[int]:
         """The process ids of the workers that are not done, in the order of their indices."""
-        return list(self._supervisor.pids.values())
+        return [pid for _, pid in sorted(self._supervisor.pids.copy().items())]
 
     @property
     def restarted(self) -> int:
@@ -95,7 +109,7 @@ class Collectors:
         while not finished.wait_briefly(deadline.left()):
             supervision.check_collectors()
             if deadline.left() <= 0:
-                raise TimeoutError(f"waited {deadline.timeout:g} s for the collectors to return")
+                raise deadline.expired("the collectors to return")
         self.check()
         self.stop()
 
@@ -116,6 +130,7 @@ class Collectors:
             raise
         finally:
             supervision.active.discard(supervisor)
+            supervision.failed.discard(supervisor)
             self._at_exit.cancel()
 
     def _require_owner(self) -> None:
@@ -147,7 +162,7 @@ def _start_method(given: object) -> str:
 
 
 def _allow_descriptors(count: int) -> None:
-    """The usual soft limit, 1,024, would allow only some 300 workers."""
+    """The usual soft limit, 1,024, would allow only some 400 workers."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = len(os.listdir("/proc/self/fd")) + _DESCRIPTORS_A_WORKER * count + _SPARE_DESCRIPTORS
     if needed > hard:

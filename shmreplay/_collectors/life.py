@@ -1,113 +1,87 @@
-"""A life from the outside: starting its process, hearing from it, and ending it."""
+"""A life from the outside: hearing from it, seeing where it is, and how it ended."""
 
-import math
+import contextlib
+import os
 import signal
 import socket
 import time
-from typing import Any
 
-from .._arguments import brief
-from . import janitor
+from .._values.types import Array
+from . import board
 from .channel import REPORT, RETURNED, OwnersEnd
-from .job import Job
-from .prelude import NameWithPrelude, Prelude
 from .reports import Reports
-from .worker import Setup, Worker, live
+from .worker import SHOW_STACK
 
-_UNGUARDED = (
-    "; see its error output. Each worker imports your script, so the script's work must be "
-    'under `if __name__ == "__main__":`'
-)
-
-
-class Launcher:
-    """What every life is started with, as it was when the owner asked."""
-
-    def __init__(self, job: Job, threads: int | None, start_method: str) -> None:
-        import multiprocessing
-
-        self.job, self._prelude = job, Prelude(threads)
-        self._context: Any = multiprocessing.get_context(start_method)
-        default = multiprocessing.get_start_method(allow_none=True)
-        self._setup = Setup(len(job.pickled), job.inherited, threads, default)
-
-    def start(self, worker: Worker) -> "Life":
-        ours, theirs = socket.socketpair()
-        channel = OwnersEnd(ours, self.job.pickled)
-        process = self._context.Process(
-            target=live,
-            args=(worker, theirs, self._setup),
-            name=NameWithPrelude(f"collector-{worker.index}", self._prelude),
-            daemon=False,  # which could have no children
-        )
-        with theirs:
-            try:
-                process.start()
-            except Exception as error:
-                channel.close()
-                if self.job.inherited:
-                    context = f"multiprocessing.get_context({self._context.get_start_method()!r})"
-                    error.add_note(f"args: make {brief(self.job.inherited)} through {context}")
-                raise
-        return Life(process, channel)
+_STACK_PATIENCE = 0.5
 
 
 class Life:
-    def __init__(self, process: Any, channel: OwnersEnd) -> None:
-        self._process, self._channel = process, channel
-        self.pid: int = process.pid
-        self.began = time.monotonic()
+    """Its clocks count only while the owner runs, since a scheduler may suspend a whole job."""
+
+    def __init__(self, pid: int, end: socket.socket, words: Array) -> None:
+        self.pid, self._channel, self._words = pid, OwnersEnd(end), words
+        self.age = self.silent = self.stopped = 0.0  # seconds
         self.traceback = ""
+        self.condemned: str | None = None  # once the supervisor has asked to end it: why, if known
         self._outcome: int | None = None
-        self._killed_at = self._next_nudge = math.inf
+
+    @property
+    def has_failed(self) -> bool:
+        return self._outcome not in (None, RETURNED)
+
+    def grow_older(self, seconds: float) -> None:
+        words = self._words
+        is_silent = words[board.WORKING] and not words[board.PULSE] and self._outcome is None
+        self.age += seconds
+        self.silent = self.silent + seconds if is_silent else 0
+        self.stopped = self.stopped + seconds if words[board.STOPPED] else 0
+        if not is_silent:
+            words[board.PULSE] = 0
 
     def listen(self, reports: Reports) -> int:
-        """Returns how many bytes moved. The first call sends the job, which lets the life begin."""
-        moved = self._channel.exchange()
+        """Returns how many bytes came."""
+        moved = self._channel.receive()
         for kind, body in self._channel.messages():
             if kind == REPORT:
                 reports.add(body)
-                continue
-            self._outcome, self.traceback = kind, body.decode()
-            if kind != RETURNED:  # its exit may wait for a thread or child that never ends
-                self.kill_after(janitor.GRACE)
+            else:
+                self._outcome, self.traceback = kind, body.decode()
         return moved
 
-    def ask_to_end(self) -> None:
-        janitor.ask_to_end(self.pid)
-        self._next_nudge = time.monotonic() + janitor.NUDGE_EVERY
+    def whereabouts(self, stacks_fd: int) -> str:
+        """As the rest of a sentence. A life writes its stack from C, even with the GIL held."""
+        if self._words[board.STOPPED]:
+            return "is stopped"
+        os.ftruncate(stacks_fd, 0)
+        os.lseek(stacks_fd, 0, os.SEEK_SET)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, SHOW_STACK)
+        stack, deadline = b"", time.monotonic() + _STACK_PATIENCE
+        while time.monotonic() < deadline:
+            time.sleep(0.02)
+            stack, before = os.pread(stacks_fd, 1 << 16, 0), stack
+            if stack and stack == before:
+                break
+        lines = stack.decode(errors="replace").splitlines()[1:]
+        ours = next((i for i, line in enumerate(lines) if "_collectors/worker.py" in line), None)
+        return "\n".join(["is at, innermost first:", *lines[:ours]]) if lines else "does not answer"
 
-    def kill_after(self, seconds: float) -> None:
-        self._killed_at = min(self._killed_at, time.monotonic() + seconds)
-
-    def has_ended(self) -> bool:
-        """Its sentinel would not tell, since its own children inherit that."""
-        if self._process.exitcode is not None:
-            return True
-        if (now := time.monotonic()) >= self._killed_at:
-            janitor.kill(self.pid)
-        elif now >= self._next_nudge:
-            janitor.nudge(self.pid)
-            self._next_nudge = now + janitor.NUDGE_EVERY
-        return False
-
-    def bury(self, reports: Reports) -> str | None:
-        """Ends what it left running. Returns how it failed, as the rest of a sentence, or None."""
-        code = self._process.exitcode
-        janitor.kill_group(self.pid)
+    def bury(self, status: int, reports: Reports) -> str | None:
+        """Returns how it failed, as the rest of a sentence, or None."""
         while self.listen(reports):
             pass
         self._channel.close()
-        self._process.join()  # not close(), which could fail another thread's Process.start()
+        if self.condemned:
+            return self.condemned
         if self.traceback:
             return f"raised an exception:\n{self.traceback.rstrip()}"
         if self._outcome is not None:
-            return None if self._outcome == RETURNED else _killed_by(signal.SIGTERM)
-        if code < 0:
-            return _killed_by(-code)
-        return f"exited with status {code}{_UNGUARDED * (code == 1)}" if code else None
+            return None if self._outcome == RETURNED else ending(-signal.SIGTERM)
+        return ending(status) if status else None
 
 
-def _killed_by(number: int) -> str:
+def ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
     names = {each.value: each.name for each in signal.Signals}
-    return f"was killed by {names.get(number, f'signal {number}')}"
+    return f"was killed by {names.get(-status, f'signal {-status}')}"

@@ -1,23 +1,34 @@
 """A life from the inside: its set-up, the user's function, and the outcome."""
 
+import faulthandler
+import functools
 import os
-import random
+import pickle
 import signal
 import socket
 import sys
 import traceback
+import types
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from .._errors import ClosedError
+from .. import _core
+from .._errors import ShutDownError
+from .._shm import names, supervision
+from .._values.types import Array
+from . import board
 from .channel import FAILED, REPORT, RETURNED, WorkersEnd
-from .janitor import NUDGE
-from .job import unpack
-from .prelude import NameWithPrelude
+from .seeds import diverge, seed_libraries
 
-_channels: dict[int, WorkersEnd] = {}  # by pid, so that a forked child finds none
+if TYPE_CHECKING:
+    from .setup import Setup
+
+NUDGE = signal.SIGURG  # which a process ignores unless it has a handler
+SHOW_STACK = signal.SIGRTMAX - 1
+_PR_SET_PDEATHSIG = 1
+
+_reporters: dict[int, Callable[[object], None]] = {}  # by pid, so that a forked child finds none
 
 
 @dataclass(frozen=True)
@@ -33,95 +44,125 @@ class Worker:
 
     def report(self, /, **values: object) -> None:
         """Send values that can be pickled to the owner's `reports()`. It never blocks."""
-        import cloudpickle
-
         if "worker" in values:
             raise ValueError("report: 'worker' is set to the index; give your value another name")
-        if not (channel := _channels.get(os.getpid())):
+        if not (reporter := _reporters.get(os.getpid())):
             raise RuntimeError("report works only in the process that Collectors started")
-        channel.send(REPORT, cloudpickle.dumps({"worker": self.index, **values}))
+        _core.pulse()
+        reporter({"worker": self.index, **values})
 
 
-class Setup(NamedTuple):
-    """The same for every life. The job itself comes through the socket."""
-
-    job_bytes: int
-    inherited: list[object]
-    threads: int | None
-    default_start_method: str | None  # the owner's
+class Birth(NamedTuple):
+    worker: Worker
+    earlier_lives: int
 
 
 class _Terminated(SystemExit):
     """Unwinds the function, so that its `finally` blocks run."""
 
 
-def live(worker: Worker, end: socket.socket, setup: Setup) -> None:
-    import multiprocessing
-
-    if isinstance(name := multiprocessing.current_process().name, NameWithPrelude):
-        name.prelude.run()  # we were forked, so nothing was unpickled
-    multiprocessing.set_start_method(setup.default_start_method, force=True)
-    channel = _channels[os.getpid()] = WorkersEnd(end)
-    kind, failure = RETURNED, ""
+def live(
+    setup: "Setup",
+    script: types.CodeType | None,
+    nursery: int,
+    birth: Birth,
+    end: socket.socket,
+    words: Array,
+) -> None:
+    """`words` are its row of the board."""
+    _become_a_life(setup, nursery, words)
+    channel, kind, failure = WorkersEnd(end), RETURNED, ""
     try:
         try:
-            _unwind_on_sigterm()
-            _work(worker, channel, setup)
+            _work(setup, script, birth, channel, words)
         finally:
             signal.signal(signal.SIGTERM, _ignore)
-    except ClosedError:
+    except ShutDownError:
         pass
     except _Terminated:
         kind = FAILED  # with nothing to add: the owner knows whether it asked for that
     except BaseException as error:
-        if not (isinstance(error, SystemExit) and not error.code):
+        if isinstance(error.__cause__, _Terminated):  # while it imported the script
+            kind = FAILED
+        elif not (isinstance(error, SystemExit) and not error.code):
             kind, failure = FAILED, traceback.format_exc()
     channel.send(kind, failure.encode(errors="backslashreplace"))
     channel.flush()
 
 
-def _work(worker: Worker, channel: WorkersEnd, setup: Setup) -> None:
-    if (pickled := channel.receive_job(setup.job_bytes)) is None:
-        return
-    function, args = unpack(pickled, setup.inherited)
-    del pickled
+def _become_a_life(setup: "Setup", nursery: int, words: Array) -> None:
+    import ctypes
+    import multiprocessing
+
+    os.setpgid(0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != nursery:
+        os._exit(1)
+    os.environ.clear()
+    os.environ.update(setup.environment)
+    multiprocessing.set_start_method(setup.default_start_method, force=True)
+    supervision.in_worker = True
+    names.lent.update(setup.routes)
+    _core.pulse_into(words[board.PULSE :])
+    signal.set_wakeup_fd(-1)
+    faulthandler.register(SHOW_STACK, setup.stacks_fd, all_threads=False)
+    os.register_at_fork(after_in_child=_forget_sigterm)
+
+
+def _work(
+    setup: "Setup", script: types.CodeType | None, birth: Birth, channel: WorkersEnd, words: Array
+) -> None:
+    from .job import report_pickler, unpack
+
+    _take_signals(setup, words)
+    if setup.script and script:
+        setup.script.run(script)
+        _take_signals(setup, words)  # any handlers that it has set were meant for the owner
+    forked = not isinstance(inherited := setup.inherited, bytes)
+    job = unpack(setup.job, pickle.loads(inherited) if isinstance(inherited, bytes) else inherited)
     if setup.threads:
-        _cap_loaded_libraries(setup.threads)
-    _seed_loaded_libraries(worker.seed)
-    function(worker, *args)
+        _cap_loaded_libraries(setup.threads, forked)
+    worker = birth.worker
+    diverge([*job.generators, *setup.generators], (worker.index, birth.earlier_lives, *setup.seed))
+    seed_libraries(worker.seed)
+    dumps = report_pickler(job.classes)
+    _reporters[os.getpid()] = lambda values: channel.send(REPORT, dumps(values))
+    words[board.WORKING] = 1
+    job.function(worker, *job.args)
 
 
-def _cap_loaded_libraries(threads: int) -> None:
-    """Those that came through a fork have not read the prelude's environment."""
-    import threadpoolctl
+def _cap_loaded_libraries(threads: int, forked: bool) -> None:
+    """The owner's have not read our environment, and a script may have set torch's count."""
+    if forked:
+        import threadpoolctl
 
-    threadpoolctl.threadpool_limits(threads)
+        threadpoolctl.threadpool_limits(threads)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)
 
 
-def _seed_loaded_libraries(seed: int) -> None:
-    """Or else forked workers would all draw the same numbers."""
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
+def _take_signals(setup: "Setup", words: Array) -> None:
+    for number in setup.ignored_signals - {signal.SIGTERM, SHOW_STACK}:
+        signal.signal(number, signal.SIG_IGN)  # so do the simulators that it starts
+    for number in signal.SIGINT, NUDGE:  # only a signal that has a handler breaks a sleep
+        signal.signal(number, _ignore)
+    signal.signal(signal.SIGTERM, functools.partial(_terminate, words))
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 def _ignore(*_: object) -> None:
     """Unlike SIG_IGN, programs that the worker starts do not inherit this."""
 
 
-def _terminate(*_: object) -> None:
+def _terminate(words: Array, *_: object) -> None:
+    if not words[board.ASKED]:
+        words[board.SIGNALLED] = 1  # the nursery knows whether the whole job got it
+        return
     signal.signal(signal.SIGTERM, _ignore)  # a second one must not cut `finally` blocks short
     raise _Terminated
 
 
-def _unwind_on_sigterm() -> None:
-    def in_child() -> None:
-        if signal.getsignal(signal.SIGTERM) in (_terminate, _ignore):
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    os.register_at_fork(after_in_child=in_child)
-    signal.signal(NUDGE, _ignore)  # only a signal that has a handler breaks a sleep
-    signal.signal(signal.SIGTERM, _terminate)
+def _forget_sigterm() -> None:
+    handler = signal.getsignal(signal.SIGTERM)
+    if getattr(handler, "func", handler) in (_terminate, _ignore):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -29,12 +29,14 @@ class Config:
     autosave: Autosave | None
     record: dict[str, Any] | None
 
+    @property
+    def resumes(self) -> bool:
+        """Whether it loads its own autosave."""
+        return self.autosave is not None and self.load == self.autosave.path
+
     def file_to_load(self) -> str | None:
-        """The first run of a config that resumes from its own autosave has nothing to load yet."""
-        resumes = self.autosave is not None and self.load == self.autosave.path
-        return (
-            None if self.load is None or (resumes and not os.path.exists(self.load)) else self.load
-        )
+        """The first run of a config that resumes has nothing to load yet."""
+        return None if self.resumes and not os.path.exists(self.load or "") else self.load
 
     def require_suitable(self, kind: type[RingLayout]) -> None:
         for other in RING_LAYOUTS:

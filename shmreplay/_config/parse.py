@@ -123,10 +123,12 @@ def _flag(node: Node) -> bool:
     return _FLAGS[node.value.lower()]
 
 
-def _shape(node: Node) -> list[int]:
+def _shape(node: Node) -> list[int | None]:
+    """An axis of any length is null, or None as in Python."""
     if isinstance(node, yaml.SequenceNode):
-        return [_integer(item) for item in node.value]
-    return [_whole(axis) for axis in _text(node).strip("()").split(",") if axis.strip()]
+        return [None if _is_null(n) or n.value == "None" else _integer(n) for n in node.value]
+    axes = filter(None, map(str.strip, _text(node).strip("()").split(",")))
+    return [None if axis in ("None", "null", "~") else _whole(axis) for axis in axes]
 
 
 def _compression(node: Node) -> str:
@@ -181,7 +183,7 @@ class _Parser:
             **dict.fromkeys(("observation", "action", "reward"), self._field),
             **dict.fromkeys(("capacity", "batch_size", "seed"), _integer),
             **dict.fromkeys(("alpha", "eps"), _real),
-            **dict.fromkeys(("persist", "exist_ok"), _flag),
+            **dict.fromkeys(("persist", "exist_ok", "overwrite"), _flag),
             **dict.fromkeys(("path", "load"), self._path),
             "frame_stack": _frame_stack,
             "keys": self._keys,
@@ -241,6 +243,7 @@ class _Parser:
             if any(isinstance(child, yaml.MappingNode) for child in children):
                 return self._named_fields(node, depth + 1)
             readers: dict[str, Reader] = dict.fromkeys(("dtype", "store_as", "compress"), _text)
-            return Field(**_mapping(node, readers | {"shape": _shape, "ratio": _real}))
+            readers |= {"shape": _shape, "ratio": _real, "quality": _integer}
+            return Field(**_mapping(node, readers))
         except (TypeError, ValueError) as error:
             raise _Mistake(node, str(error)) from None

@@ -14,10 +14,11 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from .. import _core
-from .._shm.attachment import Attachment
 from .._shm.exiting import is_exiting, run_at_exit
+from .._shm.segment import Segment
 from .._storage import saving  # noqa: F401  # h5py must be loaded before our exit hook is set
 from .config import Autosave, Config
+from .resuming import OwnFile
 
 _POLL = 0.02
 _RETRY = 5.0
@@ -34,17 +35,18 @@ class Served(Protocol):
     def record(self, path: str, *, limit: int | None) -> AbstractContextManager[object]: ...
 
 
-def start_services(buffer: Served, config: Config, attachment: Attachment) -> None:
+def start_services(buffer: Served, config: Config, segment: Segment) -> None:
     """They run until the buffer's attachment closes, or the process exits."""
     if not (config.record or config.autosave):
         return
+    attachment = segment.attachment
     with contextlib.ExitStack() as running:
         if config.record:
             running.enter_context(
                 buffer.record(_unused(config.record["path"]), limit=config.record.get("limit"))
             )
         if config.autosave:
-            running.enter_context(_autosaving(buffer, config.autosave, attachment.rescue))
+            running.enter_context(_autosaving(buffer, config.autosave, segment))
         attachment.before_close.callback(running.pop_all().close)
     atexit.register(run_at_exit, attachment.before_close.close)
     _exit_on_sigterm()
@@ -78,10 +80,18 @@ def _exit_on_sigterm() -> None:
 
 
 @contextlib.contextmanager
-def _autosaving(buffer: Served, plan: Autosave, rescue: Callable[[], str]) -> Iterator[None]:
-    stop, owner = threading.Event(), os.getpid()
+def _autosaving(buffer: Served, plan: Autosave, segment: Segment) -> Iterator[None]:
+    stop, owner, file = threading.Event(), os.getpid(), OwnFile(plan.path, segment)
+
+    def save() -> None:
+        file.require_ours()
+        buffer.save(plan.path, compression=plan.compression)
+
     thread = threading.Thread(
-        target=_save_when_due, args=(buffer, plan, buffer.stats()["added"], stop), daemon=True
+        target=_save_when_due,
+        args=(buffer, save, plan, buffer.stats()["added"], stop),
+        name="shmreplay autosave",
+        daemon=True,
     )
     thread.start()
     try:
@@ -91,13 +101,13 @@ def _autosaving(buffer: Served, plan: Autosave, rescue: Callable[[], str]) -> It
             stop.set()
             thread.join()
             if plan.at_exit:
-                _save_last(buffer, plan, rescue)
+                _save_last(save, segment.attachment.rescue)
 
 
-def _save_last(buffer: Served, plan: Autosave, rescue: Callable[[], str]) -> None:
+def _save_last(save: Callable[[], None], rescue: Callable[[], str]) -> None:
     """Closing and exiting hold signals back until this has ended."""
     try:
-        buffer.save(plan.path, compression=plan.compression)
+        save()
     except Exception as error:
         # Logged too, since the exit that a signal asks for would hide the exception.
         _log.error("the last autosave failed: %s. %s", error, where := rescue())
@@ -105,7 +115,9 @@ def _save_last(buffer: Served, plan: Autosave, rescue: Callable[[], str]) -> Non
         raise
 
 
-def _save_when_due(buffer: Served, plan: Autosave, saved: int, stop: threading.Event) -> None:
+def _save_when_due(
+    buffer: Served, save: Callable[[], None], plan: Autosave, saved: int, stop: threading.Event
+) -> None:
     """`saved` is how many rows had been added at the last save."""
     saved_at = time.monotonic()
     while not stop.wait(_POLL):
@@ -116,7 +128,7 @@ def _save_when_due(buffer: Served, plan: Autosave, saved: int, stop: threading.E
                 or (plan.every_rows and added - saved >= plan.every_rows)
                 or (plan.every_seconds and now - saved_at >= plan.every_seconds)
             ):
-                buffer.save(plan.path, compression=plan.compression)
+                save()
                 saved, saved_at = added, time.monotonic()
         except Exception as error:
             _log.warning("autosave failed, and will be tried again: %s", error)

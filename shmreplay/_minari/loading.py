@@ -9,7 +9,7 @@ import minari
 import numpy as np
 
 from .._arguments import brief, warn_the_caller
-from .._buffer import CreateOptions
+from .._buffer import LoadOptions
 from .._errors import EmptyError
 from .._shm.exiting import file_work
 from .._shm.interrupts import opens, safe_point
@@ -20,6 +20,7 @@ from .._storage.datasets.part import Part
 from .._storage.datasets.report import Report
 from .._storage.formats import Source
 from .._trajectory.buffer import TrajectoryBuffer
+from .._values.ragged import is_text
 from .._values.types import Array, FileKeys
 
 _FLAGS = ("terminations", "truncations")
@@ -33,11 +34,11 @@ def load(
     keys: FileKeys | None = None,
     capacity: int | None = None,
     progress: bool = False,
-    **options: Unpack[CreateOptions],
+    **options: Unpack[LoadOptions],
 ) -> TrajectoryBuffer:
     """A new buffer of a dataset's episodes. An id must be of a local one: nothing is downloaded.
 
-    Numeric infos become the extra `infos`. The keywords are `TrajectoryBuffer.load`'s.
+    Infos become the extra `infos`. The keywords are `TrajectoryBuffer.load`'s.
     """
     opened = _open(dataset_or_id, keys)
     return TrajectoryBuffer._load(opened, options, capacity=capacity, progress=progress)
@@ -55,7 +56,7 @@ def _open(dataset: Any, keys: Any) -> Iterator[Source]:
         raise EmptyError(f"{report.what} has no episode")
     episode = functools.lru_cache(1)(functools.partial(_read_episode, dataset))
     parts = [_part(episode, number) for number in dataset.episode_indices.tolist()]
-    source = source_of(parts, keys, report, episodes=True)
+    source = source_of(lambda *_: parts, keys, report, episodes=True)
     if source.warning:
         warn_the_caller(source.warning)
     yield source
@@ -74,6 +75,8 @@ def _flattened(node: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(node, Mapping):
         for key, child in node.items():
             yield from _flattened(child, f"{name}/{key}" if name else key)
+    elif isinstance(node, list):
+        yield name, np.fromiter(node, object)
     elif node is not None:
         yield name, node
 
@@ -90,6 +93,9 @@ def _part(episode: Callable[[int], dict[str, Any]], number: int) -> Part:
 
 
 def _entry(value: Any) -> Entry:
-    if isinstance(value, np.ndarray | np.generic):
-        return Entry.of(value.shape, value.dtype)
-    return Entry(problem=NOT_NUMBERS)
+    if not isinstance(value, np.ndarray | np.generic):
+        return Entry(problem=NOT_NUMBERS)
+    kinds = set(map(type, value.flat if is_text(value) else ()))
+    return Entry.of(
+        value.shape, np.dtype(kinds.pop()) if kinds in ({str}, {bytes}) else value.dtype
+    )

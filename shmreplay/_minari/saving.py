@@ -11,6 +11,7 @@ from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_dataset import parse_dataset_id
 from minari.storage import get_dataset_path
 
+from .. import _core
 from .._arguments import brief, warn_the_caller
 from .._errors import EmptyError
 from .._shm.exiting import file_work
@@ -18,7 +19,8 @@ from .._trajectory.buffer import TrajectoryBuffer
 from .._values.batch import Batch
 from .._values.field import Field
 from .._values.nesting import map_tree
-from .._values.schema import Schema
+from .._values.ragged import is_text
+from .._values.schema import Schema, label
 from .._values.types import Array
 
 _NOT_EXTRAS = ("obs", "action", "reward", "terminated", "truncated")
@@ -32,6 +34,9 @@ def save(buffer: TrajectoryBuffer, dataset_id: str, **metadata: Any) -> minari.M
     """
     if not isinstance(buffer, TrajectoryBuffer):
         raise TypeError(f"buffer: expected a TrajectoryBuffer, got {brief(buffer)}")
+    for path, field in Schema(buffer.fields).fields.items():
+        if field.is_variable and field != Field((), str, compress=field.compress):
+            raise TypeError(f"{label(path)}: Minari takes fixed shapes or a str, not {field}")
     parse_dataset_id(dataset_id)  # which refuses what would lead out of Minari's folder
     if (folder := get_dataset_path(dataset_id)).exists():
         raise FileExistsError(f"Minari dataset {dataset_id!r} exists; choose another version")
@@ -61,6 +66,8 @@ def _space(fields: Any) -> spaces.Space[Any]:
         return spaces.Dict({key: _space(child) for key, child in fields.items()})
     if isinstance(fields, tuple):
         return spaces.Tuple(map(_space, fields))
+    if fields.is_variable:
+        return spaces.Text(_core.LONGEST_VALUE, min_length=0)
     return spaces.Box(*_bounds(fields), fields.shape, fields.dtype)
 
 
@@ -88,8 +95,8 @@ def _for_minari(episode: Batch) -> EpisodeBuffer:
     if list(extras) == ["infos"] and isinstance(extras["infos"], dict):  # as `load` leaves them
         extras = extras["infos"]
     return EpisodeBuffer(
-        observations=episode["obs"],
-        actions=episode["action"],
+        observations=map_tree(_listed, episode["obs"]),
+        actions=map_tree(_listed, episode["action"]),
         rewards=episode["reward"],
         terminations=episode["terminated"],
         truncations=episode["truncated"],
@@ -97,6 +104,10 @@ def _for_minari(episode: Batch) -> EpisodeBuffer:
     )
 
 
-def _with_reset_row(array: Array) -> Array:
+def _listed(array: Array) -> Any:
+    return array.tolist() if is_text(array) else array
+
+
+def _with_reset_row(array: Array) -> Any:
     """Minari has an info for the reset too."""
-    return np.concatenate([np.zeros_like(array[:1]), array])
+    return ["", *array] if is_text(array) else np.concatenate([np.zeros_like(array[:1]), array])

@@ -3,22 +3,61 @@
 import contextlib
 import os
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
 
 from .._errors import ClosedError, EmptyError
+from .._shm.names import Name
+from .._storage.sources import open_source
 from .._values.batch import Batch
+from . import folder
+
+_TRIALS = 512
 
 
-def draw(buffer: Any, method: str, n: int, arguments: dict[str, Any]) -> Batch | None:
+class Drawn(NamedTuple):
+    batch: Batch
+    mass: float
+    drawable: float  # the share of it that has such a window, as trials estimate it
+
+
+def draw(buffer: Any, method: str, n: int, arguments: dict[str, Any]) -> Drawn | None:
     """None if nothing can be drawn."""
     try:
         batch: Batch = getattr(buffer, method)(n, **arguments)
     except EmptyError:
         return None
-    return batch
+    drawable = buffer._drawable(arguments)
+    for trials in _TRIALS, 32 * _TRIALS:
+        if (found := drawable.among(trials)) >= 32:
+            return Drawn(batch, buffer._access.mass(), found / trials)
+    return Drawn(batch, buffer._access.mass(), drawable.share())
+
+
+def _loaded(kind: Any, files: list[str], options: dict[str, Any], empty: bool) -> Any:
+    """One shard of all these files; if `empty`, with their options but no rows."""
+    restarted = ray.get_runtime_context().was_current_actor_reconstructed
+    if os.path.exists(Name.of(options["name"]).path) and (
+        restarted or not options.get("overwrite")
+    ):
+        if restarted or empty or files[1:]:
+            return kind._take_over(options["name"], None)
+        return kind.load(files[0], **options, exist_ok=True)
+    if options["capacity"] is None and files[1:]:
+        options = {**options, "capacity": sum(map(_capacity_in, files))}
+    buffer = kind.load(files[0], **options)
+    for file in files[1:]:
+        buffer.restore(file)
+    if empty:
+        buffer.clear()
+    return buffer
+
+
+def _capacity_in(file: str) -> int:
+    with open_source(file) as source:
+        return source.layout.capacity
 
 
 class Shard:
@@ -29,18 +68,15 @@ class Shard:
         kind: Any,
         arguments: tuple[Any, ...],
         options: dict[str, Any],
-        file: str | None,
+        files: list[str],
         empty: bool,
     ) -> None:
         self._error = None
         try:
-            if file is None:
+            if not files:
                 self._buffer = kind.create(*arguments, **options, exist_ok=True)
             else:
-                self._buffer = kind.load(file, **options, exist_ok=True)
-                # A node that has no file of its own takes only the options from another's.
-                if empty and not ray.get_runtime_context().was_current_actor_reconstructed:
-                    self._buffer.clear()
+                self._buffer = _loaded(kind, files, options, empty)
         except Exception as error:  # raised here, it would make Ray restart us for ever
             self._error = error
 
@@ -48,13 +84,11 @@ class Shard:
         return self._error
 
     def sample(self, request: bytes) -> bytes:
-        """From `draw`'s arguments to our mass and the batch, if any.
+        """From `draw`'s arguments to its result.
 
         Both are pickled by hand, since Ray sends plain bytes much faster than anything else.
         """
-        batch = draw(self._buffer, *pickle.loads(request))
-        mass = 0.0 if batch is None else self._buffer._access.mass()
-        return pickle.dumps((mass, batch), pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(draw(self._buffer, *pickle.loads(request)), pickle.HIGHEST_PROTOCOL)
 
     def update(self, ids: bytes, priorities: bytes) -> None:
         with contextlib.suppress(ClosedError):  # nobody is waiting to be told
@@ -72,6 +106,10 @@ class Shard:
     def save(self, file: str, compression: str | None) -> bool:
         os.makedirs(os.path.dirname(file), exist_ok=True)
         self._buffer.save(file, compression=compression)
+        return True
+
+    def commit(self, save: folder.Save, lost: list[int]) -> bool:
+        save.commit(lost)
         return True
 
     def shutdown(self) -> None:

@@ -1,51 +1,45 @@
 """`ShardedBuffer`: writes stay on their node, and samples span the cluster."""
 
 import atexit
-import contextlib
 import math
 import os
 import pickle
 import secrets
 import time
-import warnings
 import weakref
 from collections.abc import Mapping
-from typing import Any, Self, Unpack
+from pathlib import Path
+from typing import Any, Self, Unpack, cast
 
 import numpy as np
 import ray
 from numpy.typing import ArrayLike
 from ray import cloudpickle
-from ray.exceptions import (
-    ActorDiedError,
-    ActorUnschedulableError,
-    GetTimeoutError,
-    RayError,
-    RayTaskError,
-)
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from .. import _core
 from .._arguments import FilePath, file_path, integer, real
 from .._buffer import CreateOptions
-from .._errors import ClosedError, EmptyError
+from .._errors import ClosedError, EmptyError, ShutDownError, StillEmptyError
 from .._replay.buffer import ReplayBuffer
 from .._ring.priorities import as_priorities, one_each
-from .._sampling.folded import weights_of
 from .._sampling.loader import Loader
 from .._sampling.options import BatchOptions
-from .._shm.handle import Closing
+from .._sampling.window import weights_of
+from .._shm.handle import Closing, refuse_torch_save
 from .._shm.supervision import check_collectors
 from .._shm.waiting import Deadline
 from .._storage.sources import holds_episodes
 from .._trajectory.buffer import TrajectoryBuffer
-from .._values.batch import Batch, SequenceBatch, first_rows, map_batches
+from .._values.batch import Batch, SequenceBatch, first_rows, ids_in, map_batches
 from .._values.convert import as_id_array, one_row_each
 from .._values.field import Field, FieldTree
 from .._values.nesting import as_keys
-from .._values.types import Array, Device, Numbers, Space
-from . import shard
+from .._values.ragged import join, take_rows
+from .._values.types import Device, Numbers, Space
+from . import folder, shard
+from .calls import PATIENCE, Calls, end_actors
 
-_PATIENCE = 5.0  # after this, a shard that has not answered is left out until it does
 _START_PATIENCE = 600.0
 
 
@@ -63,11 +57,10 @@ class ShardedBuffer(Closing):
         self._kind, self._name, self._nodes, self._actors = kind, name, nodes, actors
         self._rng = np.random.default_rng(seed)
         self._shares = np.ones(len(actors)) / len(actors)  # as of the last sample
-        self._late: dict[int, Any] = {}  # shards that have not answered, and what we wait for
-        self._lost: set[int] = set()
+        self._calls = Calls(nodes, actors)
         self._local: tuple[int, Any] | None = None
         self._end: Any = None
-        self._closed = False
+        self._closed, self._largest_id = False, 0
 
     @classmethod
     def create(
@@ -99,16 +92,11 @@ class ShardedBuffer(Closing):
     def load(
         cls, directory: FilePath, *, capacity: int | None = None, **options: Unpack[CreateOptions]
     ) -> Self:
-        """From what `save` wrote, in a directory that every node sees. The nodes may differ."""
-        directory = file_path("directory", directory)
-        names = [
-            name
-            for name in os.listdir(directory)
-            if name.startswith("shard-") and name.endswith(".h5")
-        ]
-        if not names:
-            raise FileNotFoundError(f"{directory!r} holds no shard-*.h5 files")
-        files = [os.path.join(directory, name) for name in sorted(names)]
+        """From what `save` wrote, in a directory that every node sees. The nodes may differ.
+
+        A node that gets several files has one shard for them, by default of their whole capacity.
+        """
+        files = folder.files_in(Path(file_path("directory", directory)))
         kind = TrajectoryBuffer if holds_episodes(files[0]) else ReplayBuffer
         return cls._start(kind, (), {"capacity": capacity, **options}, files)
 
@@ -123,10 +111,9 @@ class ShardedBuffer(Closing):
             options.pop("seed", None),
         )
         here = ray.get_runtime_context().get_node_id()
-        living = sorted(
+        nodes = sorted(
             (node["NodeID"] for node in ray.nodes() if node["Alive"]), key=lambda node: node != here
         )
-        nodes = [living[i % len(living)] for i in range(max(len(living), len(files)))]
         actor: Any = ray.remote(num_cpus=0, max_restarts=-1)(shard.Shard)
         actors = [
             actor.options(
@@ -135,13 +122,13 @@ class ShardedBuffer(Closing):
                 kind,
                 arguments,
                 {**options, "name": f"{name}.{i}"},
-                files[i % len(files)] if files else None,
+                files[i :: len(nodes)] or files[:1],
                 i >= len(files),
             )
             for i, node in enumerate(nodes)
         ]
         self = cls(kind, name, nodes, actors, seed)
-        self._end = weakref.finalize(self, _end, actors, os.getpid())
+        self._end = weakref.finalize(self, end_actors, actors, os.getpid())
         atexit.register(self._end)  # now, so that it runs before Ray's own exit hook
         try:
             for error in ray.get(
@@ -155,7 +142,11 @@ class ShardedBuffer(Closing):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        refuse_torch_save(self)
         return type(self), (self._kind, self._name, self._nodes, self._actors)
+
+    def __repr__(self) -> str:
+        return f"<ShardedBuffer {self._name!r}: {len(self._nodes) - len(self._calls.lost)} shards>"
 
     def _here(self) -> tuple[int, Any]:
         """This node's shard's number and handle, or -1 and None."""
@@ -182,40 +173,11 @@ class ShardedBuffer(Closing):
     @property
     def lost(self) -> list[str]:
         """The ids of the nodes that this handle has found dead."""
-        return sorted({self._nodes[number] for number in self._lost})
-
-    def _reachable(self) -> list[int]:
-        self._here()
-        for number, call in list(self._late.items()):
-            if ray.wait([call], timeout=0)[0]:
-                self._late.pop(number, None)
-                self._answer(number, call, Deadline(0), quiet=True)
-        return [i for i in range(len(self._actors)) if i not in self._lost and i not in self._late]
-
-    def _answer(self, number: int, call: Any, deadline: Deadline, quiet: bool = False) -> Any:
-        """The call's result, or None if the shard is lost or late."""
-        try:
-            return ray.get(call, timeout=None if deadline.forever else max(0, deadline.left()))
-        except RayTaskError as error:
-            raise error.cause from None
-        except (ActorDiedError, ActorUnschedulableError):
-            self._lost.add(number)
-            state = "is lost, with its rows"
-        except (GetTimeoutError, RayError):
-            self._late[number] = self._actors[number].started.options(max_task_retries=-1).remote()
-            state = "does not answer"
-        if not quiet or number in self._lost:
-            warnings.warn(
-                f"the shard on node {self._nodes[number]} {state}; carrying on without it",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return None
+        return sorted({self._nodes[number] for number in self._calls.lost})
 
     def _ask_all(self, method: str) -> list[Any]:
-        calls = {i: getattr(self._actors[i], method).remote() for i in self._reachable()}
-        deadline = Deadline(_PATIENCE)
-        return [self._answer(number, call, deadline) for number, call in calls.items()]
+        self._here()
+        return self._calls.ask_all(method)
 
     def __len__(self) -> int:
         return sum(filter(None, self._ask_all("size")))
@@ -233,16 +195,16 @@ class ShardedBuffer(Closing):
         size, deadline = integer("size", size, 0, 2**62), Deadline(timeout)
         while len(self) < size:
             if any(self._ask_all("is_shut_down")):
-                raise ClosedError("the buffer has been shut down")
+                raise ShutDownError("the buffer has been shut down")
             if (full := self._ask_all("is_full")) and all(full):
                 capacity = self.stats().get("capacity", 0)
                 if size <= capacity:
                     return
-                if deadline.forever and not self._late:
+                if deadline.forever and not self._calls.late:
                     raise ValueError(f"size: the reachable shards hold at most {capacity:,} rows")
             check_collectors()
             if deadline.left() <= 0:
-                raise TimeoutError(f"waited {deadline.timeout:g} s for {size} rows")
+                raise deadline.expired(f"{size} rows")
             time.sleep(0.02)
 
     def sample(
@@ -257,10 +219,11 @@ class ShardedBuffer(Closing):
     ) -> Batch:
         """Rows drawn, with replacement, by their share of all shards' mass, and weighted so.
 
-        It takes the other keywords of a buffer's `sample`, or with `length` of `sample_sequences`,
-        but for `replace`, `partial`, `newest` and `out`.
-        A shard that takes over 5 s, or a longer `timeout`, is left out until it answers.
+        It takes the other keywords of a buffer's `sample`, but for `replace`, `partial`, `newest`
+        and `out`; with `length`, it is `sample_sequences`. A shard that takes over 5 s, or a longer
+        `timeout`, is left out until it answers.
         """
+        check_collectors()
         n, beta = integer("batch_size", batch_size, 1), real("beta", beta, 0, 10)
         for option in arguments.keys() & {"replace", "partial", "newest", "out"}:
             raise TypeError(f"a ShardedBuffer's sample takes no {option}=")
@@ -270,13 +233,40 @@ class ShardedBuffer(Closing):
         if arguments.get("fields") is not None:
             arguments["fields"] = as_keys(arguments["fields"])
         axes = (n,) if batches is None else (integer("batches", batches, 1), n)
-        patience, parts = max(Deadline(timeout or 0).timeout, _PATIENCE), None
-        while parts is None:  # again only if a shard failed between two calls
-            parts = self._draw(method, math.prod(axes), arguments, patience)
+        deadline, parts = Deadline(timeout or 0), None
+        while parts is None:  # again if a shard failed between two calls, or none has rows yet
+            try:
+                parts = self._draw(
+                    method, math.prod(axes), arguments, max(deadline.timeout, PATIENCE)
+                )
+            except EmptyError as error:
+                if timeout is None:
+                    raise
+                self._pause(deadline, error)
         order = self._rng.permutation(math.prod(axes)).reshape(axes)
-        batch = map_batches(lambda *arrays: np.concatenate(arrays).take(order, axis=0), *parts)
-        batch.weights = weights_of(batch.probabilities, beta)
+        batch = map_batches(lambda *arrays: take_rows(join(*arrays), order), *parts)
+        batch.weights = _core.in_batch_memory(weights_of, batch.probabilities, beta)
+        self._largest_id = max(self._largest_id, int(batch.ids.max()))
         return batch if device is None else batch.to(device)
+
+    def sample_sequences(self, batch_size: int, length: int, **arguments: Any) -> SequenceBatch:
+        """As `sample`, from each shard's `sample_sequences`."""
+        if self._kind is not TrajectoryBuffer:
+            raise TypeError("sample_sequences needs episodes; use create_trajectories")
+        return cast(SequenceBatch, self.sample(batch_size, length=length, **arguments))
+
+    def _pause(self, deadline: Deadline, error: EmptyError) -> None:
+        if any(self._ask_all("is_shut_down")):
+            raise ShutDownError("the buffer has been shut down")
+        if deadline.left() <= 0:
+            still = StillEmptyError(f"{error}; {deadline.expired('something to draw')}")
+            still.reason, stats = str(error), self.stats()
+            still.size, still.added, still.capacity = (
+                stats.get(key, 0) for key in ("size", "added", "capacity")
+            )
+            raise still from None
+        check_collectors()
+        time.sleep(0.02)
 
     def _draw(
         self, method: str, n: int, arguments: dict[str, Any], patience: float
@@ -285,54 +275,56 @@ class ShardedBuffer(Closing):
         time. The counts are then drawn from these fresh masses, and any shortfall is fetched."""
         wanted = {
             i: min(n, math.ceil(n * self._shares[i] + 3 * math.sqrt(n * self._shares[i]) + 1))
-            for i in self._reachable()
+            for i in self._calls.reachable()
         }
-        masses, rows = self._fetch(method, wanted, arguments, patience)
+        rows, masses = self._fetch(method, wanted, arguments, patience), np.zeros(len(self._actors))
+        for number, drawn in rows.items():
+            masses[number] = drawn.mass * drawn.drawable
+        total = sum(drawn.mass for drawn in rows.values())
         if not masses.any():
             raise EmptyError("nothing can be drawn from any shard")
         self._shares = shares = masses / masses.sum()
         counts = self._rng.multinomial(n, shares).tolist()
         short = {i: count for i, count in enumerate(counts) if count > wanted.get(i, 0)}
         if short:
-            _, more = self._fetch(method, short, arguments, patience)
+            more = self._fetch(method, short, arguments, patience)
             if more.keys() != short.keys():
                 return None
             rows |= more
         parts = []
         for number, count in enumerate(counts):
             if count:
-                parts.append(part := first_rows(rows[number], count))
+                parts.append(part := first_rows(rows[number].batch, count))
                 part.ids = part.ids * len(self._actors) + number
                 if isinstance(part, SequenceBatch):
                     steps = part.step_ids
                     part.step_ids = np.where(steps < 0, -1, steps * len(self._actors) + number)
                 part.probabilities = np.maximum(
-                    part.probabilities * np.float32(shares[number]), np.float32(1e-37)
+                    part.probabilities * np.float32(rows[number].mass / total), np.float32(1e-37)
                 )
         return parts
 
     def _fetch(
         self, method: str, counts: dict[int, int], arguments: dict[str, Any], patience: float
-    ) -> tuple[Array, dict[int, Batch]]:
+    ) -> dict[int, shard.Drawn]:
         (here, local), deadline = self._here(), Deadline(patience)
         calls = {
             i: self._actors[i].sample.remote(cloudpickle.dumps((method, n, arguments)))
             for i, n in counts.items()
             if i != here
         }
-        masses, rows = np.zeros(len(self._actors)), {}
-        if here in counts and (batch := shard.draw(local, method, counts[here], arguments)):
-            masses[here], rows[here] = local._access.mass(), batch
+        rows = {}
+        if here in counts:
+            rows[here] = shard.draw(local, method, counts[here], arguments)
         for number, call in calls.items():
-            reply = self._answer(number, call, deadline)
-            masses[number], batch = pickle.loads(reply) if reply else (0, None)
-            if batch:
-                rows[number] = batch
-        return masses, rows
+            reply = self._calls.answer(number, call, deadline)
+            rows[number] = pickle.loads(reply) if reply else None
+        return {number: drawn for number, drawn in rows.items() if drawn}
 
-    def update_priorities(self, ids: ArrayLike, priorities: Numbers) -> None:
-        """Send each priority to its row's shard, without waiting for it."""
-        (ids, axes), (here, local) = as_id_array(ids), self._here()
+    def update_priorities(self, ids: ArrayLike | Batch, priorities: Numbers) -> None:
+        """Send each priority to its row's shard, without waiting for it. It takes a batch too."""
+        ids, axes = as_id_array(ids_in(ids), lambda: self._largest_id + 1)
+        here, local = self._here()
         priorities = one_row_each(priorities, axes, ())
         if (ids < -1).any():
             raise ValueError(f"ids: expected ids or -1, got {ids.min()}")
@@ -342,7 +334,7 @@ class ShardedBuffer(Closing):
         rows, shards = np.divmod(ids, len(self._actors))
         if local is not None:  # it also knows whether the buffer takes such priorities at all
             local._access.checked_priorities(priorities, len(ids))
-        for number in self._reachable():
+        for number in self._calls.reachable():
             own = (shards == number) & (ids >= 0)
             if number == here:
                 local.update_priorities(rows[own], priorities[own])
@@ -362,16 +354,23 @@ class ShardedBuffer(Closing):
         return Loader(self.sample, batch_size, device, prefetch, workers, sample_arguments)
 
     def save(self, directory: FilePath, *, compression: str | None = None) -> None:
-        """Have each node write its checkpoint: shard-0000.h5 and so on. A lost one's file stays."""
-        directory = file_path("directory", directory)
-        calls = {
-            i: self._actors[i].save.remote(os.path.join(directory, f"shard-{i:04}.h5"), compression)
-            for i in range(len(self._actors))
-            if i not in self._lost
-        }
+        """Have each node write its checkpoint: shard-0000.h5 and so on. A lost one's file stays.
+
+        The folder's earlier save is replaced as a whole, once all are written.
+        """
+        save = folder.Save(Path(file_path("directory", directory)), len(self._actors))
+        living = [i for i in range(len(self._actors)) if i not in self._calls.lost]
+        calls = {i: self._actors[i].save.remote(save.file(i), compression) for i in living}
         for number, call in calls.items():
-            if not self._answer(number, call, Deadline(None)) and number not in self._lost:
-                raise OSError(f"the shard on node {self._nodes[number]} was not saved; try again")
+            self._require_saved(number, call)
+        for number in living:
+            self._require_saved(
+                number, self._actors[number].commit.remote(save, list(self._calls.lost))
+            )
+
+    def _require_saved(self, number: int, call: Any) -> None:
+        if not self._calls.answer(number, call, Deadline(None)) and number not in self._calls.lost:
+            raise OSError(f"the shard on node {self._nodes[number]} was not saved; try again")
 
     def shutdown(self) -> None:
         """Make waits and writes on every shard raise `ClosedError`."""
@@ -384,13 +383,3 @@ class ShardedBuffer(Closing):
             self._local[1].close()
         if self._end:
             self._end()
-
-
-def _end(actors: list[Any], owner: int) -> None:
-    if os.getpid() != owner or not ray.is_initialized():
-        return
-    with contextlib.suppress(RayError):
-        calls = [actor.end.remote() for actor in actors]
-        ray.wait(calls, num_returns=len(calls), timeout=_PATIENCE)
-        for actor in actors:
-            ray.kill(actor)

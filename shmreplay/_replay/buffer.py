@@ -11,16 +11,19 @@ from .. import _core
 from .._arguments import FilePath
 from .._buffer import RingBuffer
 from .._ring.layout import RingLayout
-from .._ring.limiter import RateLimiter
+from .._ring.limiter import RateLimiter, same_limiter
 from .._ring.priorities import encode_priorities
+from .._ring.update import update_rows
 from .._ring.views import View
 from .._ring.write import RowWriter
-from .._ring.writers import row_writer
-from .._sampling.window import row_windows
+from .._sampling.window import Window, row_windows
+from .._shm.creating import Lifetime
 from .._shm.interrupts import opens
+from .._summary.description import Description
+from .._summary.rows import describe_ring
 from .._values.batch import Batch
 from .._values.field import FieldTree
-from .._values.nesting import as_keys
+from .._values.nesting import Key, as_keys
 from .._values.schema import Schema
 from .._values.types import Device, Ids, Numbers, Space, Value
 from .indexing import read_by_age
@@ -31,7 +34,7 @@ from .zero_copy import Draw, ZeroCopy
 class ReplayBuffer(RingBuffer, _core.Adder):
     """A ring of rows in named shared memory, which any number of processes write and sample.
 
-    A handle may be used from several threads, and is pickled as its name.
+    A handle may be used from several threads, and is pickled as a reference to the buffer.
     """
 
     _layout_type = RingLayout
@@ -51,35 +54,38 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         limiter: RateLimiter | None = None,
         persist: bool = False,
         exist_ok: bool = False,
+        overwrite: bool = False,
         path: FilePath | None = None,
         seed: int | None = None,
     ) -> Self:
-        """Create a buffer and reserve all its memory.
+        """Create a buffer and reserve its memory.
 
         `fields` maps names to `Field`s, gymnasium spaces, or dicts of them. With `alpha`, a row is
         drawn in proportion to `(priority + eps) ** alpha`; without, uniformly. `batch_size` is the
         default for `sample`. `persist` keeps the name after the last handle closes. `exist_ok`
-        attaches to an existing buffer with the same options instead of raising `FileExistsError`.
+        attaches to an existing buffer with the same options instead of raising `FileExistsError`,
+        and `overwrite` replaces one that nobody is using. With both, it joins if it can.
         `path` puts the rows in that file, which stays, instead of in shared memory.
         """
         layout = RingLayout(
             Schema(fields), capacity, alpha=alpha, eps=eps, batch_size=batch_size, limiter=limiter
         )
-        with cls._creating(
-            layout, name=name, persist=persist, exist_ok=exist_ok, seed=seed, path=path
-        ) as self:
+        lifetime = Lifetime(name, persist, exist_ok, overwrite, path, require=same_limiter(limiter))
+        with cls._creating(layout, lifetime, seed) as self:
             return self
 
     def _open(self) -> None:
         super()._open()
-        self._writer = row_writer(self._ring, self._layout.schema)
+        self._writer = RowWriter(self._ring, self._layout.schema)
         self._some_fields = row_windows(self._layout)
         self._rows = self._some_fields(None)
         self._zero_copy = ZeroCopy(self._ring, self._sampler)
-        if isinstance(self._writer, RowWriter):
-            self._bind(self._core, self._writer.form)
+        self._bind(self._core, self._writer.form)
 
-    def _add_slowly(
+    def _window_of(self, keywords: Mapping[str, Any]) -> Window[Any]:
+        return self._some_fields(as_keys(keywords.get("fields")))
+
+    def _add_unusual(
         self,
         /,
         *values: Value,
@@ -87,10 +93,9 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         timeout: float | None = None,
         **named: Value,
     ) -> int:
-        """`add` is in the core, which calls this to convert, to wait, or to raise."""
+        """`add` is in the core, which calls this to convert the values or to refuse them."""
         leaf_value = None if priority is None else encode_priorities(self._core, priority, 1)
-        hint = "; use extend() to add several rows"
-        return self._writer.write_one(values, named, leaf_value, timeout, hint=hint)
+        return int(self._writer.write(values, named, False, leaf_value, timeout, unusual=True))
 
     def extend(
         self,
@@ -105,8 +110,8 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         `priority` has a number for each row, or is one number for all.
         """
         leaf_values = None if priority is None else encode_priorities(self._core, priority)
-        hint = "; use add() for one row"
-        return self._writer.write_many(values, named, leaf_values, timeout, hint=hint)
+        ids: Ids = self._writer.write(values, named, True, leaf_values, timeout)
+        return ids
 
     def sample(
         self,
@@ -117,7 +122,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         partial: bool = False,
         newest: int | None = None,
         batches: int | None = None,
-        fields: Iterable[str] | None = None,
+        fields: Iterable[Key] | None = None,
         device: Device | None = None,
         out: Batch | None = None,
         timeout: float | None = None,
@@ -126,24 +131,16 @@ class ReplayBuffer(RingBuffer, _core.Adder):
 
         `beta` is the exponent of the importance weights. Too few rows raise `EmptyError`, unless
         `partial` accepts a smaller batch. `device=None` gives NumPy arrays; a torch device or
-        "auto" gives tensors. `out` is an earlier batch to refill. Only a rate limiter makes it
-        wait, for at most `timeout` seconds.
+        "auto" gives tensors. `out` is an earlier batch to refill. With a `timeout`, it waits that
+        many seconds for enough rows, and for a rate limiter; without, only for the limiter.
 
         `newest=N` draws only from the N newest rows, and probabilities are then relative to those.
         `batches=K` gives K independent batches, as `[K, batch_size, ...]`. `fields` names the only
         keys to copy, in the order to give them.
         """
+        rows = self._rows if fields is None else self._some_fields(as_keys(fields))
         return self._sampler.sample(
-            self._rows if fields is None else self._some_fields(as_keys(fields)),
-            batch_size,
-            beta=beta,
-            replace=replace,
-            partial=partial,
-            newest=newest,
-            batches=batches,
-            device=device,
-            out=out,
-            timeout=timeout,
+            rows, batch_size, beta, replace, partial, newest, batches, device, out, timeout
         )
 
     def get(
@@ -151,7 +148,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         ids: ArrayLike,
         *,
         partial: bool = False,
-        fields: Iterable[str] | None = None,
+        fields: Iterable[Key] | None = None,
         device: Device | None = None,
     ) -> Batch:
         """Copy the rows with these ids. One that is gone raises `KeyError`, unless `partial`."""
@@ -162,13 +159,21 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         """Copy rows by age, oldest first. An int gives one row, without the leading axis."""
         return read_by_age(self._sampler, self._rows, key)
 
-    def update(self, /, ids: ArrayLike, **values: Value) -> int:
+    def update(self, /, ids: ArrayLike, *, timeout: float | None = None, **values: Value) -> int:
         """Rewrite some fields of stored rows, and return how many rows changed.
 
-        Readers see each row change at once. Rows that are gone, held or busy are skipped, as is
-        id -1. `ids` may have any shape, which the values then start with.
+        Readers see each row change at once. Rows that are gone are passed over, as is id -1. It
+        waits for rows that a view holds or another process updates, for at most `timeout` seconds.
+        `ids` may have any shape, which the values then start with. A running log refuses it.
         """
-        return self._update(ids, values)
+        return update_rows(self._ring, ids, values, timeout)
+
+    def describe(self, *, fields: Iterable[Key] | None = None) -> Description:
+        """Figures for each field, or for those named, and for the priorities. It prints as a table.
+
+        It reads every row, a few megabytes at a time, and holds no writer up.
+        """
+        return describe_ring(self._ring, fields)
 
     def arrays(self) -> dict[str, Any]:
         """Every slot, as read-only arrays over the shared memory. They stay valid after `close`.
@@ -192,15 +197,17 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         n: int,
         *,
         spread: bool = False,
-        fields: Iterable[str] | None = None,
+        fields: Iterable[Key] | None = None,
         device: Device | None = None,
         timeout: float | None = None,
     ) -> AbstractContextManager[Batch]:
         """Hold `n` rows still, for a `with` block, uncopied.
 
-        They are neighbours from a random place. With `spread` they are evenly spaced over the whole
-        buffer, and so fit to train on. Writers step over them. At most half the ring is held;
-        beyond that, this waits for other views to end. `device="cpu"` gives tensors.
+        They are neighbours from a random place. Writers step over them. At most half the ring is
+        held; beyond that, this waits for other views to end. `device="cpu"` gives tensors.
+
+        With `spread` they are evenly spaced over the whole buffer, and so fit to train on. Where
+        that could not be both fair and in place, as beside another view, they are a copy.
         """
         hold = self._zero_copy.hold
         return View(self, functools.partial(hold, n, spread, as_keys(fields), device, timeout))

@@ -7,10 +7,9 @@ import numpy as np
 
 from .._arguments import brief
 from .._ring.plan import Arrays, Plan
-from .._ring.read import RowReader
 from .._ring.ring import Ring
 from .._sampling.sampler import Sampler
-from .._sampling.window import Rows
+from .._sampling.window import BatchWindow
 from .._values.batch import Batch
 from .._values.convert import as_array
 from .._values.types import Array, Ids
@@ -18,11 +17,11 @@ from .._values.types import Array, Ids
 _SLACK = 16  # a first guess at how many rows at an end are being written
 
 
-def read_by_age(sampler: Sampler, rows: Rows, key: Any) -> Batch:
+def read_by_age(sampler: Sampler, rows: BatchWindow, key: Any) -> Batch:
     if isinstance(key, slice):
-        return rows.batch(sampler.with_probabilities(_read_slice(sampler.reader, rows.plan, key)))
+        return rows.batch(sampler.with_probabilities(_read_slice(sampler.ring, rows.plan, key)))
     ages = _as_ages(key)
-    arrays = sampler.with_probabilities(_read_ages(sampler.reader, rows.plan, ages.reshape(-1)))
+    arrays = sampler.with_probabilities(_read_ages(sampler.ring, rows.plan, ages.reshape(-1)))
     return rows.batch(arrays if ages.ndim else arrays.map(itemgetter(0)))
 
 
@@ -47,16 +46,16 @@ def _ids_by_age(ring: Ring, newest: int | None, oldest: int | None) -> range | I
     return ring.stored_ids()
 
 
-def _read_slice(reader: RowReader, plan: Plan, key: slice) -> Arrays:
+def _read_slice(ring: Ring, plan: Plan, key: slice) -> Arrays:
     """Rows that writers evict meanwhile are left out."""
     start, stop, step = (None if n is None else index(n) for n in (key.start, key.stop, key.step))
     newest = oldest = None
     if step is None or step > 0:
         newest = -start if start and start < 0 and (stop is None or stop < 0) else None
         oldest = stop if stop and stop > 0 and (start is None or start >= 0) else None
-    ids = _ids_by_age(reader.ring, newest, oldest)[key]
+    ids = _ids_by_age(ring, newest, oldest)[key]
     ids = np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids.copy()
-    return reader.read(plan, ids).found()
+    return ring.read(plan, ids).found()
 
 
 def _as_ages(key: Any) -> Array:
@@ -69,25 +68,25 @@ def _as_ages(key: Any) -> Array:
     return ages
 
 
-def _read_ages(reader: RowReader, plan: Plan, ages: Array) -> Arrays:
+def _read_ages(ring: Ring, plan: Plan, ages: Array) -> Arrays:
     """Writers evict the oldest rows as we reach for them, so each retry reaches a little newer."""
     margin = 0
     least, most = (int(ages.min()), int(ages.max())) if len(ages) else (0, -1)
     newest, oldest = -least if most < 0 else None, most + 1 if least >= 0 else None
     for attempt in range(64):
         ids = (
-            _ids_by_age(reader.ring, newest, oldest and oldest + margin)
+            _ids_by_age(ring, newest, oldest and oldest + margin)
             if attempt < 8
-            else reader.ring.stored_ids()
+            else ring.stored_ids()
         )
         if len(ages) and (least < -len(ids) or most >= len(ids)):
-            if attempt < 8 and reader.ring.core.size() > len(ids):
+            if attempt < 8 and ring.core.size() > len(ids):
                 continue  # the scan missed rows that were being replaced
             outside = least if least < -len(ids) else most
             raise IndexError(f"index {outside} is out of range for {len(ids)} rows")
         wanted = np.maximum(ages.astype(np.int64) % max(len(ids), 1), margin)
         wanted = np.minimum(wanted, len(ids) - 1)
-        arrays = reader.read(plan, ids.start + wanted if isinstance(ids, range) else ids[wanted])
+        arrays = ring.read(plan, ids.start + wanted if isinstance(ids, range) else ids[wanted])
         if (arrays.ids >= 0).all():
             return arrays
         margin = min(4 * margin + 1, len(ids))

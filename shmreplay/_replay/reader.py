@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from .._ring.plan import Plan
-from .._ring.read import RowReader
+from .._ring.ring import Ring
 from .._sampling.in_order import BaseReader, Grouped
 from .._sampling.sampler import Sampler
 from .._sampling.window import row_windows
 from .._values.batch import Batch
-from .._values.nesting import as_keys
+from .._values.nesting import Key, as_keys
 from .._values.types import Device, Ids
 
 
@@ -21,14 +21,14 @@ class Reader(BaseReader):
 
     def __init__(self, owner: object, sampler: Sampler, start: str) -> None:
         super().__init__(owner, sampler, start, _each_alone)
-        self._windows = row_windows(sampler.reader.ring.layout)
+        self._windows = row_windows(sampler.ring.layout)
 
     def take(
         self,
         n: int,
         *,
         partial: bool = False,
-        fields: Iterable[str] | None = None,
+        fields: Iterable[Key] | None = None,
         device: Device | None = None,
         timeout: float | None = None,
     ) -> Batch:
@@ -36,9 +36,9 @@ class Reader(BaseReader):
 
         After `shutdown` it gives what is left, the last batch short, and then raises `ClosedError`.
         """
-        return self._backlog.take(self._windows(as_keys(fields)), n, partial, device, timeout)
+        return self._take(self._windows(as_keys(fields)), n, partial, device, timeout)
 
 
-def _each_alone(reader: RowReader, ids: Ids, plan: Plan) -> Grouped:
+def _each_alone(ring: Ring, ids: Ids, plan: Plan) -> Grouped:
     ids.sort()
     return Grouped(ids[:, None], ids[:0], 0)

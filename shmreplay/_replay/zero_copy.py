@@ -1,27 +1,31 @@
 """Reading rows where they lie: the whole ring, a random choice, or held rows."""
 
 import functools
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
 from .._arguments import flag, integer
+from .._errors import EmptyError
 from .._ring.layout import ID, STAMP
-from .._ring.limiter import wait_to_sample
+from .._ring.limiter import starve, wait_to_sample
 from .._ring.plan import Arrays, Plan
-from .._ring.ring import Ring
+from .._ring.ring import BEING_WRITTEN, Ring
 from .._ring.views import InPlace, Release
 from .._sampling.sampler import Sampler
-from .._sampling.window import Rows
-from .._shm.waiting import Deadline
+from .._sampling.window import BatchWindow
+from .._shm.supervision import check_collectors
+from .._shm.waiting import Deadline, attempts, wait
 from .._values.batch import Batch, Borrowed
 from .._values.nesting import Keys
 from .._values.tensors import resolve_device, stored_to_device
-from .holds import Holds
+from .._values.types import Ids
 
-_STAMPS = Rows(Plan.of_columns({"stamps": STAMP}))
+_STAMPS = BatchWindow(Plan.of_columns({"stamps": STAMP}))
+_BLIND_TRIES = 4  # before the ring is scanned for its rows
 
 
 class Draw:
@@ -44,6 +48,77 @@ class Draw:
         return intact
 
 
+class Hold(NamedTuple):
+    first: int  # slot
+    step: int
+    size: int
+    holder: tuple[int, int]  # the handle's forks so far, and the thread
+
+    @property
+    def slots(self) -> slice:
+        return slice(self.first, self.first + self.size * self.step, self.step)
+
+
+class Holds:
+    """Those of one handle."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring, self._core, self._attachment = ring, ring.core, ring.segment.attachment
+
+    def neighbours(self, n: int, deadline: Deadline) -> Hold:
+        """A thread that has a hold never waits forever for a second: it might wait for itself."""
+        rows = f"{n} neighbouring rows"
+
+        def try_hold() -> tuple[int, int, bool] | None:
+            if grid := self._core.hold(n, False):
+                return grid
+            if not self._has_run(n):
+                message = f"no {rows} are stored; the buffer has {self._core.size()}"
+                raise EmptyError(message + starve(self._core))
+            if deadline.forever and self._ring.is_held_by_this_thread():
+                raise ValueError(
+                    f"no room to hold {n} more rows, since at most half the ring is held; "
+                    "leave this thread's other view first"
+                )
+            return None
+
+        if not (grid := try_hold()):
+            grid = wait(self._core, try_hold, deadline, f"{rows} that nobody holds or writes")
+        return self._noted(*grid[:2], n)
+
+    def spread(self, n: int) -> Hold | Ids:
+        """Or else the slots that were chosen and could not be held; none, if no spacing is fair."""
+        if not (grid := self._core.hold(n, True)):
+            return np.empty(0, np.int64)
+        first, step, is_held = grid
+        return self._noted(first, step, n) if is_held else first + step * np.arange(n)
+
+    def _noted(self, first: int, step: int, n: int) -> Hold:
+        self._ring.holders.append(holder := self._ring.this_thread())
+        return Hold(first, step, n, holder)
+
+    def release(self, hold: Hold) -> None:
+        forks, _ = hold.holder
+        if forks == self._attachment.forks:
+            self._core.release(hold.first, hold.step, hold.size)
+        self._ring.holders.remove(hold.holder)
+
+    def _has_run(self, n: int) -> bool:
+        """Whether n slots side by side have ids that follow each other, or may be about to."""
+        span, capacity = self._ring.span(), self._ring.layout.capacity
+        before_wrap = min(span.end - span.first, capacity - span.first % capacity)
+        longest = max(before_wrap, span.end - span.first - before_wrap)
+        if self._core.size() < n or longest < n:
+            return False
+        ids = self._core.occupants(np.arange(capacity)) if span.gaps_end > span.first else None
+        if ids is None or self._ring.span() != span:  # no gaps, or writers are closing them
+            return True
+        coming = ids == BEING_WRITTEN
+        follows = (np.diff(ids) == 1) & (ids[:-1] >= 0) | coming[:-1] | coming[1:]
+        breaks = np.flatnonzero(np.concatenate([[True], ~follows, [True]]))
+        return bool(np.diff(breaks).max() >= n)
+
+
 class ZeroCopy:
     def __init__(self, ring: Ring, sampler: Sampler) -> None:
         self._ring, self._sampler = ring, sampler
@@ -59,7 +134,7 @@ class ZeroCopy:
     def draw(
         self, owner: object, batch_size: int | None, beta: float, timeout: float | None
     ) -> Draw:
-        chosen = self._sampler.sample(_STAMPS, batch_size, beta=beta, timeout=timeout)
+        chosen = self._sampler.sample(_STAMPS, batch_size, beta, timeout=timeout)
         return Draw(owner, self._ring, chosen)
 
     def hold(
@@ -73,19 +148,46 @@ class ZeroCopy:
         if device is not None and resolve_device(device).type != "cpu":
             raise ValueError(f"device: a view is host memory; use sample() for a copy on {device}")
         columns = self._in_place(fields)
-        wait_to_sample(self._core, self._layout.limiter, n, deadline)
-        hold = self._holds.take(n, spread, deadline)
+        check_collectors()
+        wait_to_sample(self._core, n, deadline)
+        hold = self._holds.spread(n) if spread else self._holds.neighbours(n, deadline)
+        if not isinstance(hold, Hold):
+            return self._as_view(columns, self._copied(columns.plan, hold, n), device), lambda: None
         try:
             held = self._layout.view(self._segment.body(), ID)[hold.slots].copy()
-            arrays = Arrays(
-                columns.arrays(hold.slots, writable=device is not None),
-                held,
-                np.ones(n, np.float32),
-                self._sampler.selection.probabilities(held).astype(np.float32),
-            )
-            *outputs, ids, weights, probabilities = stored_to_device(arrays.flat(), device)
+            outputs = columns.arrays(hold.slots, writable=device is not None)
+            weights, probabilities = np.ones((2, n), np.float32)
+            batch = self._as_view(columns, Arrays(outputs, held, weights, probabilities), device)
         except BaseException:
             self._holds.release(hold)
             raise
-        batch = Borrowed(columns.nest(outputs), ids, weights, probabilities)
         return batch, functools.partial(self._holds.release, hold)
+
+    def _as_view(self, columns: InPlace, arrays: Arrays, device: Any) -> Batch:
+        for array in arrays.outputs if device is None else ():
+            array.flags.writeable = False
+        flat = self._sampler.with_probabilities(arrays).flat()
+        *outputs, ids, weights, probabilities = stored_to_device(flat, device)
+        return Borrowed(columns.nest(outputs), ids, weights, probabilities)
+
+    def _copied(self, plan: Plan, slots: Ids, n: int) -> Arrays:
+        """These slots' rows, and for any that are missing, others that are equally likely."""
+        ring, capacity = self._ring, self._layout.capacity
+        found = ring.read(plan, slots, any_lap=True).found()
+        # The blind tries use up no patience, so that a slow moment cannot end it before the list.
+        for is_blind in itertools.chain([True] * _BLIND_TRIES, (False for _ in attempts())):
+            if not (missing := n - len(found.ids)) or self._core.size() < n:
+                break
+            rng, span = np.random.default_rng(self._core.random()), self._ring.span()
+            if is_blind:
+                length = span.end - span.first
+                ids = span.first + rng.choice(length, min(missing, length), replace=False)
+            else:
+                ids = rng.permutation(self._ring.stored_ids())[:n]
+            ids = ids[~np.isin(ids % capacity, found.ids % capacity)][:missing]
+            found = Arrays.concatenate([found, ring.read(plan, ids, any_lap=True).found()])
+        if len(found.ids) == n:
+            self._core.count(0, n)
+            return found
+        message = f"no {n} rows are stored; the buffer has {self._core.size()}"
+        raise EmptyError(message + starve(self._core))

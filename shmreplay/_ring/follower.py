@@ -43,6 +43,13 @@ class Follower:
         found: Ids = ids[arrived]
         return found
 
+    def skip_half(self) -> None:
+        """Gives up the older half of what it has not seen."""
+        target = (max(self.next, self._oldest()) + self._ring.span().end) // 2
+        self.missed += max(0, target - self.next) + len(self._awaited)
+        self.next = max(self.next, target)
+        self._awaited, self._since = self._awaited[:0], self._since[:0]
+
     def first_awaited(self, seconds: float) -> int:
         """The least id that may still come and has been awaited for less than so long."""
         recent = self._awaited[self._since > time.monotonic() - seconds]

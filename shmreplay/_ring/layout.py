@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -12,15 +13,17 @@ import numpy as np
 from .. import _core
 from .._arguments import brief, integer, real
 from .._shm.header import MAX_BODY_BYTES, round_up
-from .._values.field import Field, stored_dtype
+from .._values.field import Field, around_the_length, stored_dtype
+from .._values.frames import Stack
+from .._values.jpeg import Images
 from .._values.nesting import Path
 from .._values.schema import Schema, label
 from .._values.types import Array
-from .limiter import RateLimiter, require_room
+from .limiter import RateLimiter, as_arguments, require_room
+from .older import FIRST_WITH_STORES, OldStore
 
-MAX_PACKED_BYTES = 2**30
-MAX_BLOCKS = 2**32 - 1
-HEAP_HEAD = 128
+_REFERENCE_BYTES = 16  # struct reference in csrc/base/layout.h
+_MAX_BUDGET = 2**43
 _CACHE_LINE = 64
 _LARGE = 1024  # fields from this size on start on a cache line, after the small ones
 
@@ -33,7 +36,10 @@ class Column:
     shape: tuple[int, ...]
     stored: np.dtype[Any]
     dtype: np.dtype[Any]
-    packed: "Column | None" = None  # if this is a reference into the heap: what it unpacks to
+    in_store: bool = False  # the row has only a reference to the value
+    lengths: "Column | None" = None  # of a value of any length, whose `shape` is one item's
+    images: Images | None = None  # of a JPEG field, whose bytes are stored as such a value is
+    stack: Stack | None = None  # of which it is a frame
 
     @staticmethod
     def word(offset: int, dtype: str = "int64") -> "Column":
@@ -43,9 +49,28 @@ class Column:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.stored.itemsize
 
+    @property
+    def reference(self) -> "Column":
+        """Of a value in a store: the two words in its row that lead there."""
+        return dataclasses.replace(Column.word(self.offset), shape=(2,))
+
+    @property
+    def is_variable(self) -> bool:
+        return bool(self.lengths and not self.images)
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        return self.images.shape if self.images else self.shape
+
+    @property
+    def footprint(self) -> tuple[int, int]:
+        """Its bytes in a row, and what they must be aligned to."""
+        if self.in_store:
+            return _REFERENCE_BYTES, 8
+        return self.nbytes, _CACHE_LINE if self.nbytes >= _LARGE else self.stored.itemsize
+
 
 STAMP, ID = Column.word(0), Column.word(_core.ID_AT)
-REFERENCE = Column(0, (2,), ID.dtype, ID.dtype)  # see compression.py
 
 
 class RingLayout:
@@ -76,39 +101,39 @@ class RingLayout:
         self.alpha = None if alpha is None else real("alpha", alpha, 0, 10)
         self.eps = real("eps", eps, 0, 1000)
         self.batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
-        self.limiter = limiter
-        self._check_limiter()
-        # Compressed bytes lie after the rows: in a pool if they can be updated, else in a heap.
-        self.compressed = [path for path, field in schema.fields.items() if field.compress]
-        self.pooled = self.version >= 2 and any(map(self._may_be_updated, self.compressed))
-        # With a heap: where a row's bytes began in it, which decides its eviction.
-        self.birth = Column.word(round_up(self.head_bytes, 8))
-        self.columns, self.stride = self._place_columns()
+        self.limiter = self.checked_limiter(limiter)  # the first: the core has the current one
+        compressed = [path for path, field in schema.fields.items() if field.compress]
+        outside = [path for path, f in schema.fields.items() if f.compress or f.is_variable]
+        self.in_store = sorted(outside, key=lambda path: not schema.fields[path].ratio)
+        self.is_outdated = bool(compressed) and self.version < FIRST_WITH_STORES
+        only_frames = self.head_bytes == _core.STEP_BYTES and {p[0] for p in compressed} == {"obs"}
+        in_a_pool = self.version == 2 and not only_frames
+        self.columns, self.stride = self._place_columns(self.is_outdated and not in_a_pool)
         self.rows_at = _core.index_bytes(self.capacity, self.alpha is not None)
-        self.heap_at = round_up(self.rows_at + self.capacity * self.stride, 128)
-        self.heap_bytes = self._size_heap()
-        self.blocks, self.block_bytes = self._size_pool() if self.pooled else (0, 0)
-        self.body_bytes = self.heap_at
-        if self.pooled:
-            self.body_bytes += _core.pool_bytes(self.blocks, self.block_bytes)
-        elif self.compressed:
-            self.body_bytes += HEAP_HEAD + self.heap_bytes
+        self.body_bytes = self.stores_at = round_up(self.rows_at + self.capacity * self.stride, 128)
+        self.pages, self.page_bytes = self._size_budget()
+        if self.is_outdated:
+            self.old_store = OldStore(in_a_pool, *self._budget())
+            self.body_bytes += self.old_store.nbytes
+        elif outside:
+            self.body_bytes += _core.store_heads_bytes(self.pages) + self.pages * self.page_bytes
         if self.body_bytes > MAX_BODY_BYTES:
             raise ValueError(
                 f"capacity: {self.capacity:,} rows of {self.stride:,} bytes are too many"
             )
 
-    def _check_limiter(self) -> None:
-        if self.limiter is None:
-            return
-        if not isinstance(self.limiter, RateLimiter):
-            raise TypeError(f"limiter: expected a RateLimiter, got {brief(self.limiter)}")
-        if self.limiter.min_size > self.capacity:
+    def checked_limiter(self, limiter: RateLimiter | None) -> RateLimiter | None:
+        if limiter is None:
+            return None
+        if not isinstance(limiter, RateLimiter):
+            raise TypeError(f"limiter: expected a RateLimiter, got {brief(limiter)}")
+        if limiter.min_size > self.capacity:
             raise ValueError(
                 f"limiter: expected a min_size of at most the capacity, {self.capacity:,}, "
-                f"got {self.limiter.min_size:,}"
+                f"got {limiter.min_size:,}"
             )
-        require_room(self.limiter, inserts=1, samples=self.batch_size or 1)
+        require_room(limiter, inserts=1, samples=self.batch_size or 1)
+        return limiter
 
     @classmethod
     def of(cls, capacity: int, **arguments: Any) -> Self:
@@ -123,73 +148,94 @@ class RingLayout:
         """How many rows one value of this field is spread over."""
         return 1
 
-    def row_shape(self, path: Path, field: Field) -> tuple[int, ...]:
-        """The shape of what one row keeps of a field."""
-        return field.shape
-
-    def _may_be_updated(self, path: Path) -> bool:
-        return True
-
-    def _place_columns(self) -> tuple[dict[Path, Column], int]:
-        columns = {
-            path: Column(0, self.row_shape(path, field), stored_dtype(field), field.dtype)
-            for path, field in self.schema.fields.items()
-        }
-        fixed, end = dict(self.in_head), self.head_bytes
-        if self.compressed:
-            end = self.birth.offset if self.pooled else self.birth.offset + 8
-        for path in self.compressed:
-            if not 0 < columns[path].nbytes <= MAX_PACKED_BYTES:
-                raise ValueError(f"{label(path)}: only 1 byte to 1 GiB can be compressed")
-            columns[path] = dataclasses.replace(REFERENCE, packed=columns[path])
-            if self.pooled:  # side by side, for the core
-                fixed[path], end = end, end + REFERENCE.nbytes
-        order = sorted(
-            columns, key=lambda p: (columns[p].nbytes >= _LARGE, -columns[p].stored.itemsize)
-        )
-        for path in order:
-            column = columns[path]
-            offset = round_up(
-                end, _CACHE_LINE if column.nbytes >= _LARGE else column.stored.itemsize
+    def _column(self, path: Path, field: Field) -> Column:
+        """With no place yet."""
+        shape, stack, images, lengths = field.shape, None, None, None
+        if self.frames(path) > 1 and field.is_variable:
+            raise ValueError(
+                f"{label(path)}: only frames of a fixed shape can be stacked; name the others' "
+                "entries, as in frame_stack={'image': 4}"
             )
-            columns[path] = dataclasses.replace(column, offset=fixed.get(path, offset))
-            if path not in fixed:
-                end = offset + column.nbytes
+        if self.frames(path) > 1:
+            shape = (stack := Stack.of(self.frames(path), shape, path)).frame_shape
+        if field.compress and not field.is_variable:
+            nbytes = math.prod(shape) * stored_dtype(field).itemsize
+            if not 0 < nbytes <= _core.LONGEST_VALUE:
+                raise ValueError(f"{label(path)}: only 1 byte to 1 GiB can be compressed")
+        if field.compress == "jpeg":
+            images = Images.of(shape, field.quality, label(path))
+        if images or field.is_variable:
+            leading, shape = (images.leading, ()) if images else around_the_length(shape)
+            lengths = Column(0, leading, np.dtype(np.int32), np.dtype(np.int64))
+        in_store = bool(field.compress or lengths)
+        return Column(0, shape, stored_dtype(field), field.dtype, in_store, lengths, images, stack)
+
+    def _place_columns(self, for_a_heap: bool) -> tuple[dict[Path, Column], int]:
+        columns = {path: self._column(path, field) for path, field in self.schema.fields.items()}
+        fixed, end = dict(self.in_head), self.head_bytes
+        if self.in_store:
+            end = round_up(end, 8) + 8 * for_a_heap
+        for path in () if for_a_heap else self.in_store:  # side by side, for the core
+            fixed[path], end = end, end + _REFERENCE_BYTES
+        for path in self.in_store:
+            if lengths := columns[path].lengths:
+                placed = dataclasses.replace(lengths, offset=end)
+                columns[path] = dataclasses.replace(columns[path], lengths=placed)
+                end += lengths.nbytes
+
+        def rank(path: Path) -> tuple[bool, int]:
+            column = columns[path]
+            return column.footprint[0] >= _LARGE, -8 if column.in_store else -column.stored.itemsize
+
+        for path in sorted(columns, key=rank):
+            nbytes, alignment = columns[path].footprint
+            offset = fixed.get(path, round_up(end, alignment))
+            columns[path] = dataclasses.replace(columns[path], offset=offset)
+            end = end if path in fixed else offset + nbytes
         # A row that starts on a cache line touches one line fewer, which is worth a little padding.
         aligned = round_up(end, _CACHE_LINE)
         return columns, aligned if aligned - end <= aligned // 6 else round_up(end, 8)
 
-    def _size_heap(self) -> int:
-        """Whatever the ratios, a few observations fit even if they do not compress at all."""
+    def _budget(self) -> tuple[int, int, int]:
+        """Of the fields with a ratio: the bytes that they ask for, their values, and a raw row.
+
+        Whatever the ratios, a few observations fit even if they do not compress at all.
+        """
         sizes = [
-            (c.packed.nbytes, self.schema.fields[path].ratio)
-            for path, c in self.columns.items()
-            if c.packed
+            (math.prod(column.value_shape) * column.stored.itemsize, field.ratio)
+            for column, field in zip(
+                self.columns.values(), self.schema.fields.values(), strict=True
+            )
+            if field.ratio
         ]
         wanted = sum(math.ceil(self.capacity * raw / ratio) for raw, ratio in sizes)
-        return max(wanted, 4 * (self.frame_stack + 1) * sum(raw for raw, _ in sizes))
+        raw_row = sum(raw for raw, _ in sizes)
+        return (
+            max(wanted, 4 * (self.frame_stack + 1) * raw_row),
+            self.capacity * len(sizes),
+            raw_row,
+        )
 
-    def _size_pool(self) -> tuple[int, int]:
-        """Blocks that hold `heap_bytes` however the values end, and their size.
+    def _size_budget(self) -> tuple[int, int]:
+        """Pages, and their size. They also hold the extents' heads, holes, and rows on their way.
 
-        The size balances a block's link of 8 bytes against a value's unused last block.
+        There are many, so that one which a stopped writer has locked is little loss.
         """
-        values = self.capacity * len(self.compressed)
-        size = round_up(math.isqrt(8 * self.heap_bytes // values) + 1, 16)
-        largest_row = sum(c.packed.nbytes for c in self.columns.values() if c.packed)
-        blocks = values + -(-(self.heap_bytes + largest_row) // size)
-        if blocks > MAX_BLOCKS:
-            size = round_up(-(-(self.heap_bytes + largest_row) // max(1, MAX_BLOCKS - values)), 16)
-            blocks = values + -(-(self.heap_bytes + largest_row) // size)
-        if blocks > MAX_BLOCKS or size > MAX_PACKED_BYTES:
+        wanted, values, raw_row = self._budget()
+        total = wanted + wanted // 8 + 48 * values + 2 * raw_row
+        if total > _MAX_BUDGET:
             raise ValueError(f"capacity: {values:,} compressed values are too many")
-        return blocks, size
+        page_bytes = min(max(512, 1 << (total // 128).bit_length()), _core.LARGEST_PAGE)
+        return -(-total // (page_bytes - 48)), page_bytes
 
     def row_schema(self) -> Schema:
         """The fields as one row keeps them: a frame in place of a stack."""
-        return Schema(
-            self.schema.tree(lambda path, f: dataclasses.replace(f, shape=self.row_shape(path, f)))
-        )
+
+        def in_a_row(path: Path, field: Field) -> Field:
+            stack = self.columns[path].stack
+            return dataclasses.replace(field, shape=stack.frame_shape) if stack else field
+
+        return Schema(self.schema.tree(in_a_row))
 
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, but for the schema."""
@@ -217,13 +263,15 @@ class RingLayout:
         return Schema.from_json(document)
 
     def core(self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int) -> _core.Ring:
-        pool = (
-            body_at + self.heap_at,
-            self.blocks,
-            self.block_bytes,
-            self.birth.offset,
-            len(self.compressed),
-        )
+        stores = None
+        if self.in_store and not self.is_outdated:
+            if any(field.compress == "lz4" for field in self.schema.fields.values()):
+                from lz4.block import _block
+
+                _core.load_lz4(os.fsencode(_block.__file__))
+            budgeted = sum(bool(field.ratio) for field in self.schema.fields.values())
+            references = self.columns[self.in_store[0]].offset, len(self.in_store), budgeted
+            stores = *references, body_at + self.stores_at, self.pages, self.page_bytes
         return self.core_type(
             mapping,
             lock_fd,
@@ -235,8 +283,8 @@ class RingLayout:
             episodes=self.head_bytes == _core.STEP_BYTES,
             alpha=-1.0 if self.alpha is None else self.alpha,
             eps=self.eps,
-            limiter=dataclasses.astuple(self.limiter) if self.limiter else (0.0, 0, 0.0),
-            pool=pool if self.pooled else (0, 0, 0, 0, 0),
+            limiter=as_arguments(self.limiter),
+            stores=stores,
         )
 
     def view(self, body: Array, column: Column) -> Array:

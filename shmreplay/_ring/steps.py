@@ -10,8 +10,8 @@ from .._arguments import brief, integer, suggestion
 from .._shm.segment import Parser
 from .._values.field import Field
 from .._values.nesting import Path
-from .._values.schema import Schema, label, with_extras
-from .._values.types import Array, Ids
+from .._values.schema import Schema, with_extras
+from .._values.types import Ids
 from .layout import STAMP, Column, RingLayout
 
 MAX_STACK = 1024
@@ -42,8 +42,10 @@ def episode_schema(observation: Any, action: Any, extras: Any, reward: Any = Non
     reward = Field() if reward is None else reward
     if not isinstance(reward, Field):
         raise TypeError(f"reward: expected a Field, such as Field(3), got {brief(reward)}")
-    if reward != Field(reward.shape):
-        raise ValueError(f"reward: expected plain float32, which is what is summed; got {reward}")
+    if reward != Field(reward.shape) or reward.is_variable:
+        raise ValueError(
+            f"reward: expected plain float32 of a fixed shape, to be summed; got {reward}"
+        )
     fixed = {"obs": observation, "action": action, **_OUTCOME, "reward": reward}
     return with_extras(fixed, extras, RESERVED_IN_EPISODES)
 
@@ -105,22 +107,10 @@ class StepLayout(RingLayout):
             return 1
         return self._stacks.get(str(path[1]), 1) if isinstance(self._stacks, dict) else self._stacks
 
-    def row_shape(self, path: Path, field: Field) -> tuple[int, ...]:
-        if self.frames(path) == 1:
-            return field.shape
-        if field.shape[:1] != (self.frames(path),):
-            raise ValueError(
-                f"{label(path)}: frame_stack={self.frames(path)} needs a first axis of that "
-                f"length, got shape {field.shape}"
-            )
-        return field.shape[1:]
-
-    def observation_frames(self) -> list[int]:
-        """For each of the observation's arrays."""
-        return [self.frames(path) for path in self.schema.fields if path[0] == "obs"]
-
-    def _may_be_updated(self, path: Path) -> bool:
-        return path[0] != "obs"
+    def observation_in(self, path: Path, frames: Any, rows: Ids) -> Any:
+        """One array of n observations. `rows`, `[n, frame_stack]`, are places among its frames."""
+        stack = self.columns[path].stack
+        return stack.join(frames[rows[:, -stack.frames :]]) if stack else frames[rows[:, -1]]
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"frame_stack": self._stacks}
@@ -135,8 +125,3 @@ class StepLayout(RingLayout):
 
 RING_LAYOUTS: tuple[type[RingLayout], ...] = (RingLayout, StepLayout)
 RING_PARSERS: dict[str, Parser] = {layout.kind: layout.parse for layout in RING_LAYOUTS}
-
-
-def stacked(rows: Array, stack: int, frames: int) -> Array:
-    """An observation's array from `[n, stack, ...]` rows: the newest, or a stack of `frames`."""
-    return rows[:, -1] if frames == 1 else rows[:, stack - frames :]

@@ -1,218 +1,159 @@
-"""Writing rows: the core's fast path, and behind it the conversions, errors and waits."""
+"""`RowWriter`: the core writes; if it finds the values unusual, Python converts them once."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import _core
-from .._shm.waiting import Deadline, wait
-from .._values.schema import Schema
+from .._shm.waiting import Deadline
+from .._values.field import Field
+from .._values.frames import CHANNELS_LAST
+from .._values.schema import Schema, label
 from .._values.types import Array, Ids
 from .layout import Column
-from .limiter import wait_to_add
 from .priorities import LeafValues, one_each
 from .ring import Ring
+from .room import Shortage
 
-PER_LANE = "one for each environment"
+_NO_ROWS = slice(0)
 
 
 class Links(NamedTuple):
-    """Where rows go in a ring of episodes. See `struct job` in csrc/python/write_rows.h."""
+    """Where rows go in a ring of episodes. See `struct rows` in csrc/ring/write.h."""
 
     chains: Ids
     lanes: Ids | None = None
     indexes: Ids | None = None
 
-    def part(self, rows: slice) -> "Links":
-        return Links(self.chains, *(None if array is None else array[rows] for array in self[1:]))
+
+def _for_the_core(field: Field, column: Column) -> list[tuple[Any, ...]]:
+    place, lz4, stack = (column.offset, column.stored), field.compress == "lz4", column.stack
+    frames = (stack.frames,) if stack else ()
+    if lengths := column.lengths:
+        kinds = {"U": _core.TEXT, "S": _core.BYTES}
+        kind = _core.JPEG if column.images else kinds.get(field.dtype.kind, _core.NUMBERS)
+        of_lengths = lengths.offset, lengths.stored, (*frames, *lengths.shape), math.prod(frames)
+        return [(*of_lengths, _core.LENGTHS), (*place, column.shape, 1, kind, lz4)]
+    shape = (*frames, *column.shape) if _has_channels_last(column) else field.shape
+    keeping = _core.FIXED if column.in_store else _core.IN_ROW
+    return [(*place, shape, math.prod(frames), keeping, lz4)]
 
 
-class BaseRowWriter(ABC):
+def _has_channels_last(column: Column) -> bool:
+    return bool(column.stack and column.stack.joined == CHANNELS_LAST)
+
+
+def _encoded(array: Array, column: Column, name: str, whole: Array | slice) -> Array:
+    stack, images = column.stack, column.images
+    array = stack.split(array) if stack else array
+    if not images:
+        return np.ascontiguousarray(array)
+    if array.dtype.hasobject:
+        if stack and (
+            stack.joined is not None or array.shape[1:] != (stack.frames, *images.leading)
+        ):
+            raise TypeError(f"{name}: expected this stack of frames as an array, and not as bytes")
+        return array
+    if not stack:
+        return images.encode(array)
+    wanted = np.zeros(array.shape[:2], bool)
+    wanted[:, -1] = wanted[whole] = True
+    return images.encode(array, wanted)
+
+
+class RowWriter:
     """Writes the fields in `schema`: all of a row's, or some.
 
-    `values` and `named` are a call's arguments, and `hint` ends the error for a wrong leading
-    axis. Without `leaf_values`, rows get the default priority.
+    A value that is larger than its column is a stack of frames, of which the row takes the newest.
+    Without `leaf_values`, rows get the default priority.
     """
 
-    def __init__(self, ring: Ring, schema: Schema) -> None:
-        self.ring, self.core, self.schema = ring, ring.core, schema
+    def __init__(
+        self,
+        ring: Ring,
+        schema: Schema,
+        columns: Sequence[Column] | None = None,
+        *,
+        whole_stacks: bool = False,
+    ) -> None:
+        self.core, self.schema = ring.core, schema
+        fields = schema.fields.values()
+        columns = [
+            column
+            if column.stack and column.stack.shape == field.shape
+            else replace(column, stack=None)
+            for column, field in zip(
+                columns or map(ring.layout.columns.__getitem__, schema.fields), fields, strict=True
+            )
+        ]
+        self._to_encode = [
+            (i, column, label(path))
+            for i, (column, path) in enumerate(zip(columns, schema.fields, strict=True))
+            if column.images or _has_channels_last(column)
+        ]
+        specs = tuple(itertools.chain(*map(_for_the_core, fields, columns)))
+        self.form = _core.Form(schema.names, tuple(schema.structure.values()), specs, whole_stacks)
 
-    def write_one(
+    def encoded(self, arrays: list[Array], whole: Array | slice = _NO_ROWS) -> list[Array]:
+        """What `Schema.convert` returned, as the core takes it.
+
+        Of stacks, only the newest frames become JPEGs, but for those in the rows that are `whole`.
+        """
+        arrays = list(arrays)
+        for i, column, name in self._to_encode:
+            arrays[i] = _encoded(arrays[i], column, name, whole)
+        return arrays
+
+    def write(
         self,
         values: tuple[Any, ...],
         named: Mapping[str, Any],
+        batched: bool,
         leaf_values: LeafValues | None,
         timeout: float | None,
         links: Links | None = None,
-        hint: str = "",
-    ) -> int:
-        deadline = Deadline(timeout)
-        arrays = self.schema.convert(values, named, batched=False, hint=hint)
-        return int(self.write_arrays(arrays, leaf_values, deadline, links, limited=True)[0])
+        unusual: bool = False,
+    ) -> Any:
+        """A call's arguments, which the core may have found `unusual` already.
 
-    def write_many(
-        self,
-        values: tuple[Any, ...],
-        named: Mapping[str, Any],
-        leaf_values: LeafValues | None,
-        timeout: float | None,
-        links: Links | None = None,
-        hint: str = "",
-    ) -> Ids:
-        deadline = Deadline(timeout)
-        lanes = None if links is None or links.lanes is None else len(links.lanes)
-        arrays = self.schema.convert(
-            values, named, batched=True, hint=hint, rows=lanes, rows_of=PER_LANE
-        )
-        return self.write_arrays(arrays, leaf_values, deadline, links, limited=True)
+        Returns the ids if they are `batched`, and else the one id.
+        """
+        deadline = None if timeout is None else Deadline(timeout)
+        if not unusual:
+            ids = self.core.write(
+                self.form, values, named, batched, True, leaf_values, links, deadline
+            )
+            if ids is not None:
+                return ids
+        hint = "; use add() for one row" if batched else "; use extend() to add several rows"
+        arrays = self.schema.convert(values, named, batched=batched, hint="" if links else hint)
+        ids = self.write_arrays(arrays, leaf_values, deadline, links, limited=True)
+        return ids if batched else int(ids[0])
 
     def write_arrays(
         self,
         arrays: list[Array],
         leaf_values: LeafValues | None,
-        deadline: Deadline,
+        deadline: Deadline | None,
         links: Links | None = None,
         *,
         limited: bool = False,
     ) -> Ids:
-        """Writes what `Schema.convert` returned. If `limited`, the rate limiter may hold it up."""
-        rows = len(arrays[0])
-        leaf_values = None if leaf_values is None else one_each(leaf_values, rows)
-        if limited and self.ring.layout.limiter is not None:
-            wait_to_add(self.core, self.ring.layout.limiter, rows, deadline)
-        return self._write(arrays, leaf_values, deadline, links)
-
-    @abstractmethod
-    def _write(
-        self,
-        arrays: list[Array],
-        leaf_values: LeafValues | None,
-        deadline: Deadline,
-        links: Links | None,
-    ) -> Ids: ...
-
-    @abstractmethod
-    def update(self, ids: Ids, arrays: list[Array]) -> int:
-        """Rewrites these stored rows, and returns how many."""
-
-
-class RowWriter(BaseRowWriter):
-    """Writes each field to its column, in one call to the core if the arguments allow.
-
-    A value that is larger than its column is a stack of frames, of which the row takes the newest.
-    """
-
-    def __init__(self, ring: Ring, schema: Schema, columns: Sequence[Column]) -> None:
-        super().__init__(ring, schema)
-        specs = tuple(
-            (
-                column.offset,
-                column.stored,
-                field.shape,
-                1 if field.shape == column.shape else field.shape[0],
-            )
-            for field, column in zip(schema.fields.values(), columns, strict=True)
+        """What `Schema.convert` returned. If `limited`, the rate limiter may hold it up."""
+        leaf_values = None if leaf_values is None else one_each(leaf_values, len(arrays[0]))
+        named = self.schema.nest(self.encoded(arrays))
+        ids: Ids = self.core.write(
+            self.form, (), named, True, limited, leaf_values, links, deadline
         )
-        self.form = _core.Form(schema.names, tuple(schema.structure.values()), specs)
-
-    def write_one(
-        self,
-        values: tuple[Any, ...],
-        named: Mapping[str, Any],
-        leaf_values: LeafValues | None,
-        timeout: float | None,
-        links: Links | None = None,
-        hint: str = "",
-    ) -> int:
-        if timeout is not None:
-            Deadline(timeout)  # a bad one is refused before anything is written
-        row_id = self.core.write_one(self.form, values, named, True, leaf_values, links)
-        if row_id >= 0:
-            return row_id
-        return super().write_one(values, named, leaf_values, timeout, links, hint)
-
-    def write_many(
-        self,
-        values: tuple[Any, ...],
-        named: Mapping[str, Any],
-        leaf_values: LeafValues | None,
-        timeout: float | None,
-        links: Links | None = None,
-        hint: str = "",
-    ) -> Ids:
-        if timeout is not None:
-            Deadline(timeout)
-        ids = self.core.write_many(self.form, values, named, True, leaf_values, links)
-        if ids is None:
-            return super().write_many(values, named, leaf_values, timeout, links, hint)
-        if ids.item(-1) < 0:  # the free slots ran out
-            arrays = self.schema.convert(values, named, batched=True)
-            leaf_values = None if leaf_values is None else one_each(leaf_values, len(ids))
-            self._write_rest(ids, _written(ids), arrays, leaf_values, Deadline(timeout), links)
+        assert ids is not None
         return ids
 
-    def _write(
-        self,
-        arrays: list[Array],
-        leaf_values: LeafValues | None,
-        deadline: Deadline,
-        links: Links | None,
-    ) -> Ids:
-        named = self.schema.nest(arrays)
-        ids = self.core.write_many(self.form, (), named, False, leaf_values, links)
-        ids = np.full(len(arrays[0]), -1) if ids is None else ids
-        if len(ids) and ids.item(-1) < 0:
-            self._write_rest(ids, _written(ids), arrays, leaf_values, deadline, links)
-        return ids
-
-    def _write_rest(
-        self,
-        ids: Ids,
-        done: int,
-        arrays: list[Array],
-        leaf_values: LeafValues | None,
-        deadline: Deadline,
-        links: Links | None,
-    ) -> None:
-        def write(rest: slice) -> Ids | None:
-            named = self.schema.nest(array[rest] for array in arrays)
-            part = None if leaf_values is None else leaf_values[rest]
-            return self.core.write_many(
-                self.form, (), named, False, part, links and links.part(rest)
-            )
-
-        write_until_done(self.core, write, ids, done, deadline)
-
-    def update(self, ids: Ids, arrays: list[Array]) -> int:
-        return self.core.update(self.form, (), self.schema.nest(arrays), ids)
-
-
-def write_until_done(
-    core: _core.Ring, write: Callable[[slice], Ids | None], ids: Ids, done: int, deadline: Deadline
-) -> None:
-    """Writes all but the first `done` rows, through the core's `write_many`, and sets their ids."""
-
-    def try_to_finish() -> bool:
-        nonlocal done
-        while done < len(ids) and (written := write(slice(done, None))) is not None:
-            ids[done : done + len(written)] = written
-            done += _written(written)
-        return done == len(ids)
-
-    try:
-        wait(
-            core,
-            try_to_finish,
-            deadline,
-            "a free slot: each is being written, held, or in a full queue",
-        )
-    except TimeoutError as error:
-        error.add_note(f"{done} of this call's {len(ids)} rows were stored")
-        raise
-
-
-def _written(ids: Ids) -> int:
-    """How many rows a `write_many` of the core's stored."""
-    return len(ids) if ids.item(-1) >= 0 else int(np.count_nonzero(ids >= 0))
+    def update(
+        self, ids: Ids, arrays: list[Array], *, openings_too: bool = False
+    ) -> tuple[int, Shortage | None]:
+        """Rewrites rows from `encoded` arrays, and counts them. An id stays if it must wait."""
+        return self.core.update(self.form, (), self.schema.nest(arrays), ids, openings_too)

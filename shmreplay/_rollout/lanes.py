@@ -6,17 +6,21 @@ writes its data, and it sets `finished` to the round, plus one, last. So a write
 overtaken by a reset, leaves a lane that is simply not finished.
 """
 
+import collections
 from collections.abc import Iterable
 from typing import cast
 
 import numpy as np
 
 from .. import _core
+from .._arguments import brief
+from .._shm.owners import VACANT, Owners
+from .._shm.seats import read_seats
 from .._shm.segment import Segment
 from .._values.types import Array
 from .layout import RolloutLayout
 
-VACANT, LEFT = 0, -1  # owners that are no token: none yet, and one that closed
+_MOST_NAMED = 8  # writers, in a message
 
 
 class Lanes:
@@ -24,8 +28,8 @@ class Lanes:
         self.segment, self.core = segment, segment.core
         self.layout = cast(RolloutLayout, segment.blueprint)
         self._round = segment.header.body_at
-        self._owners = self._round + 8
-        self._finished = self._owners + 8 * self.layout.num_envs
+        self.owners = Owners(self.core, self._round + 8)
+        self._finished = self._round + 8 + 8 * self.layout.num_envs
 
     def round(self) -> int:
         return self.core.load(self._round)
@@ -56,42 +60,35 @@ class Lanes:
             word = self._finished + 8 * lane
             self.core.compare_swap(word, self.core.load(word), finished_round + 1)
 
-    def _is_gone(self, owner: int) -> bool:
-        return owner == LEFT or (owner != VACANT and not self.core.is_alive(owner))
-
     def claim(self, lanes: list[int], token: int) -> None:
-        """All the lanes or none; see `release`."""
-        claimed = []
-        try:
-            for lane in lanes:
-                word = self._owners + 8 * lane
-                while True:
-                    owner = self.core.load(word)
-                    if owner != VACANT and not self._is_gone(owner):
-                        raise ValueError(
-                            f"lane {lane} has a living writer; close it, or take other lanes"
-                        )
-                    if self.core.compare_swap(word, owner, token):
-                        break
-                claimed.append((word, owner))
-        except BaseException:
-            for word, owner in claimed:
-                self.core.compare_swap(word, token, owner)
-            raise
+        """All the lanes or none."""
+        if taken := set(lanes) - set(self.owners.claim(lanes, len(lanes), token)):
+            raise ValueError(
+                f"lane {min(taken)} has a living writer; close it, or take other lanes"
+            )
 
-    def release(self, lanes: list[int], token: int) -> None:
-        for lane in lanes:
-            self.core.compare_swap(self._owners + 8 * lane, token, LEFT)
+    def unfinished(self) -> tuple[str, set[int]]:
+        """For a timeout's message: the lanes that are missing, and their writers' pids."""
+        seats, lanes = read_seats(self.core), collections.defaultdict(list)
+        for lane in np.flatnonzero(~self.finished(self.round())).tolist():
+            has_writer = self.owners.is_living(owner := self.owners.of(lane))
+            lanes[_core.token_seat(owner) if has_writer else -1].append(lane)
+        pids = {seat: seats[seat].pid for seat in lanes if 0 <= seat < len(seats)}
+        parts = [
+            f"{brief(some)}, " + (f"which pid {pids[seat]} writes" if seat in pids else "unclaimed")
+            for seat, some in list(lanes.items())[:_MOST_NAMED]
+        ]
+        more = "; and more" * (len(lanes) > _MOST_NAMED)
+        return f"lanes to be finished: {'; '.join(parts)}{more}", set(pids.values())
 
     def take_orphans(self, round_: int) -> list[int]:
         """Unfinished lanes whose writer has gone. Each is returned once, and is vacant after."""
         orphans, gone = [], {}
         for lane in np.flatnonzero(~self.finished(round_)).tolist():
-            owner = self.core.load(word := self._owners + 8 * lane)
-            if owner not in gone:
-                gone[owner] = self._is_gone(owner)
+            if (owner := self.owners.of(lane)) not in gone:
+                gone[owner] = self.owners.is_gone(owner)
             # It may have finished between our first look and its going.
             unfinished = gone[owner] and self.core.load(self._finished + 8 * lane) != round_ + 1
-            if unfinished and self.core.compare_swap(word, owner, VACANT):
+            if unfinished and self.owners.swap(lane, owner, VACANT):
                 orphans.append(lane)
         return orphans

@@ -47,6 +47,11 @@ class RolloutLayout:
         self.offsets: dict[Path, int] = {}
         end = 8 + 16 * self.num_envs
         for path, field in self.schema.fields.items():
+            if field.is_variable:
+                raise ValueError(
+                    f"{label(path)}: a rollout is one block that is read in place, so every value "
+                    "needs a fixed shape; pad it, or use a SharedQueue"
+                )
             if field.store_as is not None or field.compress:
                 raise ValueError(
                     f"{label(path)}: a rollout is read in place; drop store_as and compress"

@@ -1,121 +1,103 @@
-"""Destinations: whose memory a batch is gathered into."""
+"""Destinations: whose memory a batch is copied to. Every sample and every take ends in one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
-import numpy as np
-
+from .. import _core
 from .._arguments import brief
-from .._ring.plan import Arrays, Plan
+from .._ring.plan import Arrays
 from .._ring.ring import Ring
-from .._values.batch import Batch, arrays_of, first_rows
-from .._values.tensors import (
-    has_dtype,
-    is_tensor,
-    resolve_device,
-    tensor_maker,
-    to_device,
-    with_index,
-)
-from .._values.types import Array
-from .cpu_gather import CpuGather
-from .request import Request
-from .window import Result, Window, require_refillable
+from .._values.ragged import on_numbers
+from .._values.tensors import has_dtype, is_tensor, resolve_device, tensor_maker, with_index
+from .._values.types import Array, Spec
+from .window import Order, Result, Window
 
 if TYPE_CHECKING:
     import torch
 
-GATHERING_DEVICES = ("cuda",)  # the kinds of device that have a gather of their own
+GATHERING_DEVICES = ("cuda",)  # the kinds of device that can read a ring by themselves
 
 
 class Destination(Protocol):
-    def deliver(self, request: Request[Result]) -> Result: ...
+    def deliver(self, order: Order[Result]) -> Result: ...
+
+
+def _in_new_arrays(order: Order[Any]) -> Arrays:
+    window = order.window
+    arrays = order.fill(window.plan, window.plan.allocate(order.size))
+    return arrays if window.finish is None else _core.in_batch_memory(window.finish, arrays)
 
 
 @dataclass
-class NewArrays:
-    gather: CpuGather
+class NewMemory:
+    make_tensor: Callable[[Array], Any] | None = None
 
-    def deliver(self, request: Request[Result]) -> Result:
-        plan = request.window.plan
-        return request.window.batch(self.gather.fill(request, plan, plan.allocate(request.size)))
-
-
-@dataclass
-class NewTensors:
-    gather: CpuGather
-    make_tensor: Callable[[Array], Any]
-
-    def deliver(self, request: Request[Result]) -> Result:
-        plan = request.window.plan
-        arrays = self.gather.fill(request, plan, plan.allocate(request.size))
-        return request.window.batch(arrays.map(self.make_tensor))
-
-
-@dataclass
-class GatheredByDevice:
-    gather: Callable[[Request[Any]], Arrays]
-
-    def deliver(self, request: Request[Result]) -> Result:
-        return request.window.batch(self.gather(request))
+    def deliver(self, order: Order[Result]) -> Result:
+        arrays = _in_new_arrays(order)
+        if make_tensor := self.make_tensor:
+            arrays = arrays.map(
+                on_numbers(make_tensor) if order.window.plan.has_any_length else make_tensor
+            )
+        return order.window.batch(arrays)
 
 
 class Out(Generic[Result]):
     """`out=`: a result of an earlier call. A partial batch is the first rows of its arrays."""
 
-    def __init__(
-        self, out: Any, window: Window[Result], size: int, device: "torch.device | None"
-    ) -> None:
-        self._out, self._window = out, window
-        self._targets = targets = window.arrays_in(out)
-        plan = window.plan
-        place = None if isinstance(targets.ids, np.ndarray) else targets.ids.device
-        if plan.packed or not (plan.core.fits(targets) and len(targets.ids) == size):
-            _require_shapes(targets, plan, size)
-        _require_device(place, device)
-        if place is not None and place.type == "cpu":
-            self._targets = targets.map(lambda tensor: tensor.detach().numpy())
-        self._in_place = not plan.packed and plan.core.fits(self._targets)
+    __slots__ = ("_out", "_size", "_targets")
 
-    def filled_by(self, fill: Callable[[Arrays], Arrays], size: int) -> Result:
-        targets = self._targets
-        if size < len(targets.ids):
-            targets = targets.map(itemgetter(slice(size)))
-        if self._in_place:
-            filled = fill(targets)
-        else:
-            filled = fill(self._window.plan.allocate(size))
+    def __init__(self, out: Any, window: Window[Result], size: int, device: Any) -> None:
+        if window.plan.has_any_length:
+            raise ValueError(
+                "out: values of any length need new memory for each batch; leave out= out, or "
+                "those with fields="
+            )
+        self._out, self._size, self._targets = out, size, window.arrays_in(out)
+        ids = self._targets.ids
+        if device is not None and not (device == "cpu" and getattr(ids, "is_cpu", False)):
+            _require_device(ids.device if is_tensor(ids) else None, resolve_device(device))
+
+    def deliver(self, order: Order[Any]) -> Any:
+        window, targets, size = order.window, self._targets, self._size
+        if (filled := self._in_place(order, targets)) is None:
+            _require_shapes(targets, window.specs, size)
+            if is_tensor(targets.ids) and targets.ids.device.type == "cpu":
+                filled = self._in_place(order, targets := targets.as_numpy())
+        if filled is None:
+            filled = _in_new_arrays(order)
             sources = filled.on("cpu") if is_tensor(targets.ids) else filled
             for target, source in zip(targets.flat(), sources.flat(), strict=True):
                 target[: len(source)] = source
-        return self._window.refilled(self._out, len(filled.ids))
+        is_full = filled is targets or len(filled.ids) == size
+        return window.refilled(self._out, None if is_full else len(filled.ids))
 
-
-@dataclass
-class Refill:
-    gather: CpuGather
-    out: Out[Any]
-
-    def deliver(self, request: Request[Result]) -> Result:
-        def fill(arrays: Arrays) -> Arrays:
-            arrays.ids.fill(-1)
-            return self.gather.fill(request, request.window.plan, arrays)
-
-        result: Result = self.out.filled_by(fill, request.size)
-        return result
+    def _in_place(self, order: Order[Any], targets: Arrays) -> Arrays | None:
+        """None if the core cannot fill them as they are."""
+        window, size = order.window, self._size
+        if window.finish or not window.plan.is_direct or order.size != size:
+            return None
+        if getattr(targets.ids, "shape", None) != (size,):
+            return None
+        try:
+            return order.fill(window.plan, targets, True)
+        except BufferError:
+            return None
 
 
 def _require_device(place: Any, wanted: Any) -> None:
-    if wanted is not None and (place is None or place.type != wanted.type):
+    if (
+        not place
+        or place.type != wanted.type
+        or (place.type != "cpu" and place != with_index(wanted))
+    ):
         raise ValueError(f"out: expected tensors on {wanted}; leave device out to follow out's")
 
 
-def _require_shapes(targets: Arrays, plan: Plan, size: int) -> None:
-    if len(targets.outputs) != len(plan.outputs):
-        raise ValueError(f"out: expected {len(plan.outputs)} arrays, got {len(targets.outputs)}")
-    for array, (shape, dtype) in zip(targets.outputs, plan.unpacked_specs, strict=True):
+def _require_shapes(targets: Arrays, specs: list[Spec], size: int) -> None:
+    if len(targets.outputs) != len(specs):
+        raise ValueError(f"out: expected {len(specs)} arrays, got {len(targets.outputs)}")
+    for array, (shape, dtype) in zip(targets.outputs, specs, strict=True):
         if not hasattr(array, "shape"):
             raise ValueError(
                 f"out: expected an array of {dtype} {(size, *shape)}, got {brief(array)}"
@@ -127,57 +109,31 @@ def _require_shapes(targets: Arrays, plan: Plan, size: int) -> None:
             )
 
 
-class Devices:
-    """One handle's destination for each device, made when it is first asked for."""
+class Destinations:
+    """One handle's. With a ring, a GPU reads that by itself."""
 
-    def __init__(self, ring: Ring, gather: CpuGather) -> None:
-        self._ring, self._gather = ring, gather
-        self._by_name: dict[str, Destination] = {}
+    def __init__(self, ring: Ring | None = None) -> None:
+        self._ring = ring
+        self._on_the_host: dict[Any, Destination] = {None: NewMemory()}
         self._gathering: dict[torch.device, Destination] = {}
 
-    def destination(self, device: Any) -> Destination:
-        if type(device) is str and device in self._by_name:
-            return self._by_name[device]
+    def choose(self, window: Window[Any], size: int, device: Any, out: Any) -> Destination:
+        if out is not None:
+            return Out(out, window, size, device)
+        if (device is None or type(device) is str) and device in self._on_the_host:
+            return self._on_the_host[device]
         name, device = device, resolve_device(device)
         if device.type not in GATHERING_DEVICES:
-            return self._by_name.setdefault(
-                str(name), NewTensors(self._gather, tensor_maker(device))
-            )
+            return self._on_the_host.setdefault(str(name), NewMemory(tensor_maker(device)))
+        if self._ring is None or window.finish or not window.plan.is_direct:
+            return NewMemory(tensor_maker(device))
         self._ring.core.require_open()
         device = with_index(device)
         if device not in self._gathering:
             from .gpu_gather import GpuGather
             from .gpu_memory import bus_to
 
-            gather = GpuGather(bus_to(device, self._ring), self._ring, self._gather)
+            gather = GpuGather(bus_to(device, self._ring), self._ring)
             self._ring.segment.attachment.before_close.callback(self._gathering.clear)
-            self._gathering.setdefault(device, GatheredByDevice(gather.gather))
+            self._gathering.setdefault(device, gather)
         return self._gathering[device]
-
-
-def deliver_copy(batch: Batch, device: Any, out: Any) -> Batch:
-    """For a batch that had to be finished on the host: the same destinations, one copy later."""
-    if out is None:
-        return batch if device is None else batch.to(device)
-    targets = list(arrays_of(require_refillable(out, tuple(batch))))
-    place = out.ids.device if is_tensor(out.ids) else None
-    _require_device(place, None if device is None else resolve_device(device))
-    sources = list(arrays_of(batch))
-    suit = len(targets) == len(sources) and all(
-        tuple(target.shape[1:]) == source.shape[1:]
-        and len(target) >= len(source)
-        and has_dtype(target, source.dtype)
-        for target, source in zip(targets, sources, strict=True)
-    )
-    if not suit:
-        raise ValueError(f"out: expected a batch from the same call, got {out!r}")
-    for target, source in zip(targets, to_device(sources, place and "cpu"), strict=True):
-        target[: len(source)] = source
-    filled: Batch = out if out.size == batch.size else first_rows(out, batch.size)
-    return filled
-
-
-def require_size(out: Any, size: int, batches: int | None) -> None:
-    axes = (size,) if batches is None else (batches, size)
-    if isinstance(out, Batch) and tuple(out.ids.shape) != axes:
-        raise ValueError(f"out: expected a batch of {axes}, got one of {tuple(out.ids.shape)}")

@@ -13,21 +13,13 @@ from .._ring.plan import Arrays, Output, Plan
 from .._ring.ring import Ring
 from .._values.tensors import torch_dtype
 from .._values.types import Array
-from .cpu_gather import CpuGather
 from .gpu_memory import Bus, Parcel
-from .request import Request
+from .window import Order, Result
 
 DIRECT_BYTES = 256 << 10
+_GAP_WORDS = 16  # between two columns, that are fetched rather than skipped
 _HEAD = Column(0, (2,), ID.dtype, ID.dtype)  # a row's stamp and id
-_COMPUTED = (
-    _core.RETURN,
-    _core.DISCOUNT,
-    _core.TRUNCATED,
-    _core.MASK,
-    _core.IS_FIRST,
-    _core.STEP_ID,
-    _core.GAP,
-)
+_COMPUTED = range(_core.RETURN, _core.GAP + 1)  # the roles that copy no column
 
 
 class _Located:
@@ -41,50 +33,56 @@ class _Located:
         self.plan = Plan({"outputs": tuple(outputs)}, plan.walk)
         self.heads = sum(output.role not in _COMPUTED for output in outputs)
         self.sources = [outputs.index(output) for output in wanted]
+        self.spans: list[range] = []  # the words of a row that hold the outputs' columns
+        stored = [output.column for output in plan.outputs if output.role not in _COMPUTED]
+        for column in sorted(stored, key=lambda column: column.offset):
+            start, end = column.offset // 8, -(-(column.offset + column.nbytes) // 8)
+            if self.spans and start <= self.spans[-1].stop + _GAP_WORDS:
+                earlier = self.spans.pop()
+                start, end = earlier.start, max(end, earlier.stop)
+            self.spans.append(range(start, end))
 
 
 class GpuGather:
-    def __init__(self, bus: Bus, ring: Ring, cpu: CpuGather) -> None:
-        self._bus, self._ring, self._cpu = bus, ring, cpu
+    def __init__(self, bus: Bus, ring: Ring) -> None:
+        self._bus, self._ring = bus, ring
         self._located: weakref.WeakKeyDictionary[Plan, _Located] = weakref.WeakKeyDictionary()
 
-    def gather(self, request: Request[Any]) -> Arrays:
+    def deliver(self, order: Order[Result]) -> Result:
+        return order.window.batch(self._gather(order))
+
+    def _gather(self, request: Order[Any]) -> Arrays:
         plan, n = request.window.plan, request.size
         large = n * plan.nbytes >= DIRECT_BYTES and all(o.column.nbytes for o in plan.outputs)
         large = large and any(output.role not in _COMPUTED for output in plan.outputs)
-        slots = self._bus.slots() if large and not plan.packed else None
+        slots = self._bus.slots() if large and not plan.reads_a_store else None
         if slots is not None:
             results: list[torch.Tensor] = []
             with self._bus.side_stream(results):
                 results += self._read_directly(request, slots).flat()
             return Arrays.from_flat(results)
-        parcel = Parcel(self._bus, [((n, *shape), dtype) for shape, dtype in plan.specs])
+        parcel = Parcel(self._bus, [((n, *a.shape[1:]), a.dtype) for a in plan.allocate(0).flat()])
         pinned = Arrays.from_flat(parcel.arrays)
-        pinned.ids.fill(-1)
-        arrays = self._cpu.fill(request, plan, pinned)
+        arrays = request.fill(plan, pinned, True)
         return Arrays.from_flat(parcel.send()) if arrays is pinned else self._send(arrays)
 
     def _send(self, arrays: Arrays) -> Arrays:
         return Arrays.from_flat(self._bus.send(arrays.flat()))
 
-    def _read_directly(self, request: Request[Any], slots: torch.Tensor) -> Arrays:
+    def _read_directly(self, request: Order[Any], slots: torch.Tensor) -> Arrays:
         """The CPU draws, the device copies, and the CPU then checks the stamps, as for any read."""
         plan = request.window.plan
         if plan not in self._located:
             self._located[plan] = _Located(plan)
         located = self._located[plan]
-        drawn = self._cpu.fill(request, located.plan, located.plan.allocate(request.size))
+        drawn = request.fill(located.plan, located.plan.allocate(request.size))
         heads, computed = drawn.outputs[: located.heads], drawn.outputs[located.heads :]
         stamps, ids = np.concatenate([head.reshape(-1, 2) for head in heads]).T.copy()
         wanted, places = self._distinct(ids % self._ring.layout.capacity, stamps != 0, heads, plan)
 
         sent = self._send(drawn._replace(outputs=[wanted, *places, *computed]))
         index, *sources = sent.outputs
-        rows = torch.empty(
-            (len(wanted) + 1, slots.shape[1]), dtype=slots.dtype, device=slots.device
-        )
-        torch.index_select(slots, 0, index, out=rows[:-1])
-        rows[-1] = 0  # what padding points to
+        rows = {span: _fetched(slots, span, index) for span in located.spans}
         outputs = [
             sources[source] if output.role in _COMPUTED else _cut(rows, output, sources[source])
             for output, source in zip(plan.outputs, located.sources, strict=True)
@@ -108,13 +106,13 @@ class GpuGather:
         wanted, places = np.unique(slots, return_inverse=True)
         return wanted, _split(np.where(real, places, len(wanted)), heads)
 
-    def _replace(self, request: Request[Any], outputs: list[torch.Tensor], drawn: Arrays) -> Arrays:
+    def _replace(self, request: Order[Any], outputs: list[torch.Tensor], drawn: Arrays) -> Arrays:
         """Redraws where an id is -1. The CPU copies: it is quick enough under any writer."""
         plan, n, spoiled = request.window.plan, len(drawn.ids), np.flatnonzero(drawn.ids < 0)
         arrays = drawn._replace(outputs=plan.allocate(n).outputs)  # untouched pages cost nothing
-        if self._cpu.fill(request, plan, arrays, counts=False) is not arrays:
+        if request.fill(plan, arrays) is not arrays:
             # A partial batch, closed up: start again on the CPU.
-            return self._send(self._cpu.fill(request, plan, plan.allocate(n), counts=False))
+            return self._send(request.fill(plan, plan.allocate(n)))
         sent = self._send(arrays._replace(outputs=[spoiled, *(a[spoiled] for a in arrays.outputs)]))
         index, *replacements = sent.outputs
         for output, replacement in zip(outputs, replacements, strict=True):
@@ -133,9 +131,19 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(len(tensor), -1).view(torch.uint8)
 
 
-def _cut(rows: torch.Tensor, output: Output, places: torch.Tensor) -> torch.Tensor:
+def _fetched(slots: torch.Tensor, words: range, index: torch.Tensor) -> torch.Tensor:
+    """These words of these slots, and then a row of zeros, which padding points to."""
+    rows = torch.empty((len(index) + 1, len(words)), dtype=slots.dtype, device=slots.device)
+    torch.index_select(slots[:, words.start : words.stop], 0, index, out=rows[:-1])
+    rows[-1] = 0
+    return rows
+
+
+def _cut(rows: dict[range, torch.Tensor], output: Output, places: torch.Tensor) -> torch.Tensor:
     """One column of these rows, on their device."""
     column: Any = output.column
-    raw = rows.view(torch.uint8)[:, column.offset : column.offset + column.nbytes]
+    words = next(words for words in rows if column.offset // 8 in words)
+    start = column.offset - 8 * words.start
+    raw = rows[words].view(torch.uint8)[:, start : start + column.nbytes]
     values = raw.index_select(0, places.reshape(-1)).view(torch_dtype(column.stored))
     return values.view(len(places), *output.shape).to(torch_dtype(column.dtype))

@@ -5,6 +5,7 @@ import ctypes
 import logging
 import math
 import os
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -45,9 +46,9 @@ class Parcel:
 
     def send(self) -> list[torch.Tensor]:
         block = self._block.to(self._bus.device, non_blocking=True)
-        # Through `.data`, so that changing one in place does not, for autograd, change the others.
+        # Each is copied out, on the device: one that is kept or saved must not bring the others.
         return [
-            block[place].view(torch_dtype(dtype)).view(shape).data
+            block[place].view(torch_dtype(dtype)).view(shape).clone()
             for place, (shape, dtype) in zip(self._places, self._specs, strict=True)
         ]
 
@@ -85,10 +86,17 @@ class Bus:
 class CudaBus(Bus):
     def __init__(self, device: torch.device, ring: Ring) -> None:
         super().__init__(device, ring)
-        self._stream: Any = torch.cuda.Stream(device)
+        self._threads = threading.local()
         self._slots: torch.Tensor | None = None
         in_memory = isinstance(ring.segment.attachment.place, Name)  # a file cannot be pinned
         self._tried = not in_memory or not _direct_reads_are_on()
+
+    @property
+    def _stream(self) -> Any:
+        """One for each thread, so that a loader's workers do not wait for each other."""
+        if not hasattr(self._threads, "stream"):
+            self._threads.stream = torch.cuda.Stream(self.device)
+        return self._threads.stream
 
     def allocate(self, size: int) -> torch.Tensor:
         # Torch keeps pinned blocks, and reuses one only when the transfers from it have finished.

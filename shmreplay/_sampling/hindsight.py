@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .. import _core
 from .._arguments import brief, real
@@ -29,11 +29,16 @@ class Hindsight:
     Each row is relabelled with probability `share`: the entry `desired` of its `obs` and `next_obs`
     becomes the entry `achieved` of a later observation, chosen as `future` says. Its reward becomes
     `compute_reward(next_obs[achieved], goal, infos)`, which is called once for all those rows, on
-    NumPy arrays and a list of empty dicts. Its flags stay as they were stored.
+    NumPy arrays and a list with a dict of each step's extras.
+
+    `terminated` is called in the same way, and gives a relabelled step its flag and its discount.
+    "stored" keeps those as they are, which is right if endings do not depend on the goal. Without
+    it, a buffer that has terminal steps is refused.
     """
 
     compute_reward: Callable[[Any, Any, Any], Any]
     _: KW_ONLY
+    terminated: Callable[[Any, Any, Any], Any] | Literal["stored"] | None = None
     share: float = 0.8
     future: str | float = "uniform"
     achieved: str = "achieved_goal"
@@ -43,6 +48,10 @@ class Hindsight:
         if not callable(self.compute_reward):
             raise TypeError(
                 f"compute_reward: expected a function, got {brief(self.compute_reward)}"
+            )
+        if not (callable(self.terminated) or self.terminated in (None, "stored")):
+            raise TypeError(
+                f"terminated: expected a function or 'stored', got {brief(self.terminated)}"
             )
         for name in ("achieved", "desired"):
             if not isinstance(key := getattr(self, name), str):

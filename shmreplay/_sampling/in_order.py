@@ -9,8 +9,9 @@ import numpy as np
 from .._arguments import brief, flag, integer, require_memory
 from .._ring.follower import Follower
 from .._ring.plan import Arrays, Plan
-from .._ring.read import RowReader
+from .._ring.ring import Ring
 from .._shm.interrupts import interrupted_safely, safe_point
+from .._shm.supervision import check_collectors
 from .._shm.waiting import Deadline, wait_or_drain
 from .._values.tensors import usable_device
 from .._values.types import Ids
@@ -28,32 +29,38 @@ class Grouped(NamedTuple):
     evicted: int
 
 
-Grouping = Callable[[RowReader, Ids, Plan], Grouped]
+Grouping = Callable[[Ring, Ids, Plan], Grouped]
 
 
-class Backlog:
-    """The ids that have arrived and are not yet delivered. Each is incomplete, grouped, or read.
+class BaseReader:
+    """It has the ids that have arrived and are not yet delivered: incomplete, grouped, or read.
 
     Windows are read as they come, since the ring may evict them before the batch is full.
     """
 
-    def __init__(self, sampler: Sampler, start: str, grouping: Grouping) -> None:
+    def __init__(self, owner: object, sampler: Sampler, start: str, grouping: Grouping) -> None:
+        self._owner = owner  # keeps the handle open
         if not isinstance(start, str) or start not in ("next", "oldest"):
             raise ValueError(f"start: expected 'next' or 'oldest', got {brief(start)}")
-        self._sampler, self._grouping, self._ring = sampler, grouping, sampler.reader.ring
+        self._sampler, self._grouping, self._ring = sampler, grouping, sampler.ring
         self._follower = Follower(self._ring, from_oldest=start == "oldest")
         self._incomplete: Ids = np.empty(0, np.int64)
         self._plan: Plan | None = None
         self._groups: Ids = np.empty((0, 1), np.int64)
         self._read: list[tuple[Ids, Arrays]] = []  # groups, and their windows
         self._evicted = 0
+        self._has_looked = False  # in this take, so that what goes now is a race being lost
 
     @property
     def missed(self) -> int:
+        """How many slots the ring evicted, or `clear` dropped, before this reader got to them."""
         return self._follower.missed + self._evicted
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a reader stays in its process; send the buffer, and make one there")
+
     @interrupted_safely
-    def take(
+    def _take(
         self, window: Window[Result], n: int, partial: bool, device: Any, timeout: float | None
     ) -> Result:
         n, partial, deadline = integer("n", n, 1), flag("partial", partial), Deadline(timeout)
@@ -61,6 +68,7 @@ class Backlog:
         require_memory(
             "n", min(n, self._ring.layout.capacity) if partial else n, plan.position_bytes
         )
+        self._has_looked = False
         if plan is not self._plan:
             self._regroup_for(plan)
 
@@ -69,8 +77,8 @@ class Backlog:
 
         if not partial or core.is_shut_down():
             wait_or_drain(core, lambda: has(n), lambda: has(1), deadline, f"{n} new rows")
-        else:
-            has(0)
+        elif not has(1):
+            check_collectors()
         return window.batch(self._sampler.with_probabilities(self._deliver(plan, n)).on(device))
 
     def _regroup_for(self, plan: Plan) -> None:
@@ -95,12 +103,21 @@ class Backlog:
         most = max(wanted, len(self._incomplete), _LOOK_AHEAD)
         ids = np.concatenate([self._incomplete, self._follower.arrivals(end, most)])
         self._incomplete = ids  # in case the grouping is interrupted
-        self._groups, self._incomplete, evicted = self._grouping(self._sampler.reader, ids, plan)
+        self._groups, self._incomplete, evicted = self._grouping(self._ring, ids, plan)
         self._evicted += evicted
+        if evicted and self._has_looked and plan.walk.steps > 1:
+            self._get_ahead_of_writers()
+        self._has_looked = True
+
+    def _get_ahead_of_writers(self) -> None:
+        """At the ring's oldest end, they would evict each window's start before its end is read."""
+        self._evicted += len(self._incomplete)
+        self._incomplete = self._incomplete[:0]
+        self._follower.skip_half()
 
     def _read_groups(self, plan: Plan, most: int) -> int:
         groups = self._groups[:most]
-        arrays = self._sampler.reader.read(plan, groups[:, 0].copy())
+        arrays = self._ring.read(plan, groups[:, 0].copy())
         found = groups[arrays.ids >= 0]
         self._groups = self._groups[most:]
         self._evicted += groups.size - found.size
@@ -110,28 +127,14 @@ class Backlog:
 
     def _deliver(self, plan: Plan, n: int) -> Arrays:
         if not self._read:
-            return self._sampler.reader.read(plan, np.empty(0, np.int64))
+            return self._ring.read(plan, np.empty(0, np.int64))
         groups, arrays = self._read[0]
         if len(self._read) > 1:
             groups = np.concatenate([part for part, _ in self._read])
             arrays = Arrays.concatenate([part for _, part in self._read])
         self._read = []
         if len(groups) > n:  # a larger take ran out of time
-            self._read = [(groups[n:], arrays.map(itemgetter(slice(n, None))))]
+            rest = arrays.map(itemgetter(slice(n, None)))
+            self._read = [(groups[n:], Arrays.concatenate([rest]))]  # a copy, to be aligned
             return arrays.map(itemgetter(slice(n)))
         return arrays
-
-
-class BaseReader:
-    """It keeps `owner`, so that the handle stays open as long as the reader."""
-
-    def __init__(self, owner: object, sampler: Sampler, start: str, grouping: Grouping) -> None:
-        self._owner, self._backlog = owner, Backlog(sampler, start, grouping)
-
-    @property
-    def missed(self) -> int:
-        """How many slots the ring evicted, or `clear` dropped, before this reader got to them."""
-        return self._backlog.missed
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a reader stays in its process; send the buffer, and make one there")

@@ -11,24 +11,26 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from .._arguments import integer
-from .._errors import ClosedError
+from .._errors import ClosedError, NoWriterError, StillEmptyError
+from .._shm import supervision
 from .._shm.handle import StaysInProcess
 from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
 from .._values.batch import arrays_of
 from .._values.tensors import hand_over, resolve_device, settle, with_index, work_apart
 from .._values.types import Device
+from .patience import Drought
 
 Item = TypeVar("Item", covariant=True)
 MAX_WORKERS = 64
-_SLICE = 0.05  # of a wait for the rate limiter, after which the thread sees whether to stop
+_SLICE = 0.05  # of a wait, after which the thread sees whether to stop
 
 
 class _Producer:
     """The thread's side. It must not refer to the loader, or dropping that could never stop it."""
 
     def __init__(
-        self, sample: Callable[..., Any], device: Any, prefetch: int, timeout: float
+        self, sample: Callable[..., Any], device: Any, prefetch: int, timeout: float | None
     ) -> None:
         self._sample, self._device = sample, device
         self._prefetch, self._timeout = prefetch, timeout
@@ -50,19 +52,37 @@ class _Producer:
         self.results.put(StopIteration())  # for a consumer that is waiting
 
     def _produce(self) -> None:
-        deadline = Deadline(self._timeout)
+        deadline, drought = Deadline(self._timeout), Drought()
         while not self.stopped:
             try:
                 batch = self._sample(
                     device=self._device, timeout=max(0, min(deadline.left(), _SLICE))
                 )
             except TimeoutError as error:
+                if isinstance(error, NoWriterError) and self.results.empty():
+                    raise
+                is_awaited = self.thread in tuple(supervision.awaiting.values())
+                if isinstance(error, StillEmptyError) and self._timeout is None and is_awaited:
+                    drought.require_hope(error)
                 if deadline.left() <= 0:
-                    raise TimeoutError(f"waited {self._timeout:g} s for a batch") from error
+                    expired = deadline.expired("a batch")
+                    if isinstance(error, StillEmptyError):
+                        expired = StillEmptyError(f"{error.reason}; {expired}")
+                    raise expired from error
             else:
                 settle(self._device)
                 self.results.put(batch)
                 return
+
+    def next_result(self) -> Any:
+        if not self.results.empty():
+            return self.results.get()
+        self.nudges.put(None)  # Ctrl-C may have come before the last call's nudge
+        try:
+            supervision.awaiting[threading.get_ident()] = self.thread
+            return self.results.get()
+        finally:
+            supervision.awaiting.pop(threading.get_ident(), None)
 
     def stop(self, *, join: bool) -> None:
         if self.pid == os.getpid():
@@ -103,14 +123,14 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
         if "out" in arguments:
             raise TypeError("a loader takes no out=, since it samples while a batch is in use")
         self._device = None if device is None else with_index(resolve_device(device))
-        timeout = Deadline(arguments.pop("timeout", None)).timeout
+        Deadline(timeout := arguments.pop("timeout", None))  # checks it
         sample = functools.partial(sample, batch_size, **arguments)
         prefetch = integer("prefetch", prefetch, 1, 1024)
         workers = integer("workers", workers, 1, MAX_WORKERS)
         self._producers: list[_Producer] = []
         for i in range(workers):
             share = max(1, len(range(i, prefetch, workers)))
-            producer = _Producer(sample, self._device, share, timeout)
+            producer = _Producer(self._for_worker(sample, i, workers), self._device, share, timeout)
             producer.thread.start()
             self._producers.append(producer)
             _producers.add(producer)
@@ -118,15 +138,19 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)  # anew, to run before the hooks of whatever it samples from
 
+    @staticmethod
+    def _for_worker(sample: Callable[..., Any], worker: int, workers: int) -> Callable[..., Any]:
+        return sample
+
     def __next__(self) -> Item:
         producer = next(self._turns)
         if producer.stopped:
             raise StopIteration
         if producer.pid != os.getpid():
             raise ClosedError("a loader belongs to the process that made it")
-        if producer.results.empty():  # Ctrl-C may have come before the last call's nudge
-            producer.nudges.put(None)
-        result = producer.results.get()
+        if supervision.failed:
+            supervision.check_collectors()
+        result = producer.next_result()
         if isinstance(result, BaseException):
             self.close()
             producer.results.put(StopIteration())  # for any other consumer

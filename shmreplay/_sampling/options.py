@@ -1,8 +1,9 @@
 """The keywords of the sampling calls, for signatures that pass them on."""
 
-from collections.abc import Iterable
-from typing import TypedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypedDict
 
+from .._values.nesting import Key
 from .hindsight import Hindsight
 
 
@@ -12,7 +13,7 @@ class DrawOptions(TypedDict, total=False):
     partial: bool
     newest: int | None
     batches: int | None
-    fields: Iterable[str] | None
+    fields: Iterable[Key] | None
     timeout: float | None
 
 
@@ -20,14 +21,15 @@ class TransitionOptions(DrawOptions, total=False):
     n_step: int
     future: str | float | None
     hindsight: Hindsight | None
+    offsets: Mapping[Any, Iterable[int]] | None
     gamma: float
 
 
 class SequenceOptions(DrawOptions, total=False):
     burn_in: int
     stride: int
-    pad: bool
-    first_only: Iterable[str]
+    pad: bool | Literal["edge"]
+    first_only: Iterable[Key]
     same_episode: bool
 
 

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .._arguments import brief
-from .episodes import Episodes
-from .rows import Rows
+from .episodes import EpisodeBacking
+from .rows import RowBacking
 
 
 class _Attribute:
@@ -37,7 +37,7 @@ class StoredArray(_Attribute):
     def __get__(self, buffer: Any, owner: type | None = None) -> Any:
         if buffer is None:
             return self
-        if isinstance(buffer._store, Rows):
+        if isinstance(buffer._store, RowBacking):
             return buffer._store.array(self._name)
         if self._name == "dones" and buffer.optimize_memory_usage:
             return _WriteOnlyDones(buffer._store)
@@ -53,7 +53,7 @@ class StoredArray(_Attribute):
 class _WriteOnlyDones:
     """Takes the `dones[pos - 1] = True` with which `learn` cuts the last trajectory."""
 
-    def __init__(self, episodes: Episodes) -> None:
+    def __init__(self, episodes: EpisodeBacking) -> None:
         self._episodes = episodes
 
     def __setitem__(self, position: Any, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""`Episodes`: a `TrajectoryBuffer` by position.
+"""`EpisodeBacking`: a `TrajectoryBuffer` by position.
 
 Resets take slots and writers interleave, so a position cannot be worked out from an id. Positions
 count only the steps that were added here, and a table keeps their ids.
@@ -17,7 +17,7 @@ from .returns import Normalize, n_step_transitions
 from .steps import Step
 
 
-class Episodes:
+class EpisodeBacking:
     def __init__(self, shared: TrajectoryBuffer, n_envs: int, pos: int, full: bool) -> None:
         self.shared, self._n_envs = shared, n_envs
         self.buffer_size = max(shared.capacity // n_envs - 1, 1)

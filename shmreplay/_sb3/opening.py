@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._replay.buffer import ReplayBuffer
+from .._storage.sources import past_in
 from .._trajectory.buffer import TrajectoryBuffer
 from .._values.field import Field
 from .steps import FLAG, REWARD
@@ -69,28 +70,48 @@ def _require_suitable(wanted: Wanted, n_envs: int, running: Shared) -> None:
         )
 
 
-def pickled(shared: Shared) -> tuple[bool, Any, bytes]:
-    """Whether it holds episodes, its identity, and a checkpoint."""
+def pickled(shared: Shared) -> dict[str, Any]:
+    """Whether it holds episodes, its history, and a checkpoint; and the handle that saved them."""
+    access = shared._access
     with tempfile.TemporaryDirectory() as directory:
         shared.save(file := Path(directory, "buffer.h5"))
-        return isinstance(shared, TrajectoryBuffer), shared._access.identity, file.read_bytes()
+        saved = isinstance(shared, TrajectoryBuffer), access.history(), file.read_bytes()
+    return {"_saved": saved, "_saver": (access.identity, access.token(0))}
 
 
-def unpickled(saved: tuple[bool, Any, bytes], name: str | None) -> Shared:
-    episodes, identity, checkpoint = saved
+def unpickled(
+    saved: tuple[bool, bytes, bytes], saver: tuple[bytes, int] | None, name: str | None
+) -> Shared:
+    episodes, history, checkpoint = saved
     kind = _kind(episodes)
     with tempfile.TemporaryDirectory() as directory:
         (file := Path(directory, "buffer.h5")).write_bytes(checkpoint)
+        past = past_in(str(file))
+        added = past.added if past else 0
         try:
-            return kind.load(file, name=name, seed=_seed())
-        except FileExistsError:
-            running = kind.attach(str(name), seed=_seed())
-        if running._access.identity != identity:  # as `model.load` has just built it
-            running.restore(file)
-            return running
-        copy = kind.load(file, seed=_seed())
-    warnings.warn(f"{name!r} is still running; this copy is {copy.name!r}", stacklevel=3)
-    return copy
+            shared = kind.load(file, name=name, seed=_seed())
+        except FileExistsError:  # `model.load` has just made it, or joined it
+            shared = kind._take_over(str(name), _seed())
+            access = shared._access
+            if saver and saver[0] == access.identity and access.is_alive(saver[1]):
+                copy = kind.load(file, seed=_seed())
+                warnings.warn(
+                    f"{name!r} is still running; this copy is {copy.name!r}", stacklevel=3
+                )
+                return copy
+            _catch_up(shared, file, history, added)
+    shared._access.continue_history(history, added)
+    return shared
+
+
+def _catch_up(running: Shared, file: Path, history: bytes, added: int) -> None:
+    """Gives it the file's rows, unless it has them or their successors."""
+    if running._access.history() == history:
+        if running.stats()["added"] >= added:
+            return
+        running.clear()  # they are this run's older rows, or the start of a restore that was killed
+    running._access.continue_history(history, 0)
+    running.restore(file)
 
 
 def _seed() -> int:

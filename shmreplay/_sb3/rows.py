@@ -1,4 +1,4 @@
-"""`Rows`: a `ReplayBuffer` by position.
+"""`RowBacking`: a `ReplayBuffer` by position.
 
 Rows fill the positions in the order of their ids, `n_envs` at a time, whoever added them. The first
 has the id `_origin`, which is 0 until the buffer is cleared, since ids are not reused.
@@ -22,7 +22,7 @@ _FIELD_OF = {
 }
 
 
-class Rows:
+class RowBacking:
     def __init__(self, shared: ReplayBuffer, n_envs: int) -> None:
         self.shared, self._n_envs = shared, n_envs
         self.buffer_size = shared.capacity // n_envs

@@ -3,17 +3,27 @@
 import contextlib
 import os
 import secrets
+import sys
 import threading
 import time
 import warnings
 import weakref
 
 from .. import _core
-from .exiting import finish_file_work, run_at_exit
-from .header import is_marked_removed, read_identity
+from .exiting import finish_file_work, is_exiting, run_at_exit
+from .header import OPEN_SINCE, REMOVED, Header, read_identity
 from .interrupts import uninterrupted
 from .linux import link, reopen
-from .names import Name, Place, is_in_use, opened, remove_if_abandoned, remove_in_use
+from .names import (
+    Name,
+    Place,
+    Route,
+    exclusively,
+    is_in_use,
+    opened,
+    remove_if_abandoned,
+    remove_in_use,
+)
 
 _open: set["Attachment"] = set()
 _left: dict[Place, bytes] = {}  # segments that we closed while others stayed, and their identities
@@ -33,6 +43,8 @@ class Attachment:
         self.mapping: _core.Mapping | None = None
         self.identity: bytes | None = None
         self.removes = new  # whether closing may remove the name; not for mere onlookers
+        self.inherited = False  # whether we took over from a keeper that had died
+        self._automatic, self._logs = False, 0
         self.companion: Attachment | None = None  # for a file: the name that leads to it
         self.before_close = contextlib.ExitStack()
         self._owner: weakref.ref[object] | None = None
@@ -53,6 +65,24 @@ class Attachment:
         present = _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.SHARED)
         return present and self.place.leads_to(self.fd)
 
+    def settle_in(self, header: Header) -> None:
+        """Once we have a seat: from here on, leaving last may remove the name."""
+        self.removes = True
+        self._automatic = header.automatic and not self.place.persists(header)
+        _core.remove_on_dying(self.lock_fd, self._automatic)
+
+    def count_logs(self, change: int) -> None:
+        """Others see a lock for as long as this handle records any."""
+        with _no_fork:
+            self._logs += change
+            if self in _open:
+                kind = _core.SHARED if self._logs else _core.UNLOCKED
+                _core.byte_lock(self.lock_fd, _core.LOG_BYTE, kind)
+
+    def route(self, name: str) -> Route:
+        """By which other processes reach the segment for as long as we have it open."""
+        return Route(f"/proc/{os.getpid()}/fd/{(self.companion or self).fd}", name)
+
     def close_with(self, owner: object) -> None:
         """When `owner` is collected."""
         self._owner = weakref.ref(owner, self._owner_has_gone)
@@ -64,15 +94,15 @@ class Attachment:
     def warn_if_vanished(self) -> None:
         """Once, if something other than this library has removed the name."""
         try:
-            if self._warned or self.place.leads_to(self.fd) or is_marked_removed(self.fd):
+            if self._warned or self.place.leads_to(self.fd) or REMOVED.read(self.fd):
                 return
         except OSError:
             return  # another thread has closed it
         self._warned = True
         warnings.warn(
             f"{self.place} has lost its name, as when systemd's RemoveIPC cleans up at logout. "
-            "Open handles still work, but a new process will not find them. Save the buffer, and "
-            "see 'A name that vanishes' in docs/processes.md",
+            "Open handles and collectors still work, but another program will not find them. Save "
+            "the buffer, and see 'If the name vanishes' in docs/processes.md",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -81,8 +111,8 @@ class Attachment:
         """Makes the rows outlive every handle, if it can. Returns a sentence on where they are."""
         if self.companion:
             return f"The rows are still in {self.place}."
-        kept = Name.of(f"rescued-{secrets.token_hex(4)}")
-        try:  # a second name, which nobody removes on closing or replaces on restarting
+        kept = Name.rescued()
+        try:  # a second name, which only `shmreplay rm` removes
             link(self.fd, kept.path)
         except OSError as error:
             return f"The rows could not be kept in shared memory either: {error.strerror}."
@@ -91,8 +121,17 @@ class Attachment:
             f"and `shmreplay rm {kept.name}` then frees them."
         )
 
+    def hand_back(self) -> None:
+        """Rows that outlived one failure also outlive this one, for the next start to find."""
+        inherited, self.inherited = self.inherited, False
+        if inherited and self.core is not None:
+            self.core.orphan()
+
     def close(self) -> None:
         try:
+            if _is_failing():
+                self.hand_back()
+            self.inherited = False
             self.before_close.close()
         finally:
             self._close()
@@ -106,22 +145,32 @@ class Attachment:
             if self not in _open:
                 return
             try:
+                _core.remove_on_dying(self.lock_fd, False)
                 # Of two that leave at once, each lets go before it looks, so one finds itself last.
                 _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.UNLOCKED)
                 if self.removes:
                     with contextlib.suppress(OSError):
                         self._remove_if_last()
                 if self.companion and not is_in_use(self.fd):
-                    os.fsync(self.fd)  # the last to leave a file makes it safe from a power cut
+                    self._make_durable()
             finally:
                 _open.remove(self)
                 self.mapping = self._owner = None
                 os.close(self.lock_fd)
                 os.close(self.fd)
 
+    def _make_durable(self) -> None:
+        """The last to leave a file makes it safe from a power cut, and then says so in it."""
+        os.fsync(self.fd)  # the long one, while others can still open it
+        with exclusively(self.lock_fd, _core.PRESENCE_BYTE) as alone:
+            if alone:
+                os.fsync(self.fd)
+                OPEN_SINCE.write(self.fd, b"")
+        os.fsync(self.fd)
+
     def _remove_if_last(self) -> None:
         _left.pop(self.place, None)
-        remove_if_abandoned(self.place, self.lock_fd)
+        _remove_unless_orphaned(self.place, self.lock_fd)
         if self.identity and self.place.leads_to(self.fd):
             _left[self.place] = self.identity
 
@@ -141,6 +190,7 @@ class Attachment:
     def _after_fork(self) -> None:
         """Lets go of the parent's locks. The child takes a seat when it first uses the handle."""
         self.forks += 1
+        self.inherited, self._logs = False, 0
         self.before_close.pop_all()
         if self.core is not None:
             self.core.disown()
@@ -150,6 +200,28 @@ class Attachment:
         if fresh != self.lock_fd:
             os.dup2(fresh, self.lock_fd, inheritable=False)
             os.close(fresh)
+        _core.remove_on_dying(self.lock_fd, self._automatic)
+
+
+def open_attachments() -> list[Attachment]:
+    with _no_fork:
+        return list(_open)
+
+
+def _is_failing() -> bool:
+    """Whether an exception is on its way up, or has ended the program."""
+    error = sys.exception() or (is_exiting() and getattr(sys, "last_value", None))
+    return isinstance(error, Exception | KeyboardInterrupt)
+
+
+def _remove_unless_orphaned(place: Place, fd: int) -> None:
+    """If its keeper was killed, a chosen name waits for the restarted one."""
+
+    def may_go(header: Header) -> bool:
+        seats = _core.Seats(_core.Mapping(fd, _core.SEATS_END), fd, fd)
+        return header.automatic or not seats.is_orphaned()
+
+    remove_if_abandoned(place, fd, may_go)
 
 
 def _before_daemons_end() -> None:
@@ -166,7 +238,7 @@ def _close_all() -> None:
     for place, identity in list(_left.items()):
         with contextlib.suppress(OSError), opened(place) as fd:
             if read_identity(fd) == identity:
-                remove_if_abandoned(place, fd)
+                _remove_unless_orphaned(place, fd)
     with contextlib.ExitStack() as stack:  # so that one failure does not leave the others
         for attachment in list(_open):
             stack.callback(attachment.close)

@@ -1,6 +1,7 @@
 """The start of a segment: a preamble, and the description of what the body holds.
 
-Both are read with `pread` and verified before anything is mapped, and never read again.
+Both are read with `pread` and verified before anything is mapped, and never read again. After the
+preamble come a few tags, which are written later and lie outside the checksum.
 """
 
 import contextlib
@@ -23,8 +24,31 @@ _PAGE = 4096
 _FIXED = struct.Struct("<8sII16sQI")
 _WORD = struct.Struct("<I")
 _READY_AT = _FIXED.size + _WORD.size
-_REMOVED_AT = 64  # a byte that says: its name was removed on purpose
 _PERSIST, _AUTOMATIC = 1, 2
+
+
+@dataclass(frozen=True)
+class Tag:
+    """Some bytes of a segment. They are zeros until they are set."""
+
+    at: int
+    size: int
+
+    def read(self, fd: int) -> bytes:
+        """Empty if it is not set."""
+        value = os.pread(fd, self.size, self.at)
+        return value if any(value) else b""
+
+    def write(self, fd: int, value: bytes) -> None:
+        assert len(value) <= self.size
+        os.pwrite(fd, value.ljust(self.size, b"\0"), self.at)
+
+
+REMOVED = Tag(64, 1)  # its name was removed on purpose
+OPEN_SINCE = Tag(72, 16)  # of a file that is not known to be whole on disk: the machine's boot id
+HISTORY = Tag(88, 16)  # shared by buffers that hold one run's rows; unset, it is the identity
+AUTOSAVE = Tag(104, 16)  # of a config's buffer: a digest of its autosave's path
+RESUMED = Tag(120, 8)  # of a loaded checkpoint: the rows that had been sampled, plus one
 
 
 @dataclass(frozen=True)
@@ -73,11 +97,7 @@ def round_up(count: int, unit: int) -> int:
 def mark_removed(fd: int) -> None:
     with contextlib.suppress(OSError):  # whatever else has such a name is removed all the same
         if os.pread(fd, len(MAGIC), 0) == MAGIC:
-            os.pwrite(fd, b"\1", _REMOVED_AT)
-
-
-def is_marked_removed(fd: int) -> bool:
-    return os.pread(fd, 1, _REMOVED_AT) == b"\1"
+            REMOVED.write(fd, b"\1")
 
 
 def read_identity(fd: int) -> bytes:

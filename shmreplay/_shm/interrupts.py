@@ -30,7 +30,7 @@ def interrupted_safely(function: Function) -> Function:
 
 def opens(function: Function) -> Function:
     """As `interrupted_safely`, for a result that is closed if the caller will never get it."""
-    return _shielded(function, whole=False, undo=lambda result, _: result.close())
+    return _shielded(function, whole=False, undo=lambda result, _: result._give_up())
 
 
 def enters(function: Function) -> Function:

@@ -10,10 +10,15 @@ def reopen(fd: int) -> int:
     return os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
 
 
-def machine_identity() -> tuple[str, int]:
-    """Equal in two processes if they see the same shared memory."""
+def boot_id() -> bytes:
+    """Sixteen bytes that are new each time a machine starts."""
     with open("/proc/sys/kernel/random/boot_id") as boot:
-        return boot.read(), os.stat(DIRECTORY).st_dev
+        return bytes.fromhex(boot.read().replace("-", ""))
+
+
+def machine_identity() -> tuple[bytes, int]:
+    """Equal in two processes if they see the same shared memory."""
+    return boot_id(), os.stat(DIRECTORY).st_dev
 
 
 def link(fd: int, path: str) -> None:

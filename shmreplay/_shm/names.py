@@ -7,20 +7,22 @@ that the segment is abandoned and will stay so. No step here waits for an attach
 import contextlib
 import errno
 import os
+import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import posix_ipc
 
 from .. import _core
-from .._arguments import brief, byte_size
+from .._arguments import brief
 from .._errors import FormatError
-from .header import mark_removed, read_header
+from .header import REMOVED, Header, mark_removed, read_header
 from .interrupts import safe_point
 from .linux import DIRECTORY
+from .room import FULL, free_space, memory_to_spare, no_space, require_memory_left
 
 PREFIX = "shmreplay."
 AUTOMATIC = "auto-"
@@ -53,28 +55,40 @@ class Place:
     def remedy(self) -> str:
         return "free some space, or lower the capacity"
 
-    def _allocate(self, fd: int, size: int) -> None:
-        """In pieces: older kernels undo a whole call on any signal, so a long one may never end."""
-        for start in range(0, size, _PIECE):
-            safe_point()
-            os.posix_fallocate(fd, start, min(_PIECE, size - start))
+    def allocate(self, fd: int, start: int, end: int) -> None:
+        """In pieces: older kernels undo a whole call on any signal, so a long one may never end.
 
-    def reserve(self, fd: int, size: int) -> None:
+        It changes no byte, and never shortens the file.
+        """
+        for at in range(start, end, _PIECE):
+            safe_point()
+            os.posix_fallocate(fd, at, min(_PIECE, end - at))
+
+    def room_to_grow(self, fd: int) -> int:
+        return free_space(fd)
+
+    def _no_space(self, size: int) -> OSError:
+        return no_space(self, size, os.path.dirname(self.path), self.remedy())
+
+    def require_room(self, size: int, freed: int = 0) -> None:
+        """`freed` bytes will have been given back by then."""
+        if size - freed > free_space(os.path.dirname(self.path)):
+            raise self._no_space(size)
+
+    def reserve(self, fd: int, header: Header) -> None:
         """Allocates every page now: a sparse file would fail later, with SIGBUS."""
-        space = os.fstatvfs(fd)
-        free = space.f_bavail * space.f_frsize
+        self.require_room(size := header.total_bytes)
         try:
-            if size <= free or (not space.f_blocks and size < 2**63):  # no blocks: no limit
-                self._allocate(fd, size)
-                return
+            header.write(fd)
+            self.allocate(fd, 0, size)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG):
+            if error.errno not in FULL:
                 raise
-        raise OSError(
-            errno.ENOSPC,
-            f"{self} needs {size:,} bytes ({byte_size(size)}), and {os.path.dirname(self.path)} "
-            f"has {free:,} bytes free ({byte_size(free)}); {self.remedy()}",
-        )
+            raise self._no_space(size) from None
+
+    def persists(self, header: Header) -> bool:
+        """Whether it stays until it is removed on purpose."""
+        return header.persist
 
 
 @dataclass(frozen=True)
@@ -95,8 +109,16 @@ class Name(Place):
         return Name(f"{DIRECTORY}/{PREFIX}{name}", name)
 
     @staticmethod
-    def automatic() -> "Name":
-        return Name.of(AUTOMATIC + secrets.token_hex(6))
+    def automatic(ending: str = "") -> "Name":
+        return Name.of(AUTOMATIC + (ending or secrets.token_hex(6)))
+
+    @staticmethod
+    def rescued() -> "Name":
+        return Name.of(f"rescued-{secrets.token_hex(4)}")
+
+    def persists(self, header: Header) -> bool:
+        """A rescued name is a second link, so the header cannot say that it is persistent."""
+        return header.persist or bool(re.fullmatch("rescued-[0-9a-f]{8}", self.name))
 
     def __str__(self) -> str:
         return f"buffer {self.name!r}"
@@ -120,17 +142,50 @@ class Name(Place):
     def unlink(self) -> None:
         self._call(posix_ipc.unlink_shared_memory)
 
-    def _allocate(self, fd: int, size: int) -> None:
+    def allocate(self, fd: int, start: int, end: int) -> None:
         """In huge pages where possible, which spare random reads most of their TLB misses."""
-        os.ftruncate(fd, size)
-        _core.Mapping(fd, size).use_huge_pages()
-        super()._allocate(fd, size)
+        os.posix_fallocate(fd, end - 1, 1)
+        _core.Mapping(fd, end - start, start).use_huge_pages()
+        super().allocate(fd, start, end)
+
+    def room_to_grow(self, fd: int) -> int:
+        return min(free_space(fd), memory_to_spare())
+
+    def require_room(self, size: int, freed: int = 0) -> None:
+        super().require_room(size, freed)
+        require_memory_left(self, size, freed)
 
     def remedy(self) -> str:
         return (
-            "lower the capacity, free abandoned buffers with `shmreplay gc`, or enlarge /dev/shm "
-            "(in Docker: --shm-size)"
+            "lower the capacity, enlarge /dev/shm (in Docker: --shm-size), or see `shmreplay ls` "
+            "for buffers that you no longer need"
         )
+
+
+@dataclass(frozen=True)
+class Route(Name):
+    """A way to a buffer that has lost its name: `path` is another process's descriptor of it."""
+
+    def open(self, *, new: bool = False) -> int:
+        """The process may have closed it since, and its number may be anything's by now."""
+        with contextlib.suppress(PermissionError):
+            if os.readlink(self.path).removesuffix(" (deleted)") == Name.of(self.name).path:
+                return os.open(self.path, os.O_RDWR)
+        raise FileNotFoundError(errno.ENOENT, f"{self} does not exist")
+
+    def unlink(self) -> None:
+        """There is no name to remove."""
+
+
+lent: dict[str, Route] = {}  # to a worker, by its owner
+
+
+def way_to(name: Name) -> Name:
+    """The name itself, unless it has vanished and this process was lent a route."""
+    if (route := lent.get(name.name)) and not os.path.exists(name.path):
+        with contextlib.suppress(FileNotFoundError), opened(route) as fd:
+            return name if REMOVED.read(fd) else route
+    return name
 
 
 def all_names(starting: str = "") -> list[Name]:
@@ -152,7 +207,7 @@ def opened(place: Place) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _exclusively(fd: int, byte: int) -> Iterator[bool]:
+def exclusively(fd: int, byte: int) -> Iterator[bool]:
     try:
         yield _core.byte_lock(fd, byte, _core.EXCLUSIVE)
     finally:  # closing would not do: a child forked meanwhile shares the descriptor
@@ -167,7 +222,7 @@ def remove(place: Place, fd: int) -> bool:
     """Unlinks `place` if it still leads to `fd`, so that a successor is never removed."""
     deadline = time.monotonic() + PATIENCE
     while place.leads_to(fd):
-        with _exclusively(fd, _core.GUARD_BYTE) as guarded:
+        with exclusively(fd, _core.GUARD_BYTE) as guarded:
             if guarded and place.leads_to(fd):
                 place.unlink()
                 return True
@@ -183,25 +238,28 @@ def remove_in_use(place: Place, fd: int) -> bool:
     return remove(place, fd)
 
 
-def _is_disposable(place: Place, fd: int, automatic_only: bool) -> bool:
-    try:
-        header = read_header(fd, str(place))
-    except FormatError:
-        return False  # what we cannot read, we cannot judge
-    return header is None or (not header.persist and (header.automatic or not automatic_only))
+def remove_if_unused(place: Place, fd: int, may_go: Callable[[], bool] = lambda: True) -> bool:
+    """`may_go` is asked once nobody is attached, or can be."""
+    with exclusively(fd, _core.PRESENCE_BYTE) as alone:
+        return alone and may_go() and remove(place, fd)
 
 
-def remove_if_abandoned(place: Place, fd: int, *, automatic_only: bool = False) -> bool:
-    if not _is_disposable(place, fd, automatic_only):
-        return False
-    with _exclusively(fd, _core.PRESENCE_BYTE) as alone:
-        # Look again: its creator may have finished a persistent segment, and left, since.
-        return alone and _is_disposable(place, fd, automatic_only) and remove(place, fd)
+def remove_if_abandoned(
+    place: Place, fd: int, may_go: Callable[[Header], bool] = lambda _: True
+) -> bool:
+    """As `remove_if_unused`, but a persistent one stays, and one that was never finished goes."""
 
+    def is_disposable(may_go: Callable[[Header], bool]) -> bool:
+        try:
+            header = read_header(fd, str(place))
+        except FormatError:
+            return False  # what we cannot read, we cannot judge
+        return header is None or (not place.persists(header) and may_go(header))
 
-def remove_if_unused(place: Place, fd: int) -> bool:
-    with _exclusively(fd, _core.PRESENCE_BYTE) as alone:
-        return alone and remove(place, fd)
+    # Twice: its creator may finish a persistent segment, and leave, between the two.
+    return is_disposable(lambda _: True) and remove_if_unused(
+        place, fd, lambda: is_disposable(may_go)
+    )
 
 
 def sweep(*, automatic_only: bool) -> list[Name]:
@@ -210,6 +268,6 @@ def sweep(*, automatic_only: bool) -> list[Name]:
     for name in all_names(AUTOMATIC if automatic_only else ""):
         with contextlib.suppress(OSError), opened(name) as fd:
             mine = os.fstat(fd).st_uid == os.geteuid()
-            if mine and remove_if_abandoned(name, fd, automatic_only=automatic_only):
+            if mine and remove_if_abandoned(name, fd, lambda h: h.automatic or not automatic_only):
                 removed.append(name)
     return removed

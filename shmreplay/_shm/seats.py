@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from .. import _core
-from .segment import Segment
 
 COUNTS = ("added", "sampled", "updated", "stale_updates", "recovered")
 
@@ -19,18 +18,18 @@ class Seat(NamedTuple):
     updated: int
     stale_updates: int
     recovered: int
+    waited: int  # microseconds, modulo 2**32
 
 
 def read_seats(core: _core.Seats) -> list[Seat]:
     return [Seat(*row) for row in core.counters().reshape(-1, len(Seat._fields)).tolist()]
 
 
-def totals(segment: Segment) -> dict[str, int]:
-    segment.core.look_around()
-    seats = read_seats(segment.core)
+def totals(core: _core.Seats) -> dict[str, int]:
+    core.look_around()
+    seats = read_seats(core)
     return {
         **{key: sum(getattr(seat, key) for seat in seats) for key in COUNTS},
         "processes": len({seat.pid for seat in seats if seat.alive}),
         "handles": sum(seat.alive for seat in seats),
-        "nbytes": segment.header.total_bytes,
     }

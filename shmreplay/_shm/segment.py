@@ -1,8 +1,9 @@
-"""Creating a segment or attaching to one, whatever its body holds."""
+"""A segment, whatever its body holds, and attaching to one."""
 
 import contextlib
 import errno
 import json
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,15 +17,16 @@ from .._arguments import brief
 from .._errors import FormatError
 from .._values.types import Array
 from .attachment import Attachment
-from .header import Header, read_header
+from .header import HISTORY, OPEN_SINCE, Header, read_header
 from .interrupts import safe_point
-from .names import PATIENCE, Name, Place, is_in_use, remove_if_abandoned
+from .linux import boot_id
+from .names import PATIENCE, Name, Place, is_in_use
+from .seats import read_seats, totals
 from .supervision import check_collectors
 from .waiting import Deadline
 
 ALIAS = "Alias"
 _POLL = 0.005
-_CREATOR_PATIENCE = 600.0  # reserving and filling a large segment takes a while
 
 
 class Blueprint(Protocol):
@@ -49,6 +51,7 @@ class Blueprint(Protocol):
 
 
 Parser = Callable[[dict[str, Any], int], Blueprint]
+EVERY_KIND: dict[str, Parser] = {}  # each class of handle adds its own
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,9 @@ class Alias:
         return _core.Seats(mapping, lock_fd, probe_fd)
 
 
+EVERY_KIND[ALIAS] = Alias.parse
+
+
 @dataclass
 class Segment:
     attachment: Attachment
@@ -84,6 +90,22 @@ class Segment:
     def mark_ready(self) -> None:
         self.header.mark_ready(self.attachment.fd)
         self.ready = True
+
+    def become_keeper(self) -> None:
+        """If we are killed from now on, a chosen name waits for our successor."""
+        self.attachment.inherited = self.core.become_keeper()
+
+    def totals(self) -> dict[str, int]:
+        counts = {**totals(self.core), "nbytes": self.header.total_bytes}
+        if isinstance(self.core, _core.Ring):
+            grown, unused, evicted = self.core.store_totals()
+            nbytes = counts["nbytes"] + grown
+            counts.update(nbytes=nbytes, used_bytes=nbytes - unused, evicted_early=evicted)
+        return counts
+
+    def history(self) -> bytes:
+        """Equal for buffers that hold the rows of one run, each as far as it has come."""
+        return HISTORY.read(self.attachment.fd) or self.header.identity
 
     def body(self, *, writable: bool = True) -> Array:
         """The body's bytes. The array keeps the memory mapped, however long it is kept."""
@@ -103,12 +125,12 @@ def closed_on_error(attachment: Attachment) -> Iterator[None]:
         raise
 
 
-def _pause() -> None:
+def pause() -> None:
     safe_point()
     time.sleep(_POLL)
 
 
-def _map(attachment: Attachment, header: Header, blueprint: Blueprint, *, ready: bool) -> Segment:
+def mapped(attachment: Attachment, header: Header, blueprint: Blueprint, *, ready: bool) -> Segment:
     attachment.identity = header.identity
     attachment.mapping = _core.Mapping(attachment.fd, header.total_bytes)
     core = blueprint.core(attachment.mapping, attachment.lock_fd, attachment.fd, header.body_at)
@@ -149,23 +171,49 @@ def _is_within(stored: Any, current: Any) -> bool:
     return bool(stored == current)
 
 
-def _parse(header: Header, parsers: Mapping[str, Parser], place: Place) -> Blueprint:
+def parsed(header: Header, parsers: Mapping[str, Parser], place: Place) -> Blueprint:
     blueprint = parse_description(header.text, header.version, parsers, str(place))
     if blueprint.body_bytes != header.body_bytes:
         raise FormatError(f"{place} is damaged: its size does not match its description")
     return blueprint
 
 
-def _join(attachment: Attachment, header: Header, blueprint: Blueprint) -> Segment | None:
+def join(segment: Segment, *, force: bool = False) -> bool:
+    """Takes a seat. False if the segment is being removed."""
+    attachment, core = segment.attachment, segment.core
+    deserted = not is_in_use(attachment.fd)
     if not attachment.enter():
-        return None
-    segment = _map(attachment, header, blueprint, ready=True)
-    segment.core.join()
-    attachment.removes = True
-    return segment
+        return False
+    if not isinstance(attachment.place, Name):
+        _note_as_open(attachment, force)
+    elif deserted and segment.header.body_bytes and any(s.pid for s in read_seats(core)):
+        core.orphan()  # its last users were killed, so a guest that leaves must not remove it
+    core.join()
+    attachment.settle_in(segment.header)
+    return True
 
 
-def attach(place: Place, parsers: Mapping[str, Parser], timeout: float | None) -> Segment:
+def require_whole(file: Place, fd: int, force: bool) -> None:
+    """A killed process loses nothing of a file, but a machine may."""
+    if OPEN_SINCE.read(fd) not in (b"", boot_id()) and not force:
+        raise FormatError(
+            f"{file} was still open when its machine went down, or is open on another, so "
+            "its rows may be torn; load a checkpoint, or accept that with open(path, force=True)"
+        )
+
+
+def _note_as_open(file: Attachment, force: bool) -> None:
+    """On the disk, before any row can change."""
+    require_whole(file.place, file.fd, force)
+    if OPEN_SINCE.read(file.fd) != boot_id():
+        OPEN_SINCE.write(file.fd, boot_id())
+        os.fsync(file.fd)
+
+
+def attach(
+    place: Place, parsers: Mapping[str, Parser], timeout: float | None, only: bytes | None = None
+) -> Segment:
+    """With `only`, a segment of another identity counts as absent, unless it is an alias."""
     deadline, grace = Deadline(timeout), Deadline(PATIENCE)
     while True:
         try:
@@ -174,18 +222,19 @@ def attach(place: Place, parsers: Mapping[str, Parser], timeout: float | None) -
             problem, header = "does not exist; `shmreplay ls` lists those that do", None
         else:
             with closed_on_error(attachment):
-                header = read_header(attachment.fd, str(place))
-                if header and (
-                    segment := _join(attachment, header, _parse(header, parsers, place))
-                ):
-                    return segment
+                if header := read_header(attachment.fd, str(place)):
+                    if header.body_bytes and only not in (None, header.identity):
+                        raise FileNotFoundError(errno.ENOENT, f"{place} is another one by now")
+                    segment = mapped(attachment, header, parsed(header, parsers, place), ready=True)
+                    if join(segment):
+                        return segment
             attachment.close()
             problem = "is being removed" if header else "has not been completely created"
         # Someone who only considered removing it lets go in a moment.
         if deadline.left() <= 0 and (header is None or grace.left() <= 0):
             raise FileNotFoundError(errno.ENOENT, f"{place} {problem}")
         check_collectors()
-        _pause()
+        pause()
 
 
 @contextlib.contextmanager
@@ -194,7 +243,9 @@ def look_at(place: Place, parsers: Mapping[str, Parser]) -> Iterator[Segment | N
     with contextlib.closing(Attachment(place, new=False)) as attachment:
         header = read_header(attachment.fd, str(place))
         yield (
-            _map(attachment, header, _parse(header, parsers, place), ready=True) if header else None
+            mapped(attachment, header, parsed(header, parsers, place), ready=True)
+            if header
+            else None
         )
 
 
@@ -203,96 +254,3 @@ def blueprint_in(place: Place, parsers: Mapping[str, Parser]) -> Blueprint:
         if segment is None:
             raise FormatError(f"{place} is empty, or its creation never finished")
         return segment.blueprint
-
-
-def create(
-    place: Place, blueprint: Blueprint, *, persist: bool, exist_ok: bool, automatic: bool
-) -> Segment:
-    """A new segment, which others cannot attach until `mark_ready`; or with `exist_ok` the old."""
-    header = Header.of(blueprint.describe(), blueprint.body_bytes, persist, automatic)
-    deadline = Deadline(_CREATOR_PATIENCE if exist_ok else PATIENCE)
-    while deadline.left() > 0:
-        try:
-            attachment, new = Attachment(place, new=True), True
-        except FileExistsError:
-            try:
-                attachment, new = Attachment(place, new=False), False
-            except FileNotFoundError:
-                _pause()
-                continue
-        with closed_on_error(attachment):
-            if new:
-                segment = _build(attachment, header, blueprint)
-            else:
-                segment = _rejoin_or_remove(attachment, header, blueprint, exist_ok)
-            if segment:
-                return segment
-        attachment.close()
-        _pause()
-    raise TimeoutError(f"another process began to create or remove {place}, and has not finished")
-
-
-def _build(attachment: Attachment, header: Header, blueprint: Blueprint) -> Segment | None:
-    if not attachment.enter():
-        return None  # a rival took our empty file for a dead creator's
-    header.write(attachment.fd)
-    attachment.place.reserve(attachment.fd, header.total_bytes)
-    segment = _map(attachment, header, blueprint, ready=False)
-    segment.core.join()
-    return segment
-
-
-def _rejoin_or_remove(
-    attachment: Attachment, wanted: Header, blueprint: Blueprint, exist_ok: bool
-) -> Segment | None:
-    """Deals with a segment that is in the way. None means: try again."""
-    place = attachment.place
-    try:
-        found = read_header(attachment.fd, str(place))
-    except FormatError as error:
-        if exist_ok:
-            raise
-        raise FileExistsError(errno.EEXIST, f"{error}; remove it, or choose another name") from None
-    if found and exist_ok:
-        existing = _require_same(place, found, blueprint, wanted.persist)
-        deserted = not is_in_use(attachment.fd)
-        segment = _join(attachment, found, existing)
-        if segment and deserted:
-            segment.core.set_shut_down(False)  # that was meant for processes that have gone
-        return segment
-    if (
-        remove_if_abandoned(place, attachment.lock_fd)
-        or exist_ok
-        or not place.leads_to(attachment.fd)
-    ):
-        return None
-    # If the presence byte can be shared, its holder is a user, and not about to remove the name.
-    if attachment.enter():
-        state = "is in use" if is_in_use(attachment.lock_fd) else "is persistent"
-        if state == "is in use" or (found and found.persist):
-            raise FileExistsError(
-                errno.EEXIST,
-                f"{place} exists and {state}; pass exist_ok=True to join it, remove it, or "
-                "choose another name",
-            )
-    return None
-
-
-def _require_same(place: Place, found: Header, wanted: Blueprint, persist: bool) -> Blueprint:
-    """The blueprint that `found` describes, which may be an earlier version's."""
-    ours: dict[str, Any] = wanted.describe() | {"persist": persist}
-    try:
-        theirs = {"kind": json.loads(found.text)["kind"]}
-    except (ValueError, TypeError, LookupError, RecursionError):
-        theirs = {"kind": None}
-    existing = wanted
-    if theirs["kind"] == ours["kind"]:
-        existing = _parse(found, {ours["kind"]: wanted.parse}, place)
-        theirs = existing.describe() | {"persist": found.persist}
-    for option in ours | theirs:
-        if theirs.get(option) != ours.get(option):
-            raise ValueError(
-                f"{place} exists with another {option!r}: it has {theirs.get(option)!s:.400}, "
-                f"and this call asks for {ours.get(option)!s:.400}"
-            )
-    return existing

@@ -3,67 +3,124 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 from .. import _core
 from .._arguments import real
-from .._errors import ClosedError
+from .._errors import ClosedError, NoWriterError
 from .interrupts import safe_point
-from .supervision import check_collectors
+from .supervision import all_have_left, check_collectors, whereabouts
 
+Result = TypeVar("Result")
 _LOOK_AGAIN = 0.05  # whoever should wake us may have died
 _LONGEST_PAUSE = 0.001
 _PATIENCE = 1.0
 
 
 class Deadline:
+    forever, timeout, _end = True, math.inf, math.inf
+
     def __init__(self, timeout: float | None) -> None:
-        self.forever = timeout is None or timeout == math.inf
-        self.timeout = math.inf if self.forever else real("timeout", timeout, 0)
-        self._end = time.monotonic() + self.timeout
+        if timeout is not None and timeout != math.inf:
+            self.forever, self.timeout = False, real("timeout", timeout, 0)
+            self._end = time.monotonic() + self.timeout
 
     def left(self) -> float:
         return self._end - time.monotonic()
 
+    def expired(self, what: str, suspects: Collection[int] = ()) -> TimeoutError:
+        """It shows where our collectors are: those with these pids, and those that were silent."""
+        stacks = whereabouts(self.timeout / 2, suspects) if self.timeout >= _PATIENCE else []
+        return TimeoutError("\n".join([f"waited {self.timeout:g} s for {what}", *stacks]))
 
-def wait(core: _core.Seats, ready: Callable[[], object], deadline: Deadline, what: str) -> None:
-    """Sleeps until `ready()` is true. Answers signals, a shutdown, and failed collectors."""
 
-    def done() -> bool:
+def wait(
+    core: _core.Seats,
+    ready: Callable[[], Result | None],
+    deadline: Deadline,
+    what: str | Callable[[], tuple[str, Collection[int]]],
+    sleep: Callable[[float], object] | None = None,
+) -> Result:
+    """Sleeps until `ready()` gives a true result. Answers signals, shutdown and failed collectors.
+
+    `what` is for the error. A function gives it when it is needed, with the pids to suspect.
+    `sleep` takes seconds, and is for a condition that does not ring the segment's bell.
+    """
+
+    def done() -> Result | None:
         core.require_writable()
-        return bool(ready())
+        return ready()
 
-    pause = _LONGEST_PAUSE / 16
-    while not done():
+    def awaited() -> tuple[str, Collection[int]]:
+        return (what, ()) if isinstance(what, str) else what()
+
+    pause, patient_until = _LONGEST_PAUSE / 16, time.monotonic() + _PATIENCE
+    while not (result := done()):
         check_collectors()
-        if deadline.left() <= 0:
-            raise TimeoutError(f"waited {deadline.timeout:g} s for {what}")
+        expired = deadline.left() <= 0
+        if (expired or time.monotonic() > patient_until) and all_have_left(core):
+            if result := done():  # by the last thing that they did
+                return result
+            raise NoWriterError(
+                f"waiting for {awaited()[0]} could never end: every collector has returned, and "
+                "no other process or thread is there"
+            )
+        if expired:
+            raise deadline.expired(*awaited())
         safe_point()
         core.look_around()
-        armed = core.arm_bell()
-        if done():
-            return
+        if sleep:
+            sleep(min(deadline.left(), _LOOK_AGAIN))
+            continue
+        armed, start = core.arm_bell(), time.monotonic_ns()
+        if result := done():
+            return result
         core.await_bell(armed, min(deadline.left(), _LOOK_AGAIN))
-        if done():
-            return
+        core.note_wait((woken := time.monotonic_ns()) - start)
+        if result := done():
+            return result
         # Woken in vain. Arming again at once would cost a busy writer a system call on each add.
         time.sleep(pause)
+        core.note_wait(time.monotonic_ns() - woken)
         pause = min(2 * pause, _LONGEST_PAUSE)
+    return result
+
+
+def wait_in_core(
+    core: _core.Seats, attempt: Callable[[float], Any], timeout: float | None, what: str
+) -> Any:
+    """The first result of `attempt`, which itself sleeps for up to so many seconds."""
+    deadline = None if timeout is None else Deadline(timeout)
+    if result := attempt(min(deadline.timeout, _LOOK_AGAIN) if deadline else _LOOK_AGAIN):
+        return result
+
+    def try_for(seconds: float = 0) -> Any:
+        nonlocal result
+        return (result := result or attempt(seconds))
+
+    try:
+        wait(core, try_for, deadline or Deadline(None), what, try_for)
+    except ClosedError:
+        if not result:
+            raise
+    return result
 
 
 def wait_or_drain(
     core: _core.Seats,
-    take: Callable[[], object],
-    take_the_rest: Callable[[], object],
+    take: Callable[[], Result],
+    take_the_rest: Callable[[], Result],
     deadline: Deadline,
     what: str,
-) -> None:
-    """Until `take()` is true. After a shutdown, `ClosedError` comes only once nothing is left."""
+) -> Result:
+    """The first true `take()`. After a shutdown, `ClosedError` comes only once nothing is left."""
     try:
-        wait(core, take, deadline, what)
+        return wait(core, take, deadline, what)
     except ClosedError:
-        if not take_the_rest():
+        if not (rest := take_the_rest()):
             raise
+        return rest
 
 
 def attempts() -> Iterator[int]:

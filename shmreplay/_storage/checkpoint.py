@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 from h5py._objects import phil
 
-from .._arguments import integer
+from .._arguments import integer, real
 from .._errors import FormatError
 from .._ring.layout import RingLayout
 from .._shm.header import MAX_DESCRIPTION_BYTES
@@ -17,11 +17,21 @@ from .._shm.interrupts import safe_point
 from .._values.types import Ids
 from . import blocks, hdf5
 from .atomic import replacing
-from .blocks import Block, array_specs, note_types, reblock, row_bytes
-from .formats import Source, checksum, layout_in, require_version
+from .blocks import (
+    Block,
+    array_specs,
+    items_in,
+    note_types,
+    reblock,
+    row_bytes,
+    spec_bytes,
+    value_specs,
+)
+from .formats import Past, Source, checksum, layout_in, require_version
 
-VERSION = 1
+VERSION = 2
 GROUP = "_shmreplay"
+_VALUE_CHUNK = 128 << 10  # bytes
 COMPRESSIONS = (None, "lzf", "gzip")
 
 
@@ -33,8 +43,16 @@ def _escape(key: str | int) -> str:
 
 
 def _dataset_names(layout: RingLayout) -> list[str]:
-    fields = ["/".join(map(_escape, path)) for path in layout.schema.fields]
-    return fields + [f"{GROUP}/{note}" for note in note_types(layout)]
+    """For a block's arrays. A field of any length is a group of two."""
+    fields, variable = (
+        ["/".join(map(_escape, p)) for p in layout.schema.fields],
+        value_specs(layout),
+    )
+    return [
+        *(f"{name}/lengths" if i in variable else name for i, name in enumerate(fields)),
+        *(f"{GROUP}/{note}" for note in note_types(layout)),
+        *(f"{fields[i]}/values" for i in variable),
+    ]
 
 
 def _in_hdf5(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -48,10 +66,17 @@ def write_checkpoint(
     blocks_of_rows: Iterator[Block],
     *,
     rows: int,
-    counts: Mapping[str, int],
+    past: Past,
     compression: str | None,
 ) -> None:
-    """`rows` is the size of the file's blocks, and `counts` has those added and sampled."""
+    """`rows` is the size of the file's blocks. A compressed field stays compressed in any case."""
+    fields = layout.schema.fields.values()
+    filters = [compression or ("lzf" if field.compress == "lz4" else None) for field in fields]
+    items = value_specs(layout)
+    filters += [compression] * len(note_types(layout)) + [filters[i] for i in items]
+    specs = [*array_specs(layout), *items.values()]
+    chunks = [rows] * (len(specs) - len(items))
+    chunks += [max(1, _VALUE_CHUNK // spec_bytes(item)) for item in items.values()]
     with (
         replacing(path) as draft,
         # The 1.10 layout has checksums on its own metadata. Whole chunks need no cache.
@@ -63,24 +88,26 @@ def write_checkpoint(
                 (0, *shape),
                 _in_hdf5(dtype),
                 maxshape=(None, *(n or None for n in shape)),
-                chunks=(rows, *(n or 1 for n in shape)),
-                compression=compression,
+                chunks=(chunk, *(n or 1 for n in shape)),
+                compression=packing,
                 fill_time="never",
             )
-            for name, (shape, dtype) in zip(
-                _dataset_names(layout), array_specs(layout), strict=True
+            for name, (shape, dtype), packing, chunk in zip(
+                _dataset_names(layout), specs, filters, chunks, strict=True
             )
         ]
-        written, checksums = 0, []
+        written, checksums, ends = 0, [], [0] * len(datasets)
         for block in reblock(blocks_of_rows, rows):
-            checksums.append(checksum(*block.arrays()))
-            for dataset, array in zip(datasets, block.arrays(), strict=True):
-                _append(dataset, written, array, direct=len(block) == rows and not compression)
+            checksums.append(checksum(*(arrays := block.arrays())))
+            for i, (dataset, array) in enumerate(zip(datasets, arrays, strict=True)):
+                is_a_chunk = len(array) == chunks[i] and not ends[i] % chunks[i]
+                _append(dataset, ends[i], array, direct=is_a_chunk and not filters[i])
+                ends[i] += len(array)
             written += len(block)
             draft.check()
             safe_point()
         about = {"buffer": layout.describe(), "rows": written, "block_rows": rows}
-        text = json.dumps(about | {key: counts[key] for key in ("added", "sampled")}).encode()
+        text = json.dumps(about | past._asdict()).encode()
         group = file[GROUP]
         group["description"], group["checksums"] = np.bytes_(text), np.array(checksums, np.uint64)
         group.attrs.update(version=VERSION, checksum=np.uint64(checksum(text)))
@@ -120,24 +147,34 @@ class Checkpoint(Source):
         rows = integer("rows", about["rows"], 0, self.layout.capacity)
         most = max(1, 64 * blocks.BLOCK_BYTES // row_bytes(self.layout))
         step = integer("block_rows", about["block_rows"], 1, most)
-        self.counts = (
+        backlog = about.get("backlog")
+        self.past = Past(
             integer("added", about["added"], 0, 2**62),
             integer("sampled", about["sampled"], 0, 2**62),
+            None if backlog is None else real("backlog", backlog, -1e300),
+            about.get("identity"),
         )
 
         self._datasets = [dataset(name) for name in _dataset_names(self.layout)]
-        self._specs = array_specs(self.layout)
+        self._specs, items = array_specs(self.layout), value_specs(self.layout)
         checksums = dataset(f"{GROUP}/checksums")
-        expected = [((rows, *shape), _in_hdf5(dtype)) for shape, dtype in self._specs] + [
-            ((-(-rows // step),), np.uint64)
-        ]
-        for found, (shape, dtype) in zip([*self._datasets, checksums], expected, strict=True):
-            if found.shape != shape or found.dtype != dtype:
-                raise FormatError(
-                    f"{what} is damaged: {found.name!r} should be {np.dtype(dtype)} {shape}"
-                )
+        for found, (shape, dtype) in zip(self._datasets, self._specs, strict=False):
+            self._require(found, (rows, *shape), dtype)
+        self._require(checksums, (-(-rows // step),), np.dtype(np.uint64))
         self._checksums = checksums[:].tolist()
         self.bounds = np.append(np.arange(0, rows, step), rows)
+        self._bounds = [self.bounds] * len(self._specs)  # of the blocks in each dataset
+        for (i, item), found in zip(items.items(), self._datasets[len(self._specs) :], strict=True):
+            lengths = (self._datasets[i][self._rows(n)] for n in range(len(self._checksums)))
+            self._bounds.append(np.cumsum([0, *(items_in(block, item) for block in lengths)]))
+            self._require(found, (int(self._bounds[-1][-1]), *item[0]), item[1])
+        self._specs += items.values()
+
+    def _require(self, found: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        if found.shape != shape or found.dtype != _in_hdf5(dtype):
+            raise FormatError(
+                f"{self.what} is damaged: {found.name!r} should be {_in_hdf5(dtype)} {shape}"
+            )
 
     def _rows(self, block: int) -> slice:
         return slice(int(self.bounds[block]), int(self.bounds[block + 1]))
@@ -151,11 +188,14 @@ class Checkpoint(Source):
         rows = self._rows(block)
         with hdf5.reading(self.what):
             arrays = [
-                dataset[rows].view(dtype)
-                for dataset, (_, dtype) in zip(self._datasets, self._specs, strict=True)
+                dataset[bounds[block] : bounds[block + 1]].view(dtype)
+                for dataset, (_, dtype), bounds in zip(
+                    self._datasets, self._specs, self._bounds, strict=True
+                )
             ]
         if checksum(*arrays) != self._checksums[block]:
             raise FormatError(
                 f"{self.what} is damaged: rows {rows.start} to {rows.stop} fail their checksum"
             )
-        return Block.of(self.layout, arrays)
+        with hdf5.reading(self.what):
+            return Block.of(self.layout, arrays)

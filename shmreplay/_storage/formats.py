@@ -1,6 +1,6 @@
 """What every file format has: a version, checksums, a description, and blocks of rows."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,13 +37,22 @@ def require_version(found: Any, known: int, what: str) -> None:
         raise FormatError(f"{what} is damaged: it has no valid format version")
 
 
+class Past(NamedTuple):
+    """What a checkpoint remembers of its buffer, beyond the rows. Early ones lack the last two."""
+
+    added: int
+    sampled: int
+    backlog: float | None = None  # the samples that its rate limiter held to be due
+    identity: str | None = None  # of the segment, in hex
+
+
 class Source:
     """A file of rows. Block i holds rows `bounds[i]` to `bounds[i + 1]`."""
 
     what: str
     layout: RingLayout
     bounds: Ids
-    counts: tuple[int, int] | None = None  # rows added and sampled, if the file remembers them
+    past: Past | None = None
     sized = False  # whether the layout's capacity was chosen for these rows
     foreign = False  # whether it is someone else's dataset
     warning: str | None = None  # what was left out or assumed in reading that
@@ -51,6 +60,14 @@ class Source:
     def read(self, block: int) -> Block:
         """Verified, where the format has checksums."""
         raise NotImplementedError
+
+    def take_as_stacks(self, frame_stack: Any) -> None:
+        """From now on it gives rows of one frame each, as a layout with this option has them."""
+        ours = self.layout.options().get("frame_stack")
+        if ours is None:
+            raise TypeError("frame_stack is for TrajectoryBuffer.load")
+        if self.layout.changed(frame_stack=frame_stack).options()["frame_stack"] != ours:
+            raise ValueError(f"frame_stack: {self.what} has {ours}, which it keeps")
 
     def ids(self, block: int) -> Ids:
         """Quicker than `read`, and perhaps not verified."""

@@ -1,7 +1,8 @@
 """The log format: a header, then frames that each stand alone, so a cut costs only the last."""
 
+import contextlib
 import json
-import math
+import operator
 import os
 import struct
 from typing import BinaryIO
@@ -12,13 +13,14 @@ from .._errors import FormatError
 from .._ring.layout import RingLayout
 from .._shm.header import MAX_DESCRIPTION_BYTES
 from .._values.types import Ids
-from .blocks import Block, array_specs, row_bytes
+from .blocks import Block, array_specs, row_bytes, spec_bytes, value_specs
 from .formats import Source, checksum, layout_in, require_version
 
 MAGIC = b"SHMRPLOG"
-VERSION = 1
+VERSION = 2
 _HEADER = struct.Struct("<8sIIQ")  # magic, version, description bytes, their checksum
 _FRAME = struct.Struct("<IIQ")  # rows, their complement, the checksum of the arrays that follow
+_COUNT = struct.Struct("<qq")  # for each field of any length: its items, and their complement
 
 
 def _write(file: BinaryIO, data: bytes | memoryview) -> None:
@@ -33,8 +35,11 @@ def write_header(file: BinaryIO, layout: RingLayout) -> None:
 
 
 def write_frame(file: BinaryIO, block: Block) -> None:
-    _write(file, _FRAME.pack(len(block), len(block) ^ 0xFFFFFFFF, checksum(*block.arrays())))
-    for array in block.arrays():
+    arrays = block.arrays()
+    values = arrays[len(block.fields) + len(block.notes) :]
+    counts = b"".join(_COUNT.pack(len(array), ~len(array)) for array in values)
+    _write(file, _FRAME.pack(len(block), len(block) ^ 0xFFFFFFFF, checksum(*arrays)) + counts)
+    for array in arrays:
         _write(file, array.reshape(-1).view(np.uint8).data)
 
 
@@ -53,32 +58,47 @@ class Log(Source):
             raise FormatError(f"{what} is damaged: its description fails its checksum")
         self.layout = layout_in(text, what)
         self._specs, width = array_specs(self.layout), row_bytes(self.layout)
-        self._frames: list[tuple[int, int, int]] = []  # where its arrays start, rows, checksum
+        self._items = list(value_specs(self.layout).values())
+        self._head = _FRAME.size + _COUNT.size * len(self._items)
+        # Where its arrays start, its rows, its checksum, and the items of each field of any length.
+        self._frames: list[tuple[int, int, int, list[int]]] = []
         at = _HEADER.size + length
-        while at + _FRAME.size <= size:
-            rows, complement, expected = _FRAME.unpack(os.pread(fd, _FRAME.size, at))
-            if rows ^ complement != 0xFFFFFFFF or not rows:
+        while at + self._head <= size:
+            head = os.pread(fd, self._head, at)
+            rows, complement, expected = _FRAME.unpack_from(head)
+            pairs = list(_COUNT.iter_unpack(head[_FRAME.size :]))
+            if (
+                rows ^ complement != 0xFFFFFFFF
+                or not rows
+                or any(n < 0 or n != ~m for n, m in pairs)
+            ):
                 raise self._damaged(at)
-            if at + _FRAME.size + rows * width > size:
+            counts = [count for count, _ in pairs]
+            nbytes = rows * width + sum(map(operator.mul, counts, map(spec_bytes, self._items)))
+            if at + self._head + nbytes > size:
                 break  # the recorder is writing it, or was killed
-            self._frames.append((at + _FRAME.size, rows, expected))
-            at += _FRAME.size + rows * width
-        self.bounds = np.cumsum([0, *(rows for _, rows, _ in self._frames)])
+            self._frames.append((at + self._head, rows, expected, counts))
+            at += self._head + nbytes
+        self.bounds = np.cumsum([0, *(frame[1] for frame in self._frames)])
 
     def _damaged(self, at: int) -> FormatError:
         return FormatError(f"{self.what} is damaged at byte {at}; cut it there to keep its start")
 
     def ids(self, block: int) -> Ids:
-        at, rows, _ = self._frames[block]
+        at, rows, *_ = self._frames[block]
         fields = self._specs[: len(self.layout.columns)]
-        at += rows * sum(math.prod(shape) * dtype.itemsize for shape, dtype in fields)
+        at += rows * sum(map(spec_bytes, fields))
         return np.frombuffer(os.pread(self._fd, 8 * rows, at), np.int64)
 
     def read(self, block: int) -> Block:
-        start, rows, expected = self._frames[block]
-        arrays, at = [np.empty((rows, *shape), dtype) for shape, dtype in self._specs], start
+        start, rows, expected, counts = self._frames[block]
+        sizes = zip([rows] * len(self._specs) + counts, self._specs + self._items, strict=True)
+        arrays, at = [np.empty((n, *shape), dtype) for n, (shape, dtype) in sizes], start
         for array in arrays:
-            at += os.preadv(self._fd, [array.reshape(-1).view(np.uint8).data], at)
-        if checksum(*arrays) != expected:
-            raise self._damaged(start - _FRAME.size)
-        return Block.of(self.layout, arrays)
+            data = array.reshape(-1).view(np.uint8).data
+            while len(data) and (count := os.preadv(self._fd, [data], at)):  # 2 GiB at most
+                data, at = data[count:], at + count
+        if checksum(*arrays) == expected:
+            with contextlib.suppress(ValueError):
+                return Block.of(self.layout, arrays)
+        raise self._damaged(start - self._head)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from .._arguments import FilePath, integer
-from .._ring.steps import StepLayout, stacked
+from .._ring.steps import StepLayout
 from .._values.batch import Batch
 from .._values.nesting import Nesting
+from .._values.ragged import Ragged, is_text, join, take_rows
 from .._values.types import Device, FileKeys
 from .blocks import Block, reblock
 from .sources import Order, open_source
@@ -25,7 +26,8 @@ def read_log(
     """
     batch_size = integer("batch_size", batch_size, 1)
     with open_source(path, keys=keys) as source:
-        tree, blocks = source.layout.schema.tree(), Order(source).runs()
+        tree = source.layout.schema.tree()
+        blocks: Iterator[Block] = (run.decoded(source.layout) for run in Order(source).runs())
         dtypes = [field.dtype for field in source.layout.schema.fields.values()]
         if isinstance(source.layout, StepLayout):
             frames = source.layout.observation_arrays
@@ -33,9 +35,7 @@ def read_log(
             blocks = _steps(source.layout, blocks)
         nesting = Nesting(tree)
         for block in reblock(blocks, batch_size):
-            arrays = [
-                array.astype(dtype) for array, dtype in zip(block.fields, dtypes, strict=True)
-            ]
+            arrays = list(map(_copied_as, block.fields, dtypes))
             ids, weights = block.notes["id"].copy(), np.ones(len(block), np.float32)
             batch = Batch(
                 nesting.nest(arrays), ids, weights, weights / np.float32(source.bounds[-1])
@@ -43,10 +43,15 @@ def read_log(
             yield batch if device is None else batch.to(device)
 
 
+def _copied_as(entry: Any, dtype: np.dtype[Any]) -> Any:
+    if type(entry) is Ragged:
+        return Ragged(entry.values.astype(dtype), lengths=entry.lengths.copy())
+    return entry.copy() if is_text(entry) else entry.astype(dtype)
+
+
 def _steps(layout: StepLayout, blocks: Iterator[Block]) -> Iterator[Block]:
     """Each step whose observation the file holds, with that first and the next one last."""
     stack, frames = layout.frame_stack, layout.observation_arrays
-    stacks = layout.observation_frames()
     recent: dict[int, tuple[int, collections.deque[Any]]] = {}  # by writer: last id, last frames
     for block in blocks:
         rows, windows = [], []
@@ -58,7 +63,7 @@ def _steps(layout: StepLayout, blocks: Iterator[Block]) -> Iterator[Block]:
             before, history = recent.pop(writer, (None, None))
             if history is None or before != previous:
                 history = collections.deque(maxlen=stack + 1)
-            history.append([array[row].copy() for array in block.fields[:frames]])
+            history.append([_kept(array, row) for array in block.fields[:frames]])
             if index >= 0 and len(history) > stack:
                 rows.append(row)
                 windows.append(list(history))
@@ -66,10 +71,20 @@ def _steps(layout: StepLayout, blocks: Iterator[Block]) -> Iterator[Block]:
                 recent[writer] = row_id, history
         if rows:
             steps = block[rows]
-            seen = [
-                np.array([[frame[i] for frame in window] for window in windows])
-                for i in range(frames)
-            ]
-            now = [stacked(a[:, :-1], stack, k) for a, k in zip(seen, stacks, strict=True)]
-            then = [stacked(a[:, 1:], stack, k) for a, k in zip(seen, stacks, strict=True)]
+            seen = [join(*[frame[i] for w in windows for frame in w]) for i in range(frames)]
+            places = np.arange(len(rows) * (stack + 1)).reshape(-1, stack + 1)
+            now, then = (
+                [
+                    layout.observation_in(*each, p)
+                    for each in zip(layout.columns, seen, strict=False)
+                ]
+                for p in (places[:, :-1], places[:, 1:])
+            )
             yield Block(now + steps.fields[frames:] + then, steps.notes)
+
+
+def _kept(entry: Any, row: int) -> Any:
+    """A copy, so that it does not keep its whole block in memory."""
+    if type(entry) is not Ragged:
+        return entry[row : row + 1].copy()
+    return take_rows(entry, np.array([row]))

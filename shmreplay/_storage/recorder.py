@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from contextlib import AbstractContextManager
 from typing import Self
 
 import numpy as np
@@ -10,12 +11,14 @@ import numpy as np
 from .._arguments import FilePath, file_path, integer, warn_of_suffix
 from .._errors import OverrunError
 from .._ring.follower import Follower
-from .._ring.read import RowReader
+from .._ring.limiter import current
+from .._ring.ring import Ring
 from .._shm.interrupts import enters, uninterrupted
+from .._shm.room import naming_a_full_disk
 from . import log
 from .atomic import sync_directory
-from .blocks import Block, block_rows
-from .export import block_reader
+from .blocks import Block
+from .export import BlockReader
 
 _POLL = 0.005
 _GRACE = 1.0  # how long later rows wait, for order's sake, on one that is being written
@@ -25,12 +28,13 @@ _MOST_WAITING_BLOCKS = 32
 class Recording:
     """Made by `record`. `rows` have been written so far, and `missed` were evicted first."""
 
-    def __init__(self, owner: object, reader: RowReader, path: FilePath, limit: int | None) -> None:
-        self._owner, self._ring = owner, reader.ring
+    def __init__(self, owner: object, ring: Ring, path: FilePath, limit: int | None) -> None:
+        self._owner, self._ring = owner, ring
         self._path = file_path("path", path)
         warn_of_suffix(self._path, "a log")
         self._limit = 2**62 if limit is None else integer("limit", limit, 0, 2**62)
-        self._reader, self._block_rows = block_reader(reader), block_rows(reader.ring.layout)
+        self._reader = BlockReader(ring)
+        self._block_rows = self._reader.block_rows()
         self._stop = threading.Event()
         self._error: BaseException | None = None
         self._waiting: list[Block] = []  # read, and not yet written
@@ -46,13 +50,32 @@ class Recording:
                 raise FileExistsError(
                     errno.EEXIST, "a log is never overwritten; remove it first", self._path
                 )
-            log.write_header(self._file, self._ring.layout)
+            self._write_header()
         except BaseException:
             self._file.close()
             raise
-        self._pid, self._thread = os.getpid(), threading.Thread(target=self._follow, daemon=True)
+        self._pid, self._thread = (
+            os.getpid(),
+            threading.Thread(target=self._follow, name="shmreplay log", daemon=True),
+        )
+        self._ring.segment.attachment.count_logs(1)
         self._thread.start()
         return self
+
+    def _write_header(self) -> None:
+        try:
+            with self._naming_a_full_disk():
+                log.write_header(
+                    self._file, self._ring.layout.changed(limiter=current(self._ring.core))
+                )
+        except OSError:
+            if os.path.isfile(self._path):  # a part of a header is no log, and would be in the way
+                os.unlink(self._path)
+            raise
+
+    def _naming_a_full_disk(self) -> AbstractContextManager[None]:
+        what = f"the next part of the log {self._path!r}"
+        return naming_a_full_disk(what, self._block_rows * self._reader.row_bytes(), self._path)
 
     @uninterrupted
     def __exit__(self, kind: object, *exception: object) -> None:
@@ -65,7 +88,7 @@ class Recording:
 
     def _follow(self) -> None:
         try:
-            with self._file:
+            with self._naming_a_full_disk(), self._file:
                 while self.rows < self._limit:
                     stopping = self._stop.is_set()
                     self._catch_up(stopping)
@@ -76,9 +99,12 @@ class Recording:
             sync_directory(self._path)
         except BaseException as error:
             self._error = error
+        finally:
+            self._ring.segment.attachment.count_logs(-1)
 
     def _catch_up(self, stopping: bool) -> None:
         end, follower = self._ring.span().end, self._follower
+        self._block_rows = self._reader.block_rows()
         while self.rows < self._limit:
             if len(ids := follower.arrivals(end, self._block_rows)):
                 block = self._reader.read(ids)

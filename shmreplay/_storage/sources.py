@@ -19,7 +19,7 @@ from .._values.types import Ids
 from . import log
 from .blocks import MAX_ID, Block
 from .datasets.names import checked_keys
-from .formats import Source
+from .formats import Past, Source
 
 
 @contextlib.contextmanager
@@ -51,6 +51,13 @@ def holds_episodes(file: str) -> bool:
     with contextlib.ExitStack() as stack:
         source = _open_ours(stack, file)
         return source is not None and isinstance(source.layout, StepLayout)
+
+
+def past_in(file: str) -> Past | None:
+    """None unless it is a checkpoint."""
+    with contextlib.ExitStack() as stack:
+        source = _open_ours(stack, file)
+        return source.past if source else None
 
 
 def _describe(path: str) -> str:

@@ -10,9 +10,11 @@ from tensordict import TensorDictBase
 from .._arguments import FilePath, brief, flag, integer, real
 from .._buffer import CreateOptions
 from .._replay.buffer import ReplayBuffer
+from .._shm.handle import refuse_option
+from .._values.nesting import map_tree
 from .._values.types import Numbers
 from . import checkpoint
-from .rows import INDEX, WEIGHT, RowFormat, label, largest_in_each_row, require_tensordict
+from .rows import INDEX, MASK, WEIGHT, RowFormat, label, largest_in_each_row, require_tensordict
 
 
 class Storage(NamedTuple):
@@ -80,6 +82,11 @@ class SharedReplayBuffer:
         """Does nothing. Collectors call it while `shared` is empty, and so false."""
         return self
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "beta":
+            refuse_option(self, name)
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return len(self.shared)
 
@@ -95,6 +102,7 @@ class SharedReplayBuffer:
         """Store each element of the batch as a row, and return their indices in the batch's shape.
 
         `data[priority_key]`, if it is there, gives the priorities, unless `update_priority=False`.
+        A collector's padding is left out, and its indices are -1.
         """
         require_tensordict("data", data)
         if not data.ndim:
@@ -110,8 +118,14 @@ class SharedReplayBuffer:
         values = self._format.values(data)
         wanted = self._prioritized and update_priority
         priority = largest_in_each_row(data, self._priority_key) if wanted else None
-        ids = self.shared.extend(**values, priority=priority)
-        return torch.from_numpy(ids).reshape(data.batch_size)
+        if (mask := data.get(MASK, None)) is None:
+            ids = torch.from_numpy(self.shared.extend(**values, priority=priority))
+            return ids.reshape(data.batch_size)
+        real = mask.reshape(data.batch_size.numel()).bool().cpu()
+        values, ids = map_tree(lambda tensor: tensor[real], values), torch.full(real.shape, -1)
+        priority = None if priority is None else priority[real]
+        ids[real] = torch.from_numpy(self.shared.extend(**values, priority=priority))
+        return ids.reshape(data.batch_size)
 
     @overload
     def sample(

@@ -14,6 +14,7 @@ from .._values.schema import RESERVED
 Key = tuple[str, ...]
 
 INDEX, WEIGHT = "index", "priority_weight"
+MASK = ("collector", "mask")  # false where a collector has padded its trajectories
 _ESCAPE = "key:"
 
 
@@ -30,7 +31,7 @@ class RowFormat:
 
     def __init__(self, example: TensorDictBase, priority_key: Key) -> None:
         require_tensordict("example", example)
-        self._not_stored = {priority_key, (INDEX,), (WEIGHT,)}
+        self._not_stored = {priority_key, (INDEX,), (WEIGHT,), MASK}
         self._row: dict[Key, _Spec] = {}
         # A nested TensorDict may have batch dimensions of its own, such as one for agents.
         self._nested_axes: dict[Key, torch.Size] = {}
@@ -72,13 +73,16 @@ class RowFormat:
                 "the example, or exclude them from the data, as a collector's postproc can"
             )
         if missing := self._row.keys() - given.keys():
-            given |= self._zeros_for(missing, data, device=next(iter(given.values()), data).device)
+            given |= self._blanks_for(missing, data, device=next(iter(given.values()), data).device)
         return {key: given[key] for key in self._row}
 
-    def _zeros_for(
+    def _blanks_for(
         self, missing: set[Key], data: TensorDictBase, device: torch.device | None
     ) -> dict[Key, torch.Tensor]:
-        """A collector's random steps call no policy, so they lack its outputs, such as `loc`."""
+        """A collector's random steps call no policy, so they lack its outputs, such as `loc`.
+
+        Floats are NaN, since 0 would be a log-probability like any other.
+        """
         excused = self._policy_keys if "collector" in data else set()
         if required := missing - excused:
             raise KeyError(
@@ -86,7 +90,12 @@ class RowFormat:
                 "set these in the data, or exclude them from the example"
             )
         return {
-            key: torch.zeros(data.batch_size + spec.shape, dtype=spec.dtype, device=device)
+            key: torch.full(
+                data.batch_size + spec.shape,
+                torch.nan if spec.dtype.is_floating_point else 0,
+                dtype=spec.dtype,
+                device=device,
+            )
             for key, spec in self._row.items()
             if key in missing
         }

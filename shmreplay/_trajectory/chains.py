@@ -9,16 +9,18 @@ from .._errors import ClosedError
 from .._ring.limiter import wait_to_add
 from .._ring.priorities import LeafValues, encode_priorities, one_each
 from .._ring.ring import Ring
-from .._ring.steps import INDEX, StepLayout, new_chains
-from .._ring.write import Links
-from .._ring.writers import row_writer
+from .._ring.steps import StepLayout, new_chains
+from .._ring.write import Links, RowWriter
 from .._shm.interrupts import interrupted_safely, uninterrupted
 from .._shm.waiting import Deadline
 from .._values.convert import as_array, cast
-from .._values.schema import Schema, label
+from .._values.frames import require_stacks
+from .._values.schema import Schema
 from .._values.types import Array, Ids
 
 _DEFERRED = np.zeros((), np.uint32)
+ONLY_LANE = np.zeros(1, np.int64)
+PER_LANE = "one for each environment"
 
 
 class EpisodeRows:
@@ -26,37 +28,13 @@ class EpisodeRows:
 
     def __init__(self, ring: Ring, layout: StepLayout) -> None:
         self.attachment, self.core = ring.segment.attachment, ring.core
-        self.stack, self.limiter = layout.frame_stack, layout.limiter
-        self.stacks = layout.observation_frames()
+        self.stacks = {path: c.stack for path, c in layout.columns.items() if path[0] == "obs"}
         self.serials = itertools.count()
-        self.steps = row_writer(ring, layout.schema)
-        self.frames = row_writer(ring, Schema({"obs": layout.row_schema().tree()["obs"]}))
         tree = layout.schema.tree()
         self.observation = Schema({"obs": tree.pop("obs")})
         self.rest = Schema(tree)
-
-    def require_stacks(self, before: list[Array], after: list[Array]) -> None:
-        """Only the newest frame will be stored, so the others must be the ones we have."""
-        for path, frames, old, new in zip(
-            self.observation.fields, self.stacks, before, after, strict=False
-        ):
-            if frames > 1 and not np.array_equal(
-                old[:, 1:], new[:, :-1], old.dtype.kind not in "biu"
-            ):
-                raise ValueError(
-                    f"{label(path)}: expected a stack of {frames} frames, oldest first, that "
-                    "moves on by one at each step; use frame_stack=1 for other observations"
-                )
-
-    def opening_rows(self, observations: list[Array]) -> list[Array]:
-        """A row for each frame of the largest stack. An entry with fewer repeats its oldest."""
-        rows = []
-        for array, frames in zip(observations, self.stacks, strict=True):
-            stacks = array if frames > 1 else array[:, None]
-            if frames < self.stack:
-                stacks = stacks[:, np.maximum(np.arange(frames - self.stack, frames), 0)]
-            rows.append(stacks.reshape(len(array) * self.stack, *stacks.shape[2:]))
-        return rows
+        self.steps = RowWriter(ring, layout.schema)
+        self.openings = RowWriter(ring, self.observation, whole_stacks=True)
 
 
 class Chains:
@@ -68,7 +46,6 @@ class Chains:
         self.rows, self._deferring = rows, deferring
         self.state = new_chains([-1] * count)
         self._forks = -1
-        self._openings: list[Array] = []  # each chain's last reset observation, if it is a stack
         self.require_mine()
 
     def require_mine(self) -> None:
@@ -102,29 +79,21 @@ class Chains:
             return _DEFERRED if self._deferring else None
         return encode_priorities(self.rows.core, priority)
 
-    def open(self, observations: list[Array], lanes: Ids, deadline: Deadline) -> None:
-        """Starts an episode on each of these chains, with a row for each frame."""
-        stack, frames = self.rows.stack, observations
-        if stack > 1:
-            self._openings = self._openings or [
-                np.empty((len(self.state), *array.shape[1:]), array.dtype) for array in observations
-            ]
-            for opening, array in zip(self._openings, observations, strict=True):
-                opening[lanes] = array
-            frames = self.rows.opening_rows(observations)
-        links = Links(self.state, lanes.repeat(stack), np.full(len(lanes) * stack, -1))
-        try:
-            self.rows.frames.write_arrays(frames, None, deadline, links)
-        except BaseException:
-            self.state[lanes, INDEX] = -1  # a step must not follow part of a stack
-            raise
+    def open(self, obs: Any, batched: bool, lanes: Ids, deadline: Deadline) -> None:
+        """Starts an episode on these chains. If `batched`, `obs` has a row for every chain."""
+        rows, state = self.rows, self.state
+        if not rows.core.open_episodes(rows.openings.form, state, lanes, obs, batched, deadline):
+            arrays = rows.openings.encoded(self.convert_observations(obs, batched), lanes)
+            obs = rows.observation.nest(arrays)["obs"]
+            opened = rows.core.open_episodes(rows.openings.form, state, lanes, obs, True, deadline)
+            assert opened
 
-    def require_first_stacks(self, arrays: list[Array], lanes: Ids) -> None:
-        """Checks those of the steps that are their episode's first."""
-        first = self.state[lanes, INDEX] == 0
-        if self._openings and first.any():
-            before = [opening[lanes[first]] for opening in self._openings]
-            self.rows.require_stacks(before, [array[first] for array in arrays[: len(before)]])
+    def convert_observations(self, obs: Any, batched: bool) -> list[Array]:
+        hint = "" if batched else "; use vector_writer() for several"
+        lanes = len(self.state)
+        return self.rows.observation.convert(
+            (obs,), {}, batched=batched, hint=hint, rows=lanes, rows_of=PER_LANE
+        )
 
 
 @interrupted_safely
@@ -142,19 +111,22 @@ def add_episode(
     if steps < 1:
         raise ValueError(f"obs: expected at least 2 observations, got {steps + 1}")
     terminated = _last_flag("terminated", terminated, steps)
-    truncated = _last_flag("truncated", ~terminated[-1] if truncated is None else truncated, steps)
+    truncated = _last_flag(
+        "truncated", not terminated[-1] if truncated is None else truncated, steps
+    )
     if not (terminated[-1] or truncated[-1]):
         raise ValueError("expected an episode to end either terminated or truncated")
     rest = {**rest, "terminated": terminated, "truncated": truncated}
     others = rows.rest.convert((), rest, batched=True, rows=steps, rows_of="one fewer than obs")
     following = [array[1:] for array in observations]
-    rows.require_stacks([array[:-1] for array in observations], following)
+    require_stacks(rows.stacks, [array[:-1] for array in observations], following)
     chains = Chains(rows, 1, deferring=False)
     try:
         values = chains.leaf_values(priority)
         values = None if values is None else one_each(values, steps)
-        wait_to_add(rows.core, rows.limiter, steps, deadline)
-        chains.open([array[:1] for array in observations], np.zeros(1, np.int64), deadline)
+        wait_to_add(rows.core, steps, deadline)
+        first = rows.observation.nest(array[:1] for array in observations)["obs"]
+        chains.open(first, True, ONLY_LANE, deadline)
         return rows.steps.write_arrays(following + others, values, deadline, Links(chains.state))
     finally:
         chains.close()
@@ -162,9 +134,11 @@ def add_episode(
 
 def _last_flag(name: str, value: Any, steps: int) -> Array:
     """A flag for each step, from the last one's or from all of them."""
-    given = cast(as_array(value, name), np.dtype(bool), name).reshape(-1)
-    if len(given) not in (1, steps) or given[:-1].any():
-        raise ValueError(f"{name}: expected one flag, or {steps} of which only the last is set")
+    if type(value) is not bool:
+        given = cast(as_array(value, name), np.dtype(bool), name).reshape(-1)
+        if len(given) not in (1, steps) or given[:-1].any():
+            raise ValueError(f"{name}: expected one flag, or {steps} of which only the last is set")
+        value = given[-1]
     flags = np.zeros(steps, bool)
-    flags[-1] = given[-1]
+    flags[-1] = value
     return flags

@@ -5,14 +5,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from .. import _core
-from .._ring.plan import Plan
-from .._ring.read import RowReader
+from .._ring.plan import Plan, only_ids
+from .._ring.ring import Ring
 from .._sampling.in_order import BaseReader, Grouped
 from .._sampling.sampler import Sampler
+from .._sampling.window import Window
 from .._values.batch import Batch
+from .._values.nesting import Key
 from .._values.types import Device, Ids
-from .episode_map import ends_episode, read_heads, runs
 from .options import Windows
+from .whole_episodes import read_heads, runs
 
 
 class EpisodeReader(BaseReader):
@@ -29,9 +31,9 @@ class EpisodeReader(BaseReader):
         n_step: int = 1,
         gamma: float = 0.99,
         length: int | None = None,
-        first_only: Iterable[str] = (),
+        first_only: Iterable[Key] = (),
         partial: bool = False,
-        fields: Iterable[str] | None = None,
+        fields: Iterable[Key] | None = None,
         device: Device | None = None,
         timeout: float | None = None,
     ) -> Batch:
@@ -40,32 +42,29 @@ class EpisodeReader(BaseReader):
         With `length`, `n` sequences instead. A writer's follow each other without overlap, through
         its resets, as in `sample_sequences(same_episode=False)`. The rest is as in `Reader.take`.
         """
-        if length is None:
-            if tuple(first_only):
-                raise ValueError("first_only needs length=")
-            transitions = self._windows.transitions(n_step, gamma, None, fields)
-            return self._backlog.take(transitions, n, partial, device, timeout)
-        if n_step != 1:
-            raise ValueError("n_step= is for transitions, and length= asks for sequences")
-        sequences = self._windows.sequences(length, 0, 1, False, first_only, False, fields)
-        return self._backlog.take(sequences, n, partial, device, timeout)
+        shape = 0, 1, False, first_only, length is None
+        window: Window[Batch] = self._windows.by_id(n_step, gamma, None, length, fields, *shape)
+        return self._take(window, n, partial, device, timeout)
 
 
-def _into_windows(reader: RowReader, arrived: Ids, plan: Plan) -> Grouped:
-    """Each writer's arrived steps follow each other, so counting them says which are complete."""
-    ids, head = read_heads(reader, np.sort(arrived))
-    evicted, is_step = len(arrived) - len(ids), head["stamp"] & _core.COUNTED != 0
-    ids, head = ids[is_step], {key: column[is_step] for key, column in head.items()}
-    position, length = np.arange(len(ids)), plan.walk.steps
-    same_writer = np.zeros(len(ids), bool)
-    same_writer[1:] = head["writer"][1:] == head["writer"][:-1]
+def _into_windows(ring: Ring, arrived: Ids, plan: Plan) -> Grouped:
+    arrived = np.sort(arrived)
     if plan.walk.timeline:
-        first, last = runs(same_writer)
-        complete = position - first < (last + 1 - first) // length * length
-        groups = ids[complete].reshape(-1, length)
-        waiting = ~complete & (head["next"][last] != _core.LINK_CUT)  # or it never will be
-    else:
-        _, last = runs(same_writer & (head["index"] > 0))
-        complete = (last + 1 - position >= length) | ends_episode(head)[last]
-        groups, waiting = ids[complete, None], ~complete
+        return _into_sequences(ring, arrived, plan.walk.steps)
+    # Newest first: if a step's transition is complete, those before it were already.
+    verdicts = ring.read(only_ids(plan.walk), arrived[::-1].copy()).ids[::-1]
+    waiting = verdicts == ~_core.STILL_OPEN
+    evicted = (verdicts < 0) & ~waiting & (verdicts != ~_core.NOT_A_STEP)
+    return Grouped(arrived[verdicts >= 0, None], arrived[waiting], int(evicted.sum()))
+
+
+def _into_sequences(ring: Ring, arrived: Ids, length: int) -> Grouped:
+    """Cuts each writer's steps into pieces that do not overlap."""
+    ids, head = read_heads(ring, arrived)
+    evicted, is_step = len(arrived) - len(ids), head["stamp"] & _core.COUNTED != 0
+    ids, writer, following = ids[is_step], head["writer"][is_step], head["next"][is_step]
+    first, last = runs(np.append(False, writer[1:] == writer[:-1])[: len(ids)])
+    in_a_piece = np.arange(len(ids)) - first < (last + 1 - first) // length * length
+    groups = ids[in_a_piece].reshape(-1, length)
+    waiting = ~in_a_piece & (following[last] != _core.LINK_CUT)  # or it never will be
     return Grouped(groups[np.argsort(groups[:, -1])], ids[waiting], evicted)

@@ -1,24 +1,19 @@
 """The windows on a ring of episodes: transitions, sequences and pairs."""
 
-from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .. import _core
-from .._arguments import brief, suggestion
+from .._arguments import brief
 from .._ring.layout import ID, Column
 from .._ring.plan import Arrays, Output, Plan, Walk
-from .._ring.read import RowReader
 from .._ring.steps import StepLayout
-from .._sampling.window import BatchWindow, Candidates, Result, Window, require_refillable
+from .._sampling.window import BatchWindow, Window, require_refillable
 from .._values.batch import Batch, Pair, SequenceBatch, first_rows
-from .._values.nesting import Keys, Nesting, chosen, flatten_tree
+from .._values.nesting import Key, Keys, Nesting, changed_at, chosen, flatten_tree, path_in
 from .._values.tensors import copied
-from .episode_map import NEEDS_END, EpisodeMap
+from .offsets import Offsets, at_offsets
 
-MAX_STEPS = 2**20
 Future = tuple[int, float]  # the core's kind, and its decay
 NO_FUTURE = _core.NO_FUTURE, 0.0
 # Computed, and so from no offset.
@@ -58,26 +53,6 @@ def with_keys(tree: dict[str, Any], added: dict[str, Any], keyword: str) -> dict
     return tree | added
 
 
-class _StepWindow(Window[Result]):
-    """A window whose rows are found by following links."""
-
-    def candidates(self, reader: RowReader) -> Candidates:
-        episodes, walk = EpisodeMap(reader), self.plan.walk
-        started = episodes.has_frames(walk)
-        drawable = started & (episodes.index % walk.stride == 0) & episodes.has_steps(walk)
-        reach = episodes.steps_ahead(across_episodes=walk.across_episodes)
-        if started.any() or (walk.timeline and walk.across_episodes and episodes.is_step.any()):
-            obstacle = self._obstacle(episodes, started)
-        else:
-            obstacle = "the observations before the stored steps were evicted; raise the capacity"
-        stored = int(episodes.is_step.sum())
-        return Candidates(episodes.ids[drawable], stored, obstacle, reach[drawable])
-
-    @abstractmethod
-    def _obstacle(self, episodes: EpisodeMap, started: NDArray[np.bool_]) -> str:
-        """Why a step cannot be drawn though it is `started`: its observation is stored."""
-
-
 def transition_outputs(layout: StepLayout, future: int) -> dict[str, Any]:
     tree = _transition(layout)
     if future == _core.NO_FUTURE:
@@ -92,29 +67,35 @@ def transition_outputs(layout: StepLayout, future: int) -> dict[str, Any]:
 def transition_walk(layout: StepLayout, n_step: int, gamma: float, future: Future) -> Walk:
     kind, decay = future
     return Walk(
-        layout.frame_stack, steps=n_step, may_end_early=True, gamma=gamma, future=kind, decay=decay
+        layout.frame_stack,
+        steps=n_step,
+        n_step=n_step,
+        may_end_early=True,
+        gamma=gamma,
+        future=kind,
+        decay=decay,
     )
 
 
-class Transitions(_StepWindow[Batch], BatchWindow):
-    @staticmethod
-    def of(
-        layout: StepLayout, n_step: int, gamma: float, future: Future, fields: Keys
-    ) -> "Transitions":
-        tree = chosen(transition_outputs(layout, future[0]), fields)
-        return Transitions(Plan(tree, transition_walk(layout, n_step, gamma, future)))
-
-    def _obstacle(self, episodes: EpisodeMap, started: NDArray[np.bool_]) -> str:
-        if self.plan.walk.future in NEEDS_END:
-            return "a future step is chosen only in an episode that has ended"
-        return _lacks_steps(self.plan.walk)
+def transitions(
+    layout: StepLayout, n_step: int, gamma: float, future: Future, offsets: Offsets, fields: Keys
+) -> BatchWindow:
+    tree = transition_outputs(layout, future[0])
+    walk = transition_walk(layout, n_step, gamma, future)
+    if offsets:
+        tree, walk = at_offsets(tree, walk, offsets, layout.schema.structure)
+    return BatchWindow(Plan(chosen(tree, fields), walk))
 
 
-def _lacks_steps(walk: Walk) -> str:
-    return f"a step needs {walk.steps} steps stored from it on, or its episode's end"
+def _first_only(output: Output) -> Output:
+    if output.once or output.role == _core.FIRST:
+        return output
+    if output.role == _core.EACH:
+        return replace(output, role=_core.FIRST, axes=())
+    return replace(output, axes=output.axes[1:], once=True)
 
 
-class Sequences(_StepWindow[SequenceBatch]):
+class Sequences(Window[SequenceBatch]):
     def __init__(
         self,
         layout: StepLayout,
@@ -122,27 +103,20 @@ class Sequences(_StepWindow[SequenceBatch]):
         *,
         burn_in: int,
         stride: int,
-        pad: bool,
-        first_only: tuple[str, ...],
+        pad: bool | str,
+        first_only: tuple[Key, ...],
         same_episode: bool,
         fields: Keys,
     ) -> None:
         if pad and not same_episode:
-            raise ValueError(
-                "same_episode=False takes no pad=True, since it runs on past an ending"
-            )
+            raise ValueError("same_episode=False takes no pad, since it runs on past an ending")
         if (
             not same_episode
             and (burn_in + length + 1) * (layout.frame_stack + 1) > _core.MAX_WINDOW
         ):
             raise ValueError(f"length: {burn_in + length:,} steps across resets are too many")
-        for name in first_only:
-            if name not in layout.extras:
-                raise ValueError(
-                    f"first_only: {brief(name)} is not an extra; {suggestion(name, layout.extras)}"
-                )
         time = (burn_in + length,)
-        each, first = _stored(layout, _core.EACH, time), _stored(layout, _core.FIRST)
+        each = _stored(layout, _core.EACH, time)
         tree = {
             "obs": _stored(layout, _core.BEFORE, time)["obs"],
             "action": each["action"],
@@ -151,8 +125,11 @@ class Sequences(_StepWindow[SequenceBatch]):
             "terminated": each["terminated"],
             "truncated": Output(_core.TRUNCATED, _FLAG, time),
             "mask": Output(_core.MASK, _FLAG, time),
-            **{name: (first if name in first_only else each)[name] for name in layout.extras},
+            **{name: each[name] for name in layout.extras},
         }
+        stored = {key: tree[key] for key in ("obs", "action", "reward", "next_obs", *layout.extras)}
+        for path in {path_in(stored, key, "first_only") for key in first_only}:
+            tree = changed_at(tree, path, _first_only)
         if not same_episode:
             is_first = {"is_first": Output(_core.IS_FIRST, _FLAG, time)}
             tree = with_keys(tree, is_first, "same_episode=False")
@@ -162,7 +139,8 @@ class Sequences(_StepWindow[SequenceBatch]):
             burn_in=burn_in,
             steps=length,
             stride=stride,
-            may_end_early=pad,
+            may_end_early=bool(pad),
+            repeats_edges=pad == "edge",
             timeline=True,
             across_episodes=not same_episode,
         )
@@ -183,24 +161,6 @@ class Sequences(_StepWindow[SequenceBatch]):
         outputs = [*self._fields.unnest(batch.values()), batch.step_ids]
         return Arrays(outputs, batch.ids, batch.weights, batch.probabilities)
 
-    def refilled(self, out: SequenceBatch, size: int) -> SequenceBatch:
-        return out if size == out.size else first_rows(out, size)
-
-    def _obstacle(self, episodes: EpisodeMap, started: NDArray[np.bool_]) -> str:
-        walk, longest = self.plan.walk, int(episodes.index[episodes.is_step].max()) + 1
-        if started.any() and (episodes.index[started] % walk.stride).all():
-            return f"no stored step's index in its episode is a multiple of {walk.stride}"
-        if walk.across_episodes:
-            return f"a window needs {walk.burn_in + walk.steps} stored steps of one writer"
-        if walk.may_end_early:
-            return _lacks_steps(walk)
-        if longest < walk.steps:
-            return (
-                f"the longest episode has {longest} steps, which is shorter than the window of "
-                f"{walk.steps}; lower the length, or pass pad=True"
-            )
-        return f"a window needs {walk.steps} stored steps of one episode, and its burn-in"
-
 
 def plan_pairs(layout: StepLayout, same_episode: bool, gamma: float, fields: Keys) -> Plan:
     """Apart from `Pairs`, so that one plan serves every range of gaps."""
@@ -212,18 +172,12 @@ def plan_pairs(layout: StepLayout, same_episode: bool, gamma: float, fields: Key
     return Plan(tree, Walk(layout.frame_stack, across_episodes=not same_episode, gamma=gamma))
 
 
-class Pairs(_StepWindow[Pair]):
+class Pairs(Window[Pair]):
     """Two transitions. The second's batch has copies of the first's weights and probabilities."""
 
     def __init__(self, plan: Plan, gap_range: tuple[int, int]) -> None:
         super().__init__(plan)
         self.gap_range = gap_range
-
-    def _obstacle(self, episodes: EpisodeMap, started: NDArray[np.bool_]) -> str:
-        across = self.plan.walk.across_episodes
-        reach = episodes.steps_ahead(across_episodes=across)[started].max()
-        whose = "one writer's" if across else "the longest episode's"
-        return f"{whose} stored steps are at most {reach} apart"
 
     def batch(self, arrays: Arrays) -> Pair:
         outputs, ids, weights, probabilities = arrays
@@ -242,7 +196,7 @@ class Pairs(_StepWindow[Pair]):
         outputs = list(flatten_tree((dict(first), dict(second), second.ids)))
         return Arrays(outputs, first.ids, first.weights, first.probabilities)
 
-    def refilled(self, out: Pair, size: int) -> Pair:
+    def refilled(self, out: Pair, size: int | None) -> Pair:
         first, second = out
         second.weights[:], second.probabilities[:] = first.weights, first.probabilities
-        return out if size == first.size else (first_rows(first, size), first_rows(second, size))
+        return out if size is None else (first_rows(first, size), first_rows(second, size))

@@ -1,25 +1,24 @@
 """`Writer` and `VectorWriter`: from an environment's results to a `TrajectoryBuffer`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._ring.priorities import LeafValues, one_each
+from .._ring.priorities import one_each
 from .._ring.steps import INDEX, TAIL
-from .._ring.write import PER_LANE, Links, RowWriter
+from .._ring.write import Links
 from .._shm.handle import StaysInProcess
 from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
-from .._values.autoreset import MODES, NEXT_STEP, SAME_STEP, per_environment
+from .._values.autoreset import MODES, NEXT_STEP, SAME_STEP, Autoreset, final_observation
 from .._values.convert import fit
-from .._values.schema import Schema
+from .._values.ragged import Ragged, is_text, join, take_rows
 from .._values.types import Array, Ids, Numbers, Value, VectorInfo
-from .chains import Chains
-
-_ONLY_LANE = np.zeros(1, np.int64)
+from .chains import ONLY_LANE, PER_LANE, Chains
+from .stacks import StackCheck
 
 
 class _BaseWriter(StaysInProcess):
@@ -27,7 +26,14 @@ class _BaseWriter(StaysInProcess):
         self._owner = owner  # keeps the handle open
         self._chains, self._rows = chains, chains.rows
         self._state, self._links = chains.state, Links(chains.state)
-        self._stacked = chains.rows.stack > 1
+        stacks = chains.rows.stacks
+        self._stacks = StackCheck(stacks, chains.state) if any(stacks.values()) else None
+
+    def _open(self, obs: Value, batched: bool, lanes: Ids, timeout: float | None) -> None:
+        self._chains.require_mine()
+        self._chains.open(obs, batched, lanes, Deadline(timeout))
+        if self._stacks:
+            self._stacks.remember(self._chains.convert_observations(obs, batched), lanes)
 
     @uninterrupted
     def close(self) -> None:
@@ -43,11 +49,7 @@ class Writer(_BaseWriter):
 
     def reset(self, obs: Value, *, timeout: float | None = None) -> None:
         """Start an episode. One that was still open ends as truncated."""
-        self._chains.require_mine()
-        arrays = self._rows.observation.convert(
-            (obs,), {}, batched=False, hint="; use vector_writer() for several"
-        )
-        self._chains.open(arrays, _ONLY_LANE, Deadline(timeout))
+        self._open(obs, False, ONLY_LANE, timeout)
 
     def step(
         self,
@@ -69,30 +71,28 @@ class Writer(_BaseWriter):
         index = self._state.item(INDEX)
         if index < 0:
             raise ValueError("no episode is open; call reset(obs) before this step")
-        if index == 0 and self._stacked:
-            arrays = self._rows.steps.schema.convert(values, extras, batched=False)
-            chains.require_first_stacks(arrays, _ONLY_LANE)
-        leaf_value = chains.leaf_values(priority)
-        return self._rows.steps.write_one(values, extras, leaf_value, timeout, self._links)
+        leaf_value, stacks = chains.leaf_values(priority), self._stacks
+        if stacks and (not index or stacks.unproven):
+            stacks.check(observations := chains.convert_observations(next_obs, False))
+        row_id: int = self._rows.steps.write(
+            values, extras, False, leaf_value, timeout, self._links
+        )
+        if stacks and stacks.unproven:
+            stacks.remember(observations)
+        return row_id
 
 
 class VectorWriter(_BaseWriter):
     """Records a vector environment. Made by `TrajectoryBuffer.vector_writer`."""
 
-    def __init__(self, owner: object, chains: Chains, mode: str) -> None:
+    def __init__(self, owner: object, chains: Chains, autoreset: Autoreset) -> None:
         super().__init__(owner, chains)
-        self._mode = mode
+        self._mode = autoreset.mode
         self._lanes = np.arange(len(self._state))
-        self._every_lane = Links(self._state, self._lanes)
-        self._try_step = self._fast_path()
-
-    def _fast_path(self) -> Callable[..., Ids | tuple[Ids, int] | None]:
-        """The core's, which compressed fields cannot take."""
-        steps, frames = self._rows.steps, self._rows.frames
-        if not (isinstance(steps, RowWriter) and isinstance(frames, RowWriter)):
-            return lambda *arguments: None
-        lanes = MODES.index(self._mode), self._state, self._lanes
-        return functools.partial(steps.core.write_step, steps.form, frames.form, *lanes)
+        forms, lanes = (self._rows.steps.form, self._rows.openings.form), self._lanes
+        self._write = functools.partial(
+            self._rows.core.step, *forms, MODES.index(self._mode), self._state, lanes
+        )
 
     def reset(
         self, obs: Value, mask: ArrayLike | None = None, *, timeout: float | None = None
@@ -101,12 +101,10 @@ class VectorWriter(_BaseWriter):
 
         `obs` always has a row for each. Episodes that were still open end as truncated.
         """
-        self._chains.require_mine()
-        arrays = self._convert(self._rows.observation, (obs,), {})
         lanes = self._lanes
         if mask is not None:
             lanes = lanes[fit(mask, lanes.shape, np.dtype(bool), "mask", batched=False)[0]]
-        self._chains.open([array[lanes] for array in arrays], lanes, Deadline(timeout))
+        self._open(obs, True, lanes, timeout)
 
     def step(
         self,
@@ -129,87 +127,65 @@ class VectorWriter(_BaseWriter):
         self._chains.require_mine()
         values = (next_obs, action, reward, terminated, truncated)
         priorities = self._chains.leaf_values(priority)
-        if timeout is not None:
-            Deadline(timeout)  # a bad one is refused before anything is written
-        result = self._try_step(values, extras, priorities, info)
-        if isinstance(result, np.ndarray):
-            return result
-        steps, deadline = self._rows.steps, Deadline(timeout)
-        arrays = self._convert(steps.schema, values, extras)
-        if result is None and self._needs_only_steps(arrays):
-            return steps.write_arrays(arrays, priorities, deadline, self._every_lane, limited=True)
-        ids, done = result or (np.empty(len(self._lanes), np.int64), 0)
-        ids[done:] = -1
-        self._step_in_parts(ids, done, arrays, info, priorities, deadline)
+        deadline, stacks = None if timeout is None else Deadline(timeout), self._stacks
+        ids = None
+        if not (must_check := stacks is not None and stacks.is_due()):
+            finals = self._ready_finals(info) if self._mode == SAME_STEP else None
+            ids = self._write(values, extras, priorities, finals, deadline)
+        if ids is None:
+            values, extras, finals = self._converted(values, extras, info, must_check)
+            priorities = None if priorities is None else one_each(priorities, len(self._lanes))
+            ids = self._write(values, extras, priorities, finals, deadline)
+            assert ids is not None
+        if stacks and stacks.is_due():
+            stacks.remember(self._chains.convert_observations(next_obs, True))
         return ids
 
-    def _needs_only_steps(self, arrays: list[Array]) -> bool:
-        """Whether every lane is past its episode's first step, and none opens another now."""
-        indexes = self._state[:, INDEX]
-        least = indexes.item(indexes.argmin())  # `min` takes over twice as long
-        return least > 0 and not (self._mode == SAME_STEP and self._ended(arrays).any())
+    def _ready_finals(self, info: Any) -> object:
+        """What the core may take for the last observations of the episodes that ended."""
+        return info.get("final_obs") if type(info) is dict else None
 
-    def _ended(self, arrays: list[Array]) -> Array:
-        flags = self._rows.steps.schema.nest(arrays)
-        return np.asarray(flags["terminated"] | flags["truncated"])
+    def _converted(
+        self, values: tuple[Any, ...], extras: dict[str, Any], info: Any, must_check: bool
+    ) -> tuple[Any, dict[str, Any], Array | None]:
+        """Values, extras and final observations that the core is sure to take; or the error."""
+        schema, observation, n = self._rows.steps.schema, self._rows.observation, len(self._lanes)
+        arrays = schema.convert(values, extras, batched=True, rows=n, rows_of=PER_LANE)
+        self._require_open_episodes()
+        named, led_to, finals = schema.nest(arrays), arrays[: len(observation.fields)], None
+        restarted = self._state[:, INDEX] < 0
+        if (
+            self._mode == SAME_STEP
+            and (restarted := named["terminated"] | named["truncated"]).any()
+        ):
+            led_to, finals = self._final(led_to, restarted, info), np.full(n, None)
+            lanes = np.flatnonzero(restarted)
+            last = self._rows.openings.encoded([take_rows(array, lanes) for array in led_to])
+            for row, lane in enumerate(lanes.tolist()):
+                finals[lane] = observation.nest(_row_of(array, row) for array in last)["obs"]
+        if self._stacks and must_check:
+            self._stacks.check(led_to)
+        named = schema.nest(self._rows.steps.encoded(arrays, restarted))
+        return (named.pop("obs"),), named, finals
 
-    def _step_in_parts(
-        self,
-        ids: Ids,
-        done: int,
-        arrays: list[Array],
-        info: Any,
-        priorities: LeafValues | None,
-        deadline: Deadline,
-    ) -> None:
-        """The steps of all but the first `done` lanes, and then the opening rows that are due."""
-        chains, steps = self._chains, self._rows.steps
-        observations = arrays[: len(self._rows.observation.fields)]
-        indexes = self._state[done:, INDEX]
-        lanes, restarted, least = self._lanes[done:], self._lanes[:0], indexes.min(initial=1)
-        if least < 0:
-            lanes, restarted = lanes[indexes >= 0], lanes[indexes < 0]
-            self._require_automatic_reset(restarted)
-        elif self._mode == SAME_STEP:
-            ended = self._ended(arrays)
-            if len(restarted := np.flatnonzero(ended)):
-                arrays = self._final(observations, ended, info) + arrays[len(observations) :]
-                restarted = restarted[(restarted >= done) | (self._state[restarted, INDEX] < 0)]
-        if len(lanes) < len(ids):
-            arrays = [array[lanes] for array in arrays]
-            priorities = None if priorities is None else one_each(priorities, len(ids))[lanes]
-        if self._stacked and least <= 0:
-            chains.require_first_stacks(arrays, lanes)
-        links = Links(self._state, lanes)
-        ids[lanes] = steps.write_arrays(arrays, priorities, deadline, links, limited=not done)
-        if len(restarted):
-            chains.open([array[restarted] for array in observations], restarted, deadline)
-
-    def _convert(
-        self, schema: Schema, values: tuple[Any, ...], extras: dict[str, Any]
-    ) -> list[Array]:
-        return schema.convert(values, extras, batched=True, rows=len(self._lanes), rows_of=PER_LANE)
-
-    def _require_automatic_reset(self, lanes: Ids) -> None:
-        if self._mode == NEXT_STEP:
-            lanes = np.flatnonzero(self._state[:, TAIL] < 0)
-        if len(lanes):
+    def _require_open_episodes(self) -> None:
+        closed = self._state[:, TAIL if self._mode == NEXT_STEP else INDEX] < 0
+        if closed.any():
             raise ValueError(
-                f"no episode is open in environments {lanes.tolist()}; "
+                f"no episode is open in environments {np.flatnonzero(closed).tolist()}; "
                 "call reset(obs, mask) before this step"
             )
 
     def _final(self, observations: list[Array], ended: Array, info: Any) -> list[Array]:
         """The observations that the steps led to, where the environment has already moved on."""
-        lanes, given = np.flatnonzero(ended), per_environment(info, "final_obs")
-        if any(given is None or given[lane] is None for lane in lanes):
-            raise ValueError(
-                "an episode ended in SameStep mode, so its last observation is in "
-                "info['final_obs']; pass info, as in step(action, *envs.step(action))"
-            )
-        finals = [array.copy() for array in observations]
-        for lane in lanes:
-            final = self._rows.observation.convert((given[lane],), {}, batched=False)
-            for array, value in zip(finals, final, strict=True):
-                array[lane] = value[0]
-        return finals
+        schema, lanes = self._rows.observation, np.flatnonzero(ended)
+        given = [final_observation(info, lane, schema.structure["obs"]) for lane in lanes.tolist()]
+        finals = [schema.convert((final,), {}, batched=False) for final in given]
+        order = self._lanes.copy()
+        order[lanes] = len(order) + np.arange(len(lanes))
+        return [take_rows(join(*parts), order) for parts in zip(observations, *finals, strict=True)]
+
+
+def _row_of(array: Any, row: int) -> Any:
+    """A number stays an array, since the core does not know every type of scalar."""
+    return array[row] if type(array) is Ragged or is_text(array) else array[row, ...]

@@ -3,24 +3,31 @@
 import collections
 import functools
 from collections.abc import Callable, ItemsView, Iterable, Iterator, MutableMapping, ValuesView
-from operator import itemgetter
-from typing import Any, ClassVar, Self, TypeVar
+from operator import attrgetter, itemgetter
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import brief
+from .. import _core
+from .._arguments import brief, printable
 from .convert import as_array
 from .nesting import Path, flatten_tree, map_tree, with_paths
+from .ragged import Ragged, is_text, join, on_numbers, take_rows
 from .schema import label
-from .tensors import is_tensor, join, mover, resolve_device, take_rows
+from .tensors import is_tensor, mover, resolve_device
 from .types import Array, Device
+
+if TYPE_CHECKING:
+    import pyarrow
 
 SomeBatch = TypeVar("SomeBatch", bound="Batch")
 
 
 class Batch(MutableMapping[str, Any]):
     """Rows as a mapping from field names to arrays or tensors, in schema order.
+
+    A field of any length is a `Ragged`, and text is a NumPy array of objects on any device.
 
     `ids` names the rows. `probabilities` is each row's share of all stored mass, and `weights` the
     importance weights, whose largest is 1. No later call changes a batch unless it is `out=`.
@@ -31,6 +38,7 @@ class Batch(MutableMapping[str, Any]):
 
     __slots__ = ("_values", "ids", "probabilities", "weights")
     _attributes: ClassVar[tuple[str, ...]] = ("ids", "weights", "probabilities")  # a row each
+    _is_bound: ClassVar[bool] = False  # to something, so that what is made from it is a plain batch
 
     ids: Any
     weights: Any
@@ -66,7 +74,19 @@ class Batch(MutableMapping[str, Any]):
         As in torch, what is there already is not copied. The result of a view is always a copy.
         """
         target = None if device is None else resolve_device(device)
-        return map_batches(mover(target, copy=isinstance(self, Borrowed)), self)
+        return map_batches(on_numbers(mover(target, copy=isinstance(self, Borrowed))), self)
+
+    def to_arrow(self) -> "pyarrow.Table":
+        """A table with a row for each row, for pandas, Polars or Parquet. It needs pyarrow.
+
+        Its columns are the fields under dotted names, with lists for their axes, and then `ids`,
+        `weights` and `probabilities`. An episode's obs becomes obs and next_obs.
+        """
+        from .arrow import table_of
+
+        _require_leading_axis(self)
+        batch = self.to(None)
+        return table_of(batch._values, {name: getattr(batch, name) for name in batch._attributes})
 
     @staticmethod
     def concatenate(batches: Iterable[SomeBatch]) -> SomeBatch:
@@ -130,13 +150,27 @@ class Batch(MutableMapping[str, Any]):
                 setattr(self, name, value)
 
     def __repr__(self) -> str:
-        return f"<Batch of {self.size}: {', '.join(self._values)}>"
+        entries = [
+            f"{'.'.join(map(str, path))} {_outline(a)}" for path, a in with_paths(self._values)
+        ]
+        size = f" of {self.size}" if hasattr(self.ids, "ndim") else ""
+        return printable(f"<Batch{size}: {', '.join(entries)}>")
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Without it, NumPy and pandas would take the batch for a list of its fields' names."""
+        raise TypeError(
+            "a Batch is no array; use batch[name], or for a table batch.to_arrow().to_pandas()"
+        )
 
 
 class Borrowed(Batch):
     """A batch whose arrays are the segment itself."""
 
     __slots__ = ()
+    _is_bound = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (self._values, self.ids, self.weights, self.probabilities)
 
 
 class SequenceBatch(Batch):
@@ -151,34 +185,56 @@ Pair = tuple[Batch, Batch]
 
 
 def arrays_of(batch: Batch) -> Iterator[Any]:
-    """Every array: the fields' depth first, then `ids` and the other attributes."""
-    yield from flatten_tree(batch._values)
+    """Every array of numbers: the fields' depth first, then `ids` and the other attributes."""
+    for entry in flatten_tree(batch._values):
+        if type(entry) is Ragged:
+            yield from (entry.values, entry.offsets, entry.lengths)
+        elif not is_text(entry):
+            yield entry
     for name in batch._attributes:
         yield getattr(batch, name)
 
 
 def map_batches(change: Callable[..., Any], first: SomeBatch, *others: Batch) -> SomeBatch:
     """A batch whose every array is `change` of the matching array of each of these."""
-    kind: Any = type(first)
-    if kind is Borrowed or any(type(other) is not kind for other in others):
-        kind = Batch
-    result: SomeBatch = kind.__new__(kind)
-    result._values = map_tree(change, first._values, *(other._values for other in others))
-    for name in result._attributes:
-        setattr(result, name, change(*[getattr(batch, name) for batch in (first, *others)]))
+    result: SomeBatch = _core.in_batch_memory(_mapped, change, first, *others)
     return result
 
 
-def map_result(change: Callable[[Any], Any], result: Any) -> Any:
-    """As `map_batches`, for a batch or a pair."""
-    if isinstance(result, tuple):
-        return tuple(map_batches(change, batch) for batch in result)
-    return map_batches(change, result)
+def _mapped(change: Callable[..., Any], first: SomeBatch, *others: Batch) -> SomeBatch:
+    kind: Any = type(first)
+    batches = first, *others
+    if kind._is_bound or len(set(map(type, batches))) > 1:
+        kind = Batch
+    result: SomeBatch = kind.__new__(kind)
+    result._values = map_tree(change, *map(attrgetter("_values"), batches))
+    for name in result._attributes:
+        setattr(result, name, change(*map(attrgetter(name), batches)))
+    return result
+
+
+def first_of_pair(rows: Any) -> Any:
+    """A pair is drawn by its first step's priority."""
+    return rows[0] if type(rows) is tuple and rows and isinstance(rows[0], Batch) else rows
+
+
+def ids_in(rows: Any) -> Any:
+    """From a batch or a pair of one buffer's rows, or from its ids."""
+    rows = first_of_pair(rows)
+    if isinstance(rows, Batch) and "source" in rows._attributes:
+        raise TypeError("this batch has several buffers' rows; give it to its mixture")
+    return rows.ids if isinstance(rows, Batch) else rows
 
 
 def first_rows(batch: SomeBatch, count: int) -> SomeBatch:
     """Over the same memory."""
     return map_batches(itemgetter(slice(count)), batch)
+
+
+def _outline(entry: Any) -> str:
+    if not (hasattr(entry, "shape") and hasattr(entry, "dtype")):
+        return brief(entry)
+    return f"{str(entry.dtype).removeprefix('torch.')}{list(entry.shape)}"
 
 
 def _with_tuples(value: Any, *, like: Any) -> Any:

@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,8 @@ def outline(value: Any) -> tuple[int, ...]:
     if isinstance(value, range):  # whose len() may overflow
         return (*axes, (value[-1] - value[0]) // value.step + 1 if value else 0)
     shape = getattr(value, "shape", ())
-    return (*axes, *shape) if isinstance(shape, tuple) and None not in shape else tuple(axes)
+    is_known = isinstance(shape, tuple) and all(isinstance(n, int | np.integer) for n in shape)
+    return (*axes, *shape) if is_known else tuple(axes)
 
 
 def is_large(value: Any) -> bool:
@@ -132,6 +134,8 @@ def fit(
 ) -> Array:
     """`value` with exactly this shape and dtype after a leading axis, which is 1 unless batched."""
     plain = type(value) is np.ndarray and value.dtype == dtype
+    if plain and value.ndim == len(shape) + batched and value.shape[batched:] == shape:
+        return cast(value if batched else value[None], dtype, label)
     if not plain and is_large(value):
         require_shape(outline(value), shape, label, batched, hint)
     given = value if plain else as_array(value, label, exact=dtype.kind in "biu")
@@ -151,9 +155,17 @@ def as_ids(ids: Any, label: str = "ids") -> Ids:
     return cast(array, np.dtype(np.int64), label).reshape(-1)
 
 
-def as_id_array(ids: Any) -> tuple[Ids, tuple[int, ...]]:
-    """Ids of any shape as a vector, and that shape. One id, or a column of them, is a vector."""
+def as_id_array(ids: Any, end: Callable[[], int] = int) -> tuple[Ids, tuple[int, ...]]:
+    """Ids of any shape as a vector, and that shape. One id, or a column of them, is a vector.
+
+    `end` gives a number above every id that the buffer has used.
+    """
     array = ids if type(ids) is np.ndarray else as_array(ids, "ids")
+    if array.dtype.char == "i" and end() > 2**31:
+        raise TypeError(
+            "ids: expected int64, since this buffer's ids have outgrown int32; JAX narrows them, "
+            "so pass those of the batch as it was sampled"
+        )
     flat = as_ids(array if array.ndim == 1 else array.reshape(-1))
     return flat, array.shape if array.ndim > 1 and array.shape[1:] != (1,) else flat.shape
 

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .. import _core
 from .._arguments import brief, suggestion
 from .convert import fit, is_large, outline, require_shape
+from .convert_ragged import fit_variable, has_own_length
 from .field import Field, stored_dtype
 from .nesting import Nesting, Path
+from .spaces import by_key, fields_of, is_space
 from .types import Array
 
 MAX_FIELDS = 1024
@@ -27,7 +28,7 @@ class Schema(Nesting):
 
     def __init__(self, fields: Any) -> None:
         self.fields: dict[Path, Field] = {}
-        fields = _from_space(fields, ()) if _is_space(fields) else fields
+        fields = fields_of(fields, "fields") if is_space(fields) else fields
         if not isinstance(fields, Mapping):
             raise TypeError(f"fields: expected a dict of names and fields, got {brief(fields)}")
         super().__init__(self._adopt(fields, ()))
@@ -41,7 +42,7 @@ class Schema(Nesting):
     def _adopt(self, node: Any, path: Path) -> Any:
         if len(path) > MAX_NESTING:
             raise ValueError(f"{label(path)}: expected at most {MAX_NESTING} levels of nesting")
-        node = _from_space(node, path) if _is_space(node) else node
+        node = fields_of(node, label(path)) if is_space(node) else node
         if isinstance(node, Field):
             if len(self.fields) == MAX_FIELDS:
                 raise ValueError(f"expected at most {MAX_FIELDS} fields; join some into one array")
@@ -79,25 +80,46 @@ class Schema(Nesting):
 
         `hint` ends the error for one row given where several were due, or the reverse.
         """
-        quickly = self._form.convert(positional, named, batched)
-        if quickly is not None and rows in (None, len(quickly[0])):
-            return quickly
         if len(positional) > len(self.names):
             raise TypeError(f"expected {len(self.names)} values, got {len(positional)}")
         if hint and positional and self._is_whole_row(positional[0]):
             call = "extend" if batched else "add"
             raise TypeError(f"expected a value for each field, got a dict; write {call}(**values)")
         values = dict(zip(self.names, positional, strict=False))
-        if twice := values.keys() & named.keys():
+        if twice := named and values.keys() & named.keys():
             raise TypeError(f"{label((twice.pop(),))} was given both by position and by name")
-        given = list(in_order_of(self.structure, {**values, **named}))
+        if values and named:  # those that came by position are not what an unknown keyword meant
+            _require_known({k: v for k, v in self.structure.items() if k not in values}, named, ())
+        given = self.in_order({**values, **named})
         if any(map(is_large, given)):
-            self._require_shapes(list(map(outline, given)), batched, hint, rows, rows_of)
+            self._require_shapes(given, batched, hint, rows, rows_of)
         arrays = []
-        for (shape, dtype, name), value in zip(self._targets, given, strict=True):
-            arrays.append(array := fit(value, shape, dtype, name, batched, hint))
+        for (shape, dtype, name, field), value in zip(self._targets, given, strict=True):
+            if field and has_own_length(value, field):
+                array = fit_variable(value, field, name, int(batched), hint)
+            else:
+                array = fit(value, shape, dtype, name, batched, hint)
+            arrays.append(array)
             rows = _require_rows(name, len(array), rows, rows_of)
         return arrays
+
+    def in_order(self, values: Mapping[str, Any]) -> list[Any]:
+        """The value for each field."""
+        return list(_in_order_of(self.structure, values, (), self._records))
+
+    @functools.cached_property
+    def _records(self) -> set[Path]:
+        """The dicts whose fields are all of any length, as those of a graph or a sequence are."""
+        parents = {
+            variable: {
+                p[:n]
+                for p, f in self.fields.items()
+                if f.is_variable == variable
+                for n in range(1, len(p))
+            }
+            for variable in (True, False)
+        }
+        return parents[True] - parents[False]
 
     def _is_whole_row(self, first_value: Any) -> bool:
         """Whether it names our fields, and not the parts of the first one."""
@@ -109,26 +131,25 @@ class Schema(Nesting):
 
     def _require_shapes(
         self,
-        outlines: list[tuple[int, ...]],
+        given: list[Any],
         batched: bool,
         hint: str,
         rows: int | None,
         rows_of: str,
     ) -> None:
-        for (shape, _, name), found in zip(self._targets, outlines, strict=True):
-            require_shape(found, shape, name, batched, hint)
-            rows = _require_rows(name, found[0] if batched else 1, rows, rows_of)
+        for (shape, _, name, field), value in zip(self._targets, given, strict=True):
+            if not (field and has_own_length(value, field)):
+                found = outline(value)
+                require_shape(found, shape, name, batched, hint)
+                rows = _require_rows(name, found[0] if batched else 1, rows, rows_of)
 
     @functools.cached_property
-    def _targets(self) -> list[tuple[tuple[int, ...], Any, str]]:
-        return [(f.shape, stored_dtype(f), label(path)) for path, f in self.fields.items()]
-
-    @functools.cached_property
-    def _form(self) -> _core.Form:
-        columns = tuple(
-            (_core.ROW_BYTES, stored_dtype(f), f.shape, 1) for f in self.fields.values()
-        )
-        return _core.Form(self.names, tuple(self.structure.values()), columns)
+    def _targets(self) -> list[tuple[tuple[int, ...], Any, str, Field | None]]:
+        """The last is the field, if its values may have a length of their own."""
+        return [
+            (f.shape, stored_dtype(f), label(path), f if f.is_variable or f.quality else None)
+            for path, f in self.fields.items()
+        ]
 
     def to_json(self) -> Any:
         return _to_json(self.tree())
@@ -162,47 +183,37 @@ def _name(key: Any) -> str:
     return sys.intern(str(key))  # so that the core can match keywords by identity
 
 
-def _is_space(node: Any) -> bool:
-    gymnasium = sys.modules.get("gymnasium")
-    return gymnasium is not None and isinstance(node, gymnasium.Space)
-
-
-def _from_space(space: Any, path: Path) -> Any:
-    spaces = sys.modules["gymnasium"].spaces
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return space.spaces
-    if space.shape is None or space.dtype is None:
-        raise TypeError(f"{label(path)}: expected a space of fixed shape, got {brief(space)}")
-    return Field(space.shape, space.dtype)
-
-
 def _require_known(known: Mapping[str, Any], values: Any, path: Path) -> None:
-    if not isinstance(values, Mapping):
+    if type(values) is not dict and not isinstance(values, Mapping):
         raise TypeError(f"{label(path)}: expected a dict of {list(known)}, got {brief(values)}")
     for key in values.keys():  # noqa: SIM118 (a TensorDict iterates over its rows)
         if key not in known:
             raise TypeError(f"unknown {label((*path, key))}; {suggestion(key, known)}")
 
 
-def in_order_of(structure: Any, value: Any, path: Path = ()) -> Iterator[Any]:
+def _in_order_of(structure: Any, value: Any, path: Path, records: set[Path]) -> Iterator[Any]:
     """The parts of `value` that stand where `structure` has its fields."""
     if structure is None:
         yield value
     elif isinstance(structure, dict):
+        if path in records and isinstance(value, list | tuple):
+            value = by_key(value, list(structure), label(path))
         _require_known(structure, value, path)
         for key, child in structure.items():
             if key not in value:
                 raise TypeError(f"{label((*path, key))} is missing")
-            yield from in_order_of(child, value[key], (*path, key))
+            yield from (
+                _in_order_of(child, value[key], (*path, key), records) if child else (value[key],)
+            )
     elif isinstance(value, tuple | list) and len(value) == len(structure):
         for i, child in enumerate(structure):
-            yield from in_order_of(child, value[i], (*path, i))
+            yield from _in_order_of(child, value[i], (*path, i), records)
     else:
         raise TypeError(f"{label(path)}: expected a tuple of {len(structure)}, got {brief(value)}")
 
 
 def _part(node: Any, values: Any, path: Path) -> Any:
-    if not isinstance(node, dict):
+    if not isinstance(node, dict) or (path and isinstance(values, list | tuple)):
         return node
     _require_known(node, values, path)
     return {key: _part(node[key], values[key], (*path, key)) for key in node if key in values}
@@ -221,7 +232,11 @@ def field_to_json(field: Field) -> dict[str, Any]:
     if field.store_as is not None:
         document["store_as"] = field.store_as.name
     if field.compress:
-        document.update(compress=field.compress, ratio=field.ratio)
+        document["compress"] = field.compress
+    if field.ratio:
+        document["ratio"] = field.ratio
+    if field.quality:
+        document["quality"] = field.quality
     return document
 
 

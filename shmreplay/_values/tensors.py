@@ -1,5 +1,6 @@
 """Handing arrays to torch, which is imported only when someone asks for tensors."""
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterable
@@ -101,7 +102,7 @@ def torch_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def copied(array: Any) -> Any:
-    return array.clone() if is_tensor(array) else array.copy()
+    return array.clone() if is_tensor(array) else _core.in_batch_memory(array.copy)
 
 
 def mover(device: "torch.device | None", *, copy: bool) -> Callable[[Any], Any]:
@@ -112,6 +113,7 @@ def mover(device: "torch.device | None", *, copy: bool) -> Callable[[Any], Any]:
         if type(array) is not np.ndarray and is_tensor(array):
             array = array.clone() if copy else array
             return _to_array(array) if device is None else array.to(device)
+        array = np.asarray(array)  # from JAX, perhaps
         array = np.array(array) if copy or not array.flags.writeable else array
         return array if make_tensor is None else _to_tensor(array, make_tensor)
 
@@ -123,10 +125,15 @@ def take_rows(array: Any, rows: Array) -> Any:
     if not is_tensor(array):
         return array[rows]
     rows = rows.copy()  # torch takes no negative stride
-    if array.is_floating_point() or array.element_size() == 1:
-        return array[rows]
-    signed = torch_dtype(np.dtype(f"i{array.element_size()}"))  # older torch indexes no uint16
-    return array.view(signed)[rows].view(array.dtype)
+    taken = indexable(array)[rows]
+    return taken if taken.dtype == array.dtype else taken.view(array.dtype)
+
+
+def indexable(tensor: Any) -> Any:
+    """The same memory, with wide unsigned integers as signed ones, which torch can index."""
+    if tensor.is_floating_point() or tensor.element_size() == 1:
+        return tensor
+    return tensor.view(torch_dtype(np.dtype(f"i{tensor.element_size()}")))
 
 
 def join(*arrays: Any, axis: int = 0) -> Any:
@@ -135,12 +142,26 @@ def join(*arrays: Any, axis: int = 0) -> Any:
     return concatenate(arrays, axis)
 
 
+def largest(array: Any) -> Any:
+    """Along the last axis of an array or a tensor."""
+    return array.amax(-1) if is_tensor(array) else array.max(-1)
+
+
 def work_apart(device: "torch.device | None") -> None:
-    """For a new thread, which would start on GPU 0 and queue behind the default stream."""
+    """For a new thread, which would start on GPU 0 and queue behind the default stream.
+
+    By default its allocations and waits would also spoil another thread's capture of a CUDA graph.
+    """
     if device is not None and device.type == "cuda":
         import torch
 
         torch.cuda.set_device(device)
+        if not torch.version.hip:
+            thread_local = ctypes.byref(ctypes.c_int(1))
+            if status := ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(
+                thread_local
+            ):
+                raise RuntimeError(f"cuThreadExchangeStreamCaptureMode failed with error {status}")
         torch.cuda.set_stream(torch.cuda.Stream(device))
 
 
@@ -164,36 +185,3 @@ def hand_over(tensors: Iterable[Any], device: "torch.device | None") -> None:
 
 def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def as_bytes(value: Any) -> Array:
-    if (data := _core.bytes_of(value)) is not None:
-        return data
-    if is_tensor(value):
-        flat = value.detach().cpu().resolve_conj().flatten().contiguous()
-        return np.asarray(flat.as_strided(flat.shape, (1,)).view(sys.modules["torch"].uint8))
-    return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-
-
-def overwrite(parts: list[tuple[Any, Array]]) -> None:
-    """Each tensor with the bytes of one like it, and so that autograd knows of the change."""
-    mark_changed = sys.modules["torch"].autograd.graph.increment_version
-    for tensor, data in parts:
-        if (memory := _core.bytes_of(tensor)) is None:
-            tensor.detach().copy_(from_bytes(data, like=tensor))
-        else:
-            memory[:] = data
-            mark_changed(tensor)
-
-
-def from_bytes(data: Array, *, like: Any) -> Any:
-    """The reverse of `as_bytes`: a tensor or array over `data`, or the list or number it spells."""
-    if is_tensor(like):
-        if not data.size:
-            return like
-        return sys.modules["torch"].from_numpy(data).view(like.dtype).reshape(like.shape)
-    example = np.asarray(like)
-    array = data.view(example.dtype).reshape(example.shape)
-    if isinstance(like, np.ndarray):
-        return array
-    return array[()] if isinstance(like, np.generic) else array.tolist()

@@ -37,6 +37,12 @@ class Space(Protocol):
     def sample(self) -> Any: ...
 
 
+class Parts(Protocol):
+    """A `Ragged`."""
+
+    lengths: Any
+
+
 class VectorEnv(Protocol):
     """A gymnasium vector environment."""
 
@@ -46,8 +52,8 @@ class VectorEnv(Protocol):
 
 Device: TypeAlias = str | int | TorchDevice
 DType: TypeAlias = DTypeLike | TorchDType
-Model: TypeAlias = Module | Mapping[str, "ArrayLike | Model"]
+Model: TypeAlias = Module | Mapping[str, "ArrayLike | Model"] | list[Any] | tuple[Any, ...]
 VectorInfo: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Numbers: TypeAlias = ArrayLike | SupportsFloat
-Value: TypeAlias = Numbers | Mapping[str, "Value"] | tuple["Value", ...]
+Value: TypeAlias = Numbers | Parts | Mapping[str, "Value"] | Sequence["Value"]
 FileKeys: TypeAlias = Mapping[str, "str | tuple[str, ...] | FileKeys"]

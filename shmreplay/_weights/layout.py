@@ -14,8 +14,8 @@ from .._values.field import DTYPES, Field
 MAX_ARRAYS = 65536
 SLOTS, WORDS_BYTES = 3, 128
 # Weights are moved as bytes, so they may have types that no field has.
-_ITEM_SIZES = {name: np.dtype(name).itemsize for name in (*DTYPES, "complex64", "complex128")}
-_ITEM_SIZES["bfloat16"] = 2
+ITEM_SIZES = {name: np.dtype(name).itemsize for name in (*DTYPES, "complex64", "complex128")}
+ITEM_SIZES["bfloat16"] = 2
 
 Key = tuple[str, ...]  # the names that lead to an array, outermost first
 ArraySpec = tuple[tuple[int, ...], str]  # shape and dtype
@@ -27,20 +27,38 @@ def named(key: Key) -> str:
 
 
 class WeightsLayout:
-    def __init__(self, specs: dict[Key, ArraySpec], empty: Iterable[Key] = ()) -> None:
-        """`empty` leads to the dicts and modules that have no array."""
+    def __init__(
+        self,
+        specs: dict[Key, ArraySpec],
+        empty: Iterable[Key],
+        sequences: dict[Key, str],
+        ties: dict[Key, Key],
+        store_as: str | None,
+    ) -> None:
+        """`empty` leads to the parts that have no array, and `sequences` to lists and tuples.
+
+        Their items are named by their places. `ties` leads from an array to an earlier one whose
+        bytes it shares. `store_as` is what wider floats were narrowed to.
+        """
+        self.sequences, self.ties, self.store_as = sequences, ties, store_as
         integer("the number of arrays", len(specs), 1, MAX_ARRAYS)
-        self.specs, self.empty, self.places, end = specs, list(empty), {}, 0
+        self.specs, self.empty, end = specs, list(empty), 0
+        self.places: dict[Key, slice] = {}
         for key in (*specs, *self.empty):
             if not key or not all(isinstance(name, str) for name in key):
                 raise TypeError(f"expected strings as a model's keys, got {brief(key)}")
         for key, (shape, dtype) in specs.items():
-            if dtype not in _ITEM_SIZES:
+            if dtype not in ITEM_SIZES:
                 raise TypeError(
                     f"array {named(key)}: expected real or complex numbers, got {dtype}"
                 )
+            if key in ties:
+                if specs[ties[key]] != (shape, dtype):
+                    raise ValueError(f"array {named(key)} is tied to one of another shape")
+                self.places[key] = self.places[ties[key]]
+                continue
             start = round_up(end, 64)
-            end = start + math.prod(Field(shape).shape) * _ITEM_SIZES[dtype]
+            end = start + math.prod(Field(shape).shape) * ITEM_SIZES[dtype]
             self.places[key] = slice(start, end)
         self.slot_bytes = round_up(end, 64)
         self.body_bytes = WORDS_BYTES + SLOTS * self.slot_bytes
@@ -50,8 +68,14 @@ class WeightsLayout:
             [key[0] if len(key) == 1 else list(key), list(shape), dtype]
             for key, (shape, dtype) in self.specs.items()
         ]
-        empty = {"empty": list(map(list, self.empty))} if self.empty else {}
-        return {"kind": "SharedWeights", "arrays": arrays, **empty}
+        optional = {
+            "empty": list(map(list, self.empty)),
+            "sequences": [[list(key), kind] for key, kind in self.sequences.items()],
+            "ties": [list(map(list, pair)) for pair in self.ties.items()],
+            "store_as": self.store_as,
+        }
+        given = {key: value for key, value in optional.items() if value}
+        return {"kind": "SharedWeights", "arrays": arrays, **given}
 
     @classmethod
     def parse(cls, options: dict[str, Any], version: int) -> "WeightsLayout":
@@ -59,7 +83,10 @@ class WeightsLayout:
             (key,) if isinstance(key, str) else tuple(key): (tuple(shape), dtype)
             for key, shape, dtype in options["arrays"]
         }
-        return cls(specs, map(tuple, options.get("empty", ())))
+        sequences = {tuple(key): kind for key, kind in options.get("sequences", ())}
+        ties = {tuple(key): tuple(first) for key, first in options.get("ties", ())}
+        empty = map(tuple, options.get("empty", ()))
+        return cls(specs, empty, sequences, ties, options.get("store_as"))
 
     def core(
         self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int

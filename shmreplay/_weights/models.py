@@ -1,4 +1,4 @@
-"""Between a user's model and a slot's bytes."""
+"""The arrays in a user's model, whether they suit a layout, and where new values go."""
 
 import copy
 import functools
@@ -9,10 +9,10 @@ import numpy as np
 
 from .._arguments import brief, suggestion
 from .._values.convert import as_array
-from .._values.tensors import as_bytes, from_bytes, is_tensor, overwrite
-from .._values.types import Array
-from .layout import ArraySpec, Key, WeightsLayout, named
-from .modules import plain_state
+from .._values.field import narrow_dtype
+from .._values.tensors import is_tensor
+from .layout import ITEM_SIZES, ArraySpec, Key, WeightsLayout, named
+from .modules import own_memory, plain_state, unwrapped, without_wrappers
 
 MAX_DEPTH = 32
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -22,41 +22,55 @@ class ModelState:
     """A model's arrays by key. To be `loaded`, it also notes where each must go."""
 
     def __init__(self, model: Any, *, loaded: bool = False) -> None:
-        if not hasattr(model, "state_dict") and not isinstance(model, Mapping):
+        if not hasattr(model, "state_dict") and children_of(model) is None:
             raise TypeError(
                 f"model: expected a torch module or a dict of arrays, got {brief(model)}"
             )
         self.arrays: dict[Key, Any] = {}
         self.empty: list[Key] = []
+        self.sequences: dict[Key, str] = {}  # "list" or "tuple"
         self._loaded = loaded
-        self._cast: set[Key] = set()  # those that `require` found in another float dtype
-        self._replaced: dict[Key, MutableMapping[str, Any]] = {}  # each with the dict that has it
+        self.cast: set[Key] = set()  # those that `require` found in another float dtype
+        self.replaced: dict[Key, tuple[Any, Any]] = {}  # each with its dict or list, and place
+        self._tuples: list[tuple[Any, Any]] = []  # the same for lists that stand in, inner first
         self._loaders: list[tuple[Any, Mapping[str, Any]]] = []  # modules, and their new states
+        self._fresh: dict[Key, Any] = {}  # the new values of those that are replaced
+        self._in_place: set[int] = set()  # the addresses of those modules' parameters and buffers
         self._visit(model, (), replacing=False)
 
-    def _visit(self, node: Any, path: Key, replacing: bool) -> Any:
-        """Returns the node, or when `replacing` its values, a copy whose values may be replaced."""
+    def _visit(self, node: Any, path: Key, replacing: bool, module: Any = None) -> Any:
+        """Returns the node, or when `replacing` its values, a copy whose values may be replaced.
+
+        It may be the state of a `module`.
+        """
         if len(path) > MAX_DEPTH:
             raise ValueError(
                 f"model: expected dicts at most {MAX_DEPTH} deep, at {named(path[:3])}"
             )
         if hasattr(node, "state_dict"):
             return self._visit_module(node, path)
-        if not len(node):
+        if not (children := children_of(node)):
             self.empty.append(path)
-        entries = copy.copy(node) if replacing else node  # with torch's `_metadata`
-        for name, value in node.items():
-            key, in_place = (*path, name), is_tensor(value) or isinstance(value, np.ndarray)
-            if not in_place and (isinstance(value, Mapping) or hasattr(value, "state_dict")):
+        if is_sequence := not isinstance(node, Mapping):
+            self.sequences[path] = "list" if isinstance(node, list) else "tuple"
+        entries = node
+        if replacing:
+            entries = list(node) if is_sequence else copy.copy(node)  # with torch's `_metadata`
+        rename = without_wrappers(module)
+        for name, value in children or ():
+            key = (*path, str(name) if is_sequence else rename(name))
+            in_place = is_tensor(value) or isinstance(value, np.ndarray)
+            if not in_place and (children_of(value) is not None or hasattr(value, "state_dict")):
                 inner = self._visit(value, key, replacing)
                 if replacing:
                     entries[name] = inner
+                    self._tuples += [(entries, name)] * isinstance(value, tuple)
                 continue
-            self.arrays[key] = value if in_place else as_array(value, f"array {named(key)}")[()]
-            if not self._loaded:
+            self.arrays[key] = value if in_place else _as_array(value, key)
+            if not self._loaded or (is_tensor(value) and value.data_ptr() in self._in_place):
                 continue
-            if replacing or (_is_number(value) and isinstance(entries, MutableMapping)):
-                self._replaced[key] = entries
+            if replacing or (_is_number(value) and isinstance(entries, MutableMapping | list)):
+                self.replaced[key] = entries, name
             elif not in_place or not (is_tensor(value) or value.flags.writeable):
                 raise TypeError(
                     f"array {named(key)}: expected a tensor, a writable array or a number to load "
@@ -66,71 +80,122 @@ class ModelState:
 
     def _visit_module(self, module: Any, path: Key) -> Any:
         """Its state may be copies, or not tensors at all, which only its own loader can take."""
-        if tensors := plain_state(module):
+        if tensors := plain_state(module := unwrapped(module)):
             self.arrays |= {(*path, name): tensor for name, tensor in tensors.items()}
             return module
         state = module.state_dict()
         if not isinstance(state, Mapping):
             raise TypeError(f"model: expected a dict from state_dict(), got {brief(state)}")
         loads_itself = self._loaded and hasattr(module, "load_state_dict")
-        state = self._visit(state, path, replacing=loads_itself)
+        self._in_place |= own_memory(module) if loads_itself else set()
+        state = self._visit(state, path, loads_itself, module)
         if loads_itself:
             self._loaders.append((module, state))
         return module
 
-    def layout(self) -> WeightsLayout:
-        return WeightsLayout({key: _spec(value) for key, value in self.arrays.items()}, self.empty)
+    def layout(self, store_as: Any) -> WeightsLayout:
+        narrow = None if store_as is None else narrow_dtype(store_as).name
+        if narrow not in (None, *_FLOATS):
+            raise ValueError(f"store_as: expected a dtype of floats, got {narrow}")
+        specs = {key: _narrowed(_spec(value), narrow) for key, value in self.arrays.items()}
+        firsts: dict[object, Key] = {}
+        ties = {
+            key: first
+            for key, value in self.arrays.items()
+            if is_tensor(value) and value.numel()
+            if (first := firsts.setdefault((key[:-1], memory_of(value)), key)) != key
+        }
+        return WeightsLayout(specs, filter(None, self.empty), self.sequences, ties, narrow)
 
-    def require(self, layout: WeightsLayout) -> None:
+    def require(self, layout: WeightsLayout, strict: bool = True) -> None:
         """That it has the same arrays. A model that is loaded may have other float dtypes."""
+        if self.arrays.keys() != layout.specs.keys():
+            self._require_some_names(layout, strict)
         for key, value in self.arrays.items():
             expected = layout.specs.get(key)
-            if (value.shape, _dtype_name(value.dtype)) == expected:
+            if expected is None or (value.shape, _dtype_name(value.dtype)) == expected:
                 continue
-            if expected is None:
-                nearest = suggestion("/".join(map(str, key)), map("/".join, layout.specs))
-                raise ValueError(f"the model has an unknown array {named(key)}; {nearest}")
             found = _spec(value)
-            if not (self._loaded and _can_cast(expected, found)):
+            may_cast = self._loaded or _narrowed(found, layout.store_as) == expected
+            if not (may_cast and _can_cast(expected, found)):
                 raise ValueError(f"array {named(key)}: expected {expected}, got {found}")
-            self._cast.add(key)
-        if len(self.arrays) < len(layout.specs):
-            missing = min(layout.specs.keys() - self.arrays.keys())
-            raise ValueError(f"the model lacks the array {named(missing)}")
+            self.cast.add(key)
+        for key, first in () if self._loaded else layout.ties.items():
+            if not _are_equal(self.arrays[key], self.arrays[first]):
+                raise ValueError(
+                    f"arrays {named(first)} and {named(key)} differ, and were one tensor at "
+                    "create(), so they are stored once; give create() two"
+                )
 
-    def load(self, layout: WeightsLayout, data: Array) -> None:
-        """From a private copy of a slot, after `require`."""
-        tensors = []
-        for key, place in layout.places.items():
-            target, part = self.arrays[key], data[place]
-            if key in self._cast:
-                part = as_bytes(_cast(_array_of(part, layout.specs[key]), like=target))
-            if key in self._replaced:
-                entries = self._replaced[key]
-                entries[key[-1]] = from_bytes(part, like=entries[key[-1]])
-            elif isinstance(target, np.ndarray):
-                target[...] = from_bytes(part, like=target)
-            else:
-                tensors.append((target, part))
-        if tensors:
-            overwrite(tensors)
+    def _require_some_names(self, layout: WeightsLayout, strict: bool) -> None:
+        unknown, missing = self.arrays.keys() - layout.specs, layout.specs.keys() - self.arrays
+        if not strict and len(unknown) < len(self.arrays):
+            return
+        if unknown and missing:
+            nearest = suggestion("/".join(map(str, min(unknown, key=str))), map("/".join, missing))
+            raise ValueError(
+                f"the model has an unknown array {named(min(unknown, key=str))}; {nearest}"
+            )
+        has = "has an array that the weights lack," if unknown else "lacks the array"
+        remedy = "; pass strict=False to load those that both have" * self._loaded
+        raise ValueError(f"the model {has} {named(min(unknown or missing, key=str))}{remedy}")
+
+    def fresh(self, key: Key) -> Any:
+        """New memory for a value that will be replaced."""
+        old = self.arrays[key]
+        self._fresh[key] = old.new_empty(old.shape) if is_tensor(old) else np.empty_like(old)
+        return self._fresh[key]
+
+    def finish_loading(self) -> None:
+        """Once all the values are of one version."""
+        for key, value in self._fresh.items():
+            entries, name = self.replaced[key]
+            if isinstance(entries[name], np.generic):
+                value = value[()]
+            elif not hasattr(entries[name], "shape"):
+                value = value.tolist()
+            entries[name] = value
+        for entries, name in self._tuples:
+            entries[name] = tuple(entries[name])
         for module, state in self._loaders:
             module.load_state_dict(state)
 
 
-def nested_arrays(layout: WeightsLayout, data: Array) -> dict[str, Any]:
-    """Over a private copy of a slot."""
-    values = {
-        key: _array_of(data[place], layout.specs[key]) for key, place in layout.places.items()
-    }
-    tree: dict[str, Any] = {}
-    empty: dict[Key, Any] = {key: {} for key in layout.empty}
-    for key, value in (values | empty).items():
-        branch = tree
-        for name in key[:-1]:
-            branch = branch.setdefault(name, {})
-        branch[key[-1]] = value
-    return tree
+def memory_of(tensor: Any) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    is_one = is_tensor(one) and is_tensor(other) and memory_of(one) == memory_of(other)
+    return is_one or bool((one == other).all())
+
+
+def _as_array(value: Any, key: Key) -> Any:
+    if _dtype_name(getattr(value, "dtype", None)) == "bfloat16":  # JAX's, which stays so
+        return np.asarray(value)
+    return as_array(value, f"array {named(key)}")[()]
+
+
+def _narrowed(spec: ArraySpec, narrow: str | None) -> ArraySpec:
+    """A single number, such as a count, is not worth narrowing."""
+    shape, dtype = spec
+    is_wider = narrow and dtype in _FLOATS and ITEM_SIZES[dtype] > ITEM_SIZES[narrow]
+    return (shape, narrow) if narrow and shape and is_wider else spec
+
+
+def children_of(node: Any) -> list[tuple[Any, Any]] | None:
+    """None for what is not nested further: a module, an array, or a list of only numbers."""
+    if isinstance(node, Mapping) and not hasattr(node, "state_dict"):
+        return list(node.items())
+    if isinstance(node, list | tuple) and not (node and _is_numbers(node)):
+        return list(enumerate(node))
+    return None
+
+
+def _is_numbers(node: Any, depth: int = 0) -> bool:
+    if isinstance(node, list | tuple):
+        return bool(node) and depth < MAX_DEPTH and all(_is_numbers(x, depth + 1) for x in node)
+    return _is_number(node)
 
 
 def _is_number(value: Any) -> bool:
@@ -148,15 +213,3 @@ def _dtype_name(dtype: Any) -> str:
 
 def _can_cast(source: ArraySpec, target: ArraySpec) -> bool:
     return source[0] == target[0] and source[1] in _FLOATS and target[1] in _FLOATS
-
-
-def _array_of(data: Array, spec: ArraySpec) -> Array:
-    """NumPy has no bfloat16, which is the upper half of a float32."""
-    shape, dtype = spec
-    if dtype == "bfloat16":
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
-    return data.view(dtype).reshape(shape)
-
-
-def _cast(array: Array, *, like: Any) -> Any:
-    return like.new_tensor(array, device="cpu") if is_tensor(like) else array.astype(like.dtype)

@@ -1,8 +1,9 @@
-"""The tensors of a torch module that can do without the slow `state_dict` and its reverse."""
+"""A torch module's tensors: under its wrappers, and if it can, without the slow `state_dict`."""
 
 import functools
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _METHODS = operator.attrgetter(
@@ -12,12 +13,54 @@ _METHODS = operator.attrgetter(
     "_save_to_state_dict",
     "_load_from_state_dict",
 )
+_WRAPPERS = {
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+}
 _HOOKS = operator.itemgetter(
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
+
+
+@functools.lru_cache(maxsize=1024)
+def _inner_name(kind: Any) -> str | None:
+    """The attribute under which a wrapper of this type keeps its module."""
+    of_torch = [base.__name__ for base in kind.__mro__ if base.__module__.startswith("torch.")]
+    return next((_WRAPPERS[name] for name in of_torch if name in _WRAPPERS), None)
+
+
+def unwrapped(module: Any) -> Any:
+    while name := _inner_name(module.__class__):
+        module = getattr(module, name)
+    return module
+
+
+def without_wrappers(module: Any) -> Callable[[Any], Any]:
+    """For the names in a module's state. With no module, only `torch.compile` is certain."""
+    parts = module.named_modules(remove_duplicate=False) if hasattr(module, "named_modules") else ()
+    wrapped = [
+        (f"{path}.", f"{name}.") for path, part in parts if (name := _inner_name(part.__class__))
+    ]
+
+    def rename(name: Any) -> Any:
+        if not isinstance(name, str):
+            return name
+        for start, inner in reversed(wrapped):
+            name = name.replace(start + inner, start, 1) if name.startswith(start + inner) else name
+        return name.replace("_orig_mod.", "")
+
+    return rename
+
+
+def own_memory(module: Any) -> set[int]:
+    """The addresses of its parameters and buffers."""
+    if not hasattr(module, "named_modules"):
+        return set()
+    return {tensor.data_ptr() for tensor in (*module.parameters(), *module.buffers())}
 
 
 def plain_state(module: Any) -> dict[str, Any] | None:
@@ -27,13 +70,14 @@ def plain_state(module: Any) -> dict[str, Any] | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_plain(kind: type) -> bool:
-    base = getattr(sys.modules.get("torch"), "nn", None)
-    return bool(base and issubclass(kind, base.Module) and _METHODS(kind) == _METHODS(base.Module))
+def _is_plain(kind: Any) -> bool:
+    base: Any = getattr(sys.modules.get("torch"), "nn", None)
+    is_module = base and issubclass(kind, base.Module) and not _inner_name(kind)
+    return bool(is_module and _METHODS(kind) == _METHODS(base.Module))
 
 
 def _collect(module: Any, prefix: str, state: dict[str, Any]) -> bool:
-    if not _is_plain(type(module)):  # type: ignore[arg-type]
+    if not (_is_plain(module.__class__) or _is_plain((module := unwrapped(module)).__class__)):
         return False
     own = vars(module)
     if any(_HOOKS(own)) or "state_dict" in own:

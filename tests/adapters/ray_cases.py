@@ -12,7 +12,17 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from support import NUMBER, PATIENCE, assert_distributed, eventually, numbers
+from support import (
+    ANY_LENGTH,
+    NUMBER,
+    PATIENCE,
+    assert_distributed,
+    assert_of_any_length,
+    blocked,
+    eventually,
+    numbers,
+    of_any_length,
+)
 
 from shmreplay import ClosedError, EmptyError, Field
 from shmreplay.ray import ShardedBuffer
@@ -55,6 +65,18 @@ def filled(**options):
             xs,
         )
     return buffer
+
+
+def test_shards_wait_for_their_first_sequences_and_take_a_batch_for_its_ids(cluster):
+    with ShardedBuffer.create_trajectories(Field(), Field(), 100, alpha=1) as buffer:
+        with pytest.raises(EmptyError, match="waited 0.05 s"):
+            buffer.sample_sequences(4, 3, timeout=0.05)
+        first = blocked(next, loader := buffer.loader(4, length=3))
+        buffer.local().add_episode(np.arange(4), [0] * 3, [1] * 3, terminated=True)
+        assert first.result(PATIENCE)["obs"].tolist() == [[0, 1, 2]] * 4
+        loader.close()
+        buffer.update_priorities(buffer.sample_sequences(4, 3), [9] * 4)
+        assert buffer.stats()["updated"] == 4 and "2 shards" in repr(buffer)
 
 
 def test_a_plain_handle_works_in_tasks_and_actors(cluster):
@@ -105,6 +127,21 @@ def test_uniform_shards_are_weighed_by_size_and_survive_save_and_load(cluster, t
         assert (len(loaded), loaded.stats()["shards"]) == (30, 2)
 
 
+def test_a_folder_of_more_files_than_nodes_loads_once_and_ages_like_any_rows(cluster, tmp_path):
+    for shard in range(5):
+        with numbers(4) as one:
+            one.extend(range(4 * shard, 4 * shard + 4))
+            one.save(tmp_path / f"shard-{shard:04}.h5")
+    for _ in range(2):
+        with ShardedBuffer.load(tmp_path) as loaded:
+            assert (len(loaded), loaded.stats()["shards"]) == (20, 2)
+            loaded.save(tmp_path)
+            assert sorted(os.listdir(tmp_path)) == ["shard-0000.h5", "shard-0001.h5"]
+            for node in loaded._nodes:
+                on(node, lambda buffer: buffer.local().extend([-1] * 12), loaded)
+            assert (loaded.sample(500)["x"] == -1).all()
+
+
 def test_trajectories_and_errors_cross_nodes(cluster):
     with pytest.raises(ValueError, match="capacity"):
         ShardedBuffer.create(NUMBER, 0)
@@ -122,6 +159,20 @@ def test_trajectories_and_errors_cross_nodes(cluster):
         assert buffer.sample(5, length=4)["obs"].tolist() == [[0, 1, 2, 3]] * 5
 
 
+def test_shards_are_weighed_by_the_steps_that_can_be_drawn(cluster):
+    def fill(buffer, value, lengths):
+        for length in lengths:
+            steps = np.full(length, value)
+            buffer.local().add_episode(np.full(length + 1, value), steps, steps, terminated=True)
+
+    with ShardedBuffer.create_trajectories(Field(), Field(), 999, seed=0) as buffer:
+        on(buffer._nodes[0], fill, buffer, 0, [29])  # each has 20 sequences of 10 steps
+        on(buffer._nodes[1], fill, buffer, 1, [29] + [9] * 10)
+        batches = [buffer.sample(200, length=10) for _ in range(40)]
+    assert np.mean([batch["action"][:, 0] for batch in batches]) == pytest.approx(0.5, abs=0.04)
+    np.testing.assert_allclose(batches[0].weights, 1, rtol=1e-5)
+
+
 def test_batches_fields_and_hindsight_cross_nodes(cluster):
     def fill(buffer):
         obs = {"achieved_goal": range(5), "desired_goal": [9] * 5}
@@ -131,7 +182,9 @@ def test_batches_fields_and_hindsight_cross_nodes(cluster):
     with ShardedBuffer.create_trajectories(goals, Field(), 9, reward=Field(2), alpha=1) as buffer:
         for node in buffer._nodes:
             on(node, fill, buffer)
-        hindsight = Hindsight(lambda a, b, _: np.c_[a, b], share=1, future="final")
+        hindsight = Hindsight(
+            lambda a, b, _: np.c_[a, b], share=1, future="final", terminated="stored"
+        )
         batch = buffer.sample(40, batches=3, hindsight=hindsight, fields=["reward", "action"])
         assert (batch["reward"][..., 0] == batch["action"] + 1).all() and batch.ids.shape == (3, 40)
         assert (batch["reward"][..., 1] == 4).all() and set((batch.ids % 2).flat) == {0, 1}
@@ -142,6 +195,20 @@ def test_batches_fields_and_hindsight_cross_nodes(cluster):
         ).all()
         with pytest.raises(TypeError, match="newest"):
             buffer.sample(1, newest=1)
+
+
+def test_values_of_any_length_cross_nodes_and_survive_save_and_load(cluster, tmp_path):
+    def write(buffer, first):
+        buffer.local().extend(**of_any_length(range(first, first + 20)))
+
+    with ShardedBuffer.create(ANY_LENGTH, 30) as buffer:
+        for i, node in enumerate(buffer._nodes):
+            on(node, write, buffer, 20 * i)
+        assert_of_any_length(batch := buffer.sample(100, device="cpu"))
+        assert batch["x"].min() < 20 <= batch["x"].max()
+        buffer.save(tmp_path / "shards")
+    with ShardedBuffer.load(tmp_path / "shards") as loaded:
+        assert_of_any_length(loaded.sample(100))
 
 
 def test_a_wait_ends_when_the_shards_are_as_full_as_they_can_get(cluster):

@@ -151,3 +151,19 @@ def test_what_its_collector_records(tmp_path, minari, ours):
     with ours.load("cartpole-v0") as buffer:
         assert_holds(buffer, minari.load_dataset("cartpole-v0"))
         assert {bool(e["terminated"][-1]) for e in buffer.episodes()} == {True, False}
+
+
+def test_text_goes_there_and_back_and_other_lengths_are_refused(ours):
+    text, said = Field((), str), ["", "geh", "über"]
+    with TrajectoryBuffer.create({"goal": text}, text, 8, extras={"note": text}) as buffer:
+        buffer.add_episode({"goal": said}, said[1:], [1, 2], terminated=True, note=said[:2])
+        ours.save(buffer, "texts-v0")
+    with pytest.warns(UserWarning, match="reset's row"), ours.load("texts-v0") as again:
+        (episode,) = again.episodes()
+    found = episode["obs"]["goal"], episode["action"], episode["infos"]["note"]
+    assert_same(found, (said, said[1:], [b"", b"geh"]))  # Minari reads infos as bytes
+    with (
+        TrajectoryBuffer.create(Field((None,)), text, 8) as buffer,
+        pytest.raises(TypeError, match="'obs': Minari takes fixed shapes"),
+    ):
+        ours.save(buffer, "lengths-v0")

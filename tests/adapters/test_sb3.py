@@ -1,4 +1,5 @@
 import gc
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -8,7 +9,7 @@ from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from support import finish, slow
+from support import dead, die, finish, slow
 
 from shmreplay import ReplayBuffer
 from shmreplay._values.nesting import flatten_tree
@@ -121,7 +122,7 @@ def test_the_algorithms_train_on_it(algorithm, task, n_steps):
     envs = VecNormalize(make_vec_env(task, 2, wrapper_class=in_a_dict))
     options = {
         "replay_buffer_class": SharedReplayBuffer,
-        "replay_buffer_kwargs": {"n_steps": n_steps},
+        "replay_buffer_kwargs": {"n_steps": n_steps, "gamma": 0.99},
     }
     model = algorithm(
         "MultiInputPolicy",
@@ -157,3 +158,52 @@ def test_save_and_load_keep_the_data_and_a_fixed_name(name, tmp_path, start):
     assert resumed.replay_buffer.size() == 0
     resumed.load_replay_buffer(tmp_path / "buffer")
     assert ReplayBuffer.attach(name)[:]["reward"].tolist() == [1] * 20 + [7]
+
+
+@pytest.mark.parametrize("n_steps", [1, 2])
+def test_a_killed_learner_resumes_under_its_name_with_each_row_once(n_steps, name, start, tmp_path):
+    def build():
+        spaces = gym.spaces.Box(0, 99, (1,)), gym.spaces.Discrete(2)
+        return SharedReplayBuffer(99, *spaces, "cpu", name=name, n_steps=n_steps, gamma=1)
+
+    def resume(file):
+        _built_by_model_load = build()
+        return pickle.loads((tmp_path / file).read_bytes())
+
+    def add(buffer, *rewards):
+        for reward in rewards:
+            buffer.add(np.zeros(1), np.ones(1), np.zeros(1), [reward], [True], [{}])
+
+    def first_run():
+        buffer = build()
+        for file, rewards in ("early", [0]), ("late", [1, 2]):
+            add(buffer, *rewards)
+            (tmp_path / file).write_bytes(pickle.dumps(buffer))
+        add(buffer, 3)
+        die()
+
+    def assert_resumes_with(file, rewards):
+        with (buffer := resume(file)).shared as shared:
+            assert buffer.name == name
+            assert sorted(shared.sample(len(shared), replace=False)["reward"]) == rewards
+
+    dead(start(first_run))
+    assert_resumes_with("late", [0, 1, 2, 3])
+    for _ in range(2):
+        dead(start(lambda: (resume("late"), die())))
+    assert_resumes_with("late", [0, 1, 2])
+    dead(start(lambda: (resume("early"), die())))  # and the job went on elsewhere
+    assert_resumes_with("late", [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("its", "ours"),
+    [({}, {"n_steps": 3}), ({}, {"n_steps": 3, "gamma": 0.99}), ({"n_steps": 3}, {})],
+    ids=["no gamma", "another gamma", "n_steps for the algorithm alone"],
+)
+def test_n_step_returns_that_would_not_be_the_algorithms_are_refused(its, ours):
+    options = {"replay_buffer_class": SharedReplayBuffer, "buffer_size": 9, "gamma": 0.9, **its}
+    with pytest.raises(ValueError, match=r"replay_buffer_kwargs={'n_steps': 3, 'gamma': 0\.9}"):
+        DQN("MlpPolicy", "CartPole-v1", replay_buffer_kwargs=ours, **options)
+    with pytest.raises(ValueError, match="gamma"):
+        SharedReplayBuffer(9, BOX, BOX, "cpu", n_steps=3)

@@ -20,7 +20,7 @@ from shmreplay.sb3 import SharedReplayBuffer
 ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 ROW_CASES = [case for case in CASES if case != "n-step"]
 LEAN = {"optimize_memory_usage": True, "handle_timeout_termination": False}
-MODES = {"rows": {}, "n-step": {"n_steps": 3}, "lean": LEAN}
+MODES = {"rows": {}, "n-step": {"n_steps": 3, "gamma": 0.99}, "lean": LEAN}
 
 
 def pair(observation=BOX, action=BOX, peer=buffers.ReplayBuffer, size=60, n_envs=3, **options):
@@ -301,7 +301,7 @@ def test_learning_again_cuts_the_last_trajectory(closing):
 def test_a_model_loaded_for_one_environment_joins_the_buffer_of_three(
     name, tmp_path, closing, n_steps
 ):
-    options = {"name": name, "n_steps": n_steps}
+    options = {"name": name, "n_steps": n_steps, "gamma": 0.99}
     model = small_dqn(make_vec_env("CartPole-v1", 3), replay_buffer_kwargs=options).learn(12)
     model.save(tmp_path / "model")
     beside = DQN.load(tmp_path / "model", env=gym.make("CartPole-v1")).learn(4)
@@ -333,7 +333,7 @@ def test_rows_saved_by_three_environments_load_into_the_buffer_of_one(name):
         ({"observation_space": PIXELS}, r"needs obs to be Field\(\(2, 2\), 'uint8'\), and it has"),
         ({"action_space": spaces.Discrete(2)}, r"needs action to be Field\(\(1,\), 'int64'\)"),
         ({"n_envs": 11}, "needs 11 slots, and it has 10"),
-        ({"n_steps": 2}, "ReplayBuffer"),
+        ({"n_steps": 2, "gamma": 1}, "ReplayBuffer"),
     ],
 )
 def test_a_running_buffer_that_does_not_suit_is_refused(name, other, message):

@@ -327,17 +327,29 @@ def test_a_collector_stores_what_it_would_have_yielded(make, env, extend_buffer)
     assert_same_rows(found, expected)
 
 
-def test_random_steps_get_zeros_for_the_policys_outputs_and_for_nothing_else(make):
+def test_random_steps_get_nan_for_the_policys_outputs_and_for_nothing_else(make):
     actor = sac_actor()
     buffer = make(example := example_of(pendulum, actor))
     options = {"frames_per_batch": 10, "total_frames": 20, "init_random_frames": 10}
     list(Collector(pendulum, actor, replay_buffer=buffer, **options))
-    assert (buffer[:]["scale"].flatten() > 0).tolist() == [False] * 10 + [True] * 10
+    assert buffer[:10]["scale"].isnan().all() and (buffer[10:]["scale"] > 0).all()
     mixed = lazy_stack([buffer[10].exclude("loc", "scale"), buffer[11]])
     assert (buffer[buffer.extend(mixed)]["scale"].flatten() > 0).tolist() == [False, True]
     for key in "observation", "action", ("next", "reward"), "collector":
         with pytest.raises(KeyError, match="got no"):
             buffer.extend(example.exclude(key))
+
+
+def test_the_padding_of_split_trajectories_is_left_out(make):
+    collector = Collector(pendulum, None, frames_per_batch=250, total_frames=250, split_trajs=True)
+    (padded,) = collector
+    real = padded["collector", "mask"]
+    assert real.shape == (2, 200)
+    buffer = make(padded[0, 0])
+    indices = buffer.extend(padded)
+    assert indices[real].tolist() == list(range(250)) and (indices[~real] == -1).all()
+    assert len(buffer) == 250
+    assert_whole_steps(buffer[:])
 
 
 def test_a_collectors_thread_writes_whole_episodes(make):
@@ -556,7 +568,7 @@ def test_a_rollout_that_it_saved_loads_as_its_episodes(tmp_path):
     torch.manual_seed(0)
     env.rollout(200, break_when_any_done=False).to_h5(tmp_path / "d.h5").close()
     theirs = TensorDict.from_h5(tmp_path / "d.h5").to_tensordict()
-    with pytest.warns(UserWarning, match="next/done"):
+    with pytest.warns(UserWarning, match="under 'next/'"):
         buffer = TrajectoryBuffer.load(tmp_path / "d.h5")
     with buffer:
         episodes = list(buffer.episodes(device="cpu"))

@@ -6,9 +6,16 @@ import sys
 
 import numpy as np
 import pytest
-from support import PATIENCE, dead, die, eventually, numbers, path_of
+from support import PATIENCE, abandon, dead, die, eventually, numbers, path_of
 
-from shmreplay import Field, ReplayBuffer, RolloutBuffer, SharedWeights, TrajectoryBuffer
+from shmreplay import (
+    Field,
+    InferenceChannel,
+    ReplayBuffer,
+    RolloutBuffer,
+    SharedWeights,
+    TrajectoryBuffer,
+)
 from shmreplay._cli import main
 
 
@@ -42,11 +49,11 @@ def test_ls_and_info_show_every_kind(run, closing):
 
 
 def test_looking_changes_nothing_and_keeps_nothing_alive(run, name, start):
-    def abandon():
+    def hold_and_die():
         with numbers(8, 8, name=name, alpha=1) as buffer, buffer.view(2):
             die()
 
-    dead(start(abandon))
+    dead(start(hold_and_die))
     before = path_of(name).read_bytes()
     assert re.search(f"{name} +ReplayBuffer +abandoned +8 / 8", run("ls"))
     assert "nobody is attached" in run("info", name)
@@ -108,3 +115,25 @@ def test_the_module_runs_as_a_command():
 
 def test_a_bad_option_is_named(run):
     assert "--writers" in run("stress", "--writers", "0", status=1)
+
+
+def test_info_describes_the_data_and_leaves_an_abandoned_buffer_there(run, name, start, closing):
+    abandon(start, name=name)
+    assert re.search(r"(?m)^x +3 +0 +2 +1 +0.8165 +0 +0 +24 B", run("info", name, "--data"))
+    assert json.loads(run("info", name, "--data", "--json"))["data"]["fields"]["x"]["max"] == 2
+    run("rm", name)
+    weights = closing(SharedWeights.create({"w": np.ones(3)}))
+    assert "is a SharedWeights, not a" in run("info", weights.name, "--data", status=1)
+
+
+def test_top_shows_who_waits_and_the_version_of_weights(run, start, closing):
+    buffer, weights = closing(numbers(8)), closing(SharedWeights.create({"w": [1.0]}, version=41))
+    channel = closing(InferenceChannel.create({"x": Field()}, {"y": Field()}, 1))
+    waits = {buffer: lambda: buffer.wait_for(1), channel: lambda: channel.client()(1)}
+    for handle, wait in waits.items():
+        waiter = start(wait)
+        eventually(lambda: handle.stats()["processes"] == 2)  # noqa: B023
+        shown = run("top", handle.name, "--count", "1", "--interval", "0.5")
+        shares = dict(re.findall(r"(?m)^(\d+) .* (\d+)%", shown))
+        assert int(shares[str(waiter.pid)]) > 50 and shares[str(os.getpid())] == "0"
+    assert "version 41" in run("top", weights.name, "--count", "1", "--interval", "0.01")

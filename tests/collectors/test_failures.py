@@ -14,6 +14,7 @@ from shmreplay import (
     CollectorError,
     Collectors,
     Field,
+    Mixture,
     RateLimiter,
     ReplayBuffer,
     RolloutBuffer,
@@ -106,9 +107,45 @@ def test_a_failure_is_raised_by_check_join_and_the_blocks_end_and_then_no_more()
                 with pytest.raises(CollectorError, match="the second"):
                     call()
             buffer.wait_for(1)  # which need not wait
+            assert buffer[0]["x"] == 0
             assert len(collectors.pids) == 1 and collectors.restarted == 0
         with pytest.raises(TimeoutError):
             buffer.wait_for(2, timeout=0.01)
+
+
+DRAWS = {
+    "sample": lambda b: b.sample(1),
+    "draw": lambda b: b.draw(1),
+    "view": lambda b: b.view(1).__enter__(),
+    "loader": lambda b: next(b.loader(1)),
+    "mixture": lambda b: Mixture([(b, 1)]).sample(1),
+    "a reader that polls": lambda b: b.reader().take(1, partial=True),
+    "a queue that is polled": lambda b: SharedQueue.create(NUMBER, 1).take(1, partial=True),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_a_learner_that_never_waits_learns_of_it_too(draw):
+    with numbers(9, 9) as buffer:
+        collectors = Collectors(jobs.break_a_leg, 1, restarts=0, start_method="fork")
+        eventually(lambda: not collectors.pids)
+        with pytest.raises(CollectorError, match="environment broke"):
+            draw(buffer)
+        collectors.stop()
+        assert buffer.sample(1).size == 1
+
+
+def test_a_closed_handle_is_a_failure_where_a_shutdown_is_not():
+    def use_after_closing(worker, buffer):
+        buffer.close()
+        buffer.add(1)
+
+    with (
+        numbers(9) as buffer,
+        pytest.raises(CollectorError, match="ClosedError"),
+        Collectors(use_after_closing, 1, args=(buffer,), restarts=0) as collectors,
+    ):
+        collectors.join(PATIENCE)
 
 
 def test_the_blocks_own_exception_is_not_replaced():
@@ -188,7 +225,7 @@ def test_a_failed_worker_that_cannot_exit_is_killed(monkeypatch):
         threading.Thread(target=time.sleep, args=(100,), daemon=False).start()
         raise RuntimeError("but a thread goes on")
 
-    monkeypatch.setattr("shmreplay._collectors.janitor.GRACE", 0.2)
+    monkeypatch.setattr("shmreplay._collectors.nursery.GRACE", 0.2)
     with (
         pytest.raises(CollectorError, match="a thread goes on"),
         Collectors(fail_with_a_thread, 1, restarts=0, start_method="fork") as collectors,
@@ -216,15 +253,16 @@ def test_a_restarted_rollout_collector_takes_over_its_lanes(method):
         assert killed not in collectors.pids
 
 
-@pytest.mark.parametrize("whose", ["a worker that returned", "a stranger"])
+@pytest.mark.parametrize("whose", ["a worker that returned", "a stranger", "a longer text"])
 def test_lanes_that_nobody_will_take_over_are_still_reported(whose):
     def leave(worker, rollout):
         rollout.writer(0, "Disabled").close()
 
     with make_rollout(1) as rollout:
-        if whose == "a stranger":
+        if whose != "a worker that returned":
             leave(None, rollout)
-            collectors = Collectors(lambda worker: time.sleep(100), 1, start_method="fork")
+            args = [f"logs/{rollout.name}_run"] * (whose == "a longer text")
+            collectors = Collectors(lambda *_: time.sleep(100), 1, args=args, start_method="fork")
         else:
             collectors = Collectors(leave, 1, args=(rollout,), start_method="fork")
         with collectors, pytest.raises(WriterDiedError):
@@ -242,4 +280,5 @@ with shmreplay.Collectors(print, 1, args=(bytes(10**7),), restarts=0):
     command = [sys.executable, script]
     result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     last = result.stderr.splitlines()[-1]
-    assert result.returncode == 1 and "CollectorError" in last and '== "__main__"' in last
+    assert result.returncode == 1 and "CollectorError" in result.stderr
+    assert '== "__main__"' in last

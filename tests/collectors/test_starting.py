@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
@@ -19,11 +20,12 @@ from support import (
     eventually,
     finish,
     numbers,
+    path_of,
     python,
     slow,
 )
 
-from shmreplay import ClosedError, CollectorError, Collectors
+from shmreplay import ClosedError, CollectorError, Collectors, ReplayBuffer
 
 
 def reports_of(function, count=1, **options):
@@ -52,6 +54,9 @@ LOCK = threading.Lock()
         ({"count": "2"}, TypeError, "count"),
         ({"restarts": -1}, ValueError, "restarts"),
         ({"seed": 0.5}, TypeError, "seed"),
+        ({"seed": ()}, ValueError, "seed: expected 1 to 64"),
+        ({"seed": (1, -1)}, ValueError, "seed"),
+        ({"stall_seconds": 0}, ValueError, "stall_seconds"),
         ({"threads": 0}, ValueError, "threads"),
         ({"start_method": "thread"}, ValueError, "start_method: expected 'forkserver'"),
     ],
@@ -71,7 +76,7 @@ def test_so_is_a_closed_buffer_and_one_of_another_start_method():
         Collectors(jobs.count_up, 1, args=(buffer,))
     with pytest.raises(RuntimeError) as caught:
         Collectors(jobs.count_up, 1, args=(multiprocessing.get_context("fork").Lock(),))
-    assert "get_context('forkserver')" in caught.value.__notes__[0]
+    assert "get_context('forkserver')" in caught.value.__notes__[-1]
     assert not multiprocessing.active_children()
 
 
@@ -79,9 +84,10 @@ def test_seeds_differ_and_repeat_and_seed_numpy():
     first, again, other = (
         reports_of(jobs.draw, 3, seed=seed, start_method="fork") for seed in (1, 1, None)
     )
+    other += reports_of(jobs.draw, 3, seed=(1, 500), start_method="fork")  # as after a resume
     assert first == again and [(r["worker"], r["count"]) for r in first] == [(0, 3), (1, 3), (2, 3)]
     for key in ("seed", "drawn"):
-        assert len({report[key] for report in first + other}) == 6
+        assert len({report[key] for report in first + other}) == 9
 
 
 @each_start_method
@@ -99,6 +105,54 @@ def test_closures_large_arguments_and_multiprocessings_objects_arrive(method, mo
     assert value.value == large.sum() and event.is_set() and ours.poll() and ours.recv() == method
 
 
+@pytest.mark.parametrize("method", [slow("forkserver"), "fork"])
+def test_a_model_in_shared_memory_stays_shared_through_a_restart(method):
+    torch = pytest.importorskip("torch")
+
+    def read_bias(worker, model, private, lives):
+        if not lives.add(0):
+            os.kill(os.getpid(), signal.SIGKILL)
+        lives.wait_for(3)
+        worker.report(bias=model.bias.item(), private=private.item())
+
+    model, private = torch.nn.Linear(1, 1).share_memory(), torch.zeros(1)
+    with (
+        numbers(9) as lives,
+        Collectors(read_bias, 1, args=(model, private, lives), start_method=method) as collectors,
+    ):
+        lives.wait_for(2, PATIENCE)
+        model.bias.data.fill_(7), private.fill_(7), lives.add(0)
+        collectors.join(PATIENCE)
+    assert collectors.reports() == [{"worker": 0, "bias": 7, "private": 0}]
+
+
+def test_generators_that_are_copied_give_each_worker_its_own_repeatable_numbers():
+    torch = pytest.importorskip("torch", "2.5", "an older one's generators cannot be pickled")
+
+    def draw(worker, rng, legacy, plain, of_torch):
+        drawn = [rng.random(), rng.spawn(1)[0].random(), legacy.rand(), plain.random()]
+        worker.report(drawn=[*drawn, torch.rand(1, generator=of_torch).item()])
+
+    def run():
+        seeded = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+        args = (*seeded, torch.Generator().manual_seed(0))
+        return [report["drawn"] for report in reports_of(draw, 3, args=args, start_method="fork")]
+
+    assert len(np.unique(first := run())) == 15 and run() == first
+
+
+@pytest.mark.parametrize("method", ["forkserver", "fork"])
+@pytest.mark.parametrize("by_name", [False, True])
+def test_workers_reach_a_buffer_that_has_lost_its_name(by_name, method, name):
+    def add(worker, buffer):
+        (ReplayBuffer.attach(buffer) if by_name else buffer).add(7)
+
+    with numbers(9, name=name) as buffer:
+        path_of(name).unlink()
+        reports_of(add, args=(name if by_name else buffer,), start_method=method)
+        assert buffer[:]["x"].tolist() == [7]
+
+
 def test_a_buffer_that_only_the_arguments_hold_stays_open():
     report = reports_of(lambda worker, buffer: worker.report(n=len(buffer)), args=(numbers(9, 3),))
     assert report == [{"worker": 0, "n": 3}]
@@ -106,6 +160,7 @@ def test_a_buffer_that_only_the_arguments_hold_stays_open():
 
 @pytest.mark.parametrize("method", [slow("forkserver"), "fork"])
 def test_threads_are_capped_without_importing_torch(method):
+    pytest.importorskip("torch")
     code = """
         import sys, shmreplay
         def count(worker):
@@ -151,14 +206,14 @@ def test_a_worker_may_run_asynchronous_environments(method):
 def test_reports_never_block_and_all_arrive_in_order(start):
     """The owner is stopped while they are made."""
 
-    def flood(worker, marks):
-        os.kill(multiprocessing.parent_process().pid, signal.SIGSTOP)
+    def flood(worker, marks, owner):
+        os.kill(owner, signal.SIGSTOP)
         for number in range(20_000):
             worker.report(number=number, frame=bytes(10**7 if number == 5000 else 1))
         marks.add(1)
 
     def own(marks):
-        reports = reports_of(flood, args=(marks,), start_method="fork")
+        reports = reports_of(flood, args=(marks, os.getpid()), start_method="fork")
         assert [report["number"] for report in reports] == list(range(20_000))
         assert len(reports[5000]["frame"]) == 10**7
 

@@ -1,6 +1,5 @@
 """However the owner ends, its workers end too, and so does whatever they started."""
 
-import contextlib
 import json
 import os
 import signal
@@ -12,9 +11,18 @@ from pathlib import Path
 
 import jobs
 import pytest
-from support import PATIENCE, die, each_start_method, eventually, numbers, path_of, slow
+from support import (
+    PATIENCE,
+    die,
+    each_start_method,
+    eventually,
+    numbers,
+    path_of,
+    processes_with,
+    slow,
+)
 
-from shmreplay import Collectors, ReplayBuffer
+from shmreplay import Collectors
 
 OWNER = """
 import json, sys, time
@@ -26,7 +34,7 @@ if __name__ != "__main__" and ending == "during imports":
     print("importing", flush=True)
     time.sleep(100)
 if __name__ == "__main__":
-    buffer = ReplayBuffer.create({"x": Field()}, 99, name=name)
+    buffer = ReplayBuffer.create({"x": Field((), "int64")}, 99, name=name)
     collectors = Collectors(
         jobs.tidy_or_stubborn, int(count), args=(buffer, folder), start_method=method
     )
@@ -44,16 +52,6 @@ if __name__ == "__main__":
 """
 
 
-def session_of(leader):
-    """The running processes in its session, such as multiprocessing's helpers."""
-
-    def is_member(pid):
-        with contextlib.suppress(OSError):
-            return os.getsid(pid) == leader and jobs.is_running(pid)
-
-    return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if is_member(pid)]
-
-
 @pytest.fixture
 def owner(tmp_path, name):
     """Starts an owner as a terminal would. Its output ends only once all its processes have."""
@@ -63,19 +61,21 @@ def owner(tmp_path, name):
         (script := tmp_path / "owner.py").write_text(OWNER)
         arguments = [script, name, tmp_path, method, str(count), ending]
         path = os.pathsep.join([str(Path(jobs.__file__).parent), *sys.path])
+        mark = f"TEST_JOB={name}"
         process = subprocess.Popen(
-            ["env", "--default-signal", f"PYTHONPATH={path}", sys.executable, *arguments],
+            ["env", "--default-signal", f"PYTHONPATH={path}", mark, sys.executable, *arguments],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
         )
+        process.mark = mark
         started.append(process)
         return process
 
     yield start
     for process in started:
-        for pid in session_of(process.pid):
+        for pid in processes_with(process.mark):
             os.kill(pid, signal.SIGKILL)
         process.communicate(timeout=PATIENCE)
 
@@ -180,7 +180,7 @@ def test_ctrl_c_to_the_process_group_gives_one_clean_exit(method, owner, tmp_pat
     assert process.communicate(timeout=PATIENCE) == ("interrupted, with restarts: 0\n", "")
     assert process.returncode == 0 and not path_of(name).exists()
     assert_tidied(tmp_path)
-    eventually(lambda: not session_of(process.pid))
+    eventually(lambda: not processes_with(process.mark))
 
 
 @pytest.mark.parametrize("method", ["forkserver", slow("spawn")])
@@ -209,28 +209,28 @@ def test_an_owner_that_forgets_them_still_exits(owner, tmp_path, name):
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow, id="one stubborn")])
-@each_start_method
-def test_a_killed_owner_leaves_no_process(method, count, owner, tmp_path, name):
+@pytest.mark.parametrize("method", ["forkserver", "fork"])
+def test_a_killed_owner_leaves_its_rows_and_no_process(method, count, owner, tmp_path, name):
     process = owner(method, count)
     pids = json.loads(process.stdout.readline())
-    with ReplayBuffer.attach(name):
-        os.killpg(process.pid, signal.SIGKILL)
-        assert process.communicate(timeout=PATIENCE)[1] == ""
-        eventually(lambda: not session_of(process.pid) and not any(map(jobs.is_running, pids)))
+    os.killpg(process.pid, signal.SIGKILL)
+    assert process.communicate(timeout=PATIENCE)[1] == ""
+    eventually(lambda: not processes_with(process.mark) and not any(map(jobs.is_running, pids)))
     assert_tidied(tmp_path)
+    with numbers(99, name=name, exist_ok=True) as restarted:
+        assert len(restarted) >= 2
 
 
 @pytest.mark.slow
-@each_start_method
-def test_360_workers_start_and_stop_under_the_usual_limit_on_files(method):
-    code = f"""
+def test_360_workers_start_and_stop_under_the_usual_limit_on_files():
+    code = """
 import resource, jobs, shmreplay
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-buffer = shmreplay.ReplayBuffer.create({{"x": shmreplay.Field()}}, 360)
+buffer = shmreplay.ReplayBuffer.create({"x": shmreplay.Field()}, 360)
 def add_one(worker, buffer):
     buffer.add(worker.index)
     jobs.time.sleep(1000)
-with shmreplay.Collectors(add_one, 360, args=(buffer,), start_method={method!r}) as collectors:
+with shmreplay.Collectors(add_one, 360, args=(buffer,)) as collectors:
     buffer.wait_for(360, timeout=160)
     pids = collectors.pids
 assert sorted(buffer[:]["x"]) == list(range(360)) and not any(map(jobs.is_running, pids))

@@ -205,3 +205,12 @@ def test_a_value_in_an_unknown_encoding_is_refused_with_its_line(line, config):
 def test_a_dtype_may_be_one_of_numpys_codes(config):
     with ReplayBuffer.from_config(config("capacity: 9\nfields: {a: '?', b: <f2}")) as buffer:
         assert buffer.fields == {"a": Field((), "bool"), "b": Field((), "float16")}
+
+
+@pytest.mark.parametrize("shape", ["[null, 3]", "[~, 3]", "[None, 3]", "(None, 3)"])
+def test_fields_of_any_length(shape, tmp_path):
+    lines = ["capacity: 4", "fields:", "  points:", f"    shape: {shape}", "  said: str"]
+    (path := tmp_path / "c.yaml").write_text("\n".join([*lines, "  blob: {dtype: bytes}"]))
+    with ReplayBuffer.from_config(path) as buffer:
+        expected = Field((None, 3)), Field((), str), Field((), bytes)
+        assert tuple(buffer.fields.values()) == expected

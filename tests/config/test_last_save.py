@@ -9,6 +9,7 @@ from support import eventually, path_of, python
 
 from shmreplay import Field, ReplayBuffer
 from shmreplay._cli import main
+from shmreplay._shm.names import Name, opened, remove_if_abandoned
 
 PROGRAM = """
 import multiprocessing, os, shutil, signal, sys, h5py, shmreplay
@@ -65,6 +66,9 @@ def test_if_it_fails_the_rows_are_kept_and_the_exit_says_so(ending, folder, name
     try:
         assert result.returncode == 1 and "No such file" in result.stderr
         ReplayBuffer.create({"x": Field()}, 9, name=name).close()  # as a restart would
+        ReplayBuffer.attach(kept).close()
+        with opened(Name.of(kept)) as fd:
+            assert not remove_if_abandoned(Name.of(kept), fd)  # which is what gc does to each
         assert main(["save", kept, str(folder / "rescued.h5")]) == 0
     finally:
         assert main(["rm", kept]) == 0

@@ -1,13 +1,16 @@
 """Episodes whose truth is known, written as each library would write them."""
 
+import ast
 import contextlib
+import re
 import warnings
 
 import h5py
 import numpy as np
+import pytest
 from support import assert_same
 
-from shmreplay import TrajectoryBuffer
+from shmreplay import FormatError, TrajectoryBuffer
 
 
 def episode(number, steps, terminated):
@@ -26,6 +29,8 @@ def episode(number, steps, terminated):
 EPISODES = [episode(i, 2 + i * 5 % 7, i % 3 != 1) for i in range(12)]
 STEPS = sum(len(e["action"]) for e in EPISODES)
 PLAIN = {role: role for role in (*EPISODES[0], "next_obs")}
+D4RL = {"obs": "observations", "action": "actions", "reward": "rewards", "terminated": "terminals"}
+WHOLE = D4RL | {"truncated": "timeouts", "next_obs": "next_observations"}
 
 
 def transitions(e, **names):
@@ -50,6 +55,29 @@ def without_last_observation(e):
     if e["terminated"][-1]:
         return e | {"obs": np.concatenate([e["obs"][:-1], e["obs"][-2:-1]])}
     return {key: array[1:] if key == "truncated" else array[:-1] for key, array in e.items()}
+
+
+CUT = [without_last_observation(e) for e in EPISODES]
+
+
+def as_arrivals(e):
+    """As DrQ stores it."""
+    action, reward = (np.insert(e[key], 0, 0, axis=0) for key in ("action", "reward"))
+    discount = np.append(1, ~e["terminated"]).astype(np.float32)
+    arrays = {"observation": e["obs"], "action": action, "reward": reward[:, None]}
+    return arrays | {"discount": discount[:, None]}
+
+
+def observation_flags(e):
+    place = np.arange(len(e["obs"]))
+    last = place == place[-1]
+    return {"is_first": place == 0, "is_last": last, "is_terminal": last & e["terminated"][-1]}
+
+
+def folder(path, pattern, parts):
+    for i, part in enumerate(parts):
+        write(path / pattern.format(i), part)
+    return path
 
 
 def in_groups(pattern, parts):
@@ -82,6 +110,26 @@ def loaded(path, *phrases, **options):
         episodes = [dict(e) for e in buffer.episodes()]
         assert len(buffer) == sum(len(e["reward"]) for e in episodes)
         return episodes
+
+
+def quietly(path, keys=None, kind=TrajectoryBuffer):
+    """Its episodes, or its rows, whatever the warning."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        with kind.load(path, keys=keys) as buffer:
+            return list(map(dict, buffer.episodes())) if kind is TrajectoryBuffer else buffer[:]
+
+
+def advised(error):
+    return [ast.literal_eval(keys) for keys in re.findall(r"(?m)^  keys=(.*)$", str(error))]
+
+
+def answered(path, problem, answer, keys=None, kind=TrajectoryBuffer):
+    """It is refused, and `answer` is among the advice. What that loads."""
+    with pytest.raises(FormatError, match=problem) as caught:
+        quietly(path, keys, kind)
+    assert answer in advised(caught.value), caught.value
+    return quietly(path, answer, kind)
 
 
 def assert_episodes(found, expected):

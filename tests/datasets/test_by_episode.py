@@ -8,11 +8,15 @@ from recorded import (
     EPISODES,
     PLAIN,
     STEPS,
+    answered,
+    as_arrivals,
     assert_episodes,
     flat,
+    folder,
     in_groups,
     joined,
     loaded,
+    observation_flags,
     transitions,
     warns_of,
     without_last_observation,
@@ -29,31 +33,11 @@ def as_minari(e):
     return dict(zip(MINARI, e.values(), strict=True))
 
 
-def as_arrivals(e):
-    """As DrQ stores it."""
-    action, reward = (np.insert(e[key], 0, 0, axis=0) for key in ("action", "reward"))
-    discount = np.append(1, ~e["terminated"]).astype(np.float32)
-    arrays = {"observation": e["obs"], "action": action, "reward": reward[:, None]}
-    return arrays | {"discount": discount[:, None]}
-
-
-def observation_flags(e):
-    place = np.arange(len(e["obs"]))
-    last = place == place[-1]
-    return {"is_first": place == 0, "is_last": last, "is_terminal": last & e["terminated"][-1]}
-
-
 def as_dreamer(e):
     arrays = as_arrivals(e)
     return {"image": e["obs"], "action": arrays["action"], "reward": arrays["reward"][:, 0]} | (
         observation_flags(e) | {"logprob": -arrays["reward"][:, 0]}
     )
-
-
-def folder(path, pattern, parts):
-    for i, part in enumerate(parts):
-        write(path / pattern.format(i), part)
-    return path
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".npz"])
@@ -84,10 +68,14 @@ def test_dicts_tuples_and_infos_keep_their_places(tmp_path, any_blocks):
         return arrays | {"infos/t": seen, "state": seen} | ({"infos/rare": seen} if i else {})
 
     path = write(tmp_path / "d.h5", in_groups("episode_{}/", map(nested, range(12), EPISODES)))
-    phrases = "'observations/mission': not real", "'infos/rare': missing from 'episode_0'"
+    phrases = ["'infos/rare': missing from 'episode_0'"]
     found = loaded(path, *phrases, "reset's row of 'infos/t'", "last observation's row of 'state'")
     expected = [
-        {"obs": {"pair": tuple(e["obs"].T)}, "infos": {"t": steps + 1}, "state": steps}
+        {
+            "obs": {"mission": [b"go"] * len(e["obs"]), "pair": tuple(e["obs"].T)},
+            "infos": {"t": steps + 1},
+            "state": steps,
+        }
         for e in EPISODES
         for steps in [np.arange(len(e["action"]))]
     ]
@@ -122,8 +110,8 @@ def test_keys_name_an_episodes_arrays(tmp_path):
     with warns_of(), ReplayBuffer.load(path, keys={"x": "states"}) as rows:
         assert_same(rows[:], {"x": obs[:, :-1].reshape(30, 1)})
     keys = {"obs": "obs/eef", "action": "actions", "next_obs": "next_obs/eef"}
-    found = loaded(path, "no rewards", "all episodes are truncated", keys=keys)
-    assert_episodes(found, [{"obs": o} for o in obs])
+    found = answered(path, "'reward'", keys | {"reward": "none", "terminated": "none"}, keys)
+    assert_episodes(found, [{"obs": o, "terminated": np.zeros(10, bool)} for o in obs])
 
 
 def test_d3rlpys_numbered_sets(tmp_path, any_blocks):
@@ -156,7 +144,7 @@ def test_drqs_first_action_and_reward_are_dummies(dummy, tmp_path, any_blocks):
     folder(tmp_path, "20260101T000000_{}_9.npz", parts)
     (tmp_path / "notes.txt").touch()
     (tmp_path / "._20260101T000000_0_9.npz").touch()
-    phrases = "are dummies", "where 'discount' is 0", "'notes.txt'", "'._2026"
+    phrases = "are dummies", "'notes.txt'", "'._2026"
     assert_episodes(loaded(tmp_path, *phrases, "'discount' is stored as 'discount_'"), EPISODES)
     assert_episodes(loaded(tmp_path / "20260101T000000_1_9.npz", "dummies"), EPISODES[1:2])
     with warns_of(*phrases), ReplayBuffer.load(tmp_path) as rows:
@@ -189,17 +177,19 @@ def test_flags_on_observations_make_the_last_row_no_step(reward_at, phrase, tmp_
 def test_pieces_of_a_stream_are_refused(tmp_path):
     stream = joined(map(as_dreamer, EPISODES))
     pieces = [{name: array[at : at + 20] for name, array in stream.items()} for at in (0, 20)]
-    with pytest.raises(FormatError, match="'is_first' shows that some parts begin in the middle"):
-        TrajectoryBuffer.load(folder(tmp_path, "{}.npz", pieces))
+    problem = "'is_first' shows that some parts begin in the middle"
+    found = answered(folder(tmp_path, "{}.npz", pieces), problem, {"episodes": "marked"})
+    assert_episodes(found[:3] + found[4:6], EPISODES[:3] + EPISODES[4:6])
+    assert_same(found[3]["action"], EPISODES[3]["action"][:2])
 
 
-def test_zeros_in_a_first_step_that_has_flags_are_kept(tmp_path):
+def test_zeros_in_a_first_step_that_has_flags_are_not_taken_for_dummies(tmp_path):
     idle = [
         e | {key: np.insert(e[key][1:], 0, 0, 0) for key in ("action", "reward")} for e in EPISODES
     ]
     names = {role: role for role in EPISODES[0]}
     folder(tmp_path, "episode_{}.npz", [transitions(e, **names) for e in idle])
-    found = loaded(tmp_path, "were taken for a real step")
+    found = answered(tmp_path, "first action and reward are 0", {"rows": "steps"})
     assert_episodes(found, [without_last_observation(e) for e in idle])
 
 

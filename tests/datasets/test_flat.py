@@ -6,25 +6,24 @@ import h5py
 import numpy as np
 import pytest
 from recorded import (
+    CUT,
+    D4RL,
     EPISODES,
     STEPS,
+    WHOLE,
     assert_episodes,
     flat,
     joined,
     loaded,
     transitions,
     warns_of,
-    without_last_observation,
     write,
 )
 from support import ROOT, assert_same
 
 from shmreplay import Field, FormatError, ReplayBuffer, TrajectoryBuffer, read_log
-from shmreplay._storage.datasets.names import NAMES
+from shmreplay._storage.datasets.names import LISTS, NAMES, SETTINGS
 
-D4RL = {"obs": "observations", "action": "actions", "reward": "rewards", "terminated": "terminals"}
-WHOLE = D4RL | {"truncated": "timeouts", "next_obs": "next_observations"}
-CUT = [without_last_observation(e) for e in EPISODES]
 LOST = "last row of 4 truncated episodes"
 BASICS = {"obs": "obs", "action": "act", "reward": "rew"}
 NEXT = {"reward": "next/reward", "next_obs": "next/observation", "done": "next/done"}
@@ -32,8 +31,8 @@ NEXT = {"reward": "next/reward", "next_obs": "next/observation", "done": "next/d
 LAYOUTS = {
     "D4RL": (WHOLE, EPISODES, []),
     "D4RL without next observations": (D4RL | {"truncated": "timeouts"}, CUT, [LOST]),
-    "dones beside both": (WHOLE | {"done": "dones"}, EPISODES, ["'dones' only ends episodes"]),
-    "dones beside terminals": (D4RL | {"done": "dones"}, CUT, ["'dones' only ends", LOST]),
+    "dones beside both": (WHOLE | {"done": "dones"}, EPISODES, []),
+    "dones beside terminals": (D4RL | {"done": "dones"}, CUT, [LOST]),
     "Stable-Baselines3": (
         BASICS | {"next_obs": "next_observations", "done": "dones", "truncated": "timeouts"},
         EPISODES,
@@ -46,7 +45,7 @@ LAYOUTS = {
     "a flattened TensorDict": (
         {"obs": "observation", "action": "action", "terminated": "next/terminated"} | NEXT,
         EPISODES,
-        ["'next/done' only ends"],
+        [],
     ),
 }
 
@@ -58,28 +57,13 @@ def test_each_layout_gives_its_writers_episodes(layout, suffix, tmp_path, any_bl
     assert_episodes(loaded(write(tmp_path / f"d{suffix}", flat(**names)), *phrases), expected)
 
 
-def test_without_a_mark_for_time_limits_it_says_what_it_assumed(tmp_path):
-    found = loaded(write(tmp_path / "d.npz", flat(**D4RL)), "nothing marks time limits", "joined")
-    assert len(found) == 8
-    cpprb = flat(**BASICS, next_obs="next_obs", done="done")
-    cpprb |= {name: cpprb[name][:, None].astype(np.float32) for name in ("rew", "done")}
-    found = loaded(write(tmp_path / "d.npz", cpprb), "each 'done' was taken for a terminal state")
-    assert_episodes(found, [{"obs": e["obs"], "reward": e["reward"]} for e in EPISODES])
-    assert all(e["terminated"][-1] for e in found)
-
-
-def test_a_buffers_unfilled_slots_are_pointed_out(tmp_path):
-    padded = joined([flat(**WHOLE), {name: 0 * array for name, array in flat(**WHOLE).items()}])
-    assert len(loaded(write(tmp_path / "d.npz", padded), "last rows are all zeros")) == 13
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".h5", ".npz"])
 def test_a_large_file_streams(suffix, tmp_path):
     obs = np.broadcast_to(np.arange(20_001, dtype="u2")[:, None], (20_001, 10_000))  # 400 MB
     path = write(tmp_path / f"d{suffix}", {"obs": obs, "action": obs[1:, 0], "rew": obs[1:, 0]})
     tracemalloc.start()
-    with warns_of("joined"), TrajectoryBuffer.load(path) as buffer:
+    with warns_of("truncated"), TrajectoryBuffer.load(path, keys={"episodes": "one"}) as buffer:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         batch = buffer.sample(100)
@@ -89,7 +73,7 @@ def test_a_large_file_streams(suffix, tmp_path):
 def test_a_zero_mask_tells_which_dones_are_terminal(tmp_path):
     arrays = flat(**BASICS, next_obs="next_obs", done="dones", terminated="masks")
     arrays["masks"] = 1.0 - arrays["masks"]
-    assert_episodes(loaded(write(tmp_path / "d.npz", arrays), "where 'masks' is 0"), EPISODES)
+    assert_episodes(loaded(write(tmp_path / "d.npz", arrays)), EPISODES)
 
 
 def test_episode_numbers_divide_episodes_and_stay_an_extra(tmp_path, any_blocks):
@@ -97,24 +81,6 @@ def test_episode_numbers_divide_episodes_and_stay_an_extra(tmp_path, any_blocks)
     found = loaded(write(tmp_path / "d.npz", flat(**D4RL) | {"episode_id": numbers}), LOST)
     assert_episodes(found, CUT)
     assert [set(e["episode_id"]) for e in found] == [{0}, {1}] * 6
-
-
-def test_ogbenchs_terminals_lie_on_last_observations(tmp_path, any_blocks):
-    arrays = joined(
-        {
-            "observations": e["obs"],
-            "actions": np.append(e["action"], np.ones((1, 3), np.float32), axis=0),
-            "terminals": np.arange(len(e["obs"])) == len(e["action"]),
-        }
-        for e in EPISODES
-    )
-    found = loaded(write(tmp_path / "d.npz", arrays), "OGBench", "no rewards, so they are 0")
-    never = [
-        {"obs": e["obs"], "action": e["action"], "reward": 0 * e["reward"]}
-        | {"terminated": e["terminated"] & False}
-        for e in EPISODES
-    ]
-    assert_episodes(found, never)
 
 
 def test_one_episode_may_have_one_more_observation(tmp_path, any_blocks):
@@ -139,14 +105,15 @@ def test_what_is_no_column_is_left_out_and_a_reserved_name_changed(kind, tmp_pat
     others |= {"metadata/weights": steps, "priority": steps, "priority_": -steps, "_x": steps}
     others |= {"discount": steps, "mask": steps, "infos/qpos": steps.astype(">f8")}
     path = write(tmp_path / "d.h5", flat(**WHOLE) | others)
-    phrases = ["'obs_mean'", "'language': not real", "'version'", "'metadata/weights'"]
+    phrases = ["'obs_mean'", "'version'", "'metadata/weights'"]
     with warns_of(*phrases, "'priority' is stored as 'priority__'"), kind.load(path) as buffer:
         batch = buffer.sample(STEPS, replace=False)
     batch = batch.take(np.argsort(batch.ids))
     kept = ["x_", "priority__", *(["mask_", "discount_"] if kind is TrajectoryBuffer else ["mask"])]
     assert_same([batch[name] for name in kept], [steps] * len(kept))
     assert_same((batch["priority_"], batch["infos"]["qpos"]), (-steps, steps))
-    assert not {"obs_mean", "language", "version", "metadata"} & set(batch)
+    assert batch["language"].tolist() == [b"go"] * STEPS
+    assert not {"obs_mean", "version", "metadata"} & set(batch)
 
 
 @pytest.mark.parametrize("kind", [ReplayBuffer, TrajectoryBuffer])
@@ -155,11 +122,12 @@ def test_one_value_plays_no_role_whatever_its_name(kind, tmp_path):
     path = write(tmp_path / "d.npz", arrays | {"observation": "rgb", "done": "yes", "timeouts": 9})
     with warns_of("'observation', 'done'", "'timeouts'"), kind.load(path) as buffer:
         assert len(buffer) == STEPS
+    assert_episodes(loaded(tmp_path, "'timeouts'"), EPISODES)
 
 
 def test_a_warning_points_at_the_caller(tmp_path):
-    with pytest.warns(UserWarning, match="joined") as caught:
-        TrajectoryBuffer.load(write(tmp_path / "d.npz", flat(**D4RL))).close()
+    with pytest.warns(UserWarning, match=LOST) as caught:
+        TrajectoryBuffer.load(write(tmp_path / "d.npz", flat(**D4RL, done="done"))).close()
     assert caught[0].filename == __file__
 
 
@@ -227,6 +195,10 @@ def test_restore_and_the_config_file_take_keys_too(tmp_path):
         ({}, ValueError, "at least one name"),
         (OWN | {"obs": "state"}, FormatError, "no array or group 'state'; did you mean 'states'"),
         ({"obs": "states"}, FormatError, "episodes need 'action'"),
+        (OWN | {"episodes": "1"}, FormatError, "'episodes' may also be 'one', 'marked'"),
+        (OWN | {"rows": "arrivals"}, FormatError, "expected no next observations"),
+        (OWN | {"lengths": "short"}, FormatError, "expected the lengths of episodes that fill 60"),
+        (OWN | {"action": "r", "time_axis": 1}, FormatError, "expected two axes"),
         (OWN | {"x": "short"}, FormatError, f"has {STEPS} rows and 'short' has 3"),
         (OWN | {"x": "one"}, FormatError, "'one' has 0"),
         (OWN | {"reward": "text"}, FormatError, "'text' is needed, but is not real numbers"),
@@ -266,7 +238,7 @@ def test_tianshous_rings_are_read_oldest_first_and_without_their_empty_slots(tmp
         ([EPISODES], newest, EPISODES[8:]),
         ([EPISODES[:2], EPISODES[2:]], newest, EPISODES[:2] + EPISODES[8:]),
     ]:
-        assert_episodes(loaded(tianshou(tmp_path / "d.h5", rings, slots), "'done'"), expected)
+        assert_episodes(loaded(tianshou(tmp_path / "d.h5", rings, slots)), expected)
     with h5py.File(tmp_path / "d.h5", "a") as file:
         file["_lengths"][0] = 10**6
     with pytest.raises(FormatError, match="Tianshou's that does not say which"):
@@ -275,5 +247,21 @@ def test_tianshous_rings_are_read_oldest_first_and_without_their_empty_slots(tmp
 
 def test_the_manual_lists_every_name():
     page = (ROOT / "docs" / "datasets.md").read_text()
-    for role, names in NAMES.items():
+    for role, names in (NAMES | LISTS).items():
         assert f"| `{role}` | " + ", ".join(f"`{name}`" for name in names) in page
+    for key, values in SETTINGS.items():
+        assert key in NAMES or all(f'`"{key}": "{value}"`' in page for value in values)
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, TrajectoryBuffer])
+@pytest.mark.parametrize("suffix", [".npz", ".h5"])
+def test_text_is_kept(kind, suffix, tmp_path):
+    texts = [f"öffne {i}" * (i % 3) for i in range(STEPS)]
+    said = np.array(texts, h5py.string_dtype() if suffix == ".h5" else str)
+    path = write(tmp_path / f"d{suffix}", flat(**WHOLE) | {"said": said})
+    with warns_of(), kind.load(path) as buffer:
+        batch = buffer.sample(STEPS, replace=False)
+        assert batch["said"][np.argsort(batch.ids)].tolist() == texts
+    for role in "reward", "terminated":
+        with pytest.raises(FormatError, match="'said' is needed, but is not real numbers"):
+            TrajectoryBuffer.load(path, keys={role: "said", "others": "read"})

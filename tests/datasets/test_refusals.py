@@ -9,8 +9,19 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from recorded import EPISODES, PLAIN, assert_episodes, flat, in_groups, loaded, warns_of, write
-from support import numbers, python
+from recorded import (
+    EPISODES,
+    PLAIN,
+    advised,
+    assert_episodes,
+    flat,
+    in_groups,
+    loaded,
+    quietly,
+    warns_of,
+    write,
+)
+from support import exhaustive, numbers, python, slow
 
 from shmreplay import FormatError, ReplayBuffer, TrajectoryBuffer
 
@@ -23,10 +34,10 @@ class Trap:
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"a": np.ones(3), "b": np.ones(4)}, "equally long.*3 rows.*has 4"),
+        ({"a": np.ones(3), "b": np.ones(4)}, "equally long.*4 rows.*has 3"),
         ({"obs": np.ones(9), "actions": np.ones(9), "rewards": np.ones(2)}, "'rewards' has 2"),
         ({"a": np.array([Trap()])}, "not real numbers"),
-        ({"a": np.array(["text"])}, "not real numbers"),
+        ({"a": np.array([1j])}, "not real numbers"),
         ({"safe": True, "version": 1, "data": np.array({"x": Trap()})}, "cpprb's.*pickle"),
         ({}, "no arrays"),
     ],
@@ -40,9 +51,9 @@ def test_what_is_no_table_is_refused(arrays, message, tmp_path):
     ("arrays", "problem"),
     [
         (flat(obs="states", action="actions", terminated="dones"), "episodes need 'obs'"),
-        (flat(obs="obs", action="actions", terminated="fell"), "no array says where episodes end"),
-        (flat(obs="obs", action="actions", done="dones") | {"episode_ends": [9]}, "may divide"),
-        ({n: np.ones((9, 4)) for n in ("obs", "actions", "dones")}, "an axis counts environments"),
+        (flat(obs="obs", action="actions"), "no array says where episodes end"),
+        (flat(obs="obs", action="actions", done="dones"), "nothing tells terminal states from"),
+        ({n: np.ones((9, 4)) for n in ("obs", "actions", "dones")}, "one flag a row"),
     ],
 )
 def test_an_unknown_layout_is_listed_with_the_keys_to_pass(arrays, problem, tmp_path):
@@ -50,7 +61,7 @@ def test_an_unknown_layout_is_listed_with_the_keys_to_pass(arrays, problem, tmp_
         TrajectoryBuffer.load(write(tmp_path / "d.h5", arrays))
     for name, array in arrays.items():
         assert f"{name!r}: {np.asarray(array).dtype} {np.shape(array)}" in str(caught.value)
-    assert "keys={'obs': " in str(caught.value) and "'action': 'actions'" in str(caught.value)
+    assert quietly(tmp_path / "d.h5", advised(caught.value)[0])
 
 
 def test_other_kinds_of_file_are_called_what_they_are(tmp_path):
@@ -134,7 +145,7 @@ def test_claimed_sizes_and_links_to_other_files_are_refused(tmp_path):
 
 
 def loads_or_is_refused(path):
-    """Quickly, as either kind of buffer."""
+    """Quickly, as either kind of buffer, and with any `keys=` that a refusal advises."""
     started, errors = time.monotonic(), []
     for kind in TrajectoryBuffer, ReplayBuffer:
         try:
@@ -145,15 +156,21 @@ def loads_or_is_refused(path):
                     buffer.check()
         except ValueError as error:
             errors.append(error)
+            for keys in advised(error):
+                try:
+                    quietly(path, keys, kind)
+                except ValueError as further:
+                    if "cannot hold" not in str(further):
+                        raise
     for error in errors:  # it names the file, or else a value that its field cannot hold
         assert str(path) in str(error) or "cannot hold" in str(error), error
     assert time.monotonic() - started < 10
 
 
-ROUNDS = [40, pytest.param(1500, marks=pytest.mark.slow)]
+ROUNDS = [40, slow(300), exhaustive(1500)]
 NAMES = "obs observations obs/x obs/_index_0 image next_obs next_obs/x action actions action/y "
 NAMES += "reward next/reward terminated dones timeouts is_first is_last is_terminal discount masks "
-NAMES += "episode_id episode_ends infos/a metadata/w _ ids num_episodes"
+NAMES += "episode_id episode_ends infos/a metadata/w _ ids num_episodes lengths indices step_type"
 
 
 @pytest.mark.parametrize("rounds", ROUNDS)

@@ -1,6 +1,7 @@
 """Kills, and stops, a process at every fault point of every scenario. Run in the test build.
 
-Its arguments are "once" or "twice", and then k and n to run the k-th of n shares of the scenarios.
+Its first argument says after which deaths the recoverer is struck too: "once" for some
+scenarios, or "twice" for all. Then come k and n, to run the k-th of n shares of the work.
 Prints the names of the points that were hit, as JSON.
 """
 
@@ -8,18 +9,14 @@ import ctypes
 import faulthandler
 import itertools
 import json
-import mmap
 import os
 import signal
 import sys
 import traceback
 
+from scenario import arm, report
 from scenarios import RECOVERED_TWICE, SCENARIOS
 
-from shmreplay import _core
-
-arm = ctypes.CDLL(_core.__file__).fault_arm
-report = ctypes.c_char.from_buffer(mmap.mmap(-1, 256))
 hit = set()
 
 
@@ -88,11 +85,13 @@ def sweep(make, first_death=0):
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGALRM, chain=True)  # a hang ends the run, and shows where
-    for make in SCENARIOS[int(sys.argv[2]) :: int(sys.argv[3])]:
-        if sys.argv[1] == "once":
+    share, shares = map(int, sys.argv[2:])
+    for number, make in enumerate(SCENARIOS):
+        if sys.argv[1] != "twice" and number % shares == share:
             sweep(make)
         if sys.argv[1] == "twice" or make in RECOVERED_TWICE:
-            for first_death in itertools.count(1):
+            # Shared out by the first death, since a few scenarios take most of the time.
+            for first_death in itertools.count(1 + share, shares):
                 if not sweep(make, first_death):
                     break
     print(json.dumps(sorted(hit)))

@@ -249,7 +249,6 @@ def test_fields_devices_and_out(device, closing):
         (lambda q: q.take(1, timeout=-1), ValueError, "timeout"),
         (lambda q: q.add([1, 2]), ValueError, "use extend"),
         (lambda q: q.add(1, priority=2), TypeError, "priority"),
-        (lambda q: SharedQueue.create({"x": Field(9, compress="lz4")}, 2), ValueError, "compress"),
         (lambda q: ReplayBuffer.attach(q.name), ValueError, "is a 'SharedQueue'"),
     ],
 )
@@ -290,7 +289,7 @@ def test_scribbled_memory_gives_no_crash_or_hang_and_fails_the_check(seed):
         with SharedQueue.create(NUMBER, 8) as queue:
             queue.extend(range(5))
             words = queue._segment.body().view(np.int64)
-            rows_and_order = queue._layout.rows_at // 8, queue._layout.heap_at // 8 + 40
+            rows_and_order = queue._layout.rows_at // 8, queue._layout.stores_at // 8 + 40
             words[rng.integers(*rows_and_order, 12)] = rng.choice(
                 [-1, 1, 7, 2**32, 2**32 + 9, 2**62], 12
             )

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -5,9 +6,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import PATIENCE, assert_same, blocked, dead, die, finish, numbers
+from support import (
+    PATIENCE,
+    assert_of_any_length,
+    assert_same,
+    blocked,
+    dead,
+    die,
+    finish,
+    numbers,
+    of_any_lengths,
+)
 
 from shmreplay import ClosedError, Field, RateLimiter, ReplayBuffer, TrajectoryBuffer
+from shmreplay._ring.follower import Follower
 
 
 def rest(reader, key="x", **options):
@@ -217,3 +229,35 @@ def test_running_vector_writers_are_each_followed_in_order(options, start, closi
     names, times = np.concatenate(actions).reshape(-1, 2).T
     for name in range(2 * lanes):
         assert times[names == name].tolist() == list(range(steps))
+
+
+@pytest.mark.parametrize("window", [{"length": 16}, {"n_step": 16}])
+def test_a_reader_that_writers_keep_overtaking_misses_rows_and_goes_on(window, monkeypatch):
+    def arrivals_and_then_steps(*arguments):
+        ids = arrivals(*arguments)
+        step(8)  # which evicts as many slots as the reader has just looked at, and more
+        return ids
+
+    def step(count):
+        for _ in range(count):
+            time = zeros + next(clock)
+            writer.step(time, time, zeros, zeros, zeros)
+
+    zeros, clock, arrivals = np.zeros(256), itertools.count(), Follower.arrivals
+    with TrajectoryBuffer.create(Field(), Field(), 50_000) as buffer:
+        reader, writer = buffer.reader(), buffer.vector_writer(256, autoreset_mode="NextStep")
+        writer.reset(zeros)
+        step(400)
+        monkeypatch.setattr(Follower, "arrivals", arrivals_and_then_steps)
+        batch = reader.take(8, **window, timeout=10)
+    assert batch.size == 8 and reader.missed > 50_000
+    assert "n_step" in window or (np.diff(batch["action"]) == 1).all()
+
+
+def test_a_reader_gives_values_of_any_length():
+    with of_any_lengths(64, 40) as buffer:
+        reader = buffer.reader("oldest")
+        assert_of_any_length(batch := reader.take(30, device="cpu"))
+        assert_of_any_length(rest := reader.take(30, partial=True))
+        assert [*batch["x"].tolist(), *rest["x"]] == list(range(40))
+        assert len(reader.take(30, partial=True)["points"]) == 0

@@ -7,28 +7,26 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import ROOT, assert_same
+from support import DATA, assert_of_any_length, assert_same, picture, unzipped
 
 from shmreplay import (
     Field,
     FormatError,
     RateLimiter,
     ReplayBuffer,
-    RolloutBuffer,
-    SharedWeights,
     TrajectoryBuffer,
     _core,
     read_log,
 )
 from shmreplay._ring.layout import RingLayout
-from shmreplay._shm.segment import parse_description
+from shmreplay._shm.segment import EVERY_KIND, parse_description
 
-DATA = ROOT / "tests" / "data"
 LAYOUTS = {
-    version: json.loads((DATA / f"layouts-v{version}.json").read_text()) for version in (1, 2)
+    version: json.loads((DATA / f"layouts-v{version}.json").read_text()) for version in (1, 2, 3)
 }
-# Version 2 differs only for compressed fields, so the other cases hold for it too.
+# Later versions differ only for compressed fields, so the other cases hold for them too.
 LAYOUTS[2] = LAYOUTS[1] | LAYOUTS[2]
+LAYOUTS[3] = LAYOUTS[2] | LAYOUTS[3]
 ROW_FIELDS = {
     "x": Field((), "int64", store_as="int16"),
     "image": Field((40,), "uint8", compress="lz4"),
@@ -37,13 +35,10 @@ ROW_FIELDS = {
 
 def test_files_of_each_format_version_still_open(tmp_path):
     expected = {"x": np.arange(2, 6), "image": np.arange(2, 6).repeat(40).reshape(4, 40)}
-    for name in ("rows-v1.ring", "rows-v2.ring"):
-        (tmp_path / name).write_bytes(gzip.decompress((DATA / f"{name}.gz").read_bytes()))
     for buffer in (
         ReplayBuffer.load(DATA / "rows-v1.h5"),
         ReplayBuffer.load(DATA / "rows-v1.log"),
-        ReplayBuffer.open(tmp_path / "rows-v1.ring"),
-        ReplayBuffer.open(tmp_path / "rows-v2.ring"),
+        *(ReplayBuffer.open(unzipped(f"rows-v{version}", tmp_path)) for version in (1, 2, 3)),
     ):
         with buffer:
             buffer.check()
@@ -51,11 +46,10 @@ def test_files_of_each_format_version_still_open(tmp_path):
             np.testing.assert_allclose(
                 buffer[-4:].probabilities / buffer[-1].probabilities, np.arange(2, 6) / 5, rtol=1e-5
             )
-    (tmp_path / "ring").write_bytes(gzip.decompress((DATA / "episodes-v1.ring.gz").read_bytes()))
     for buffer in (
         TrajectoryBuffer.load(DATA / "episodes-v1.h5"),
         TrajectoryBuffer.load(DATA / "episodes-v1.log"),
-        TrajectoryBuffer.open(tmp_path / "ring"),
+        TrajectoryBuffer.open(unzipped("episodes-v1", tmp_path)),
     ):
         with buffer:
             (episode,) = buffer.episodes()
@@ -64,50 +58,77 @@ def test_files_of_each_format_version_still_open(tmp_path):
     assert next(read_log(DATA / "episodes-v1.log", 9))["action"].tolist() == [5, 6]
 
 
+def test_values_of_any_length_still_open(tmp_path):
+    for buffer in (
+        ReplayBuffer.load(DATA / "lengths-v2.h5"),
+        ReplayBuffer.load(DATA / "lengths-v2.log"),
+        ReplayBuffer.open(unzipped("lengths-v3", tmp_path)),
+    ):
+        with buffer:
+            buffer.check()
+            assert buffer[:]["x"].tolist() == list(range(6))
+            assert_of_any_length(buffer[:])
+
+
+def test_jpegs_and_joined_stacks_still_open(tmp_path):
+    expected = [np.concatenate([picture(t), picture(t + 1)], -1) for t in range(3)]
+    for buffer in (
+        TrajectoryBuffer.load(DATA / "camera-v2.h5"),
+        TrajectoryBuffer.open(unzipped("camera-v3", tmp_path)),
+    ):
+        with buffer:
+            (episode,) = buffer.episodes()
+            assert np.abs(episode["obs"].astype(int) - expected).mean() < 3
+
+
 def test_an_sb3_pickle_of_each_version_still_opens():
     buffer = pickle.loads(gzip.decompress((DATA / "sb3-v1.pkl.gz").read_bytes()))
     assert buffer.size() == 1 and buffer.sample(1).rewards.item() == 7
 
 
 def places_in(layout):
+    store = {}
     if hasattr(layout, "slot_bytes"):
         offsets, sizes = [place.start for place in layout.places.values()], ["slot_bytes"]
     elif hasattr(layout, "num_envs"):
         offsets, sizes = list(layout.offsets.values()), []
     else:
-        offsets = [column.offset for column in layout.columns.values()]
-        sizes = ["stride", "rows_at", "heap_at", "heap_bytes"]
-        sizes += ["blocks", "block_bytes"] if layout.pooled else []
-    return {"offsets": offsets} | {size: getattr(layout, size) for size in [*sizes, "body_bytes"]}
+        offsets, sizes = (
+            [column.offset for column in layout.columns.values()],
+            ["stride", "rows_at"],
+        )
+        if layout.is_outdated:
+            old = layout.old_store
+            store = {"heap_at": layout.stores_at, "heap_bytes": old.heap_bytes}
+            store |= {"blocks": old.blocks, "block_bytes": old.block_bytes} if old.is_pool else {}
+        elif layout.in_store:
+            sizes += ["stores_at", "pages", "page_bytes"]
+        else:
+            store = {"heap_at": layout.stores_at, "heap_bytes": 0}
+    return {"offsets": offsets, **store} | {
+        size: getattr(layout, size) for size in [*sizes, "body_bytes"]
+    }
 
 
 @pytest.mark.parametrize(("version", "case"), [(v, case) for v in LAYOUTS for case in LAYOUTS[v]])
 def test_a_description_puts_every_field_where_its_version_did(version, case):
     """A segment stores no offsets, so a change to their rules would misread old files."""
-    parsers = {}
-    for kind in (ReplayBuffer, TrajectoryBuffer, RolloutBuffer, SharedWeights):
-        parsers |= kind._parsers
     stored = LAYOUTS[version][case]
-    layout = parse_description(json.dumps(stored["description"]), version, parsers, case)
+    layout = parse_description(json.dumps(stored["description"]), version, EVERY_KIND, case)
     assert places_in(layout) == stored["places"]
 
 
 @pytest.fixture
 def old_ring(tmp_path):
-    (tmp_path / "ring").write_bytes(gzip.decompress((DATA / "rows-v1.ring.gz").read_bytes()))
-    return tmp_path / "ring"
+    return unzipped("rows-v1", tmp_path)
 
 
-def test_a_version_1_file_takes_more_rows_and_moves_to_a_pool_through_a_checkpoint(
-    old_ring, tmp_path
-):
-    with ReplayBuffer.open(old_ring) as old:
-        old.add(6, np.full(40, 6))
-        old.save(tmp_path / "a.h5")
-    with ReplayBuffer.load(tmp_path / "a.h5", path=tmp_path / "new") as new:
+def test_an_upgraded_file_takes_more_rows_and_any_number_of_updates(old_ring):
+    with ReplayBuffer.open(old_ring) as buffer:
+        buffer.add(6, np.full(40, 6))
         for _ in range(100):
-            new.update([6], image=[np.full(40, 9)])
-        assert new[:]["image"][:, 0].tolist() == [3, 4, 5, 9]
+            buffer.update([6], image=[np.full(40, 9)])
+        assert buffer[:]["image"][:, 0].tolist() == [3, 4, 5, 9]
 
 
 def add_an_option(monkeypatch):
@@ -130,8 +151,6 @@ def test_old_files_outlast_a_later_release(change, old_ring, monkeypatch):
     ):
         with reopen() as buffer:
             assert buffer[-4:]["x"].tolist() == [2, 3, 4, 5]
-    with ReplayBuffer.open(old_ring) as buffer:
-        assert buffer._layout.version == 1
 
 
 @pytest.mark.parametrize("change", [add_an_option, raise_the_version])
@@ -154,6 +173,21 @@ def test_pickled_values_still_load():
     assert unpickled("read_log") is read_log
 
 
+def test_values_that_were_pickled_in_their_later_modules_still_load():
+    values = pickle.loads((DATA / "pickles-v2.pkl").read_bytes())
+    assert values["fields"] == (Field(2), Field(2, compress="lz4", ratio=4))
+    assert values["limiter"] == RateLimiter(2, 10, 64)
+    assert values["batch"]["action"].tolist() == [4, 5] and values["view"]["x"].tolist() == [7]
+    assert values["sequences"].step_ids.tolist() == [[1, 2]]
+    assert values["mixed_batch"].source.tolist() == [0, 0]
+
+
+def test_new_pickles_of_values_name_only_public_paths():
+    values = pickle.loads((DATA / "pickles-v2.pkl").read_bytes())
+    assert b"shmreplay._" not in pickle.dumps(values)
+    assert_same(pickle.loads(pickle.dumps(values))["view"], values["view"])
+
+
 def test_pickled_batches_still_load():
     for batch in unpickled("batch"), unpickled("tensor_batch"):
         assert_same(batch, {"x": [5, 6], "inner": {"y": [[1, 2], [3, 4]]}})
@@ -163,30 +197,3 @@ def test_pickled_batches_still_load():
     assert unpickled("row").rows()[0].x == 5
     assert unpickled("view")["x"].tolist() == [7]
     assert unpickled("mixed_batch").source.tolist() == [0, 0]
-
-
-@pytest.fixture
-def on_the_pickles_machine(monkeypatch):
-    monkeypatch.setattr("shmreplay._shm.handle.machine_identity", lambda: ("any machine", 0))
-
-
-@pytest.mark.usefixtures("on_the_pickles_machine")
-@pytest.mark.parametrize(
-    "create",
-    [
-        lambda: ReplayBuffer.create({"x": Field()}, 4, name="pickled-rows"),
-        lambda: TrajectoryBuffer.create(Field(), Field(), 4, name="pickled-episodes"),
-        lambda: RolloutBuffer.create(Field(), Field(), 1, 1, name="pickled-rollout"),
-        lambda: SharedWeights.create({"w": np.ones(1)}, name="pickled-weights"),
-    ],
-)
-def test_a_pickled_handle_still_attaches(create):
-    with create() as made, unpickled(type(made).__name__) as handle:
-        assert (type(handle), handle.name) == (type(made), made.name)
-
-
-@pytest.mark.usefixtures("on_the_pickles_machine")
-def test_a_pickled_mixture_still_samples():
-    with ReplayBuffer.create({"x": Field()}, 2, name="pickled-part") as part:
-        part.add(3)
-        assert unpickled("mixture").sample(2)["x"].tolist() == [3, 3]

@@ -4,11 +4,13 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import PATIENCE, ROOT, eventually, on_loopback
+from support import PATIENCE, ROOT, eventually, exhaustive, on_loopback, processes_with, signal_all
 
 from shmreplay._cli.report import all_reports
+from shmreplay._shm.names import sweep
 
 
 def command(example, *arguments):
@@ -29,13 +31,9 @@ def run(example, *arguments, status=0, before=(), timeout=170):
 @pytest.mark.parametrize(
     "example",
     [
-        "apex_cartpole",
-        "her_bit_flip",
-        "impala_cartpole",
-        "ppo_cartpole",
-        "recurrent_burn_in",
-        "sac_pendulum",
-        "torchrl_sac",
+        *("apex_cartpole", "her_bit_flip", "recurrent_burn_in", "sac_pendulum", "torchrl_sac"),
+        "action_chunks",
+        *map(exhaustive, ["impala_cartpole", "ppo_cartpole"]),  # which learn under kills, below
     ],
 )
 def test_it_learns_its_task(example):
@@ -43,6 +41,7 @@ def test_it_learns_its_task(example):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bit_flipping_is_not_learned_without_relabelling():
     output = run("her_bit_flip", "--share", 0, "--seconds", 20, status=1)
     assert max(map(int, re.findall(r"(\d+)%", output))) < 10
@@ -52,14 +51,16 @@ def collectors_of(learner):
     """The pids beside the learner's on its buffer or queue, once it has begun to learn."""
     for report in all_reports():
         pids = {seat["pid"] for seat in report.get("attached", ())}
-        if learner.pid in pids and report["kind"] != "SharedWeights" and report["sampled"]:
+        has_rows = report["kind"] not in ("SharedWeights", "InferenceChannel")
+        if learner.pid in pids and has_rows and report["sampled"]:
             return sorted(pids - {learner.pid})
     return []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("example", "kills"), [("apex_cartpole", 30), ("impala_cartpole", 1), ("ppo_cartpole", 1)]
+    ("example", "kills"),
+    [exhaustive("apex_cartpole", 30), ("impala_cartpole", 1), ("ppo_cartpole", 1)],
 )
 def test_it_learns_while_collectors_are_killed(example, kills):
     arguments = command(example, "--seconds", 120)
@@ -97,6 +98,35 @@ def test_apex_stops_cleanly_on_ctrl_c_and_resumes(tmp_path):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_apex_solves_its_task_though_it_is_preempted_every_few_seconds(name, tmp_path):
+    mark, resumed_after = f"TEST_JOB={name}", []
+    arguments = ["env", mark, *command("apex_cartpole", "--resume", tmp_path)]
+    for attempt in range(40):
+        number = signal.SIGKILL if attempt % 4 == 2 else signal.SIGTERM
+        with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as apex:
+            try:
+                eventually(lambda apex=apex: collectors_of(apex) or apex.poll() is not None)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    apex.wait(min(attempt, 1))  # of learning, after the seconds of its start
+                signal_all(processes_with(mark), number)
+                output = apex.communicate(timeout=PATIENCE)[0]
+            finally:
+                apex.kill()
+        resumed_after += map(int, re.findall(r"after (\d+) updates", output))
+        if output.endswith("solved\n"):
+            break
+        assert apex.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    assert (
+        output.endswith("solved\n")
+        and resumed_after == sorted(resumed_after)
+        and resumed_after[0] > 0
+    )
+    eventually(lambda: not processes_with(mark))
+    sweep(automatic_only=True)  # in case a kill came just as it had finished
+
+
 def test_a_restarted_learner_rejoins():
     *starts, stored, added = map(int, re.findall(r"(\d+) (?:rows|added)", run("rejoin")))
     assert 100 <= starts[1] < starts[2] < stored == added
@@ -109,21 +139,36 @@ def test_relabelling_improves_the_rows():
 
 
 @pytest.mark.slow
-def test_atari_trains_for_a_bounded_number_of_steps():
-    output = run(
-        "apex_atari",
-        "--steps",
-        700,
-        "--warm-up",
-        200,
-        "--capacity",
-        2000,
-        "--batch-size",
-        32,
-        "--collectors",
-        1,
-    )
-    assert int(re.findall(r"(\d+) steps,", output)[-1]) >= 700
+def test_atari_trains_for_a_bounded_number_of_steps_and_its_collectors_have_no_torch():
+    def has_library(pid, name):
+        return name in Path(f"/proc/{pid}/maps").read_text()
+
+    sizes = "--steps", 1500, "--warm-up", 200, "--capacity", 2000, "--batch-size", 32
+    arguments = command("apex_atari", *sizes, "--collectors", 1)
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as learner:
+        try:
+            eventually(lambda: collectors_of(learner))
+            (collector,) = collectors_of(learner)
+            assert has_library(collector, "_ale_py") and not has_library(collector, "libtorch")
+            output = learner.communicate(timeout=150)[0]
+        finally:
+            learner.kill()
+    assert learner.returncode == 0 and int(re.findall(r"(\d+) steps,", output)[-1]) >= 1500
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_grpo_makes_a_few_updates_with_the_smallest_model():
+    output = run("grpo", "--model", "distilbert/distilgpt2", "--updates", 3, timeout=390)
+    assert len(re.findall(r"update +\d  [1-9]\d* groups", output)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1200)
+def test_grpos_reward_rises():
+    first, last = map(float, re.findall(r"[\d.]{4}", run("grpo", timeout=1190).splitlines()[-1]))
+    assert last > first + 0.3
 
 
 @pytest.mark.slow

@@ -7,15 +7,16 @@ import sys
 import tomllib
 
 import pytest
-from support import ROOT, snippets
+from support import ROOT, exhaustive, snippets
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+OLDEST_NUMPY = "numpy==1.26.1" if sys.version_info < (3, 13) else "numpy"
+NEWEST = "python3.14"  # for which every dependency has a wheel
 
 
 def run(*command, **options):
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | options.pop(
-        "env", {}
-    )
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    env |= options.pop("env", {})
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=800, env=env, **options
     )
@@ -50,14 +51,11 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize(
     ("form", "interpreter", "numpy"),
     [
-        ("wheel", sys.executable, "numpy==1.26.1" if sys.version_info < (3, 13) else "numpy"),
-        ("sdist", sys.executable, "numpy"),
-        ("git", sys.executable, "numpy"),
-        ("sdist", "python3.12", "numpy"),
-        ("sdist", "python3.13", "numpy"),
-        ("sdist", "python3.14", "numpy"),
+        exhaustive("wheel", sys.executable, OLDEST_NUMPY, id="wheel with the oldest NumPy"),
+        pytest.param("sdist", NEWEST, "numpy", id="sdist on the newest Python"),
+        exhaustive("git", sys.executable, "numpy", id="git URL"),
+        *[exhaustive("sdist", f"python3.{n}", "numpy", id=f"3.{n}") for n in (12, 13)],
     ],
-    ids=["wheel with the oldest NumPy", "sdist", "git URL", "3.12", "3.13", "3.14"],
 )
 def test_it_installs_and_runs(form, interpreter, numpy, source, tmp_path):
     if subprocess.run(["env", interpreter, "-V"], capture_output=True).returncode:
@@ -68,12 +66,17 @@ def test_it_installs_and_runs(form, interpreter, numpy, source, tmp_path):
     programs = tmp_path / "venv" / "bin"
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     light = [each for each in declared if not each.startswith("torch")]  # nothing here needs it
-    run(programs / "pip", "install", numpy, *light)
+    run(programs / "pip", "install", "--no-compile", numpy, *light)
     run(programs / "pip", "install", "--no-deps", target)
     (tmp_path / "readme.py").write_text(snippets(ROOT / "README.md"))
     run(programs / "python", "readme.py", cwd=tmp_path)
     for mode in ([], ["--trajectories"]):
         run(programs / "shmreplay", "stress", "--seconds", "1", *mode, cwd=tmp_path)
+    if interpreter != sys.executable:  # Collectors lean on multiprocessing, which changes often
+        tools = "gymnasium hypothesis pytest pytest-timeout pytest-xdist scipy"
+        run(programs / "pip", "install", "--no-compile", *tools.split())
+        tests = ROOT.glob("tests/collectors/test_*.py")
+        run(programs / "pytest", "-p", "no:cacheprovider", *tests, cwd=tmp_path)
 
 
 def test_a_missing_compiler_gets_a_plain_message(source):

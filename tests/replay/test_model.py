@@ -5,11 +5,19 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
-from support import NUMBER
+from support import NUMBER, assert_same
 
-from shmreplay import EmptyError, ReplayBuffer
+from shmreplay import EmptyError, Field, ReplayBuffer
 
 PRIORITIES = st.sampled_from([0.0, 1e-8, 0.5, 1.0, 3.0, 1e8])
+
+ANY_LENGTH = {"parts": Field((2, None), "int64", store_as="int32"), "text": Field((), str)}
+
+
+def spelled(x):
+    """Values from no bytes to a megabyte and more."""
+    long = np.arange(300_000 if x == 99 else x**2 // 3) + x
+    return {"parts": [long, np.full(x % 3, x)], "text": "\0é" * (x % 7)}
 
 
 class Twins(RuleBasedStateMachine):
@@ -17,9 +25,13 @@ class Twins(RuleBasedStateMachine):
         capacity=st.sampled_from([1, 2, 3, 16, 17, 40]),
         alpha=st.sampled_from([0.0, 0.6, 1.0]),
         eps=st.sampled_from([0.0, 1e-6]),
+        others=st.sampled_from([{}, ANY_LENGTH]),
     )
-    def create(self, capacity, alpha, eps):
-        self.handles = [ReplayBuffer.create(NUMBER, capacity, alpha=alpha, eps=eps, seed=1)]
+    def create(self, capacity, alpha, eps, others):
+        self.others = others
+        self.handles = [
+            ReplayBuffer.create(NUMBER | others, capacity, alpha=alpha, eps=eps, seed=1)
+        ]
         self.handles.append(ReplayBuffer.attach(self.handles[0].name, seed=2))
         self.capacity, self.alpha, self.eps = capacity, alpha, eps
         self.rows = {}  # id: [x, priority, whether it was given]
@@ -48,19 +60,31 @@ class Twins(RuleBasedStateMachine):
         ]
         self.rows.pop(row_id - self.capacity, None)
 
+    def columns(self, xs):
+        return {"x": xs} | {name: [spelled(x)[name] for x in xs] for name in self.others}
+
+    def assert_rows(self, batch, ids):
+        xs = [self.rows[i][0] for i in ids]
+        assert batch["x"].tolist() == xs
+        if self.others:
+            assert batch["text"].tolist() == self.columns(xs)["text"]
+            for found, x in zip(batch["parts"], xs, strict=True):
+                assert_same(tuple(found), tuple(spelled(x)["parts"]))
+
     def some_ids(self, offsets):
         return [max(self.added - offset, -1) for offset in offsets]
 
     @rule(x=st.integers(0, 99), priority=st.none() | PRIORITIES)
     def add(self, x, priority):
-        self.remember(self.buffer.add(x, priority=priority), x, priority)
+        others = spelled(x) if self.others else {}
+        self.remember(self.buffer.add(x, **others, priority=priority), x, priority)
 
     @rule(
         rows=st.lists(st.tuples(st.integers(0, 99), PRIORITIES), max_size=50), given=st.booleans()
     )
     def extend(self, rows, given):
         ids = self.buffer.extend(
-            [x for x, _ in rows], priority=[p for _, p in rows] if given else None
+            **self.columns([x for x, _ in rows]), priority=[p for _, p in rows] if given else None
         )
         for row_id, (x, priority) in zip(ids, rows, strict=True):
             self.remember(row_id, x, priority if given else None)
@@ -78,7 +102,8 @@ class Twins(RuleBasedStateMachine):
     @rule(offsets=st.lists(st.integers(0, 45), max_size=5), x=st.integers(0, 99))
     def update(self, offsets, x):
         ids = self.some_ids(offsets)
-        assert self.buffer.update(ids, x=[x] * len(ids)) == sum(i in self.rows for i in ids)
+        changed = self.buffer.update(ids, **self.columns([x] * len(ids)))
+        assert changed == sum(i in self.rows for i in ids)
         for row_id in self.rows.keys() & set(ids):
             self.rows[row_id][0] = x
 
@@ -86,7 +111,7 @@ class Twins(RuleBasedStateMachine):
     def get(self, offset):
         (row_id,) = self.some_ids([offset])
         if row_id in self.rows:
-            assert self.buffer.get([row_id])["x"] == [self.rows[row_id][0]]
+            self.assert_rows(self.buffer.get([row_id]), [row_id])
         else:
             with pytest.raises(KeyError):
                 self.buffer.get([row_id])
@@ -116,7 +141,7 @@ class Twins(RuleBasedStateMachine):
             self.default = max((p for _, p, given in self.rows.values() if given), default=1.0)
         assert batch.size == possible and set(batch.ids) <= drawable
         assert replace or len(set(batch.ids)) == possible
-        assert batch["x"].tolist() == [self.rows[i][0] for i in batch.ids]
+        self.assert_rows(batch, batch.ids)
         if possible:
             shares = np.array([self.mass(i) for i in batch.ids]) / sum(map(self.mass, self.rows))
             np.testing.assert_allclose(batch.probabilities, shares, rtol=1e-5)
@@ -133,7 +158,7 @@ class Twins(RuleBasedStateMachine):
     def agree(self):
         buffer, rows = self.buffer, self.buffer[:]
         assert rows.ids.tolist() == list(self.rows)
-        assert rows["x"].tolist() == [x for x, *_ in self.rows.values()]
+        self.assert_rows(rows, self.rows)
         stats = buffer.stats()
         assert (len(buffer), stats["added"], stats["stale_updates"]) == (
             len(self.rows),

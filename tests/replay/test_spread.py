@@ -1,37 +1,94 @@
+import contextlib
+import functools
 import time
 
 import numpy as np
 import pytest
-from support import assert_distributed, blocked, numbers
+from support import assert_distributed, numbers
 
 from shmreplay import EmptyError, Field, ReplayBuffer
 
 
-def slots_of(buffer, n):
+def view_of(buffer, n):
+    """Its ids, and whether it is the buffer's own memory."""
     with buffer.view(n, spread=True, timeout=0) as view:
-        assert np.shares_memory(view["x"], buffer._segment.body())
-        return view.ids % buffer.capacity
+        assert len(set(view.ids)) == n and not view["x"].flags.writeable
+        assert (buffer.get(view.ids)["x"] == view["x"]).all()
+        return view.ids.copy(), np.shares_memory(view["x"], buffer._segment.body())
 
 
-@pytest.mark.parametrize(("stored", "n"), [(5000, 16), (3001, 16), (12_345, 64), (700, 64)])
-def test_rows_are_evenly_spaced_and_equally_likely_but_at_the_ends(stored, n):
-    with numbers(5000, stored, seed=0) as buffer:
-        drawn = np.array([slots_of(buffer, n) for _ in range(4000)])
-    size, steps = min(stored, 5000), np.diff(drawn)
-    assert (steps == steps[:, :1]).all() and len(np.unique(steps)) > 1
-    edge = size // 128 + 2 * n
-    assert (n * steps[:, 0] >= size - edge).all()
+def assert_even(buffer, n, edges=(), beside=contextlib.nullcontext):
+    """Every stored row is as likely, unless it is near an edge. Returns the share in place."""
+    views, stored = [], buffer[:].ids
+    for _ in range(3000):
+        with beside():
+            views.append(view_of(buffer, n))
+    ids, in_place = zip(*views, strict=True)
     # One row of each view, since those of one view are not independent.
-    single = drawn[np.arange(4000), np.random.default_rng(0).integers(n, size=4000)]
-    inner = single[(single >= edge) & (single < size - edge)] - edge
-    bins = np.arange(size - 2 * edge) % 31, np.arange(size - 2 * edge) * 20 // (size - 2 * edge)
-    for binned in bins:
-        assert_distributed(binned[inner], np.bincount(binned))
+    single = np.array(ids)[np.arange(3000), np.random.default_rng(0).integers(n, size=3000)]
+    for edge in edges:
+        stored = stored[abs(stored % buffer.capacity - edge) > len(buffer) // 16]
+    places = np.searchsorted(stored, single[np.isin(single, stored)])
+    for bins in np.arange(len(stored)) % 31, np.arange(len(stored)) * 20 // len(stored):
+        assert_distributed(bins[places], np.bincount(bins))
+    return np.mean(in_place)
+
+
+@pytest.mark.parametrize(("added", "n"), [(5000, 16), (3001, 16), (12_345, 32)])
+def test_rows_are_evenly_spaced_in_place_and_equally_likely_but_at_the_ends(added, n):
+    with numbers(5000, added, seed=0) as buffer:
+        assert assert_even(buffer, n, edges=(0, len(buffer))) == 1
+        steps = np.diff([view_of(buffer, n)[0] % 5000 for _ in range(50)])
+        assert (steps == steps[:, :1]).all() and len(np.unique(steps)) > 1
+        assert n * steps.min() >= len(buffer) * 15 / 16
 
 
 def test_the_rows_at_the_very_ends_are_drawn_too():
     with numbers(203, 203, seed=0) as buffer:
-        assert {slot for _ in range(3000) for slot in slots_of(buffer, 10)} == {*range(203)}
+        assert {slot for _ in range(3000) for slot in view_of(buffer, 5)[0]} == {*range(203)}
+
+
+@pytest.mark.parametrize(("stored", "n"), [(700, 64), (100, 64), (64, 16)])
+def test_where_no_spacing_is_fair_they_are_a_copy_and_all_equally_likely(stored, n):
+    with numbers(5000, stored, alpha=1, seed=0) as buffer:
+        buffer.update_priorities([0], [1e6])
+        assert assert_even(buffer, n) == 0
+        assert buffer.stats()["sampled"] == 3000 * n
+
+
+def test_no_spacing_is_in_step_with_the_lanes():
+    with numbers(16_384, 16_384, seed=0) as buffer:
+        for n in 16, 32, 64, 128, 256:
+            views = [view_of(buffer, n)[0] for _ in range(20)]
+            for lanes in (*range(2, 17), 24, 30, 32, 48, 64, 100, 128, 256):
+                seen = [len(set(ids % lanes)) for ids in views]
+                assert min(seen) == min(n, lanes), (n, lanes)
+
+
+@pytest.mark.parametrize("spread", [False, True])
+def test_another_view_changes_no_rows_odds(spread):
+    with numbers(5000, 5000, seed=0) as buffer:
+        beside = functools.partial(buffer.view, 100 if spread else 1500, spread=spread)
+        assert assert_even(buffer, 16, edges=(0, 5000), beside=beside) < 1
+        buffer.check()
+
+
+@pytest.mark.parametrize(("wrapped", "in_place"), [(2000, 1), (9, 0)])
+def test_nor_does_wrapping_after_a_clear(wrapped, in_place):
+    with numbers(5000, 3000, seed=0) as buffer:
+        buffer.clear()
+        buffer.extend(range(2000 + wrapped))
+        edges = (0, wrapped, 3000, 5000) * in_place
+        assert assert_even(buffer, 10, edges) == in_place
+
+
+def test_nor_do_the_gaps_of_a_checkpoint_in_a_larger_ring(tmp_path):
+    with numbers(1000, 1000, seed=0) as buffer, buffer.view(300):
+        buffer.extend(range(2100))  # which steps over the view, lap after lap
+        buffer.save(tmp_path / "a.h5")
+    with ReplayBuffer.load(tmp_path / "a.h5", capacity=9999, seed=0) as larger:
+        ids = larger[:].ids
+        assert np.ptp(ids) > 2000 and assert_even(larger, 8, edges=ids[[0, -1]]) == 0
 
 
 def test_under_running_writers_views_stand_still_and_cover_the_ring(start, closing):
@@ -44,44 +101,23 @@ def test_under_running_writers_views_stand_still_and_cover_the_ring(start, closi
     for first in range(2):
         start(write, first)
     buffer.wait_for(20_000, timeout=60)
-    counts, before = np.zeros(20), buffer.stats()["added"]
+    counts, before, in_place = np.zeros(20), buffer.stats()["added"], 0
     for _ in range(500):
         with buffer.view(100, spread=True, device="cpu", timeout=60) as view:
             rows, copy = view["x"].numpy(), view["x"].numpy().copy()
-            assert np.shares_memory(rows, buffer._segment.body())
+            in_place += np.shares_memory(rows, buffer._segment.body())
             time.sleep(0.001)
             assert (rows == copy[:, :1]).all()
             counts += np.bincount(view.ids.numpy() % 20_000 // 1000, minlength=20)
-    assert buffer.stats()["added"] - before > 100_000
+    assert buffer.stats()["added"] - before > 100_000 and in_place
     assert np.abs(counts / counts.mean() - 1).max() < 0.25
 
 
-def test_something_that_stays_in_the_way_divides_the_ring_fairly():
-    with numbers(1000, 1000, seed=3) as buffer, buffer.view(200) as wall:
-        first = wall.ids[0]
-        assert 20 <= first <= 780
-        sides = [int(slots_of(buffer, 20)[0] > first) for _ in range(1000)]
-    assert_distributed(sides, [first, 800 - first])
-
-
-def test_rows_that_wrap_after_a_clear_are_all_reached():
-    with numbers(100, 70, seed=0) as buffer:
-        buffer.clear()
-        buffer.extend(range(60))
-        assert {slot for _ in range(500) for slot in slots_of(buffer, 5)} == {
-            *range(30),
-            *range(70, 100),
-        }
-
-
-def test_too_few_rows_raise_and_too_many_holds_wait():
+def test_too_few_rows_raise_and_too_many_holds_do_not_wait():
     with numbers(8, 3) as buffer:
-        with pytest.raises(EmptyError, match="no 4 evenly spaced rows"):
-            slots_of(buffer, 4)
+        with pytest.raises(EmptyError, match="no 4 rows"):
+            view_of(buffer, 4)
         buffer.extend(range(5))
-        with buffer.view(3, spread=True):
-            second = buffer.view(3, spread=True, timeout=60)
-            waiting = blocked(second.__enter__)
-        assert waiting.result(60).size == 3
-        second.__exit__()
+        with buffer.view(4, spread=True), buffer.view(4, spread=True, device="cpu") as second:
+            assert second.size == 4
         buffer.check()

@@ -2,7 +2,7 @@ import gc
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_distributed, assert_same, blocked, finish, numbers
+from support import PATIENCE, assert_distributed, assert_same, blocked, dead, die, finish, numbers
 
 from shmreplay import EmptyError, Field, ReplayBuffer
 
@@ -61,13 +61,44 @@ def test_writers_step_over_a_view_and_age_stays_id_order(start):
         with buffer.view(5) as view:
             held = view.ids.tolist()
             finish(start(buffer.extend, np.full(100, -1)))
-            assert buffer.update(held, x=[0] * 5) == 0
+            with pytest.raises(TimeoutError, match="a view holds"):
+                buffer.update(held, x=[0] * 5, timeout=0)
             assert view["x"].tolist() == held == buffer[:5]["x"].tolist()
             assert set(held) <= set(buffer.sample(1000).ids)
             buffer.check()
         assert len(buffer) == 16 and buffer[0].ids == held[0]
         buffer.extend(np.full(16, -2))
         assert (buffer[:]["x"] == -2).all()
+
+
+@pytest.mark.parametrize("compress", [None, "lz4"])
+def test_an_update_waits_for_held_rows_and_the_last_value_of_an_id_wins(compress):
+    fields = {"x": Field(), "y": Field(compress=compress, ratio=1)}
+    with ReplayBuffer.create(fields, 200) as buffer:
+        ids = np.tile(buffer.extend(np.zeros(16), np.zeros(16)), 2)
+        with buffer.view(5) as view:
+            updating = blocked(buffer.update, ids, x=np.arange(32), y=np.arange(32))
+            assert not view["x"].any()
+        updating.result(60)
+        assert buffer[:]["x"].tolist() == buffer[:]["y"].tolist() == [*range(16, 32)]
+
+
+def test_an_update_does_not_wait_for_the_view_of_a_killed_process(start):
+    def die_in_a_view():
+        with buffer.view(5):
+            die()
+
+    with numbers(16, 16) as buffer:
+        dead(start(die_in_a_view))
+        assert buffer.update(range(16), x=range(16), timeout=0) == 16
+
+
+def test_an_update_does_not_wait_for_ever_for_its_own_threads_view(monkeypatch):
+    monkeypatch.setattr("shmreplay._ring.update._BESIDE_OWN_VIEW", 0.01)
+    with numbers(16, 16) as buffer, buffer.view(5):
+        with pytest.raises(TimeoutError, match="leave this thread's view") as caught:
+            buffer.update(range(16), x=range(16))
+        assert caught.value.__notes__ == ["11 rows were changed, and 5 were not"]
 
 
 def test_views_are_neighbours_from_every_place():

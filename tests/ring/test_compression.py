@@ -1,5 +1,6 @@
 import contextlib
 
+import h5py
 import numpy as np
 import pytest
 from lz4 import block
@@ -15,10 +16,10 @@ from support import (
 )
 
 from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
-from shmreplay._ring.layout import HEAP_HEAD
 
 NOISE = np.random.default_rng(0).integers(0, 256, (500, 1000), np.uint8)
-FIELDS = {"i": Field((), "int64"), "image": Field((1000,), "uint8", compress="lz4")}
+FIELDS = {"i": Field((), "int64"), "image": Field((1000,), "uint8", compress="lz4", ratio=4)}
+pytestmark = pytest.mark.filterwarnings("ignore:.* evicts rows before it is full")
 
 
 def test_store_as_keeps_narrow_and_returns_wide():
@@ -50,13 +51,19 @@ def test_pong_frames_take_at_most_a_tenth_of_their_size():
 
 
 @pytest.mark.parametrize("alpha", [None, 0.6])
-def test_incompressible_rows_come_back_right_and_are_evicted_sooner(alpha, layout_version):
-    # A quarter of the rows; a pool has some more room, for values that end within a block.
-    kept = 50 if layout_version == 1 else 60
+def test_rows_that_miss_their_ratio_come_back_right_and_are_evicted_sooner(alpha):
     with ReplayBuffer.create(FIELDS, 200, alpha=alpha) as buffer:
-        buffer.extend(range(300), NOISE[:300])
-        for i in range(300, 500):
-            buffer.add(i, NOISE[i])
+        nbytes = buffer.stats()["nbytes"]
+        with pytest.warns(RuntimeWarning, match="compress worse than their ratio") as caught:
+            buffer.extend(range(300), NOISE[:300])
+            for i in range(300, 500):
+                buffer.add(i, NOISE[i])
+        assert [warning.filename for warning in caught] == [__file__]
+        kept, stats = len(buffer), buffer.stats()  # a quarter of the rows, and the store's slack
+        assert 50 <= kept <= 70 and (stats["evicted_early"], stats["nbytes"]) == (
+            500 - kept,
+            nbytes,
+        )
         assert_same(buffer[:], {"i": np.arange(500 - kept, 500), "image": NOISE[-kept:]})
         batch = buffer.sample(2000)
         assert len(buffer) == len(set(batch.ids)) == kept
@@ -69,7 +76,7 @@ def test_incompressible_rows_come_back_right_and_are_evicted_sooner(alpha, layou
         buffer.check()
 
 
-def test_update_rewrites_a_compressed_field(start, layout_version):
+def test_update_rewrites_a_compressed_field(start):
     with ReplayBuffer.create(FIELDS, 200) as buffer:
         buffer.extend(range(3), NOISE[:3])
         finish(start(lambda: buffer.update([1, 77], image=NOISE[8:10])))
@@ -77,16 +84,7 @@ def test_update_rewrites_a_compressed_field(start, layout_version):
         assert_same(buffer[:], {"i": [0, 8, 2], "image": NOISE[[0, 8, 2]]})
 
 
-@pytest.mark.parametrize("layout_version", [1], indirect=True)
-def test_a_row_whose_bytes_were_overwritten_is_dropped(layout_version):
-    with ReplayBuffer.create(FIELDS, 200, alpha=1) as buffer:
-        buffer.extend(range(3), NOISE[:3], priority=[1, 1e9, 1])
-        heap = buffer._segment.body()[buffer._layout.heap_at + HEAP_HEAD :]
-        heap[1500] ^= 1  # as a stopped writer might, on waking
-        assert set(buffer.sample(50)["i"]) == {0, 2} and len(buffer) == 2
-
-
-def test_windows_over_compressed_frames_equal_those_over_plain_ones(closing, layout_version):
+def test_windows_over_compressed_frames_equal_those_over_plain_ones(closing):
     batches = []
     for compress in (None, "lz4"):
         observation, extras = (
@@ -121,7 +119,7 @@ def with_noise(length, row=0, width=256):
 
 
 def test_updates_that_fit_the_ratio_cost_no_row():
-    with ReplayBuffer.create({"x": Field(256, "uint8", compress="lz4")}, 1000) as buffer:
+    with ReplayBuffer.create({"x": Field(256, "uint8", compress="lz4", ratio=4)}, 1000) as buffer:
         ids = buffer.extend(np.zeros((1000, 256)))
         for turn in range(6):
             rows = np.array([with_noise(54 - (i + turn) % 7, i + turn) for i in ids])
@@ -139,7 +137,7 @@ def test_updates_that_fit_the_ratio_cost_no_row():
 
 
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 5))])
-def test_a_pool_agrees_with_a_dict_and_evicts_only_the_oldest_when_it_must(seed):
+def test_a_budget_agrees_with_a_dict_and_evicts_only_the_oldest_when_it_must(seed):
     rng, model, capacity = np.random.default_rng(seed), {}, 40
     field = Field(256, "uint8", compress="lz4", ratio=2)
 
@@ -169,7 +167,7 @@ def test_a_pool_agrees_with_a_dict_and_evicts_only_the_oldest_when_it_must(seed)
         buffer.check()
 
 
-def test_a_write_waits_while_views_hold_every_block():
+def test_a_write_waits_while_views_hold_all_the_room():
     fields = {"image": Field(1000, "uint8", compress="lz4", ratio=1000)}
     with ReplayBuffer.create(fields, 40) as buffer:
         buffer.extend(NOISE[:20])
@@ -195,3 +193,43 @@ def test_an_opening_frame_leaves_no_stale_extra_to_spoil_a_checkpoint(tmp_path):
             assert_same(tuple(loaded.episodes()), tuple(buffer.episodes()))
             assert [episode.size for episode in loaded.episodes()] == [4, 3]
         buffer.check()
+
+
+@pytest.mark.parametrize("mean", [60, 400, slow(3000)])
+def test_however_updates_scatter_a_budget_it_holds_what_fits_its_ratio(mean):
+    rng, width = np.random.default_rng(0), 5 * mean
+    lengths = rng.exponential(mean, 64)[:, None]
+    kinds = np.where(np.arange(width) < lengths, rng.integers(1, 256, width), 0).astype(np.uint8)
+    sizes = np.array(
+        [min(width, len(block.compress(k.tobytes(), store_size=False))) for k in kinds]
+    )
+    kind_of = rng.integers(64, size=1000)
+    field = Field(width, "uint8", compress="lz4", ratio=width / sizes[kind_of].mean())
+    with ReplayBuffer.create({"x": field}, 1000) as buffer:
+        buffer.extend(kinds[kind_of])
+        for ids in (rng.choice(1000, 20, replace=False) for _ in range(1000)):
+            kind_of[ids] = kind_of[rng.permutation(ids)]
+            buffer.update(ids, x=kinds[kind_of[ids]])
+        assert_same(buffer[:]["x"], kinds[kind_of])
+        buffer.check()
+
+
+def test_a_default_checkpoint_is_no_larger_than_the_buffer_and_plain_h5py_reads_it(tmp_path):
+    frames = np.array([with_noise(i % 200, i, 1000) for i in range(500)]).repeat(8, 1)
+    with ReplayBuffer.create({"x": Field(8000, "uint8", compress="lz4")}, 500) as buffer:
+        buffer.extend(frames)
+        buffer.save(tmp_path / "a.h5")
+        assert (tmp_path / "a.h5").stat().st_size < buffer.stats()["nbytes"] < frames.nbytes / 4
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert_same(file["x"][:], frames)
+
+
+def test_a_frame_that_a_failed_window_had_decoded_is_not_reused():
+    """Without replacement a repeated row is dropped, and its place in the batch used again."""
+    with ReplayBuffer.create(
+        {"i": Field((), "int64"), "x": FIELDS["image"]}, 200, alpha=1
+    ) as buffer:
+        buffer.extend(range(12), NOISE[:12], priority=2.0 ** np.arange(12))
+        for _ in range(200):
+            batch = buffer.sample(12, replace=False)
+            assert_same(batch["x"], NOISE[batch["i"]])

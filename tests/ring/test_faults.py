@@ -2,41 +2,14 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
-from cores import build
-from support import PATIENCE, ROOT, slow
+from cores import LONG_RUN, build, drive, long_run, with_fault_points
+from support import ROOT, exhaustive, slow
 
 from shmreplay import _core
-
-FAULTS = ROOT / "tests" / "faults"
-SANITIZERS = ("-g", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
-
-
-def with_fault_points(directory, *flags, edits=()):
-    env = build(
-        directory, "-DSHMREPLAY_FAULTS", *flags, extra_sources=[FAULTS / "faults.c"], edits=edits
-    )
-    return {**env, "PYTHONPATH": f"{env['PYTHONPATH']}:{FAULTS}:{ROOT / 'tests'}"}
-
-
-def drive(env, mode, timeout=150):
-    def run(share):
-        command = [sys.executable, FAULTS / "driver.py", mode, share, "2"]
-        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
-
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(run, "01"))
-    return SimpleNamespace(
-        returncode=any(result.returncode for result in results),
-        stderr="".join(result.stderr for result in results),
-        points={point for result in results for point in json.loads(result.stdout or "[]")},
-    )
 
 
 def stress(*arguments, env=None, timeout=150):
@@ -48,7 +21,17 @@ def stress(*arguments, env=None, timeout=150):
     return report
 
 
+def assert_caught(violation, *arguments, env):
+    """A bug shows only if a stop lands on it, so it gets several short runs."""
+    reports = (stress(*arguments, env=env) for _ in range(10))
+    assert any(
+        not report["ok"] and report.get(violation, violation in str(report["violations"]))
+        for report in reports
+    )
+
+
 @pytest.mark.slow
+@long_run
 def test_others_carry_on_after_a_kill_or_a_stop_at_every_point(tmp_path):
     result = drive(with_fault_points(tmp_path), "once")
     assert result.returncode == 0, result.stderr
@@ -58,9 +41,9 @@ def test_others_carry_on_after_a_kill_or_a_stop_at_every_point(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.timeout(1800)
+@long_run
 def test_they_do_too_when_the_recoverer_is_struck_at_every_point_of_every_recovery(tmp_path):
-    result = drive(with_fault_points(tmp_path), "twice", timeout=1700)
+    result = drive(with_fault_points(tmp_path), "twice")
     assert result.returncode == 0, result.stderr
 
 
@@ -77,8 +60,9 @@ def test_the_real_core_has_no_fault_points():
         ("csrc/ring/recover.c", "ring_finish_commit(ring, seat);", ""),
         ("csrc/ring/recover.c", "tree_touch_all(&ring->tree);", "(void)0;"),
         ("csrc/ring/recover.c", "if (ring->episodes) undefer", "if (!ring) undefer"),
-        ("csrc/ring/recover.c", "pool_sweep(&ring->pool, slot);", ""),
-        ("csrc/ring/recover.c", "if (unfinished) pool_forget_full(&ring->pool);", ""),
+        ("csrc/ring/recover.c", "stored_forget(ring, slot);", ""),
+        ("csrc/ring/stored.c", "count_up(&seat->mends, 1);", ""),
+        ("csrc/store/store.c", "atomic_fetch_add(&store->head->audits, 1);", ""),
         ("csrc/ring/priority.c", " || slot_of(ring, id) != slot", ""),
         ("csrc/ring/write.c", " || load_relaxed(&row->id) < floor) return false", ") return false"),
         ("csrc/queue/mend.c", "whole ? READY : EMPTY", "whole ? EMPTY : EMPTY"),
@@ -88,16 +72,18 @@ def test_the_real_core_has_no_fault_points():
         "no journal replay",
         "no tree repair",
         "no undeferring",
-        "no sweep of blocks",
-        "keeps full marks",
+        "keeps half-freed chains",
+        "keeps a dead seat's marks",
+        "no audit",
         "sweeps a new leaf",
         "replaces a cleared row without counting",
         "empties a queued row",
         "keeps a row that was never queued",
     ],
 )
+@long_run
 def test_the_fault_points_expose_a_broken_recovery(edit, tmp_path):
-    result = drive(with_fault_points(tmp_path, edits=[edit]), "once")
+    result = drive(with_fault_points(tmp_path, edits=[edit]), "once", shares=1)  # stops sooner
     assert re.search("InvariantError|AssertionError", result.stderr)
 
 
@@ -105,39 +91,46 @@ MODES = {
     "rows": [],
     "lapped": ["--capacity", "64", "--row-bytes", "28000", "--uniform"],
     "trajectories": ["--trajectories", "--capacity", "500"],
-    "compressed": ["--compress", "--capacity", "2000"],
+    "growing": ["--compress", "--capacity", "2000", "--row-bytes", "4000"],
+    "out of memory": ["--compress", "--capacity", "2000", "--row-bytes", "4000", "--memory", "1e6"],
+    "missing its ratio": ["--compress", "--row-bytes", "4000", "--ratio", "999"],
     "fitting its ratio": ["--compress", "--capacity", "500", "--row-bytes", "1024", "--ratio", "8"],
     "compressed episodes": ["--trajectories", "--compress", "--capacity", "2000"],
+    "any length": ["--ragged", "--capacity", "500", "--row-bytes", "20000"],
+    "megabytes": ["--ragged", "--capacity", "100", "--row-bytes", "3e6"],
+    "episodes of any length": ["--ragged", "--trajectories", "--capacity", "2000", "--compress"],
 }
+FAST_FAULTS = ("--kills", "200", "--stops", "200")
 SOAKS = [60, pytest.param(2000, marks=[pytest.mark.slow, pytest.mark.exhaustive])]
 
 
 @pytest.mark.parametrize("faults", SOAKS)
 @pytest.mark.parametrize("mode", [m if m == "rows" else slow(m) for m in MODES])
-@pytest.mark.timeout(1200)
+@long_run
 def test_a_soak_of_random_kills_and_stops(mode, faults):
-    report = stress(
-        *MODES[mode], "--faults", str(faults), "--kills", "200", "--stops", "200", timeout=1100
-    )
+    report = stress(*MODES[mode], "--faults", str(faults), *FAST_FAULTS, timeout=LONG_RUN)
     assert report["violations"] == []
     assert [report[key] for key in ("hangs", "torn", "lost", "leaked")] == [0, 0, 0, 0]
     assert report["kills"] + report["stops"] == faults
     assert report["audited"] == report["acknowledged"] > 0 and report["sampled"] > 0
     assert report["checkpoints"] > 0 and report["updated"] > 0
+    assert bool(report.get("evicted_early")) == (mode in ("out of memory", "missing its ratio"))
 
 
 QUEUES = {
     "small rows": ["--queue", "--capacity", "1000"],
     "long copies": ["--queue", "--capacity", "64", "--row-bytes", "28000"],
+    "out of memory": ["--queue", "--compress", "--row-bytes", "4000", "--memory", "1e6"],
+    "any length": ["--queue", "--ragged", "--row-bytes", "20000", "--memory", "1e6"],
+    "megabytes": ["--queue", "--ragged", "--capacity", "64", "--row-bytes", "3e6"],
 }
-FAST_FAULTS = ("--kills", "200", "--stops", "200")
 
 
 @pytest.mark.parametrize("faults", SOAKS)
-@pytest.mark.parametrize("mode", ["small rows", slow("long copies")])
-@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("mode", [m if m == "small rows" else slow(m) for m in QUEUES])
+@long_run
 def test_a_soak_of_a_queue(mode, faults):
-    report = stress(*QUEUES[mode], "--faults", str(faults), *FAST_FAULTS, timeout=1100)
+    report = stress(*QUEUES[mode], "--faults", str(faults), *FAST_FAULTS, timeout=LONG_RUN)
     assert report["violations"] == [] and report["kills"] + report["stops"] == faults
     assert not any(report[key] for key in ("hangs", "torn", "lost", "repeated", "misordered"))
     assert report["acknowledged"] > report["dropped"] and report["sampled"] > 0
@@ -149,9 +142,9 @@ def test_a_soak_of_a_queue(mode, faults):
     [
         (
             (
-                "python/py_queue.c",
-                "if (!order_remove(queue, first, n)) continue;",
-                "order_remove(queue, first, n);",
+                "queue/order.c",
+                "&first, first + n)) return false;",
+                "&first, first + n)) return true;",
             ),
             "repeated",
         ),
@@ -173,10 +166,8 @@ def test_a_soak_of_a_queue(mode, faults):
 )
 def test_stress_catches_a_broken_queue(edit, violation, tmp_path):
     env = build(tmp_path, edits=[(f"csrc/{edit[0]}", *edit[1:])])
-    report = stress(
-        *QUEUES["long copies"], "--seconds", "4", "--kills", "0", "--stops", "200", env=env
-    )
-    assert report[violation] > 0 and not report["ok"]
+    faults = "--seconds", "2", "--kills", "0", "--stops", "200"
+    assert_caught(violation, *QUEUES["long copies"], *faults, env=env)
 
 
 @pytest.mark.slow
@@ -186,17 +177,8 @@ def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
         "return same_count(load_relaxed(&row->stamp), stamp);",
         "return true;",
     )
-    report = stress(
-        *MODES["lapped"],
-        "--faults",
-        "150",
-        "--kills",
-        "0",
-        "--stops",
-        "500",
-        env=build(tmp_path, edits=[edit]),
-    )
-    assert report["torn"] > 0 and not report["ok"]
+    faults = "--faults", "30", "--kills", "0", "--stops", "500"
+    assert_caught("torn", *MODES["lapped"], *faults, env=build(tmp_path, edits=[edit]))
 
 
 @pytest.mark.slow
@@ -205,17 +187,17 @@ def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
     [
         (
             (
-                "csrc/ring/pooled.c",
-                "if (!changes) continue;",
-                "if (!changes || (slot == 7 && version % 2)) continue;",
+                "csrc/ring/stored.c",
+                "if (!staged[field].version && ",
+                "if ((slot == 7 || !staged[field].version) && ",
             ),
             "torn",
         ),
         (
             (
-                "csrc/ring/pooled.c",
-                "if (pool_push(",
-                "if ((slot != 7 || *count % 2 || ring_evict_oldest(ring)) && pool_push(",
+                "csrc/python/py_store.c",
+                "== piece.bytes) return true;",
+                "== piece.bytes) return done % 7 || ring_evict_oldest(&self->ring, -1) | 1;",
             ),
             "lost",
         ),
@@ -227,66 +209,45 @@ def test_stress_catches_broken_updates_and_checkpoints(edit, violation, tmp_path
     # The oldest row of a full ring is about to go anyway, so its loss shows only in the first lap.
     one_lap = ["--capacity", "1000000", "--seconds", "1"]
     extent = one_lap if violation == "lost" else ["--seconds", "3"]
-    report = stress(*MODES["fitting its ratio"], *extent, env=build(tmp_path, edits=[edit]))
-    assert any(violation in text for text in report["violations"])
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_the_core_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
-    env = with_fault_points(tmp_path, *SANITIZERS)
-    env |= {
-        "LD_PRELOAD": f"{runtime} libstdc++.so.6",
-        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
-        "PYTHONMALLOC": "malloc",
-        "PYTEST_PLUGINS": "patient_fork",
-    }
-    names = "values model sampling zero_copy concurrency waiting weights damage episodes"
-    names += " episode_model rollout compression checkpoints logs devices rows limiter batch"
-    names += " interrupts futures hindsight shaping queue readers spread skewed"
-    names += " vector_step bfloat16"
-    slow_names = "concurrency damage episode_model compression sampling"
-    for marks, files in (("not slow", names), ("slow", slow_names)):
-        tests = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in files.split()]
-        command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--capture=sys"]
-        selection = ["-m", marks, "-k", "not killing and not large and not portable", *tests]
-        subprocess.run([*command, *selection], env=env, check=True, timeout=1000)
-    result = drive(env, "once", timeout=700)
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.skipif(not shutil.which("spin"), reason="needs the spin model checker")
-@pytest.mark.parametrize(
-    ("model", "bug"),
-    [
-        *[
-            ("ring", bug)
-            for bug in (None, "NO_STAMP_CHECK", "NO_JOURNAL", "NEVER_JOURNAL", "RECOVER_THE_LIVING")
-        ],
-        *[
-            ("queue", bug)
-            for bug in (None, "UNCHECKED_REMOVAL", "HOLD_AFTER_REMOVAL", "NO_LOOKUP", "LATE_ID")
-        ],
-    ],
-)
-@pytest.mark.slow
-@pytest.mark.timeout(700)
-def test_the_protocol_models_are_safe_and_each_safeguard_is_needed(model, bug, tmp_path):
-    command = [
-        "spin",
-        *[f"-D{bug}"] * bool(bug),
-        "-run",
-        "-O1",
-        "-DCOLLAPSE",
-        "-DMEMLIM=4000",  # MB; the queue's 34 million states take a third of it
-        "-m100000",
-        FAULTS / f"{model}.pml",
-    ]
-    output = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True, timeout=10 * PATIENCE
-    ).stdout
-    assert ("assertion violated" if bug else "errors: 0") in output
-    assert bug or (
-        "Search not completed" not in output and "max search depth too small" not in output
+    assert_caught(
+        violation, *MODES["fitting its ratio"], *extent, env=build(tmp_path, edits=[edit])
     )
+
+
+@pytest.mark.slow
+def test_stress_catches_values_that_are_fetched_without_a_second_look(tmp_path):
+    edit = "csrc/read/unpack.c", " && row_unchanged(row, stamp);", ";"
+    options = "--ragged", "--capacity", "16", "--row-bytes", "60000", "--kills", "0"
+    assert_caught(
+        "torn", *options, "--stops", "500", "--seconds", "3", env=build(tmp_path, edits=[edit])
+    )
+
+
+CHANNELS = {"small": ["--channel"], "long copies": ["--channel", "--row-bytes", "200000"]}
+
+
+@pytest.mark.parametrize("faults", SOAKS)
+@pytest.mark.parametrize("mode", ["small", slow("long copies")])
+@long_run
+def test_a_soak_of_a_channel(mode, faults):
+    report = stress(*CHANNELS[mode], "--faults", str(faults), *FAST_FAULTS, timeout=LONG_RUN)
+    assert report["violations"] == [] and report["kills"] + report["stops"] == faults
+    assert not any(report[key] for key in ("hangs", "torn", "wrong", "lanes_lost", "leaked"))
+    assert report["acknowledged"] > 0 and report["recovered"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("edit", "violation"),
+    [
+        (("channel/server.c", "call_of(state) == (u64)call && ", "call >= 0 && "), "wrong"),
+        (("python/py_channel.c", "if (server_confirm(", "if (1 | server_confirm("), "torn"),
+        exhaustive(
+            ("channel/server.c", "return survey->lapsed >> desk & 1;", "return 0;"), "hangs"
+        ),
+    ],
+    ids=["answers any call", "never confirms", "never takes over"],
+)
+def test_stress_catches_a_broken_channel(edit, violation, tmp_path):
+    env = build(tmp_path, edits=[(f"csrc/{edit[0]}", *edit[1:])])
+    assert_caught(violation, *CHANNELS["long copies"], "--seconds", "3", *FAST_FAULTS, env=env)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,9 @@ from support import numbers
 
 from shmreplay import ReplayBuffer
 from shmreplay._sampling import gpu_memory
+from shmreplay._sampling.destinations import _require_device
+
+THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, which ignores other threads' captures
 
 
 class FakeCuda:
@@ -105,7 +109,7 @@ def test_a_switch_that_is_neither_on_nor_off_is_refused(cuda, monkeypatch):
         sample_twice()
 
 
-def test_a_loaders_thread_selects_its_device_and_waits_on_a_stream_of_its_own(monkeypatch):
+def test_a_loaders_thread_has_its_own_device_stream_and_capture_mode(monkeypatch):
     thread, seen, target = threading.local(), [], torch.device("cuda", 1)
 
     def stream(name):
@@ -123,7 +127,23 @@ def test_a_loaders_thread_selects_its_device_and_waits_on_a_stream_of_its_own(mo
         "current_stream",
         lambda device: getattr(thread, "stream", stream("the learner's")),
     )
+    driver = SimpleNamespace(cuThreadExchangeStreamCaptureMode=lambda m: seen.append(m._obj.value))
+    monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.__getitem__)
     monkeypatch.setattr(ReplayBuffer, "sample", sample)
     with numbers(4, 4) as buffer, buffer.loader(2, device=target) as loader:
         next(loader)
-    assert seen[:2] == [target, "waited for its own"]
+    assert seen[:3] == [THREAD_LOCAL, target, "waited for its own"]
+
+
+def test_each_thread_reads_on_a_side_stream_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
+    with numbers(1) as buffer, ThreadPoolExecutor(1) as other:
+        bus = gpu_memory.CudaBus(torch.device("cuda", 0), buffer._ring)
+        assert bus._stream is bus._stream is not other.submit(lambda: bus._stream).result(60)
+
+
+def test_out_on_another_gpu_is_refused():
+    first, second = (torch.device("cuda", index) for index in range(2))
+    _require_device(second, second)
+    with pytest.raises(ValueError, match="expected tensors on cuda:1"):
+        _require_device(first, second)

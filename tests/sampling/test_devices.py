@@ -1,6 +1,8 @@
 """Both ways onto a device. The CPU stands in for one, and CUDA is used too where there is one."""
 
 import gc
+import io
+import time
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from support import assert_same, eventually, numbers
 from workers import lap, tagged
 
 from shmreplay import Field, Mixture, ReplayBuffer, TrajectoryBuffer
-from shmreplay._sampling import gpu_memory
+from shmreplay._sampling import gpu_gather, gpu_memory
 from shmreplay._values.batch import arrays_of
 from shmreplay._values.field import DTYPES
 from shmreplay._values.nesting import map_tree
@@ -177,3 +179,40 @@ def test_torchs_default_device_changes_nothing(device, way):
         mixed = Mixture([(buffer, 1)]).sample(4, device=device).take([0])
         assert buffer.tensors()["x"].tolist() == list(range(8))
     assert batch["x"].tolist() == batch.ids.tolist() and mixed.source.device.type == device
+
+
+def test_each_tensor_has_its_own_memory_so_a_batch_can_be_saved(device, way):
+    with ReplayBuffer.create({"image": Field(999, "uint8"), "reward": Field()}, 9) as buffer:
+        buffer.extend(np.ones((9, 999)), range(9))
+        batch = buffer.sample(32, device=device)
+    assert all(t.untyped_storage().nbytes() == t.nbytes for t in arrays_of(batch))
+    torch.save(batch, io.BytesIO())
+
+
+def test_only_the_columns_of_the_chosen_fields_are_fetched(device, monkeypatch):
+    def fetched(slots, words, index):
+        widths.append(8 * len(words))
+        return fetch(slots, words, index)
+
+    widths, fetch, rng = [], gpu_gather._fetched, np.random.default_rng(0)
+    monkeypatch.setattr(gpu_gather, "_fetched", fetched)
+    monkeypatch.setattr(gpu_gather, "DIRECT_BYTES", 0)
+    fields = {"state": Field(3), "left": Field(5000, "uint8"), "right": Field(2000, "uint8")}
+    with ReplayBuffer.create(fields, 9) as buffer:
+        buffer.extend(*(rng.integers(99, size=(9, *field.shape)) for field in fields.values()))
+        assert_agree(
+            buffer, device, lambda b, d: [b.sample(5, fields=["right", "state"], device=d)]
+        )
+    assert widths == [16, 2000]
+
+
+@needs_cuda
+def test_a_loader_does_not_spoil_the_capture_of_a_graph():
+    with numbers(9, 9) as buffer, buffer.loader(2**20, device="cuda", prefetch=64) as loader:
+        total, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+        next(loader)
+        with torch.cuda.graph(graph):
+            total += 1
+            time.sleep(0.2)
+        graph.replay()
+        assert total.item() == 1 and next(loader).size == 2**20

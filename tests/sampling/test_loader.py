@@ -38,7 +38,7 @@ def test_leaving_the_loop_stops_the_thread():
 
 def test_errors_are_passed_on_and_end_it():
     with numbers(10) as buffer:
-        for arguments, error in [({}, EmptyError), ({"bta": 1}, TypeError)]:
+        for arguments, error in [({"timeout": 0.01}, EmptyError), ({"bta": 1}, TypeError)]:
             loader = buffer.loader(4, **arguments)
             with pytest.raises(error):
                 next(loader)
@@ -93,7 +93,7 @@ def test_several_workers_share_the_prefetch_and_stop_together(prefetch, ahead):
         assert len({tuple(batch.ids) for batch in kept}) == 60 and not loader_threads()
         buffer.clear()
         with pytest.raises(EmptyError):
-            next(loader := buffer.loader(4, workers=3))
+            next(loader := buffer.loader(4, workers=3, timeout=0.01))
         assert list(loader) == [] and not loader_threads()
         with pytest.raises(ValueError, match="workers: expected 1 to 64"):
             buffer.loader(4, workers=0)

@@ -1,7 +1,6 @@
 import itertools
 import pickle
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ import torch
 from cores import build
 from support import NUMBER, assert_distributed, numbers, python, slow
 
-import shmreplay
 from shmreplay import EmptyError, Field, ReplayBuffer
 
 
@@ -245,11 +243,26 @@ def test_a_flag_is_true_or_false_and_nothing_like_it(option):
             buffer.get([0], partial="no")
 
 
-def test_the_tree_is_fenced_between_taking_dirty_bits_and_reading_leaves():
-    """No x86 processor could show that this fence is missing, so the source is read instead."""
-    (source,) = Path(shmreplay.__file__).parent.rglob("tree.c")
-    recompute = source.read_text().split("void recompute(")[1]
-    assert "fence_after_locked_instruction();" in recompute.split("read_block(")[0]
+@pytest.mark.slow
+def test_the_tree_reads_its_leaves_only_after_a_fence(tmp_path):
+    """No x86 processor shows a store late, so this core makes one at the last moment it may."""
+    hook = "void (*at_fence)(void);\n"
+    hook += "#define fence_after_locked_instruction() if (at_fence) at_fence()\n"
+    edit = "csrc/ring/tree.c", "/* Recomputes these blocks", f"{hook}/* Recomputes these blocks"
+    code = """
+        import ctypes, numpy, shmreplay
+        buffer = shmreplay.ReplayBuffer.create({"x": shmreplay.Field()}, 4, alpha=1, eps=0)
+        buffer.extend([0] * 4, priority=[1, 1, 1, 3])
+        words = buffer._segment.body().view(numpy.float32)
+        def late_store():
+            words[words == -3] = -5  # a given mass has the sign bit; its dirty bit is set already
+        core = ctypes.CDLL(shmreplay._core.__file__)
+        callback = ctypes.CFUNCTYPE(None)(late_store)
+        address = ctypes.cast(callback, ctypes.c_void_p).value
+        ctypes.c_void_p.in_dll(core, "at_fence").value = address
+        print(buffer._core.total_mass())
+    """
+    assert python(code, env=build(tmp_path, edits=[edit])).stdout == "8.0\n"
 
 
 @pytest.mark.parametrize("power", [0, 0.3, 0.6, 1, 2.5])

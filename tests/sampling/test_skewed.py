@@ -5,16 +5,26 @@ import pytest
 from support import assert_distributed, dead, die, eventually
 
 from shmreplay import EmptyError, Field, TrajectoryBuffer
+from shmreplay._sampling.request import Request
 
 HEAVY = 1e6
 
 
 @pytest.fixture(autouse=True)
 def without_a_scan(monkeypatch, request):
-    """The exact scan would give the right odds too, a hundred times later."""
+    """A scan of every row would give the right odds too, a hundred times later.
+
+    For pairs in rings as small as these it can be the quickest way; the last test has a large one.
+    """
+    fill = Request.fill
+
+    def checked(self, *arguments):
+        before, arrays = self.core.rows_scanned(), fill(self, *arguments)
+        assert self.window.gap_range or self.core.rows_scanned() == before, "it took a scan"
+        return arrays
+
     if "may_scan" not in request.fixturenames:
-        fail = lambda *_: pytest.fail("it fell back on the exact scan")  # noqa: E731
-        monkeypatch.setattr("shmreplay._sampling.cpu_gather.fill_exactly", fail)
+        monkeypatch.setattr(Request, "fill", checked)
 
 
 @pytest.fixture
@@ -193,3 +203,19 @@ def test_each_of_many_deferring_writers_is_found_dead_in_its_turn(start, closing
     dead(start(defer_and_die))
     eventually(lambda: 7 in buffer.sample(32)["obs"])
     assert buffer.stats()["handles"] == len(living) + 1
+
+
+@pytest.mark.usefixtures("may_scan")
+def test_calls_that_succeed_do_not_scan_a_large_ring():
+    def scanned(call, *arguments, **keywords):
+        before = buffer._core.rows_scanned()
+        call(*arguments, **keywords)
+        return buffer._core.rows_scanned() - before
+
+    with TrajectoryBuffer.create(Field(), Field(), 300_000) as buffer:
+        for steps in [100] * 1400 + [900] + [100] * 1500:
+            buffer.add_episode(np.zeros(steps + 1), *np.zeros((2, steps)), terminated=True)
+        assert scanned(buffer.sample_pairs, 256, 1, 10**6) == 0
+        assert 0 < scanned(buffer.sample_pairs, 256, 1, 500, newest=1000) <= 5000
+        every_one = {"newest": 300, "replace": False, "partial": True}
+        assert scanned(buffer.sample_sequences, 299, 16, **every_one) == 300

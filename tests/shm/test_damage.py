@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from support import finish, numbers, path_of, slow
 from shmreplay import (
     Field,
     FormatError,
+    InferenceChannel,
     InvariantError,
     RateLimiter,
     ReplayBuffer,
@@ -33,8 +35,11 @@ def rows():
     return buffer
 
 
-def pooled():
-    fields = {"a": Field((3,), compress="lz4"), "b": {"c": (Field((), "int8", compress="lz4"),)}}
+def compressed():
+    fields = {
+        "a": Field(3, compress="lz4", ratio=1),
+        "b": {"c": (Field((), "int8", compress="lz4"),)},
+    }
     buffer = ReplayBuffer.create(fields, 40, alpha=0.6)
     buffer.extend(np.ones((50, 3)), {"c": (np.ones(50),)})
     return buffer
@@ -52,6 +57,7 @@ MAKERS = [
     episodes,
     lambda: RolloutBuffer.create(Field(), Field(), 2, 2),
     lambda: SharedWeights.create({"w": np.ones(3)}),
+    lambda: InferenceChannel.create({"x": Field(3)}, {"y": Field()}, 4),
 ]
 
 
@@ -174,7 +180,7 @@ def use(buffer):
     if isinstance(buffer, ReplayBuffer):
         calls += [
             lambda: buffer.add([1, 2, 3], {"c": (1,)}, timeout=0),
-            lambda: buffer.update([30, 40], a=np.zeros((2, 3))),
+            lambda: buffer.update([30, 40], a=np.zeros((2, 3)), timeout=0),
             lambda: buffer[:],
             lambda: buffer.view(4, timeout=0).__enter__(),
         ]
@@ -186,7 +192,7 @@ def use(buffer):
             lambda: buffer.sample_sequences(4, 9, burn_in=3, same_episode=False),
             lambda: buffer.sample(8, future=0.9),
             lambda: buffer.sample(8, future="uniform"),
-            lambda: buffer.update(range(50), reward=np.ones(50)),
+            lambda: buffer.update(range(50), reward=np.ones(50), timeout=0),
             lambda: list(buffer.episodes()),
         ]
         calls += [lambda: buffer.add_episode(np.ones((2, 2)), [1], [1], terminated=True, timeout=0)]
@@ -196,27 +202,28 @@ def use(buffer):
 
 
 @pytest.mark.parametrize("rounds", [40, slow(250)])
-@pytest.mark.parametrize("make", [rows, pooled, episodes])
+@pytest.mark.parametrize("make", [rows, compressed, episodes])
 def test_scribbles_on_seats_links_stamps_and_tree_never_crash_or_hang(
     make, rounds, planted, start, monkeypatch
 ):
     monkeypatch.setattr("shmreplay._shm.waiting._PATIENCE", 0)
     (kind, data, header), rng = image(make), random.Random(0)
-    places = [
-        *range(16, 64),
-        *range(header.body_at // 8, (header.body_at + header.body_bytes) // 8),
-    ]
+    body = np.frombuffer(data, np.uint64)[header.body_at // 8 :]
+    in_use = np.convolve(body != 0, np.ones(200), "same") > 0  # most of a store is zeros
+    places = [*range(16, 64), *(header.body_at // 8 + np.flatnonzero(in_use)).tolist()]
     hot = [16, *range(32, 48), *(header.body_at // 8 + word for word in (0, 16, 18, 32, 33))]
 
     def scribble():
         np.seterr(all="ignore")
+        warnings.simplefilter("ignore")
         for _ in range(rounds):
             words = np.frombuffer(data, np.uint64).copy()
             for at in rng.sample(places, rng.choice([1, 20, 200])) + rng.sample(hot, 2):
                 words[at] = rng.choice(
                     [rng.getrandbits(64), rng.getrandbits(6), 2**64 - 1, 2**63, 2**63 - 1]
                 )
-            use(kind.attach(planted(words.tobytes())))
+            with contextlib.suppress(FormatError):
+                use(kind.attach(planted(words.tobytes())))
 
     finish(start(scribble))
 
@@ -236,3 +243,18 @@ def test_check_names_the_broken_invariant(where, invariant):
         os.pwrite(file.fileno(), b"\x07", where(buffer._layout, body_at))
         with pytest.raises(InvariantError, match=invariant):
             buffer.check()
+
+
+def test_a_scribbled_channel_gives_errors_or_nonsense_but_no_crash():
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        with InferenceChannel.create({"x": Field(3)}, {"y": Field()}, 4, servers=3) as channel:
+            client, requests = channel.client(2), channel.requests(wait=0, timeout=0)
+            client.submit(np.ones((2, 3)))
+            body = channel._segment.body()
+            body[rng.integers(len(body), size=200)] = rng.integers(256, size=200)
+            with contextlib.suppress(TimeoutError):
+                (request := next(requests)).reply(np.ones(request.size))
+            with contextlib.suppress(TimeoutError):
+                assert client.result(0)["y"].shape == (2,)
+            assert 0 <= channel.stats()["waiting"] <= 4

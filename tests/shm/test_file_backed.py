@@ -80,3 +80,33 @@ def test_a_disk_that_is_too_small_is_an_error_at_create(tmp_path):
     """
     output = python(code, tmp_path, before=with_tmpfs(tmp_path, "1m")).stdout
     assert "bytes free" in output and output.endswith("[]\n")
+
+
+@pytest.fixture
+def reboot(monkeypatch):
+    return lambda: monkeypatch.setattr(
+        "shmreplay._shm.segment.boot_id", lambda: b"another boot id."
+    )
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+def test_a_file_that_was_open_when_its_machine_went_down_is_refused(reopened, file, reboot):
+    if reopened:
+        numbers(4, path=file).close()
+    with numbers(4, 2, path=file, exist_ok=reopened) as buffer:
+        ReplayBuffer.attach(buffer.name).close()  # who is not the last
+        on_the_disk = file.read_bytes()
+    file.write_bytes(on_the_disk)
+    reboot()
+    for reopen in lambda: ReplayBuffer.open(file), lambda: numbers(4, path=file, exist_ok=True):
+        with pytest.raises(FormatError, match="still open.*force=True"):
+            reopen()
+    assert file.read_bytes() == on_the_disk
+    ReplayBuffer.open(file, force=True).close()
+    assert len(ReplayBuffer.open(file)) == 2
+
+
+def test_one_that_was_closed_outlasts_its_machine(file, reboot):
+    numbers(4, 2, path=file).close()
+    reboot()
+    assert len(ReplayBuffer.open(file)) == 2

@@ -11,11 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from interrupting import at_every_point
-from support import NUMBER, PATIENCE, eventually, numbers, path_of, python, slow
+from support import NUMBER, PATIENCE, eventually, exhaustive, numbers, path_of, python, slow
 
 from shmreplay import (
     Collectors,
     Field,
+    InferenceChannel,
     Mixture,
     RateLimiter,
     ReplayBuffer,
@@ -51,6 +52,7 @@ MAKERS = {
     "episodes": lambda name, folder: TrajectoryBuffer.create(Field(), Field(), 4, name=name),
     "rollout": lambda name, folder: RolloutBuffer.create(Field(), Field(), 1, 1, name=name),
     "weights": lambda name, folder: SharedWeights.create(MODEL, name=name),
+    "channel": lambda name, folder: InferenceChannel.create(NUMBER, NUMBER, 2, name=name),
     "file": lambda name, folder: ReplayBuffer.create(
         NUMBER, 4, name=name, path=folder / "new", exist_ok=True
     ),
@@ -60,11 +62,13 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("maker", [key if key == "rows" else slow(key) for key in MAKERS])
+@pytest.mark.parametrize(
+    "maker", ["rows", *map(slow, sorted(MAKERS.keys() - {"rows", "config"})), exhaustive("config")]
+)
 def test_making_and_closing(maker, name, tmp_path, closing):
     with numbers(4, 4, path=tmp_path / "ring") as saved:
         saved.save(tmp_path / "a.h5")
-    text = f"name: {name}\ncapacity: 4\nfields: {{x: }}\nautosave: auto.h5"
+    text = f"name: {name}\ncapacity: 4\nfields: {{x: }}\nautosave: auto.h5\noverwrite: true"
     (tmp_path / "buffer.yaml").write_text(text)
     closing(contextlib.ExitStack()).callback(
         signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM)
@@ -333,3 +337,26 @@ def test_a_handler_that_c_code_has_chained_stays():
     """
     result = python(code)
     assert result.stdout == "ours\n" and "most recent call first" in result.stderr
+
+
+def test_using_a_channel(closing):
+    channel = closing(InferenceChannel.create(NUMBER, NUMBER, 2, servers=1))
+
+    def call(first=0):
+        with channel.client(2) as client, channel.requests(timeout=0) as requests:
+            client.submit([first, first + 1])
+            (request := next(requests)).reply(-request["x"])
+            assert client.result(0)["x"].tolist() == [-first, -first - 1]
+
+    leaves_nothing(call, lambda: call(5))
+
+
+@pytest.mark.slow
+def test_going_through_an_epoch_with_other_ranks(closing):
+    buffer = closing(numbers(4, 4))
+
+    def call():
+        with buffer.epoch(1, seed=0, world_size=2) as epoch:
+            next(epoch)
+
+    leaves_nothing(call)

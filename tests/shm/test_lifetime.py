@@ -14,8 +14,8 @@ import pytest
 from support import (
     NUMBER,
     PATIENCE,
+    abandon,
     blocked,
-    dead,
     die,
     eventually,
     finish,
@@ -87,29 +87,6 @@ def test_create_over_a_live_name_needs_exist_ok_and_the_same_options(kind, name)
         other = SharedWeights if kind is ReplayBuffer else ReplayBuffer
         with pytest.raises(FormatError, match=f"is a '{kind.__name__}'"):
             other.attach(name)
-
-
-def abandon(start, **options):
-    """Returns the name of a buffer of three rows whose only user was killed."""
-    receiver, sender = multiprocessing.Pipe()
-
-    def create_and_die():
-        buffer = numbers(8, 3, **options)
-        sender.send(buffer.name)
-        die()
-
-    dead(start(create_and_die))
-    assert receiver.poll(PATIENCE)
-    return receiver.recv()
-
-
-def test_an_abandoned_buffer_is_recovered_by_attach_and_replaced_by_create(name, start):
-    with ReplayBuffer.attach(abandon(start, name=name)) as recovered:
-        assert recovered[:]["x"].tolist() == [0, 1, 2]
-    with numbers(8, name=abandon(start, name=name), exist_ok=True) as rejoined:
-        assert len(rejoined) == 3
-    with numbers(5, name=abandon(start, name=name)) as replaced:
-        assert len(replaced) == 0
 
 
 def test_create_sweeps_only_abandoned_automatic_names(name, start):
@@ -199,6 +176,7 @@ def test_an_exit_spares_what_others_abandoned_after_we_had_left(name):
     """)
     with ReplayBuffer.attach(name) as recovered:
         assert len(recovered) == 1
+        recovered.unlink()
 
 
 def test_a_guest_leaves_the_buffer_to_the_others_without_a_word():
@@ -256,7 +234,7 @@ def test_a_creator_may_be_struck_at_any_line(signal_number, name, monkeypatch):
             if signal_number == signal.SIGSTOP:
                 os.kill(pid, signal.SIGCONT)
                 assert os.waitpid(pid, 0)[1] == 0
-        numbers(4, 1, name=name).close()
+        numbers(4, 1, name=name, overwrite=True).close()
         assert not path_of(name).exists()
     assert nth > 100
 

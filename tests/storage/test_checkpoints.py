@@ -97,7 +97,7 @@ def test_a_new_process_resumes_exactly(file):
         buffer.save(file)
     code = """
         import sys, shmreplay
-        buffer = shmreplay.ReplayBuffer.load(path=sys.argv[1])
+        buffer = shmreplay.ReplayBuffer.load(sys.argv[1])
         new_id, rows, stats = buffer.add(13), buffer[:], buffer.stats()
         priorities = (rows.probabilities * 43).round().tolist()
         print([new_id, rows["x"].tolist(), priorities, stats["added"], stats["sampled"]])
@@ -247,9 +247,9 @@ def test_bad_files_get_an_error_that_says_so_and_leave_no_buffer(file, name):
         buffer.save(file)
     good = file.read_bytes()
     with h5py.File(file, "r+") as root:
-        root["_shmreplay"].attrs["version"] = 2
+        root["_shmreplay"].attrs["version"] = 99
     for data, message in [
-        (file.read_bytes(), "version 2, from a newer shmreplay"),
+        (file.read_bytes(), "version 99, from a newer shmreplay"),
         (good[: len(good) // 2], "cut short"),
         (b"", "cut short"),
         (good.replace(np.int64(777).tobytes(), np.int64(778).tobytes(), 1), "damaged"),
@@ -338,7 +338,12 @@ PEAK = """
     ("width", "rows"),
     [
         (30_000, 10_000),
-        pytest.param(170, 11_000_000, marks=pytest.mark.slow, id="2 GB of small rows"),
+        pytest.param(
+            170,
+            11_000_000,
+            marks=[pytest.mark.slow, pytest.mark.exhaustive],
+            id="2 GB of small rows",
+        ),
         pytest.param(45_000, 100_000, marks=pytest.mark.slow, id="past 2**32 bytes"),
     ],
 )
@@ -365,11 +370,10 @@ def test_a_suffix_that_promises_another_format_gets_a_warning(tmp_path):
     assert len(ReplayBuffer.load(tmp_path / "a.npz")) == 2
 
 
-def test_restore_takes_its_file_under_either_name(tmp_path):
+def test_load_takes_path_only_as_the_place_of_the_new_buffer(tmp_path):
     with numbers(16, 4) as buffer:
         buffer.save(file := tmp_path / "a.h5")
-        assert buffer.restore(source=file) == buffer.restore(path=file) == 4
-        for arguments in {}, {"source": file, "path": file}:
-            with pytest.raises(TypeError, match="one file"):
-                buffer.restore(**arguments)
-        assert len(buffer) == 12
+        for call in buffer.restore, ReplayBuffer.load:
+            with pytest.raises(TypeError, match="path|source"):
+                call(path=file)
+        assert buffer.restore(source=file) == 4

@@ -1,8 +1,6 @@
 """A checkpoint of episodes keeps their windows, however slowly it is compressed."""
 
 import contextlib
-import errno
-import tempfile
 import time
 from types import SimpleNamespace
 
@@ -11,7 +9,10 @@ import numpy as np
 import pytest
 from support import PATIENCE, eventually
 
-from shmreplay import ClosedError, Field, TrajectoryBuffer
+from shmreplay import ClosedError, Field, OverrunError, TrajectoryBuffer
+from shmreplay._storage import saving
+from shmreplay._storage.export import BlockReader
+from shmreplay._storage.log import write_header
 
 LANES, CAPACITY = 4096, 200_000
 
@@ -81,13 +82,28 @@ def test_a_save_that_is_overtaken_starts_again_and_loses_nothing(buffer, tmp_pat
 
 
 @pytest.mark.usefixtures("lapping")
-def test_with_no_room_for_a_copy_it_saves_what_it_can_and_gives_the_figure(
-    buffer, tmp_path, monkeypatch
-):
-    def full(**_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_with_little_memory_the_copy_goes_beside_the_checkpoint(buffer, tmp_path, monkeypatch):
+    monkeypatch.setattr("shmreplay._shm.room._memory_limits", lambda: [("a limit", 0, 0)])
+    monkeypatch.delattr("shmreplay._core.memory_file")
+    buffer.save(tmp_path / "a.h5", compression="lzf")
+    monkeypatch.undo()
+    assert windows_in(tmp_path / "a.h5") == LIVE
 
-    monkeypatch.setattr(tempfile, "TemporaryFile", full)
-    with pytest.warns(RuntimeWarning, match=r"only \d\d% of its rows"):
-        buffer.save(tmp_path / "a.h5", compression="lzf")
-    assert len(TrajectoryBuffer.load(tmp_path / "a.h5")) == CAPACITY
+
+@pytest.mark.parametrize("laps", [2, 1000])
+def test_a_copy_that_is_lapped_too_is_made_again_and_never_replaces_the_old_file(
+    laps, buffer, tmp_path, monkeypatch
+):
+    def lapped(reader, ids, **options):
+        step(20 * (len(copies) <= laps))
+        return read(reader, ids, **options)
+
+    step, read, copies, file = stepper(buffer), BlockReader.read, [], tmp_path / "a.h5"
+    step(60)
+    buffer.save(file)
+    good = file.read_bytes()
+    monkeypatch.setattr(BlockReader, "read", lapped)
+    monkeypatch.setattr(saving, "write_header", lambda *a: copies.append(write_header(*a)))
+    with contextlib.nullcontext() if laps == 2 else pytest.raises(OverrunError, match="as it was"):
+        buffer.save(file)
+    assert (file.read_bytes() == good) == (laps > 2) and windows_in(file) == LIVE

@@ -79,7 +79,7 @@ def test_a_killed_recorder_leaves_what_it_had_flushed(log, start):
     for cut in range(2 * frame):
         log.write_bytes(whole[: len(whole) - cut])
         assert played(log) == [0, 1, 2][: 3 - -(-cut // frame)]
-    log.write_bytes(whole[:8] + b"\2" + whole[9:])
+    log.write_bytes(whole[:8] + b"\x63" + whole[9:])
     with pytest.raises(FormatError, match="newer"):
         played(log)
 
@@ -110,3 +110,18 @@ def test_every_row_of_a_writer_that_keeps_lapping_it_is_logged_or_counted(log, s
     with numbers(4000) as buffer, pytest.raises(OverrunError) as caught, buffer.record(log):
         finish(start(lambda: [buffer.extend(np.arange(100_000)) for _ in range(100)]))
     assert sum(batch.size for batch in read_log(log, 10**6)) + caught.value.missed == 10**7
+
+
+def test_update_is_refused_in_every_process_for_as_long_as_a_log_is_written(start, tmp_path):
+    def is_refused():
+        with pytest.raises(ValueError, match="while a log is recorded"):
+            buffer.update([0], x=[9])
+
+    with numbers(9, 1) as buffer:
+        with buffer.record(tmp_path / "a.log"):
+            with buffer.record(tmp_path / "b.log"):
+                pass
+            is_refused()
+            finish(start(is_refused))
+        dead(start(lambda: (buffer.record(tmp_path / "c.log").__enter__(), die())))
+        assert buffer[0]["x"] == 0 and buffer.update([0], x=[9]) == 1

@@ -5,12 +5,12 @@ import multiprocessing
 
 import numpy as np
 import pytest
-from episode_model import Model, play
+from episode_model import AnyLength, Model, Numbers, in_numbers, play
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_distributed, assert_same, dead, die, slow
 
-from shmreplay import EmptyError, Field, TrajectoryBuffer
+from shmreplay import Batch, EmptyError, Field, TrajectoryBuffer
 
 EVERYTHING = 200
 CERTAIN = {"replace": False, "partial": True}
@@ -18,7 +18,7 @@ CERTAIN = {"replace": False, "partial": True}
 
 def assert_windows(batch, expected):
     assert sorted(batch.ids) == sorted(expected)
-    for row_id, row in zip(batch.ids, batch.rows(), strict=True):
+    for row_id, row in zip(batch.ids, in_numbers(batch).rows(), strict=True):
         assert_same(row._asdict(), expected[row_id])
 
 
@@ -40,6 +40,47 @@ def compare_futures(buffer, model, n, future):
         later, chances = futures[row_id]
         assert gap >= 1 and chances[gap - 1] > 0
         expected[row_id] = transitions[row_id] | {"future_obs": later[gap - 1], "gap": gap}
+    assert_windows(batch, expected)
+
+
+def compare_offsets(buffer, model, n, rng):
+    keys = rng.permutation(["obs", "action", "reward", "memory"])[: rng.integers(1, 4)].tolist()
+    offsets = {key: rng.integers(-4, 5, rng.integers(1, 4)).tolist() for key in keys}
+    options = {"n_step": n, "gamma": 0.5, "offsets": offsets}
+    expected = model.at_offsets(n, 0.5, offsets)
+    assert_windows(buffer.sample(EVERYTHING, **options, **CERTAIN), expected)
+    assert_windows(buffer.get(range(model.rows), partial=True, **options), expected)
+    assert_epoch(buffer, expected, **options)
+    batch, futures = (
+        buffer.sample(EVERYTHING, future=0.7, **options, **CERTAIN),
+        model.futures(0.7, n),
+    )
+    gaps = dict(zip(batch.ids, batch["gap"], strict=True))
+    for i, row in expected.items():
+        mask = row.pop("mask")
+        row |= {"future_obs": futures[i][0][gaps[i] - 1], "gap": gaps[i], "mask": mask}
+    assert_windows(batch, expected)
+
+
+def assert_epoch(buffer, expected, **options):
+    """Two ranks see each window once between them."""
+    ranks = [buffer.epoch(7, seed=1, rank=rank, world_size=2, **options) for rank in range(2)]
+    assert len(ranks[0]) == len(ranks[1]) == -(-len(expected) // 14)
+    batches = [*ranks[0], *ranks[1]]
+    assert len(batches) == 2 * len(ranks[0]) and all(batch.size <= 7 for batch in batches)
+    if batches:
+        assert_windows(Batch.concatenate(batches), expected)
+
+
+def compare_edges(buffer, model, options):
+    expected = model.sequences(options["length"], options["burn_in"], options["stride"], "edge")
+    assert_epoch(buffer, expected, pad="edge", first_only=["memory"], **options)
+    first_only = ["obs", "next_obs", "action", "memory"]
+    batch = buffer.sample_sequences(
+        EVERYTHING, pad="edge", first_only=first_only, **options, **CERTAIN
+    )
+    for row in expected.values():
+        row |= {key: row[key][0] for key in first_only[:3]}
     assert_windows(batch, expected)
 
 
@@ -96,6 +137,7 @@ def compare(buffer, model, n, burn_in, stride, flag):
         buffer.get(range(model.rows), pad=flag, first_only="memory", **options), sequences
     )
     compare_streams(buffer, model, options)
+    compare_edges(buffer, model, {"length": n, "burn_in": burn_in, "stride": stride})
     compare_futures(buffer, model, n, ["uniform", "final", 0.7][stride - 1])
     newest = buffer.sample(EVERYTHING, n_step=n, newest=3 * stride, fields=["action"], **CERTAIN)
     assert_windows(
@@ -111,7 +153,9 @@ def compare(buffer, model, n, burn_in, stride, flag):
         assert_windows(batch, {i: single[i] for i in batch.ids})
     whole = [e for e in model.episodes if e.over and e.steps and model.stored(e, 0)]
     for found, e in zip(buffer.episodes(), sorted(whole, key=lambda e: e.steps[0][0]), strict=True):
-        assert found["obs"].tolist() == [model.obs(e, t) for t in range(len(e.steps) + 1)]
+        assert in_numbers(found)["obs"].tolist() == [
+            model.obs(e, t) for t in range(len(e.steps) + 1)
+        ]
         assert found["truncated"].tolist() == [model.timestep(e, t)[5] for t in range(len(e.steps))]
         assert found.ids.tolist() == [step[0] for step in e.steps]
 
@@ -120,10 +164,12 @@ EVENTS = ["step"] * 12 + ["terminate", "truncate", "reset", "close", "visitor", 
 
 
 @pytest.mark.parametrize("examples", [30, slow(200)])
-def test_every_window_agrees_with_lists_of_episodes(examples):
+@pytest.mark.parametrize("spelling", [Numbers, AnyLength])
+def test_every_window_agrees_with_lists_of_episodes(examples, spelling):
     histories = given(
         capacity=st.sampled_from([1, 5, 8, 23, 200]),
-        stack=st.sampled_from([1, 3]),
+        spelling=st.just(spelling),
+        stack=st.sampled_from([1, 3] if spelling is Numbers else [1]),
         rewards=st.sampled_from([(), (2,)]),
         alpha=st.sampled_from([None, 0.6]),
         seed=st.integers(0, 2**32),
@@ -132,19 +178,18 @@ def test_every_window_agrees_with_lists_of_episodes(examples):
     settings(max_examples=examples)(histories(play_and_compare))()
 
 
-def play_and_compare(capacity, stack, rewards, alpha, seed, events):
+def play_and_compare(capacity, spelling, stack, rewards, alpha, seed, events):
     rng, model, keys = (
         np.random.default_rng(seed),
-        Model(capacity, stack, rewards),
+        Model(capacity, stack, rewards, spelling),
         itertools.count(),
     )
-    number = Field((), "int64")
-    observation = Field((stack,), "int64") if stack > 1 else number
+    observation = Field((stack,), "int64") if stack > 1 else spelling.field
     with TrajectoryBuffer.create(
         observation,
-        number,
+        spelling.field,
         capacity,
-        extras={"memory": number},
+        extras={"memory": spelling.memory_field},
         reward=Field(rewards),
         frame_stack=stack,
         alpha=alpha,
@@ -163,10 +208,12 @@ def play_and_compare(capacity, stack, rewards, alpha, seed, events):
                 compare(
                     buffer, model, *rng.integers([1, 0, 1], [6, 4, 4]).tolist(), rng.random() < 0.5
                 )
+                compare_offsets(buffer, model, rng.integers(1, 4), rng)
             elif event == "update":
                 ids, values = rng.integers(-1, model.rows + 2, (2, 2, 3))
                 reward = np.multiply.outer(values, model.per_entry)
-                changed = buffer.update(ids, action=values, reward=reward, memory=values)
+                action, memory = spelling.spell(values), spelling.spell_memory(values)
+                changed = buffer.update(ids, action=action, reward=reward, memory=memory)
                 assert changed == sum(map(model.update, ids.flat, values.flat, values.flat))
             elif event == "close":
                 writer.close()

@@ -166,7 +166,7 @@ def test_nested_observations_and_extras_come_as_tensors_and_refill_out():
 
 def test_observations_that_are_no_stack_are_refused():
     with pytest.raises(ValueError, match="first axis"):
-        TrajectoryBuffer.create(Field((84, 84, 4)), Field(), 9, frame_stack=4)
+        TrajectoryBuffer.create(Field((84, 84, 3)), Field(), 9, frame_stack=4)
     with (
         TrajectoryBuffer.create(Field((2,)), Field(), 9, frame_stack=2) as buffer,
         buffer.writer() as writer,

@@ -167,7 +167,7 @@ def test_what_cannot_be_combined_or_rewritten_is_refused():
             (lambda: buffer.update(ids, terminated=[0]), "cannot change 'terminated'"),
             (lambda: buffer.get(ids, length=1, n_step=2), "n_step"),
             (lambda: buffer.get(ids, burn_in=1), "need length="),
-            (lambda: buffer.sample_sequences(1, 1, pad=True, same_episode=False), "pad=True"),
+            (lambda: buffer.sample_sequences(1, 1, pad=True, same_episode=False), "no pad"),
         ]:
             with pytest.raises(ValueError, match=message):
                 call()

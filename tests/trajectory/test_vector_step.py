@@ -1,65 +1,109 @@
-"""The core's one-call vector step, beside the long way that lists and odd infos take."""
+"""A vector writer's step, beside one `Writer` for each environment."""
 
 import numpy as np
 import pytest
 from support import assert_same
 
 from shmreplay import Field, TrajectoryBuffer
-from shmreplay._ring.steps import INDEX
-from shmreplay._ring.write import Links
-from shmreplay._shm.waiting import Deadline
+from shmreplay._values.nesting import map_tree
 
-LANES = 40
-OBS = {"x": Field(3, store_as="float16"), "n": Field((), "int64")}
+LANES, STACK = 40, 3
 
 
-def observations(rng):
-    return {"x": rng.integers(99, size=(LANES, 3)) / 1, "n": rng.integers(99, size=LANES)}
+class Environments:
+    """Each frame is a new number. `x` is a stack of them, or just one, and `n` the newest."""
+
+    def __init__(self, mode, stacked, endings):
+        self.mode, self.stacked, self.endings = mode, stacked, endings
+        self.rng, self.ended = np.random.default_rng(0), np.zeros(LANES, bool)
+        self.frames = self.fresh()
+
+    def fresh(self):
+        return self.rng.integers(999, size=(LANES, STACK)) / 1
+
+    def obs(self):
+        x = self.frames[:, :, None].repeat(2, -1)
+        return {"x": x if self.stacked else x[:, -1], "n": self.frames[:, -1].astype(int)}
+
+    def step(self):
+        """Returns `step`'s arguments, and the observations that the steps led to."""
+        restarted = self.ended & (self.mode == "NextStep")
+        moved = np.append(self.frames[:, 1:], self.fresh()[:, :1], 1)
+        self.frames = np.where(restarted[:, None], self.fresh(), moved)
+        terminated, truncated = (self.rng.random((2, LANES)) < self.endings) & ~restarted
+        self.ended, led_to, finals = terminated | truncated, self.obs(), np.full(LANES, None)
+        if self.mode == "SameStep":
+            for lane in np.flatnonzero(self.ended):
+                finals[lane] = of_lane(led_to, lane)
+            self.frames = np.where(self.ended[:, None], self.fresh(), self.frames)
+        action, reward = self.rng.random((2, LANES))
+        return (action, self.obs(), reward, terminated, truncated, {"final_obs": finals}), led_to
 
 
-def steps(mode, count, endings=0.1):
-    rng = np.random.default_rng(0)
-    for _ in range(count):
-        terminated, truncated = rng.random((2, LANES)) < endings
-        finals, last = np.full(LANES, None), observations(rng)
-        for lane in np.flatnonzero(terminated | truncated):
-            finals[lane] = {key: array[lane] for key, array in last.items()}
-        info = {"final_obs": finals} if mode == "SameStep" else {}
-        yield rng.random(LANES), observations(rng), rng.random(LANES), terminated, truncated, info
+def of_lane(values, lane):
+    return map_tree(lambda array: array[lane], values)
 
 
-def recorded(mode, prepare, endings=0.1):
-    with TrajectoryBuffer.create(OBS, Field(), 5000, alpha=1) as buffer:
-        writer = buffer.vector_writer(LANES, autoreset_mode=mode)
-        prepare(writer)
-        writer.reset(observations(np.random.default_rng(1)))
-        ids = np.array([writer.step(*s, priority=1 + s[0]) for s in steps(mode, 30, endings)])
-        writer.close()
-        buffer.check()
-        batch = buffer.get(ids[ids >= 0], n_step=2)
-        return ids >= 0, dict(batch), batch.probabilities.round(7)
+def episodes(stacked, compress=None, capacity=9000):
+    x = Field((STACK, 2) if stacked else 2, store_as="float16", compress=compress)
+    stacks = {"x": STACK} if stacked else 1
+    observation = {"x": x, "n": Field((), "int64")}
+    return TrajectoryBuffer.create(observation, Field(), capacity, frame_stack=stacks, alpha=1)
 
 
-def without_the_core(writer):
-    writer._try_step = lambda *arguments: None
+def as_lists(step):
+    """What the core does not take, so that Python converts it."""
+    *values, info = step
+    infos = [{"final_obs": final} for final in info["final_obs"]]
+    return *(map_tree(lambda array: array.astype(object), value) for value in values), infos
+
+
+def stored(buffer, ids):
+    buffer.check()
+    batch = buffer.get(ids, n_step=2, partial=True)
+    return dict(batch), batch.probabilities.round(7), buffer._ring.span().end
+
+
+def one_by_one(envs, steps):
+    with episodes(envs.stacked) as buffer:
+        writers, ids = [buffer.writer() for _ in range(LANES)], []
+        for lane, writer in enumerate(writers):
+            writer.reset(of_lane(envs.obs(), lane))
+        for _ in range(steps):
+            resets = envs.ended & (envs.mode == "NextStep")
+            (action, obs, *outcome, _), led_to = envs.step()
+            for lane, writer in enumerate(writers):
+                if not resets[lane]:
+                    values = of_lane((action, led_to, *outcome), lane)
+                    ids.append(writer.step(*values, priority=1 + action[lane]))
+                if resets[lane] or (envs.mode == "SameStep" and envs.ended[lane]):
+                    writer.reset(of_lane(obs, lane))
+        return stored(buffer, ids)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("stacked", [False, True], ids=["frames", "stacks"])
 @pytest.mark.parametrize("endings", [0.1, 0.003], ids=["in every step", "in a few steps"])
-def test_both_ways_store_the_same(mode, endings):
-    def without_python(writer):
-        writer._step_in_parts = None
-
-    assert_same(recorded(mode, without_python, endings), recorded(mode, without_the_core, endings))
+def test_it_stores_what_single_writers_do(mode, stacked, endings):
+    expected = one_by_one(Environments(mode, stacked, endings), 30)
+    for compress, spelling in (None, tuple), (None, as_lists), ("lz4", tuple):
+        envs, ids = Environments(mode, stacked, endings), []
+        with episodes(stacked, compress) as buffer:
+            writer = buffer.vector_writer(LANES, autoreset_mode=mode)
+            writer.reset(envs.obs())
+            for step, _ in (envs.step() for _ in range(30)):
+                ids += writer.step(*spelling(step), priority=1 + step[0]).tolist()
+            assert_same(stored(buffer, [i for i in ids if i >= 0]), expected)
 
 
 def test_a_bad_final_observation_stores_nothing():
-    with TrajectoryBuffer.create(OBS, Field(), 500) as buffer:
+    envs = Environments("SameStep", False, 0.1)
+    with episodes(False) as buffer:
         writer = buffer.vector_writer(LANES, autoreset_mode="SameStep")
-        writer.reset(observations(np.random.default_rng(1)))
-        *result, info = next(steps("SameStep", 1))
+        writer.reset(envs.obs())
+        (*result, info), _ = envs.step()
         before, lane = result[1]["x"].copy(), np.flatnonzero(result[3])[-1]
-        for bad, error in [(None, "final_obs"), ({"x": [1, 2], "n": 0}, "expected shape")]:
+        for bad, error in [(None, "final_obs"), ({"x": [1, 2, 3], "n": 0}, "expected shape")]:
             info["final_obs"][lane] = bad
             with pytest.raises(ValueError, match=error):
                 writer.step(*result, info)
@@ -67,23 +111,25 @@ def test_a_bad_final_observation_stores_nothing():
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-@pytest.mark.parametrize("done", [0, 7, LANES])
-def test_a_step_that_ran_out_of_slots_is_finished_the_long_way(mode, done):
-    """The core stops after some lanes only if every slot is taken, so here it is given fewer."""
+def test_a_step_that_runs_out_of_room_goes_on_where_it_was(mode, monkeypatch):
+    """The store grows a page at a time, and so in the middle of steps and of their openings."""
+    monkeypatch.setattr("shmreplay._ring.room._LEAST_STEP", 0)
+    noise = np.random.default_rng(0).integers(256, size=(999, 3000), dtype=np.uint8)
+    field, envs = Field((STACK, 3000), "uint8", compress="lz4"), Environments(mode, True, 0.2)
 
-    def cut_short(writer):
-        rows = writer._rows.steps
+    def images(obs):
+        return None if obs is None else noise[obs["x"][..., 0].astype(int)]
 
-        def try_step(values, extras, priorities, info):
-            ids, arrays = np.empty(LANES, np.int64), writer._convert(rows.schema, values, extras)
-            if mode == "SameStep":
-                arrays[:2] = writer._final(arrays[:2], values[3] | values[4], info)
-            links = Links(writer._state, np.arange(done))
-            part = [array[:done] for array in arrays]
-            ids[:done] = rows.write_arrays(part, priorities[:done], Deadline(None), links)
-            ids[writer._state[:, INDEX] == 0] = -1
-            return ids, done
-
-        writer._try_step = try_step
-
-    assert_same(recorded(mode, cut_short), recorded(mode, without_the_core))
+    with TrajectoryBuffer.create(field, Field(), 3000, frame_stack=STACK) as buffer:
+        writer, rows = buffer.vector_writer(LANES, autoreset_mode=mode), STACK * LANES
+        writer.reset(before := images(envs.obs()))
+        for (action, obs, *outcome, info), led_to in (envs.step() for _ in range(20)):
+            for lane, final in enumerate(info["final_obs"]):
+                info["final_obs"][lane] = images(final)
+            ids = writer.step(action, images(obs), *outcome, info)
+            batch = buffer.get(ids[ids >= 0])
+            assert_same(batch["obs"], before[ids >= 0])
+            assert_same(batch["next_obs"], images(led_to)[ids >= 0])
+            restarts = envs.ended.sum() if mode == "SameStep" else (ids < 0).sum()
+            before, rows = images(obs), rows + (ids >= 0).sum() + STACK * restarts
+        assert buffer._ring.span().end == rows

@@ -8,7 +8,7 @@ import torch
 from support import assert_same, numbers, python
 from torch.utils.data import DataLoader
 
-from shmreplay import Field, Mixture, ReplayBuffer, SharedQueue, TrajectoryBuffer
+from shmreplay import Field, Mixture, ReplayBuffer, SharedQueue, SharedWeights, TrajectoryBuffer
 
 FIELDS = {"obs": {"x": Field(2), "pair": (Field(), Field())}, "reward": Field()}
 ROWS = {
@@ -134,3 +134,9 @@ def test_jax_arrays_are_values_priorities_ids_and_weights():
             weights.publish({"w": x + 1})
             assert weights.read()["w"].tolist() == (x + 1).tolist()
     """)
+
+
+def test_jaxs_bfloat16_weights_stay_so():
+    jnp = pytest.importorskip("jax.numpy")
+    with SharedWeights.create({"w": jnp.full(1000, 1.5, jnp.bfloat16)}) as weights:
+        assert weights._layout.slot_bytes == 2048 and (weights.read()["w"] == 1.5).all()

@@ -26,7 +26,7 @@ def test_other_dtypes_are_refused(dtype):
         ((-1,), ValueError),
         ((1.5,), TypeError),
         ("int64", TypeError),
-        ((None,), TypeError),
+        ((None, 2, None), ValueError),
         ((1,) * 17, ValueError),
         ((2**30, 2**30), ValueError),
     ],
@@ -61,8 +61,8 @@ def test_every_kind_of_space_round_trips():
         assert_same(guest[0]["obs"], value)
         assert guest.fields == buffer.fields
         assert guest.sample(7)["obs"]["pair"][1].shape == (7, 3)
-    with pytest.raises(TypeError, match="fixed shape"):
-        ReplayBuffer.create({"obs": spaces.Text(5)}, 4)
+    with pytest.raises(TypeError, match="a space of numbers or of text"):
+        ReplayBuffer.create({"obs": spaces.OneOf([spaces.Discrete(2)])}, 4)
 
 
 @pytest.mark.parametrize("name", ["priority", "timeout", "ids", "_x"])

@@ -1,53 +1,100 @@
-"""Stressing a `ReplayBuffer` or a `TrajectoryBuffer`."""
+"""Stressing a `ReplayBuffer` or a `TrajectoryBuffer`. Each role yields after a round of work."""
 
+import contextlib
 import functools
 import os
+import random
+import time
+from collections.abc import Iterator
 
 import numpy as np
 
-from ..._errors import FormatError, InvariantError
+from ..._errors import EmptyError, FormatError, InvariantError, OverrunError
 from ..._values.types import Array
-from .ledger import Ledger
-from .roles import audit_new, learn, save, write
-from .trial import Settings, Trial, Worker
-from .workloads import ROUND, Rows, Trajectories
+from .ledger import Ledger, Updates
+from .trial import Actor, Settings, Trial
+from .workloads import ROUND, RowWorkload, StepWorkload
 
 MAX_SAVED_BYTES = 128 << 20  # a larger buffer gets no checkpoints, which might fill the disk
+
+
+def write(workload: RowWorkload, ledger: Ledger, life: int, rng: random.Random) -> Iterator[None]:
+    for written in workload.write(life << 40, rng):
+        ledger.acknowledge(written.ids, written.tags)
+        ledger.time(written.nanoseconds)
+        audit_new(workload, ledger)
+        yield
+
+
+def audit_new(workload: RowWorkload, ledger: Ledger) -> None:
+    """After a kill in here, the successor looks at these rows again."""
+    workload.audit(ledger.since(ledger.audited), ledger)
+    ledger.audited = ledger.acknowledged
+
+
+def learn(
+    updates: Updates, workload: RowWorkload, ledger: Ledger, life: int, rng: random.Random
+) -> Iterator[None]:
+    buffer, priorities = workload.buffer, np.random.default_rng(rng.getrandbits(64))
+    while True:
+        with contextlib.suppress(EmptyError, TimeoutError):
+            start = time.perf_counter_ns()
+            batch = workload.sample()
+            ledger.time([time.perf_counter_ns() - start])
+            ledger.sampled += batch.size
+            ledger.torn += workload.torn_in(batch)
+            if buffer._access.prioritized:
+                buffer.update_priorities(batch.ids, priorities.lognormal(0, 2, batch.size))
+            if rng.random() < 0.5:
+                ledger.updated += workload.update(batch, updates, rng)
+            yield
+            if rng.random() < 0.25:
+                read, torn = workload.read_otherwise()
+                ledger.sampled += read
+                ledger.torn += torn
+
+
+def save(
+    path: str, workload: RowWorkload, ledger: Ledger, life: int, rng: random.Random
+) -> Iterator[None]:
+    """Looks at the file first, since that is what a predecessor's death must not have spoiled."""
+    while True:
+        if os.path.exists(path):
+            ledger.torn += workload.torn_in_file(path)
+        with contextlib.suppress(OverrunError):
+            workload.buffer.save(path, compression=rng.choice([None, "lzf"]))
+            ledger.checkpoints += 1
+        yield
+        time.sleep(0.01)
 
 
 class BufferTrial(Trial):
     def __init__(self, settings: Settings, directory: str) -> None:
         """Checkpoints go to `directory`."""
-        kind = Trajectories if settings.trajectories else Rows
-        self._workload = workload = kind(
-            settings.capacity,
-            -(-settings.row_bytes // 8),
-            settings.ratio,
-            settings.learners,
-            alpha=None if settings.uniform else 0.6,
-        )
-        self.shared, self._compressed = workload.buffer, settings.ratio is not None
+        kind = StepWorkload if settings.trajectories else RowWorkload
+        self._workload = workload = kind(settings)
+        self.shared = workload.buffer
         writers = [
-            Worker(
+            Actor(
                 "writer", functools.partial(write, workload), Ledger(settings.capacity + 2 * ROUND)
             )
             for _ in range(settings.writers)
         ]
         learners = [
-            Worker("learner", functools.partial(learn, updates, workload), Ledger(1))
+            Actor("learner", functools.partial(learn, updates, workload), Ledger(1))
             for updates in workload.updates
         ]
         self._checkpoint, savers = os.path.join(directory, "buffer.h5"), []
-        self._saves = settings.capacity * (settings.row_bytes + 64) <= MAX_SAVED_BYTES
+        self._saves = settings.capacity * (8 * workload.words + 64) <= MAX_SAVED_BYTES
         if self._saves:
             self.shared.save(self._checkpoint)  # and so imports once what savers need
             savers = [
-                Worker("saver", functools.partial(save, self._checkpoint, workload), Ledger(1))
+                Actor("saver", functools.partial(save, self._checkpoint, workload), Ledger(1))
             ]
         super().__init__(writers, learners, savers)  # a saver waits a second for a stopped writer
         self._second_look = Ledger(1)
 
-    def review(self, dead: Worker) -> None:
+    def review(self, dead: Actor) -> None:
         """Recovery must have left the dead worker's acknowledged rows alone."""
         len(self.shared)  # recovers it, if nobody has yet
         rows = self._last_lap(dead)
@@ -55,7 +102,7 @@ class BufferTrial(Trial):
         for part in np.array_split(recent, 1 + len(recent) * self._workload.words // 2**21):
             self._workload.audit(rows[:, part], self._second_look)
 
-    def _last_lap(self, worker: Worker) -> Array:
+    def _last_lap(self, worker: Actor) -> Array:
         return worker.ledger.since(worker.ledger.acknowledged - self.shared.capacity)
 
     def settle(self) -> list[str]:
@@ -76,18 +123,10 @@ class BufferTrial(Trial):
             violations.append(str(error))
         return violations
 
-    def _lost_and_dropped(self) -> tuple[int, int]:
-        """A writer that is lapped in the heap may wake over newer rows."""
-        absent = self.total("lost") + self._second_look.lost
-        dropped = min(absent, self.total("stalls") * 2 * (ROUND + 2))
-        return absent - dropped, dropped
-
     def counts(self) -> dict[str, int]:
-        counts = {name: self.total(name) for name in ("updated", "checkpoints")}
-        if self._compressed:
-            counts |= {"stalls": self.total("stalls"), "dropped": self._lost_and_dropped()[1]}
-        return counts
+        return {name: self.total(name) for name in ("updated", "checkpoints")}
 
     def faulty_rows(self) -> dict[str, int]:
-        torn = self.total("torn") + self._second_look.torn
-        return {"torn": torn, "lost": self._lost_and_dropped()[0]}
+        return {
+            name: self.total(name) + getattr(self._second_look, name) for name in ("torn", "lost")
+        }

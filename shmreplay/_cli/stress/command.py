@@ -7,8 +7,9 @@ import tempfile
 from typing import Any
 
 from ..._arguments import integer, real
-from ..text import console, table
+from ..._tables import console, table
 from .buffer_trial import BufferTrial
+from .channel_trial import ChannelTrial
 from .queue_trial import QueueTrial
 from .supervisor import Run
 from .trial import Settings
@@ -33,9 +34,12 @@ def add_commands(commands: Any) -> None:
     add("--faults", type=int, help="run until this many kills and stops, however long it takes")
     add("--trajectories", action="store_true", help="use a TrajectoryBuffer")
     add("--queue", action="store_true", help="use a SharedQueue")
+    add("--channel", action="store_true", help="use an InferenceChannel: learners serve")
     add("--uniform", action="store_true", help="use no priorities")
+    add("--ragged", action="store_true", help="payloads of any length, from 0 to --row-bytes")
     add("--compress", action="store_true", help="store the payload with LZ4")
-    add("--ratio", type=float, default=32, help="with --compress; rows that miss it are evicted")
+    add("--ratio", type=float, help="with --compress, a fixed budget; without it, the store grows")
+    add("--memory", type=float, help="the bytes after which a store's growth fails")
     add("--seed", type=int, help="for the choice of faults and rows")
     add("--json", action="store_true", help="print the results as JSON")
     parser.set_defaults(run=_stress)
@@ -45,10 +49,10 @@ def _settings(options: argparse.Namespace) -> Settings:
     writers = integer("--writers", options.writers, 1, 500)
     if options.faults and not options.kills + options.stops:
         raise ValueError("--faults needs --kills or --stops above 0")
-    if options.queue and (options.trajectories or options.compress):
-        raise ValueError("--queue takes neither --trajectories nor --compress")
-    if options.queue and min(writers, options.learners) < 2:
-        raise ValueError("--queue needs 2 writers and 2 learners, so that one of each always runs")
+    if options.queue + options.channel + options.trajectories > 1:
+        raise ValueError("pass only one of --queue, --channel and --trajectories")
+    if (options.queue or options.channel) and min(writers, options.learners) < 2:
+        raise ValueError("this needs 2 writers and 2 learners, so that one of each always runs")
     # In a smaller ring, writers may leave nothing whole to read, which would look like a hang.
     least = 16 * writers if options.trajectories else 8
     return Settings(
@@ -61,9 +65,13 @@ def _settings(options: argparse.Namespace) -> Settings:
         stops=real("--stops", options.stops, 0),
         faults=None if options.faults is None else integer("--faults", options.faults, 1),
         queue=options.queue,
+        channel=options.channel,
         trajectories=options.trajectories,
         uniform=options.uniform,
-        ratio=real("--ratio", options.ratio, 1, 1e6) if options.compress else None,
+        ragged=options.ragged,
+        compress=options.compress,
+        ratio=None if options.ratio is None else real("--ratio", options.ratio, 1, 1e6),
+        memory=None if options.memory is None else integer("--memory", options.memory, 2**19),
         seed=secrets.randbits(32) if options.seed is None else options.seed,
     )
 
@@ -71,7 +79,8 @@ def _settings(options: argparse.Namespace) -> Settings:
 def _stress(options: argparse.Namespace) -> int:
     settings = _settings(options)
     with tempfile.TemporaryDirectory(prefix="shmreplay-stress-") as directory:
-        trial = QueueTrial(settings) if settings.queue else BufferTrial(settings, directory)
+        kind = QueueTrial if settings.queue else ChannelTrial if settings.channel else None
+        trial = kind(settings) if kind else BufferTrial(settings, directory)
         results = {**Run(settings, trial).run(), "seed": settings.seed}
     if options.json:
         print(json.dumps(results, indent=2))

@@ -8,25 +8,6 @@ import numpy as np
 from ..._values.types import Array
 
 _LATENCIES = 1 << 16
-COUNTERS = (
-    "beats",
-    "acknowledged",
-    "audited",
-    "found",
-    "evicted",
-    "lost",
-    "sampled",
-    "torn",
-    "updated",
-    "checkpoints",
-    "timed",
-    "stalls",
-    "begun",
-    "settled",
-    "in_hand",
-    "repeated",
-    "misordered",
-)
 
 
 def shared_array(*shape: int, dtype: type[np.generic] = np.int64) -> Array:
@@ -48,34 +29,34 @@ class Ledger:
     updated: int
     checkpoints: int
     timed: int
-    stalls: int  # rounds in which a writer was lapped in the heap of compressed bytes
     # For a queue:
     begun: int  # rows that a producer has numbered
     settled: int  # how many of those have been audited
     in_hand: int  # rows that a consumer may have removed, and has not noted yet
     repeated: int
     misordered: int
+    wrong: int  # for a channel: answers
 
     def __init__(self, length: int) -> None:
         vars(self).update(
-            _counters=shared_array(len(COUNTERS)),
-            _rows=shared_array(3, length),
+            _counters=shared_array(len(_COUNTERS)),
+            _rows=shared_array(2, length),
             _times=shared_array(_LATENCIES),
         )
 
     def __getattr__(self, name: str) -> Any:
-        return self._counters.item(COUNTERS.index(name))
+        return self._counters.item(_COUNTERS.index(name))
 
     def __setattr__(self, name: str, value: int) -> None:
-        self._counters[COUNTERS.index(name)] = value
+        self._counters[_COUNTERS.index(name)] = value
 
-    def acknowledge(self, ids: list[int], tags: list[int], heap_position: int) -> None:
+    def acknowledge(self, ids: list[int], tags: list[int]) -> None:
         places = np.arange(self.acknowledged, self.acknowledged + len(ids)) % self._rows.shape[1]
-        self._rows[:, places] = ids, tags, [heap_position] * len(ids)
+        self._rows[:, places] = ids, tags
         self.acknowledged += len(ids)
 
     def since(self, start: int) -> Array:
-        """From the start-th acknowledged row on: ids, tags, and the heap's position before each."""
+        """From the start-th acknowledged row on: ids, and tags."""
         rows: Array = self._rows[
             :, np.arange(max(start, 0), self.acknowledged) % self._rows.shape[1]
         ]
@@ -88,6 +69,9 @@ class Ledger:
     def latencies(self) -> Array:
         times: Array = self._times[: self.timed]
         return times
+
+
+_COUNTERS = list(Ledger.__annotations__)
 
 
 class Updates:

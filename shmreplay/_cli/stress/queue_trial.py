@@ -13,7 +13,7 @@ from ..._values.batch import Batch
 from ..._values.field import Field
 from ..._values.types import Array
 from .ledger import Ledger, shared_array
-from .trial import IDLE, Settings, Trial, Worker
+from .trial import IDLE, Actor, Settings, Spelling, Trial
 from .workloads import ROUND
 
 _NUMBER_BITS = 40
@@ -22,8 +22,8 @@ _PATIENCE = 1  # seconds, after which a worker looks whether the supervisor is s
 
 class QueueTrial(Trial):
     def __init__(self, settings: Settings) -> None:
-        self._words = -(-settings.row_bytes // 8)
-        fields = {"payload": Field(self._words, "int64")}
+        self._spell = Spelling(settings)
+        fields = {"tag": Field((), "int64"), "payload": self._spell.field}
         self.shared = SharedQueue.create(fields, settings.capacity)
         self._largest_batch = min(ROUND, settings.capacity // 4)
         # For each producer, a circle of its latest rows: long enough that any is delivered by then.
@@ -34,10 +34,10 @@ class QueueTrial(Trial):
         self._own = Ledger(1)
         self._in_hand_at_kills = self._excused = 0
         writers = [
-            Worker("writer", functools.partial(self._produce, producer), Ledger(1))
+            Actor("writer", functools.partial(self._produce, producer), Ledger(1))
             for producer in range(settings.writers)
         ]
-        learners = [Worker("learner", self._consume, Ledger(1)) for _ in range(settings.learners)]
+        learners = [Actor("learner", self._consume, Ledger(1)) for _ in range(settings.learners)]
         super().__init__(writers, learners, [])
 
     def _produce(
@@ -48,17 +48,17 @@ class QueueTrial(Trial):
                 self._audit(producer, ledger, self._circle // 8)
             numbers = ledger.begun + np.arange(rng.randint(1, ROUND))
             ledger.begun += len(numbers)
-            payloads = (producer << _NUMBER_BITS | numbers)[:, None].repeat(self._words, axis=1)
+            payloads = self._spell(tags := producer << _NUMBER_BITS | numbers)
             places, acknowledged = numbers % self._circle, self._acknowledged[producer]
             try:
                 if rng.random() < 0.25:
-                    self.shared.extend(payloads, timeout=_PATIENCE)
+                    self.shared.extend(tags, payloads, timeout=_PATIENCE)
                     acknowledged[places] = 1
                 else:
                     nanoseconds = []
-                    for place, payload in zip(places, payloads, strict=True):
+                    for place, tag, payload in zip(places, tags, payloads, strict=True):
                         start = time.perf_counter_ns()
-                        self.shared.add(payload, timeout=_PATIENCE)
+                        self.shared.add(tag, payload, timeout=_PATIENCE)
                         acknowledged[place] = 1
                         nanoseconds.append(time.perf_counter_ns() - start)
                     ledger.time(nanoseconds)
@@ -89,20 +89,24 @@ class QueueTrial(Trial):
                     batch = self.shared.take(n, partial=way == 1, timeout=_PATIENCE)
                     ledger.time([time.perf_counter_ns() - start])
                     self._receive(batch, ledger, latest)
+                elif self._spell.field.is_variable:  # which cannot be viewed
+                    budget = {"payload": n * self._spell.mean_words // 2}
+                    batch = self.shared.take(n, at_least=1, budget=budget, timeout=_PATIENCE)
+                    self._receive(batch, ledger, latest)
                 else:
                     with self.shared.view(n, timeout=_PATIENCE) as batch:
                         tags = self._receive(batch, ledger, latest)
                         time.sleep(0)  # producers get their chance to overwrite it
-                        ledger.torn += int((batch["payload"] != tags[:, None]).any(-1).sum())
+                        ledger.torn += int(self._spell.differ(batch["payload"], tags).sum())
                 yield None if batch.size else IDLE
             except TimeoutError:
                 yield IDLE
 
     def _receive(self, batch: Batch, ledger: Ledger, latest: Array) -> Array:
         """Returns the tags. `latest` is each producer's last number that this consumer saw."""
-        tags: Array = batch["payload"][:, 0].copy()
+        tags: Array = batch["tag"].copy()
         producers, numbers = np.divmod(tags, 1 << _NUMBER_BITS)
-        whole = (batch["payload"] == tags[:, None]).all(-1) & np.isin(producers, range(len(latest)))
+        whole = ~self._spell.differ(batch["payload"], tags) & np.isin(producers, range(len(latest)))
         ledger.torn += int((~whole).sum())
         for producer in np.unique(producers[whole]):
             own = numbers[whole & (producers == producer)]
@@ -113,7 +117,7 @@ class QueueTrial(Trial):
         ledger.in_hand = 0
         return tags
 
-    def review(self, dead: Worker) -> None:
+    def review(self, dead: Actor) -> None:
         self._in_hand_at_kills += dead.ledger.in_hand
         dead.ledger.in_hand = 0
 
@@ -125,7 +129,7 @@ class QueueTrial(Trial):
             latest = np.full(len(self.writers), -1)
             while (batch := self.shared.take(ROUND, partial=True)).size:
                 self._receive(batch, self._own, latest)
-            removed = self.shared.add(np.zeros(self._words), timeout=0)  # ids count the rows
+            removed = self.shared.add(0, self._spell(0), timeout=0)  # ids count the rows
         except (InvariantError, TimeoutError) as error:
             return [str(error)]
         self._excused = min(self._in_hand_at_kills, removed - self._total("sampled"))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..._shm.names import Name
-from .trial import Settings, Trial, Worker
+from .trial import Actor, Settings, Trial
 
 HANG_SECONDS = 20.0
 
@@ -25,7 +25,8 @@ class Run:
         self._rng, self._lives = random.Random(settings.seed), itertools.count(1)
         self.faults = {"kills": 0, "stops": 0}
         self.violations: list[str] = []
-        self.hangs = 0
+        self.hangs, self._nbytes = 0, trial.shared.stats()["nbytes"]
+        self._largest_file = settings.memory and self._nbytes + settings.memory
 
     def run(self) -> dict[str, Any]:
         start = time.monotonic()
@@ -43,14 +44,19 @@ class Run:
                 for worker in self.workers:
                     worker.kill()
             self.violations += self.trial.settle()
-            recovered = shared.stats()["recovered"]
+            stats = shared.stats()
         leaked = int(os.path.exists(Name.of(shared.name).path))
-        return self._results(seconds, recovered, leaked)
+        results = self._results(seconds, stats["recovered"], leaked)
+        if self.settings.compress or self.settings.ragged:
+            results.update(
+                grown=stats["nbytes"] - self._nbytes, evicted_early=stats["evicted_early"]
+            )
+        return results
 
-    def _start(self, worker: Worker) -> None:
-        worker.start(next(self._lives), self._rng.getrandbits(64))
+    def _start(self, worker: Actor) -> None:
+        worker.start(next(self._lives), self._rng.getrandbits(64), self._largest_file)
 
-    def _await_progress(self, workers: list[Worker]) -> None:
+    def _await_progress(self, workers: list[Actor]) -> None:
         """Two beats, because the first may have been on its way before the fault."""
         goals = [(worker, worker.ledger.beats + 2) for worker in workers]
         deadline = time.monotonic() + HANG_SECONDS
@@ -111,7 +117,7 @@ class Run:
         }
 
 
-def _percentiles(workers: list[Worker]) -> dict[str, float]:
+def _percentiles(workers: list[Actor]) -> dict[str, float]:
     times = np.concatenate([np.empty(0), *(worker.ledger.latencies() for worker in workers)])
     if not len(times):
         return {}

@@ -1,16 +1,25 @@
 """What the supervisor runs: some workers around one shared object, and their accounts."""
 
+import math
 import multiprocessing
 import os
 import random
+import resource
 import signal
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from ..._values.field import Field
+from ..._values.ragged import Ragged, running_sum
+from ..._values.types import Array
 from .ledger import Ledger
 
+VARIED_WORDS = 8
 IDLE = "idle"  # what a role yields for a round in which it got nothing done
 Role = Callable[[Ledger, int, random.Random], Iterator[str | None]]
 
@@ -26,25 +35,84 @@ class Settings:
     stops: float
     faults: int | None  # run until this many, instead of for `seconds`
     queue: bool
+    channel: bool
     trajectories: bool
     uniform: bool
-    ratio: float | None  # None for no compression
+    ragged: bool
+    compress: bool
+    ratio: float | None
+    memory: int | None  # that a store may grow by
     seed: int
 
 
-class Worker:
+class Spelling:
+    """Payloads whose every word tells their tag, so that a mix of two writes shows.
+
+    For a compressed store that grows, each starts with noise, of any length from none to all of it.
+    A revision changes the first few words, and so the compressed size; and a ragged one's length.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.words = words = -(-settings.row_bytes // 8)
+        self._is_ragged, compress = settings.ragged, "lz4" if settings.compress else None
+        shape = (None if settings.ragged else words,)
+        self.field = Field(shape, "int64", compress=compress, ratio=settings.ratio)
+        self.mean_words = round(words / math.log(words + 2)) if settings.ragged else words
+        self._noise = None
+        if settings.compress and not settings.ratio:
+            self._noise = np.append(0, np.random.default_rng(0).integers(2**61, size=words - 1))
+
+    def __call__(self, tags: Any, revisions: Any = None) -> Any:
+        if not self._is_ragged:
+            revisions = None if revisions is None else revisions[..., None]
+            tags = np.asarray(tags)[..., None].repeat(self.words, -1)
+            return self._words(tags, revisions, np.arange(self.words))
+        # Every order of magnitude is as likely, and tag 0, which is padding's, has no words.
+        spread = np.add(tags, 0 if revisions is None else revisions) % 1009 * 624 % 1009 / 1009
+        lengths = np.asarray((self.words + 2) ** spread - 1).astype(np.int64)
+        offsets, flat = running_sum(lengths), lengths.reshape(-1)
+        values = self._words(
+            np.repeat(tags, flat),
+            None if revisions is None else np.repeat(revisions, flat),
+            np.arange(offsets[-1]) - offsets[:-1].repeat(flat),
+        )
+        return Ragged(values, offsets, lengths) if lengths.ndim else values
+
+    def _words(self, words: Array, revisions: Array | None, places: Array) -> Array:
+        if self._noise is not None:
+            words += self._noise[places] * (places < words % (self.words + 1))
+        if revisions is not None:
+            words += np.where(places < revisions % VARIED_WORDS, revisions * (places + 1), 0)
+        return words
+
+    def differ(self, payloads: Any, tags: Array, revisions: Array | None = None) -> Array:
+        return unequal(payloads, self(tags, revisions))
+
+
+def unequal(ours: Any, theirs: Any) -> Array:
+    """For each payload."""
+    if not isinstance(ours, Ragged):
+        return np.asarray((ours != theirs).any(-1))
+    pairs = zip(ours.reshape(-1), theirs.reshape(-1), strict=True)
+    return np.array([not np.array_equal(*pair) for pair in pairs], bool).reshape(ours.lengths.shape)
+
+
+class Actor:
     def __init__(self, title: str, role: Role, ledger: Ledger) -> None:
         self.title, self.role, self.ledger = title, role, ledger
         self.process: Any = None
 
-    def start(self, life: int, seed: int) -> None:
+    def start(self, life: int, seed: int, largest_file: int | None) -> None:
         self.process = multiprocessing.get_context("fork").Process(
-            target=self._run, args=(life, seed, os.getpid()), daemon=True
+            target=self._run, args=(life, seed, largest_file, os.getpid()), daemon=True
         )
         self.process.start()
 
-    def _run(self, life: int, seed: int, parent: int) -> None:
+    def _run(self, life: int, seed: int, largest_file: int | None, parent: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        warnings.filterwarnings("ignore", ".* evicts rows before it is full")
+        if largest_file and self.title != "saver":  # so that growth fails, as on a full /dev/shm
+            resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
         for outcome in self.role(self.ledger, life, random.Random(seed)):
             self.ledger.beats += outcome != IDLE
             if os.getppid() != parent:
@@ -59,7 +127,7 @@ class Worker:
 class Trial(ABC):
     shared: Any
 
-    def __init__(self, writers: list[Worker], learners: list[Worker], others: list[Worker]) -> None:
+    def __init__(self, writers: list[Actor], learners: list[Actor], others: list[Actor]) -> None:
         """`others` need to make progress only once the faults are over."""
         self.writers, self.learners, self.workers = writers, learners, writers + learners + others
 
@@ -67,7 +135,7 @@ class Trial(ABC):
         return sum(getattr(worker.ledger, name) for worker in self.workers)
 
     @abstractmethod
-    def review(self, dead: Worker) -> None:
+    def review(self, dead: Actor) -> None:
         """Before its successor starts."""
 
     @abstractmethod

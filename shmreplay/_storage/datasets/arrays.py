@@ -11,6 +11,7 @@ from ..._values.types import Array
 DEFLATE_AT_MOST = 1040  # times
 MAX_NAME_PARTS = 2 * MAX_NESTING  # room for the groups above an episode
 NOT_NUMBERS = "not real numbers"
+NO_ROWS = "not a row for each step"
 
 
 class Entry(NamedTuple):
@@ -24,7 +25,17 @@ class Entry(NamedTuple):
     def of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> "Entry":
         if dtype.kind in "biuf" and dtype.name in DTYPES:
             return Entry(shape, np.dtype(dtype.name))
+        if dtype.kind in "SU" and shape:
+            return Entry(shape, np.dtype(dtype.kind))
         return Entry(shape, dtype, NOT_NUMBERS)
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "SU"
+
+    def without_rows(self) -> "Entry":
+        """For an array whose rows are not the table's."""
+        return self._replace(problem=self.problem or NO_ROWS)
 
     @property
     def is_one_value(self) -> bool:
@@ -42,6 +53,9 @@ class ArrayFile(Protocol):
     def entries(self) -> dict[str, Entry]: ...
 
     def read(self, name: str, start: int, stop: int) -> Array:
-        """Those of these rows that the array has. A scalar counts as one row."""
+        """Those of these rows that the array has. A scalar counts as one row.
+
+        Text is an array of str or bytes objects.
+        """
 
     def close(self) -> None: ...

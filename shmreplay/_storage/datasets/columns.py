@@ -2,20 +2,22 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ..._arguments import brief
+from ..._shm.interrupts import safe_point
 from ..._values.field import Field
 from ..._values.types import Array
 from .. import blocks
-from .arrays import Entry
+from .arrays import NOT_NUMBERS, Entry
 from .part import Part
-from .report import Report, some
+from .report import Answer, Report, some
 
 Tree = Any  # a column's name, or a dict or tuple of trees
+_USUAL_TEXT = 1024  # bytes, for the size of blocks
 _JPEG = [0xFF, 0xD8, 0xFF]
 _USE_MINARI = "for Minari's JPEG images, use shmreplay.minari.load"
 
@@ -35,7 +37,6 @@ class Columns:
         names = dict.fromkeys(name for part in self.parts for name in part.entries)
         self.entries = {name: self._common_entry(name) for name in names}
         self._groups = {name[: m.start()] for name in names for m in re.finditer("/", name)}
-        report.show(brief(first.label) if self.has_parts else "It", self.entries)
 
     def _common_entry(self, name: str) -> Entry:
         first = next(part.entries[name] for part in self.parts if name in part.entries)
@@ -49,8 +50,10 @@ class Columns:
                 return first._replace(problem=f"bytes; {_USE_MINARI}" if ragged else entry.problem)
             if (len(entry.shape), entry.shape[1:]) != (len(first.shape), first.shape[1:]):
                 return first._replace(problem=f"of shape {entry.shape} in {brief(part.label)}")
+            if (entry.is_text or first.is_text) and entry.dtype != first.dtype:
+                return first._replace(problem=f"{entry.dtype.name} in {brief(part.label)}")
             dtypes.add(entry.dtype)
-        first = first._replace(dtype=np.result_type(*dtypes))
+        first = first if first.is_text else first._replace(dtype=np.result_type(*dtypes))
         return first._replace(problem=f"bytes; {_USE_MINARI}") if self._is_jpeg(name) else first
 
     def _is_jpeg(self, name: str) -> bool:
@@ -73,7 +76,7 @@ class Columns:
         return [other for other in self.entries if other.startswith(name + "/")]
 
     def readable(self, names: Iterable[str]) -> list[str]:
-        """Those that have rows of numbers. The rest are reported."""
+        """Those that have rows of numbers or of text. The rest are reported."""
         kept = []
         for name in names:
             entry = self.entries[name]
@@ -109,7 +112,9 @@ class Columns:
         found = {ours - theirs for ours, theirs in zip(self.lengths(name), lengths, strict=True)}
         return found.pop() if len(found) == 1 else None
 
-    def require_length(self, names: Iterable[str], like: str, surplus: int = 0) -> None:
+    def require_length(
+        self, names: Iterable[str], like: str, surplus: int = 0, answers: Iterable[Answer] = ()
+    ) -> None:
         for name in names:
             for part in self.parts:
                 rows, expected = part.entries[name].rows, part.entries[like].rows
@@ -117,13 +122,20 @@ class Columns:
                     where = f" in {brief(part.label)}" if part.label else ""
                     raise self.report.refusal(
                         f"expected equally long arrays, but{where} {brief(like)} has "
-                        f"{expected} rows and {brief(name)} has {rows}"
+                        f"{expected} rows and {brief(name)} has {rows}",
+                        *answers,
                     )
 
     def require_readable(self, names: Iterable[str]) -> None:
         for name in names:
             if problem := self.entries[name].problem:
                 raise self.report.refusal(f"{brief(name)} is needed, but is {problem}")
+
+    def require_numbers(self, names: list[str]) -> None:
+        self.require_readable(names)
+        for name in names:
+            if self.entries[name].is_text:
+                raise self.report.refusal(f"{brief(name)} is needed, but is {NOT_NUMBERS}")
 
     def require_rows(self, names: list[str]) -> None:
         """Rows of no bytes take no room in a file, so it could claim any number."""
@@ -135,7 +147,14 @@ class Columns:
 
     def is_one_number_a_row(self, name: str) -> bool:
         entry = self.entries.get(name)
-        return entry is not None and bool(entry.shape) and math.prod(entry.shape[1:]) == 1
+        if entry is None or entry.is_text:
+            return False
+        return bool(entry.shape) and math.prod(entry.shape[1:]) == 1
+
+    def is_one_number_a_part(self, name: str) -> bool:
+        entry = self.entries.get(name)
+        is_number = entry is not None and not entry.shape and entry.dtype.kind in "biuf"
+        return is_number and self.has_parts
 
     def field(self, name: str) -> Field:
         shape, dtype, _ = self.entries[name]
@@ -145,15 +164,42 @@ class Columns:
             raise self.report.refusal(f"{brief(name)} cannot be a field: {error}") from None
 
     def _row_bytes(self, names: Iterable[str]) -> int:
-        return sum(math.prod(f.shape) * f.dtype.itemsize for f in map(self.field, names))
+        fields = map(self.field, names)
+        return sum(math.prod(f.shape) * (f.dtype.itemsize or _USUAL_TEXT) for f in fields)
 
-    def block_rows(self, names: Iterable[str]) -> int:
-        return max(1, blocks.BLOCK_BYTES // (8 + self._row_bytes(names)))
+    def blocks(self, names: list[str], lengths: list[int]) -> Iterator[tuple[Part, int, int]]:
+        """A part, a start and a stop for each run of rows that is small enough to read at once."""
+        step = max(1, blocks.BLOCK_BYTES // (8 + self._row_bytes(names)))
+        for part, length in zip(self.parts, lengths, strict=True):
+            for start in range(0, length, step):
+                safe_point()
+                yield part, start, min(start + step, length)
+
+    def blank_rows(self, names: list[str], lengths: list[int]) -> Array:
+        """For each row of all the parts, whether these columns hold only zeros, NaN and ""."""
+        found = [np.empty(0, bool)]
+        for part, start, stop in self.blocks(names, lengths):
+            found.append(blank := np.ones(stop - start, bool))
+            for name in names:
+                if blank.any():
+                    blank &= is_blank(self.read(part, name, start, stop))
+        return np.concatenate(found)
 
     def read(self, part: Part, name: str, start: int, stop: int) -> Array:
         """Those of these rows that the part has, in the column's dtype."""
         rows, *shape = part.entries[name].shape or (1,)
         array = part.read(name, start, stop)
         if array.shape != (max(0, min(stop, rows) - start), *shape):
-            raise self.report.refusal(f"{brief(name)} changed while it was read", keys_help=False)
-        return array.astype(self.entries[name].dtype, copy=False)
+            raise self.report.refusal(f"{brief(name)} changed while it was read")
+        entry = self.entries[name]
+        return array if entry.is_text else array.astype(entry.dtype, copy=False)
+
+
+def is_blank(rows: Array) -> Array:
+    blank = ~rows.astype(bool) | (rows != rows)
+    return np.asarray(blank.all(axis=tuple(range(1, rows.ndim))))
+
+
+def is_metadata(name: str) -> bool:
+    """D4RL keeps its policy's weights there, whose length may be anything."""
+    return name.startswith("metadata/")

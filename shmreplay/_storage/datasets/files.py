@@ -2,23 +2,25 @@
 
 import os
 import re
+import zipfile
 
 import h5py
 
 from ..._arguments import HDF5_SUFFIXES
 from ..._errors import FormatError
 from ..._values.types import Array
-from .arrays import ArrayFile
+from .arrays import ArrayFile, Entry
 from .h5 import Hdf5File
 from .npz import NpzFile
 from .report import Report, some
 
 _SUFFIXES = (".npz", *HDF5_SUFFIXES)
+_ZARR_ROOTS = {".zgroup", "zarr.json"}
 _NOT_DATASETS = {
     b"version https://git-lfs": "a Git LFS pointer, not the data; fetch that with `git lfs pull`",
     b"\x93NUMPY": "a .npy file of one array; save the arrays together with numpy.savez",
     b"\x1f\x8b": "compressed with gzip; unpack it first",
-    b"PAR1": "a Parquet file; save its columns with numpy.savez",
+    b"PAR1": "a Parquet file; give a LeRobot dataset's folder, or save it with numpy.savez",
     **dict.fromkeys(
         (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
         "a pickle, which is never opened; load it yourself, and save its arrays with numpy.savez",
@@ -33,6 +35,17 @@ def in_numeric_order(name: str) -> list[tuple[int, str]]:
         (len(piece.lstrip("0")), piece.lstrip("0")) if i % 2 else (0, piece)
         for i, piece in enumerate(pieces)
     ]
+
+
+def is_zarr(path: str) -> bool:
+    """A Zarr group, as a folder or in a zip file."""
+    if os.path.isdir(path):
+        return any(os.path.isfile(os.path.join(path, name)) for name in _ZARR_ROOTS)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return not _ZARR_ROOTS.isdisjoint(archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
+        return False  # and whichever format it is will say what is wrong
 
 
 def files_in(folder: str, report: Report) -> list[str]:
@@ -59,6 +72,7 @@ class Files:
     def __init__(self, report: Report) -> None:
         self._report = report
         self._open: tuple[str, ArrayFile] | None = None
+        self._entries: dict[str, dict[str, Entry]] = {}
 
     def open(self, path: str) -> ArrayFile:
         """It stays open until another is asked for."""
@@ -66,6 +80,11 @@ class Files:
             self.close()
             self._open = path, _open_file(path, self._report)
         return self._open[1]
+
+    def entries(self, path: str) -> dict[str, Entry]:
+        if path not in self._entries:
+            self._entries[path] = self.open(path).entries()
+        return self._entries[path]
 
     def read(self, path: str, name: str, start: int, stop: int) -> Array:
         return self.open(path).read(name, start, stop)

@@ -55,7 +55,7 @@ class Hdf5File:
     def _entry(self, node: Any, name: str) -> Entry:
         if not hdf5.is_own_array(node):
             return Entry(problem="not an array that this file holds")
-        entry = Entry.of(node.shape, node.dtype)
+        entry = Entry.of(node.shape, _dtype_of(node))
         if entry.problem is None and (number := _missing_filter(node)) is not None:
             return entry._replace(problem=f"in need of HDF5 filter {number}; import hdf5plugin")
         if entry.problem is None and not hdf5.is_written(node, self._what):
@@ -81,12 +81,20 @@ class Hdf5File:
                 return np.atleast_1d(dataset[()])
             if stop < dataset.shape[0] - 1:
                 self._unfinished[name] = dataset
-            rows: Array = dataset[start:stop]
-            return rows
+            kind = _dtype_of(dataset).kind
+            rows: Array = (dataset.asstr() if kind == "U" else dataset)[start:stop]
+            return rows.astype(object) if kind == "S" else rows
 
     def close(self) -> None:
         self._unfinished.clear()
         hdf5.close(self._file)
+
+
+def _dtype_of(dataset: Any) -> Any:
+    """h5py writes a str as UTF-8, and calls any bytes ASCII."""
+    if text := h5py.check_string_dtype(dataset.dtype):
+        return np.dtype(str if text.encoding == "utf-8" else bytes)
+    return dataset.dtype
 
 
 def _missing_filter(dataset: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""The table of names: what other libraries call each role. The first that a file has wins."""
+"""The vocabulary: what other libraries call each role, and what `keys=` can say."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from ..._values.schema import MAX_FIELDS, MAX_NESTING
 
 PICTURES = ("pixels", "image")  # the observation, in a file that has no other
 
+# The first name that a file has wins.
 NAMES: dict[str, tuple[str, ...]] = {
     "obs": ("observations", "observation", "obs", *PICTURES),
     "action": ("actions", "action", "act", "acts"),
@@ -22,23 +23,63 @@ NAMES: dict[str, tuple[str, ...]] = {
     ),
     # It was cut off, as by a time limit.
     "truncated": ("next/truncated", "truncations", "timeouts", "truncated", "truncateds"),
-    # It ended, and in a terminal state unless another array says otherwise.
+    # It ended, in either way.
     "done": ("next/done", "dones", "done"),
     # These only divide episodes: a flag on the last row, or on the first, or a number for each.
     "last": ("episode_terminals", "dones_float", "is_last"),
     "first": ("episode_starts", "is_first"),
     "episode": ("collector/traj_ids", "episode_id", "episode_index", "eps_id"),
+    # Zero on an episode's first row.
+    "step_index": ("step_type",),
     # Zero at a terminal state.
     "discount": ("discount", "discounts", "masks"),
 }
+# These have a number for each episode, not for each row.
+LISTS = {
+    "lengths": ("episode_lengths", "traj_lengths", "lengths"),
+    "starts": ("episode_starts", "indices"),
+    "ends": ("episode_ends",),
+}
 VALUES = ("obs", "action", "reward", "next_obs")
 ENDINGS = ("terminated", "truncated", "done")
-DIVIDERS = ("last", "first", "episode")
+DIVIDERS = ("last", "first", "episode", "step_index")
 
 # These describe a row's observation, not its action. So an episode's last row is no step.
-OBSERVATION_FLAGS = ("is_terminal", "is_last")
+OBSERVATION_FLAGS = ("is_terminal", "is_last", "step_type")
+# Many writers set these at time limits too.
+VAGUE = ("terminals", "terminal")
 
-Keys = dict[str, Any]  # from our names to a file's, nested in dicts and tuples
+# What `keys=` can state about a dataset. With any other value, the key names an array.
+SETTINGS: dict[str, tuple[str, ...]] = {
+    "others": ("read", "skip"),
+    "time_axis": ("0", "1", "none"),
+    "zeros": ("padding", "steps"),
+    "episodes": ("one", "marked"),
+    "rows": ("steps", "arrivals", "departures", "reward_on_arrival", "autoreset", "late_flags"),
+    "time_limit": ("none", "all"),  # or a number of steps
+    **{role: ("none",) for role in NAMES if role not in ("obs", "action")},
+}
+
+
+class Keys:
+    """`arrays` leads from our names to a file's, nested in dicts and tuples."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.given = given
+        self.settings: dict[str, str] = {k: v for k, v in given.items() if _is_setting(k, v)}
+        self.arrays = {key: name for key, name in given.items() if key not in self.settings}
+        self.reads_all = not self.arrays or self.settings.get("others") == "read"
+
+    def adding(self, entries: dict[str, Any]) -> "Keys":
+        """What was read before is still read, unless the entries say otherwise."""
+        keys = Keys(self.given | entries)
+        is_narrower = self.reads_all and not keys.reads_all and "others" not in entries
+        return keys.adding({"others": "read"}) if is_narrower else keys
+
+
+def _is_setting(key: str, value: Any) -> bool:
+    is_limit = key == "time_limit" and isinstance(value, str) and value.isdecimal()
+    return is_limit or value in SETTINGS.get(key, ())
 
 
 def checked_keys(keys: Any) -> Keys | None:
@@ -47,10 +88,11 @@ def checked_keys(keys: Any) -> Keys | None:
         return None
     if not isinstance(keys, Mapping):
         raise TypeError(f"keys: expected a dict such as {{'obs': 'states'}}, got {brief(keys)}")
-    checked: Keys = _checked(keys, 0)
+    numbers = {k: str(keys[k]) for k in ("time_axis", "time_limit") if type(keys.get(k)) is int}
+    checked = _checked({**keys, **numbers}, 0)
     if len(list(flatten_tree(checked))) > MAX_FIELDS:
         raise ValueError(f"keys: expected at most {MAX_FIELDS} names")
-    return checked
+    return Keys(checked)
 
 
 def _checked(node: Any, depth: int) -> Any:

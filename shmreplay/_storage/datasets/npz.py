@@ -95,7 +95,8 @@ class NpzFile:
             member = member or _Member(self._archive, self._infos[name], self._bytes)
             if member.shape and stop < member.shape[0] - 1:
                 self._unfinished[name] = member
-            return member.rows(start, stop)
+            rows = member.rows(start, stop)
+            return rows.astype(object) if member.dtype.kind in "SU" else rows
 
     def close(self) -> None:
         self._unfinished.clear()

@@ -1,11 +1,11 @@
 """What the user is told: one warning about a dataset that loads, or why it does not."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from ..._arguments import brief
 from ..._errors import FormatError
 from .arrays import Entry
-from .names import NAMES
 
 _MOST_NAMED = 8
 _MOST_LISTED = 40
@@ -16,6 +16,17 @@ def some(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
     listed, more = ", ".join(map(brief, distinct[:_MOST_NAMED])), len(distinct) - _MOST_NAMED
     return f"{listed} and {more:,} more" if more > 0 else listed
+
+
+class Answer(NamedTuple):
+    """One way to read what a dataset leaves open."""
+
+    condition: str  # under which it is right; it follows "If"
+    entries: dict[str, Any]  # of `keys=`
+
+
+class Refusal(FormatError):
+    answers: tuple[Answer, ...] = ()
 
 
 class Report:
@@ -44,28 +55,18 @@ class Report:
         lines = list(dict.fromkeys(self.remarks + [unwritten] * bool(self.unwritten) + left_out))
         return f"{self.what}:" + "".join(f"\n- {line}" for line in lines) if lines else None
 
-    def refusal(self, problem: str, *, keys_help: bool = True) -> FormatError:
+    def refusal(self, problem: str, *answers: Answer) -> Refusal:
         listed = [f"  {brief(name)}: {_described(entry)}" for name, entry in self._entries.items()]
         if len(listed) > _MOST_LISTED:
             listed[_MOST_LISTED:] = [f"  and {len(listed) - _MOST_LISTED:,} more"]
         lines = [f"{self.what}: {problem}"]
         lines += [f"{self._holder} holds:", *listed] if listed else []
-        if listed and keys_help:
-            lines.append(f"Name the arrays to read, as in keys={self._example_keys()}")
-        return FormatError("\n".join(lines))
-
-    def _example_keys(self) -> str:
-        known = {*self._entries, *(name.partition("/")[0] for name in self._entries)}
-        found = {role: [name for name in NAMES[role] if name in known] for role in NAMES}
-        pairs = [
-            f"{role!r}: {names[0]!r}" if names else f"{role!r}: ..."
-            for role, names in found.items()
-            if names or role in ("obs", "action", "reward", "terminated")
-        ]
-        return "{" + ", ".join(pairs) + "}"
+        refusal = Refusal("\n".join(lines))
+        refusal.answers = answers
+        return refusal
 
 
 def _described(entry: Entry) -> str:
     if entry.problem is None:
-        return f"{entry.dtype} {entry.shape}"
+        return f"{entry.dtype.name} {entry.shape}"
     return f"{entry.shape}, {entry.problem}" if entry.shape else entry.problem

@@ -1,69 +1,92 @@
 """Which column plays which role: by the table of names, or as `keys=` says."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 from ..._arguments import brief, suggestion
 from ..._values.nesting import flatten_tree, map_tree
 from ..._values.schema import RESERVED
-from .columns import Columns, Tree
-from .names import ENDINGS, NAMES, OBSERVATION_FLAGS, VALUES, Keys
-from .report import Report
+from .arrays import NOT_NUMBERS
+from .columns import Columns, Tree, is_metadata
+from .names import ENDINGS, NAMES, OBSERVATION_FLAGS, SETTINGS, VALUES, Keys
+from .part import Part
+from .report import Answer, Report, some
 
 
-@dataclass
 class Roles:
-    """`names` has each role's array or group. `keys` has the columns that the user named."""
+    """`named` has the columns under each name in `keys=`. `names` has each role's name there, or
+    else that of its array or group.
+    """
 
-    columns: Columns
-    keys: dict[str, Tree] | None
-    names: dict[str, str] = field(default_factory=dict)
-
-    @staticmethod
-    def find(columns: Columns, keys: Keys | None) -> "Roles":
-        if keys is not None:
-            trees = map_tree(lambda name: _named(columns, name), keys)
-            return Roles(columns, trees, {role: role for role in NAMES if role in keys})
-        roles = Roles(columns, None)
+    def __init__(self, columns: Columns, keys: Keys) -> None:
+        self.columns, self.keys = columns, keys
+        self.named: dict[str, Tree] = {key: self._named(key) for key in keys.arrays}
+        self.names: dict[str, str] = {}
+        taken = set(flatten_tree(self.named))
         for role, names in NAMES.items():
-            if role == "next_obs" and (obs := roles.names.get("obs")):
+            obs = keys.arrays.get("obs", self.names.get("obs"))
+            if role == "next_obs" and isinstance(obs, str):
                 names = (*names, f"next/{obs}", f"next_{obs}")
-            if found := [name for name in names if _can_be(columns, role, name)]:
-                roles.names[role] = found[0]
-        return roles
+            found = [name for name in names if name not in taken and _can_be(columns, role, name)]
+            if role in self.named:
+                self.names[role] = role
+            elif found and keys.reads_all and role not in keys.settings:
+                self.names[role] = found[0]
+
+    def _named(self, key: str) -> Tree:
+        def tree(name: str) -> Tree:
+            if self.columns.under(name):
+                return _readable_tree(self.columns, name)
+            hint = suggestion(name, self.columns.entries)
+            hint += f" ({key!r} may also be {some(SETTINGS[key])})" if key in SETTINGS else ""
+            raise self.columns.report.refusal(
+                f"keys: it has no array or group {brief(name)}; {hint}"
+            )
+
+        return map_tree(tree, self.keys.arrays[key])
+
+    def over(self, parts: list[Part], used: str | None = None) -> "Roles":
+        """The same roles, in parts that were cut from these. `used` is a key that is done with."""
+        keys = Keys({key: value for key, value in self.keys.given.items() if key != used})
+        return Roles(Columns(parts or self.columns.parts, self.columns.report), keys)
 
     def __contains__(self, role: str) -> bool:
         return role in self.names
 
     def columns_of(self, *roles: str) -> list[str]:
         """Those that the file has for these roles, readable or not."""
-        names = [self.names[role] for role in roles if role in self]
-        if self.keys is not None:
-            return [column for name in names for column in flatten_tree(self.keys[name])]
-        return [column for name in names for column in self.columns.under(name)]
+        found: list[str] = []
+        for role in filter(self.names.__contains__, roles):
+            is_named = role in self.named
+            found += (
+                flatten_tree(self.named[role]) if is_named else self.columns.under(self.names[role])
+            )
+        return found
+
+    def readable(self, role: str) -> list[str]:
+        entries = self.columns.entries
+        return [n for n in self.columns_of(role) if entries[n].shape and not entries[n].problem]
+
+    def spare(self) -> list[str]:
+        """The columns that have no role, and that `keys=` does not name."""
+        used = {*self.columns_of(*NAMES), *flatten_tree(self.named)}
+        return [name for name in self.columns.entries if not (name in used or is_metadata(name))]
 
     def tree(self, role: str) -> Tree:
-        """Of the role's readable columns, of which there must be some."""
-        if self.keys is not None:
-            return self.keys[role]
-        return _readable_tree(self.columns, self.names[role])
-
-    def mark(self, role: str) -> str:
-        """The column of a role that has one number a row, or one for the episode."""
-        name, *others = self.columns_of(role)
-        self.columns.require_readable([name])
-        shape = self.columns.entries[name].shape
-        if others or (shape and not self.columns.is_one_number_a_row(name)):
-            raise self.columns.report.refusal(
-                f"expected one flag a row for how episodes end, but {brief(name)} has shape "
-                f"{shape}; if an axis counts environments, save each one's rows after the last's"
-            )
-        return name
+        """Of a group, only objects and single values may be left out unasked."""
+        columns, name = self.columns, self.keys.arrays.get(role, self.names[role])
+        tree = self.named.get(role) or _readable_tree(columns, name)
+        for member in columns.under(name) if isinstance(name, str) else ():
+            if (problem := columns.entries[member].problem) not in (None, NOT_NUMBERS):
+                raise columns.report.refusal(
+                    f"{brief(member)} is a part of {role!r}, but is {problem}",
+                    Answer(f"{role!r} can do without it", {role: tree}),
+                )
+        return tree
 
     def flags_observations(self) -> bool:
         """Whether the flags that end episodes describe observations, and not steps."""
-        flags = self.columns_of("terminated", "done") or self.columns_of("last")
+        flags = self.columns_of("terminated", "done") or self.columns_of("last", "step_index")
         return bool(flags) and all(name.split("/")[-1] in OBSERVATION_FLAGS for name in flags)
 
 
@@ -71,16 +94,11 @@ def _can_be(columns: Columns, role: str, name: str) -> bool:
     """Values and endings are taken by name, so that one which cannot be used is refused."""
     if role in VALUES:
         return columns.has(name)
+    if role in ENDINGS and columns.is_one_number_a_part(name):
+        return columns.parts[0].is_episode or columns.entries[name].dtype.kind == "b"
     if role in ENDINGS:
-        return columns.has(name) or (name in columns.entries and columns.parts[0].is_episode)
+        return columns.has(name)
     return columns.is_one_number_a_row(name) and not columns.entries[name].problem
-
-
-def _named(columns: Columns, name: str) -> Tree:
-    if not columns.under(name):
-        hint = suggestion(name, columns.entries)
-        raise columns.report.refusal(f"keys: it has no array or group {brief(name)}; {hint}")
-    return _readable_tree(columns, name)
 
 
 def _readable_tree(columns: Columns, name: str) -> Tree:

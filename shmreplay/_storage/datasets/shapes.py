@@ -32,13 +32,13 @@ Groups = dict[str, dict[str, str]]  # for each part's label: from its arrays' na
 class Splitter:
     """With `prefers_fields`, equally long groups that are not named as episodes stay fields."""
 
-    def __init__(
-        self, files: Files, keys: Keys | None, report: Report, *, prefers_fields: bool
-    ) -> None:
+    def __init__(self, files: Files, keys: Keys, report: Report, *, prefers_fields: bool) -> None:
         self._files, self._report = files, report
-        self._prefers_fields, self._has_keys = prefers_fields and not keys, bool(keys)
+        self._prefers_fields = prefers_fields and not keys.arrays
+        self._has_keys = not keys.reads_all
         # A part is known by having one of these.
-        self._anchors = NAMES["action"] if keys is None else (next(flatten_tree(keys)),)
+        named = keys.arrays if self._has_keys else keys.arrays.get("action", ())
+        self._anchors = tuple(flatten_tree(named))[:1] or NAMES["action"]
 
     def parts(self, path: str) -> list[Part]:
         if not os.path.isdir(path):
@@ -48,6 +48,7 @@ class Splitter:
                 part,
                 label=f"{name}/{part.label}" if part.label else name,
                 is_episode=part.is_episode or bool(_EPISODE.search(name)),
+                is_file=not part.label,
             )
             for name in files_in(path, self._report)
             for part in self._of_file(os.path.join(path, name))
@@ -55,7 +56,7 @@ class Splitter:
 
     def _of_file(self, path: str) -> list[Part]:
         file = self._files.open(path)
-        entries, read = file.entries(), functools.partial(self._files.read, path)
+        entries, read = self._files.entries(path), functools.partial(self._files.read, path)
         self._report.show("It", entries)
         self._refuse_known(path, entries)
         if isinstance(file, Hdf5File) and tianshou.is_its(file, entries):
@@ -86,14 +87,12 @@ class Splitter:
             raise self._report.refusal(
                 "cpprb's save_transitions wrote it, as a pickle, which is never opened; load it in "
                 "cpprb, and write numpy.savez(path, **rb.get_all_transitions()), whose names need "
-                "no keys=",
-                keys_help=False,
+                "no keys="
             )
         if any(name.endswith("/data.pkl") for name in entries):
             raise self._report.refusal(
                 "torch.save wrote it, as a pickle, which is never opened; load it yourself, and "
-                "save its arrays with numpy.savez",
-                keys_help=False,
+                "save its arrays with numpy.savez"
             )
 
     def _groups(self, entries: dict[str, Entry]) -> tuple[Groups, bool]:

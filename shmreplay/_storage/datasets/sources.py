@@ -1,6 +1,6 @@
 """A dataset as a `Source`: a plain table, its episodes' steps as rows, or those episodes."""
 
-import collections
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +9,22 @@ import numpy as np
 from ..._ring.layout import RingLayout
 from ..._ring.steps import RESERVED_IN_EPISODES, StepLayout, episode_schema
 from ..._values.field import Field
-from ..._values.nesting import flatten_tree, map_tree
+from ..._values.frames import Stack, require_stacks
+from ..._values.nesting import Path, flatten_tree, map_tree
+from ..._values.ragged import is_text
 from ..._values.schema import Schema
 from ..._values.types import Array
 from ..blocks import Block
 from ..formats import Source
-from .columns import Columns
+from . import candidates
+from .arrays import NO_ROWS
+from .columns import is_metadata
 from .episodes import Episodes
 from .names import ENDINGS, VALUES
-from .report import Report
+from .report import Answer, Report
 from .roles import Roles, with_free_names
-from .steps import Steps, is_metadata
+from .steps import Steps
+from .survey import Survey
 
 
 class _Dataset(Source):
@@ -39,19 +44,13 @@ class Table(_Dataset):
 
     def __init__(self, roles: Roles) -> None:
         self._columns = columns = roles.columns
-        if roles.keys is None:
-            tree = columns.tree(_equally_long(roles))
-        else:
-            tree = roles.keys
-            columns.require_length(flatten_tree(tree), like=next(flatten_tree(tree)))
+        named = list(flatten_tree(roles.named))
+        others = [n for n in _equally_long(roles) if n not in named] if roles.keys.reads_all else []
+        columns.require_length(named, like=(others or named)[0])
+        tree = with_free_names(columns.tree(others), roles.named, columns.report) | roles.named
         self._names = list(flatten_tree(tree))
         columns.require_rows(self._names)
-        step, lengths = columns.block_rows(self._names), columns.lengths(self._names[0])
-        self._blocks = [
-            (part, start, min(start + step, length))
-            for part, length in zip(columns.parts, lengths, strict=True)
-            for start in range(0, length, step)
-        ]
+        self._blocks = list(columns.blocks(self._names, columns.lengths(self._names[0])))
         fields = map_tree(columns.field, with_free_names(tree, (), columns.report))
         counts = [stop - start for _, start, stop in self._blocks]
         self._lay_out(columns.report, counts, lambda rows: RingLayout(Schema(fields), rows))
@@ -63,41 +62,40 @@ class Table(_Dataset):
 
 
 def _equally_long(roles: Roles) -> list[str]:
-    """The columns that make the table. One that has a role must be among them."""
+    """The columns that make the table. Only one that plainly has other rows is left out."""
     columns = roles.columns
-    columns.report.leave_out(filter(is_metadata, columns.entries), "not a row for each step")
+    columns.report.leave_out(filter(is_metadata, columns.entries), NO_ROWS)
     names = columns.readable(name for name in columns.entries if not is_metadata(name))
     if not names:
-        raise columns.report.refusal("it holds no arrays of numbers", keys_help=False)
-    with_role = [n for n in roles.columns_of("action", *VALUES, *ENDINGS) if n in names]
-    like = with_role[0] if with_role else _longest(columns, names)
-    columns.require_length(with_role, like)
+        raise columns.report.refusal("it holds no arrays of numbers")
+    totals = {name: sum(columns.lengths(name)) for name in names}
+    needed = [n for n in roles.columns_of("action", *VALUES, *ENDINGS) if n in names]
+    like = needed[0] if needed else max(names, key=totals.__getitem__)
     lengths = columns.lengths(like)
     kept = [name for name in names if columns.surplus(name, lengths) == 0]
-    columns.report.leave_out([n for n in names if n not in kept], "not a row for each step")
+    only = columns.tree(kept) | {"others": "skip"}
+    answers = [Answer(f"only the arrays as long as {like!r} are wanted", only)]
+    if "obs" not in roles:  # which may be one of those that are longer
+        needed += [name for name in names if totals[name] > totals[like]]
+        answers += candidates.for_values(roles, "obs") if "action" in roles else []
+    if not needed and 2 * len(kept) <= len(names):
+        needed = [name for name in names if 2 * totals[name] > totals[like]]
+    columns.require_length(needed, like, answers=answers)
+    columns.report.leave_out([n for n in names if n not in kept], NO_ROWS)
     return kept
-
-
-def _longest(columns: Columns, names: list[str]) -> str:
-    """If it is plain that the shorter ones are no rows: they are few, or far shorter."""
-    totals = {name: sum(columns.lengths(name)) for name in names}
-    longest = max(totals, key=totals.__getitem__)
-    if 2 * collections.Counter(totals.values())[totals[longest]] <= len(names):
-        near = [name for name in names if 2 * totals[name] > totals[longest]]
-        columns.require_length(near, like=near[0])
-    return longest
 
 
 class Transitions(_Dataset):
     """A row for each step, under the file's names, with its next observation and how it ended."""
 
-    def __init__(self, episodes: Episodes) -> None:
-        self._steps, roles = Steps(episodes), episodes.roles
-        episodes.report(with_flags=roles.keys is None)
+    def __init__(self, survey: Survey) -> None:
+        roles = survey.roles
         self._names = dict(roles.names)  # for each value that is kept
-        if roles.keys is None:
+        if roles.keys.reads_all or "done" in roles:
             self._names = {"terminated": "terminated", "truncated": "truncated"} | self._names
+        if roles.keys.reads_all:
             self._names["next_obs"] = f"next_{roles.names['obs']}"
+        self._steps = Steps(Episodes(survey, {"terminated"} & self._names.keys()))
         self._names = {r: self._names[r] for r in self._steps.fields if r in self._names}
         report = roles.columns.report
         fields = {name: self._steps.fields[role] for role, name in self._names.items()}
@@ -111,13 +109,12 @@ class Transitions(_Dataset):
 
 
 class StepRows(_Dataset):
-    """The rows of a ring of episodes: one for each step, and one that opens each episode."""
+    """The rows of a ring of episodes: one for each step, and those that open each episode."""
 
-    def __init__(self, episodes: Episodes) -> None:
-        self._steps = steps = Steps(episodes)
-        episodes.report(with_flags=True)
-        report, fields = episodes.roles.columns.report, steps.fields
-        if "reward" not in fields:
+    def __init__(self, survey: Survey) -> None:
+        self._steps = steps = Steps(Episodes(survey, {"reward", "terminated"}))
+        report, fields = survey.report, steps.fields
+        if "reward" not in fields and "reward" not in survey.settings:
             report.remark("it has no rewards, so they are 0")
         shape = fields["reward"].shape if "reward" in fields else ()
         reward = Field(() if shape == (1,) else shape)
@@ -127,24 +124,50 @@ class StepRows(_Dataset):
             schema = episode_schema(fields["obs"], fields["action"], extras, reward)
             return StepLayout(schema, rows, frame_stack=1)
 
+        self._report = report
         self._lay_out(report, steps.counts + steps.openings, layout)
+
+    def take_as_stacks(self, frame_stack: Any) -> None:
+        stacked = self.layout.changed(frame_stack=frame_stack)
+        counts = self._steps.counts + stacked.frame_stack * self._steps.openings
+        self._lay_out(self._report, counts, lambda rows: stacked.changed(capacity=rows))
 
     def read(self, block: int) -> Block:
         values, extras, index = self._steps.read(block)
-        step = np.arange(len(index)).repeat(1 + (index == 0))  # that each row is made from
-        opens = np.append(step[1:] == step[:-1], False)[: len(step)]
+        depth, columns = self.layout.frame_stack, self.layout.columns
+        step = np.arange(len(index)).repeat(1 + depth * (index == 0))  # that each row is made from
+        rows_left = np.searchsorted(step, step, "right") - 1 - np.arange(len(step))  # of that step
+        opens = rows_left > 0
 
-        def frames(obs: Array, next_obs: Array) -> Array:
+        def frames(path: Path, obs: Array, next_obs: Array) -> Array:
+            before = obs[step[opens]]
+            if stack := columns[path].stack:
+                self._require_stacks(path, stack, obs, next_obs, values)
+                oldest_first = np.maximum(stack.frames - rows_left[opens], 0)
+                before = stack.split(before)[np.arange(len(before)), oldest_first]
+                next_obs = stack.split(next_obs)[:, -1]
             rows = next_obs[step].astype(np.result_type(obs, next_obs), copy=False)
-            rows[opens] = obs[step[opens]]
+            rows[opens] = before
             return rows
 
         reward = values.get("reward", np.zeros(len(index), np.float32))
         outcome = values["action"], reward, values["terminated"], values["truncated"], extras
         others = [array[step] for array in flatten_tree(outcome)]
-        for array in others:
+        for array in itertools.filterfalse(is_text, others):
             array[opens] = 0
-        arrays = [*flatten_tree(map_tree(frames, values["obs"], values["next_obs"])), *others]
+        seen = map(frames, columns, flatten_tree(values["obs"]), flatten_tree(values["next_obs"]))
+        arrays = [*seen, *others]
         ids, index = self.ids(block), np.where(opens, -1, index[step])
         notes = {"id": ids, "writer": 0 * ids, "previous": ids - 1, "index": index, "last": ids < 0}
         return Block(arrays, notes)
+
+    def _require_stacks(
+        self, path: Path, stack: Stack, obs: Array, next_obs: Array, values: dict[str, Any]
+    ) -> None:
+        """A last step may lead to its own observation."""
+        stands_still = (obs == next_obs).all(axis=tuple(range(1, obs.ndim)))
+        moved = ~((values["terminated"] | values["truncated"]) & stands_still)
+        try:
+            require_stacks({path: stack}, [obs[moved]], [next_obs[moved]])
+        except ValueError as error:
+            raise ValueError(f"{self.what}: {error}, and sample those with offsets=") from None

@@ -39,8 +39,7 @@ def parts(
         for ring, limit in zip(rings, limits, strict=True)
     ):
         raise report.refusal(
-            "it is a buffer of Tianshou's that does not say which of its slots are filled",
-            keys_help=False,
+            "it is a buffer of Tianshou's that does not say which of its slots are filled"
         )
     if (file.number("stack_num") or 1) > 1:
         report.remark("Tianshou stacks observations when it samples; these are single")

@@ -4,11 +4,14 @@
  *   CONTROL_AT   struct control
  *   SEATS_AT     struct seat[SEATS]
  *   SEATS_END    the description, as JSON (written by _shm/header.py)
- *   body         for a ring: struct ring_head, dirty bits, tree, leaves, rows, heap or pool
- *                for a queue: an unused struct ring_head, rows, struct queue_head, entries
+ *   body         struct ring_head, dirty bits, tree, leaves, rows
+ *                with stored fields: the head of each store, and the budget's pages
+ *                for a queue: struct queue_head, entries
+ *   after it     the pages of the store that grows
  *
  * All zeros is a valid empty body. Moving a word, or changing its meaning, needs a new
- * LAYOUT_VERSION. Version 1 differs only in that it has no pool.
+ * LAYOUT_VERSION; a new word in unused room does not, if 0 means what files without it meant.
+ * Versions 1 and 2 differ only for compressed fields: see _storage/upgrade.py.
  */
 #pragma once
 
@@ -40,19 +43,23 @@ static inline void fence_after_locked_instruction(void) {
 #endif
 }
 
-enum { LAYOUT_VERSION = 2, SEATS = 1024, CONTROL_AT = 128, SEATS_AT = 256 };
+enum { LAYOUT_VERSION = 3, SEATS = 1024, CONTROL_AT = 128, SEATS_AT = 256 };
 
 /* Bytes of the file that are locked, never read. The kernel drops a lock when its owner dies. */
 enum {
     PRESENCE_BYTE = 0, /* shared by everyone attached; exclusive proves that nobody is */
     GUARD_BYTE = 1,    /* exclusive while the name is being removed */
     FIRST_SEAT_BYTE = 2,
+    LIMITER_BYTE = FIRST_SEAT_BYTE + SEATS, /* exclusive while the limiter is being set */
+    LOG_BYTE,                               /* shared by every handle that records a log */
+    UPGRADE_BYTE,                           /* exclusive while an older layout is being replaced */
 };
 
 struct control {
     _Atomic u32 shut_down;  /* set by anyone; cleared by a create that finds it deserted */
     _Atomic u32 seats_used; /* raised by whoever takes a higher seat */
     _Atomic u32 bell;       /* a futex: sleepers set bit 0, wakers add one to clear it */
+    _Atomic u32 orphaned; /* a keeper has died: set by its recoverer, cleared by the next keeper */
 };
 
 /* Written only by whoever holds the seat's lock: its owner, or the process that recovers it.
@@ -70,7 +77,12 @@ struct seat {
         _Atomic i64 id, size;
     } journal;
     _Atomic u64 added, sampled, updated, stale_updates, recovered;
-    u64 unused[3];
+    _Atomic u32 keeper;  /* its handle came from create, and so decides when the rows may go */
+    _Atomic u32 streams; /* not the seat's: raised by anyone whose seed % SEATS is its number */
+    _Atomic u32 mends;   /* raised by recovery, to void what its owner had marked in a store */
+    _Atomic u32 waited;  /* microseconds, by all its handle's threads; it wraps */
+    _Atomic i64
+        stored; /* its share of the stores' bytes in use; a death may leave it a little off */
 };
 
 /* A writer that defers priorities is a job that lasts, and is in nobody's way if it dies. */
@@ -86,17 +98,28 @@ static inline u64 token_of(u32 seat, u32 generation, u32 serial) {
 static inline u32 token_seat(u64 token) { return (u32)(token >> 31 & 0x7ff) - 1; }
 static inline bool same_stay(u64 token, u64 other) { return !((token ^ other) >> SERIAL_BITS); }
 
+/* A rate limiter. The samples that are due are added * samples_per_insert - sampled - origin. */
+struct shared_limiter {
+    _Atomic double samples_per_insert; /* 0 for no limiter */
+    _Atomic double tolerance, origin;
+    _Atomic i64 min_size;
+};
+
 struct ring_head {
     alignas(128) _Atomic i64 cursor; /* the next id; raised by writers */
     alignas(128) _Atomic i64 floor;  /* ids below are absent; negative while a clear settles */
     _Atomic i64 clears;              /* raised by clear, to tell one request from another */
     _Atomic u32 top_priority;        /* the largest leaf value; written by samplers and clear */
     _Atomic u32 largest_batch;       /* raised by samplers, for the rate limiter */
-    alignas(128) _Atomic u32 lock;   /* guards the tree: see tree_lock.c */
-    _Atomic i64 gaps_end;            /* ids from here on were all used; raised on a skip */
-    _Atomic i64 evicted;             /* ids below were looked at for eviction; raised by writers */
+    /* Written by whoever locks LIMITER_BYTE. At version 0 the description's limiter holds. */
+    _Atomic u64 limiter_version;
+    struct shared_limiter limiters[2]; /* the current one is at version % 2 */
+    alignas(128) _Atomic u32 lock;     /* guards the tree: see tree_lock.c */
+    _Atomic i64 gaps_end;              /* ids from here on were all used; raised on a skip */
+    _Atomic i64 evicted;    /* ids below were looked at for eviction; raised by writers */
     _Atomic i64 crowded;    /* one above the last id evicted for its bytes; raised by writers */
     _Atomic u64 starved_at; /* the rows sampled + 1, when a sampler last found none; stored by it */
+    _Atomic u64 evicted_early; /* rows evicted for their bytes; raised by writers */
 };
 
 /* A stamp: count (48 bits), seat (12), COUNTED (1), state (3). The count rises whenever the row's
@@ -145,22 +168,46 @@ enum { STEP_BYTES = offsetof(struct step, truncated) + 1 };
 #define GIVEN 0x80000000u /* the priority was passed in rather than defaulted */
 enum { FAN_OUT = 16 };
 
-/* Where a compressed field's bytes are in the pool. Written like the rest of its row. */
+/* Where a value lies in a store: see store/store.h. Written like the rest of its row. */
 struct reference {
-    u32 first, slot;     /* the chain's first block, and the row's own slot */
-    u32 version, length; /* the stamp's count when it was written; 0 bytes for no chain */
+    u64 first : 63; /* its first extent's offset in the store; 0 for an empty value */
+    u64 lz4 : 1;    /* the extents hold an LZ4 block, and not the value itself */
+    u32 length;     /* of the value */
+    u32 version;    /* the stamp's count when it was written */
 };
 
-/* A block's link: its owner's slot + 1 (32 bits; the whole link is 0 if it is free), and the next
- * block. Swapped from 0, and stored back, by whoever has that slot. */
-static inline u64 link_of(u64 slot, u32 next) { return (slot + 1) << 32 | next; }
-static inline bool link_is_owned_by(u64 link, u64 slot) { return link >> 32 == slot + 1; }
+struct store_head {
+    alignas(128) _Atomic u64 pages;  /* of one that grows; raised once they are allocated */
+    _Atomic u32 audits;              /* raised by recovery: each page is due for one more */
+    alignas(128) _Atomic u64 full[]; /* hints; bit i stands for page i, and every so many on */
+};
+
+/* The start of each page. Its extents follow, end to end. */
+struct page {
+    _Atomic u64 lock;   /* 0, or a seat's mark. Its holder writes the next two, and takes extents */
+    _Atomic u32 at;     /* how far the search for free extents has come */
+    _Atomic u32 audits; /* the head's, when it was last audited */
+    _Atomic u32 freed;  /* bytes, since that search began; raised by whoever frees */
+    u32 unused[3];
+};
+
+struct extent {
+    _Atomic u64 owner; /* 0, a seat's mark, or a row's; swapped by the owner, or by an audit */
+    _Atomic u64 shape; /* its value's next extent / 16 (40 bits); its bytes, these too (24) */
+};
+
+/* Marks: a seat's is 1 (1 bit), its number (31) and its `mends` (32). A row's is 0 (1), its slot
+ * plus one (31), and its reference's version (32). */
+#define BY_A_SEAT ((u64)1 << 63)
+static inline u64 mark_of_row(u64 slot, u32 version) { return (slot + 1) << 32 | version; }
 
 /* A queue delivers its rows by id, and any slot may hold any id: see queue/order.h. */
 struct queue_head {
     alignas(128) _Atomic u64 first; /* ids below have been delivered; swapped by consumers */
+    _Atomic u64 dropped;            /* of those, for being below a minimum; raised by consumers */
     alignas(128) _Atomic u64 end;   /* a hint: ids below have entries; stored by producers */
     _Atomic u64 next_slot;          /* a hint: where to look for room; swapped by producers */
+    _Atomic u64 short_at, stuck_at; /* stored by producers: see queue_make_do */
 };
 
 /* An entry: its id's lap among the entries, plus one (32 bits), and its row's slot (32). Swapped,
@@ -168,7 +215,7 @@ struct queue_head {
 static inline u64 entry_of(u64 lap, u64 slot) { return (lap + 1) << 32 | slot; }
 
 static_assert(sizeof(struct queue_head) == 256, "the queue's head has changed");
-static_assert(sizeof(struct reference) == 16, "a reference has changed");
+static_assert(sizeof(struct reference) == 16 && sizeof(struct page) == 32, "a store has changed");
 static_assert(sizeof(void *) == 8 && ATOMIC_LLONG_LOCK_FREE == 2, "needs 64-bit atomics");
 static_assert(CONTROL_AT + sizeof(struct control) <= SEATS_AT, "control overlaps the seats");
 static_assert(sizeof(struct seat) == 128, "a seat has its cache lines to itself");

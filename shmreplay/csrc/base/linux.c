@@ -5,7 +5,10 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <linux/memfd.h>
+#include <sched.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -55,16 +58,26 @@ void clock_sleep(i64 nanoseconds) {
     nanosleep(&time, NULL);
 }
 
+void let_others_run(void) { sched_yield(); }
+
 u32 process_id(void) { return (u32)getpid(); }
 
-/* Huge pages need an aligned address, so reserve more than enough and trim both ends. */
-char *memory_map(int fd, size_t size) {
+int memory_file(const char *label) { return (int)syscall(SYS_memfd_create, label, MFD_CLOEXEC); }
+
+i64 file_size(int fd) {
+    struct stat status;
+    return fstat(fd, &status) ? -1 : status.st_size;
+}
+
+/* Huge pages need an address that is aligned as the file is, so reserve more and trim both ends. */
+char *memory_map(int fd, u64 start, size_t size) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE), whole = (size + page - 1) / page * page;
     char *room = mmap(NULL, whole + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room == MAP_FAILED) return NULL;
-    size_t before = -(uintptr_t)room % HUGE_PAGE;
+    size_t before = (start - (uintptr_t)room) % HUGE_PAGE;
     int protection = PROT_READ | PROT_WRITE;
-    if (mmap(room + before, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    if (mmap(room + before, size, protection, MAP_SHARED | MAP_FIXED, fd, (off_t)start) ==
+        MAP_FAILED) {
         int reason = errno;
         munmap(room, whole + HUGE_PAGE);
         errno = reason;
@@ -82,7 +95,7 @@ void memory_expect_random(char *base, size_t size) { madvise(base, size, MADV_RA
 /* Collapsing needs one page to be there, and copies those that are: so do it while the rest is a
  * hole. Populating reports a full file system, where touching the page would raise SIGBUS. */
 void memory_use_huge_pages(char *base, size_t size) {
-    for (size_t at = 0; at + HUGE_PAGE <= size; at += HUGE_PAGE)
+    for (size_t at = -(uintptr_t)base % HUGE_PAGE; at + HUGE_PAGE <= size; at += HUGE_PAGE)
         if (madvise(base + at, 1, MADV_POPULATE_WRITE) ||
             madvise(base + at, HUGE_PAGE, MADV_COLLAPSE))
             return;

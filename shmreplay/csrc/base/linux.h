@@ -15,9 +15,12 @@ void futex_wake_all(_Atomic u32 *word);
 #define MILLISECOND 1000000
 i64 clock_now(void); /* monotonic nanoseconds */
 void clock_sleep(i64 nanoseconds);
+void let_others_run(void);
 u32 process_id(void);
 
-char *memory_map(int fd, size_t size); /* NULL, with errno, on failure */
+int memory_file(const char *label); /* a descriptor; -1, with errno, on failure */
+i64 file_size(int fd);
+char *memory_map(int fd, u64 start, size_t size); /* NULL, with errno, on failure */
 void memory_unmap(char *base, size_t size);
 void memory_expect_random(char *base, size_t size);  /* no reading ahead in a file */
 void memory_use_huge_pages(char *base, size_t size); /* where the kernel can */

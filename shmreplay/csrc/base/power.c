@@ -1,8 +1,6 @@
 /* Without branches or tables, so that the compiler vectorizes the loop. */
 #include "base/power.h"
 
-#include <string.h>
-
 #include "base/layout.h"
 #include "base/vectors.h"
 
@@ -10,17 +8,13 @@
 #define SQRT_HALF_BITS 0x3fe6a09e667f3bcd
 #define ROUNDER 0x1.8p52 /* adding it rounds to an integer, which the low bits then spell */
 
-INLINED u64 bits_of(double number) {
+union number {
+    double real;
     u64 bits;
-    memcpy(&bits, &number, sizeof bits);
-    return bits;
-}
+};
 
-INLINED double number_of(u64 bits) {
-    double number;
-    memcpy(&number, &bits, sizeof number);
-    return number;
-}
+INLINED u64 bits_of(double real) { return (union number){.real = real}.bits; }
+INLINED double number_of(u64 bits) { return (union number){.bits = bits}.real; }
 
 /* x = m * 2**e with m near 1, and ln(m) = 2 atanh((m - 1) / (m + 1)). */
 INLINED double log_2(double x) {

@@ -23,6 +23,10 @@ void seat_disown(struct seats *seats) {
 static void vacate(struct seats *seats, u32 number) {
     struct seat *seat = &seats->all[number];
     if (!load_acquire(&seat->pid)) return;
+    if (load_relaxed(&seat->keeper)) {
+        if (seat != seats->mine) atomic_store(&seats->control->orphaned, 1);
+        store_release(&seat->keeper, 0);
+    }
     u64 slots = seats->mend ? seats->mend(seats, number) : 0;
     if (seat != seats->mine) count_up(&seat->recovered, slots);
     FAULT("vacate: mended");
@@ -65,6 +69,13 @@ bool seat_is_alive(const struct seats *seats, u32 number) {
     return number == seats->number || byte_is_locked(seats->probe_fd, FIRST_SEAT_BYTE + number);
 }
 
+bool seats_have_keeper(const struct seats *seats, bool alive) {
+    for (u32 number = 0, used = seats_used(seats); number < used; number++)
+        if (load_acquire(&seats->all[number].keeper) && seat_is_alive(seats, number) == alive)
+            return true;
+    return false;
+}
+
 bool seat_recover(struct seats *seats, u32 number) {
     if (number == seats->number || atomic_flag_test_and_set(&seats->recovering)) return false;
     bool vacant = byte_lock(seats->lock_fd, FIRST_SEAT_BYTE + number, EXCLUSIVE);
@@ -79,22 +90,24 @@ bool seat_recover(struct seats *seats, u32 number) {
 }
 
 /* Those who died between jobs left nothing that is in anyone's way. */
-void seats_patrol(struct seats *seats, enum patrol whom) {
+bool seats_patrol(struct seats *seats, enum patrol whom) {
     u32 questions = whom == AND_SOME_MORE ? 32 : 0, used = seats_used(seats);
     u32 number = questions ? load_relaxed(&seats->next_to_ask) : 0;
+    bool found = false;
     for (u32 left = used; left--; number++) {
         if (number >= used) number = 0;
         struct seat *seat = &seats->all[number];
         if (!load_relaxed(&seat->pid)) continue;
         u32 busy = load_relaxed(&seat->busy);
         if (whom == EVERYONE || busy % DEFERRING || load_relaxed(&seat->held)) {
-            seat_recover(seats, number);
+            found |= seat_recover(seats, number);
         } else if (busy && questions) {
             questions--;
             store_relaxed(&seats->next_to_ask, number + 1);
-            seat_recover(seats, number);
+            found |= seat_recover(seats, number);
         }
     }
+    return found;
 }
 
 /* False only once the token's owner has gone and all its work has been finished or undone. */
@@ -105,11 +118,11 @@ bool token_is_alive(struct seats *seats, u64 token) {
     return same_stay(token, token_of(number, generation, 0)) && !seat_recover(seats, number);
 }
 
-u32 bell_arm(struct control *control) { return atomic_fetch_or(&control->bell, 1) | 1; }
+u32 bell_arm(_Atomic u32 *bell) { return atomic_fetch_or(bell, 1) | 1; }
 
-void bell_ring_armed(struct control *control) {
-    u32 armed = load_relaxed(&control->bell) | 1;
-    if (!compare_swap(&control->bell, &armed, armed + 1)) return;
+void bell_ring_armed(_Atomic u32 *bell) {
+    u32 armed = load_relaxed(bell) | 1;
+    if (!compare_swap(bell, &armed, armed + 1)) return;
     FAULT("bell: disarmed");
-    futex_wake_all(&control->bell);
+    futex_wake_all(bell);
 }

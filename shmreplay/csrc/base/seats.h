@@ -26,14 +26,15 @@ void seat_leave(struct seats *seats);
 void seat_disown(struct seats *seats); /* in a forked child: the seat is the parent's */
 
 bool seat_is_alive(const struct seats *seats, u32 number);
-bool seat_recover(struct seats *seats, u32 number); /* false if someone has the seat */
+bool seats_have_keeper(const struct seats *seats, bool alive); /* or dead, and not recovered */
+bool seat_recover(struct seats *seats, u32 number);            /* false if someone has the seat */
 /* Recovers the dead among these seats. Each question to the kernel takes a microsecond or more. */
 enum patrol {
     MID_CALL,      /* they hold slots, or the length is wrong without them */
     AND_SOME_MORE, /* also a few of those with deferring writers, in turn */
     EVERYONE,
 };
-void seats_patrol(struct seats *seats, enum patrol whom);
+bool seats_patrol(struct seats *seats, enum patrol whom); /* whether it found any */
 bool token_is_alive(struct seats *seats, u64 token);
 
 static inline u32 seats_used(const struct seats *seats) {
@@ -41,10 +42,15 @@ static inline u32 seats_used(const struct seats *seats) {
     return used < SEATS ? used : SEATS;
 }
 
+static inline void seat_note_wait(struct seats *seats, i64 nanoseconds) {
+    atomic_fetch_add(&seats->mine->waited, (u32)((nanoseconds + 500) / 1000));
+}
+
 /* A sleeper arms the bell, looks at its condition, and only then sleeps. A waker does not fence
  * before it looks at the bell, and may die, so a sleep is short and the sleeper looks again. */
-u32 bell_arm(struct control *control);
-void bell_ring_armed(struct control *control);
-static inline void bell_ring(struct control *control) {
-    if (load_relaxed(&control->bell) & 1) bell_ring_armed(control);
+u32 bell_arm(_Atomic u32 *bell);
+void bell_ring_armed(_Atomic u32 *bell);
+static inline void bell_ring_at(_Atomic u32 *bell) {
+    if (load_relaxed(bell) & 1) bell_ring_armed(bell);
 }
+static inline void bell_ring(struct control *control) { bell_ring_at(&control->bell); }

@@ -1,13 +1,13 @@
-#include "python/py_adder.h"
+/* Adder: the base of ReplayBuffer and SharedQueue that makes `add` one call into C. */
+#include "python/exports.h"
 
 #include "python/py_arrays.h"
-#include "python/py_ring.h"
 #include "python/write_rows.h"
 
 typedef struct {
     PyObject_HEAD
     Ring *ring;
-    Form *form; /* NULL: every call goes to Python */
+    Form *form;
 } Adder;
 
 static bool take_real(PyObject *value, double *real) {
@@ -18,51 +18,51 @@ static bool take_real(PyObject *value, double *real) {
     return scalar;
 }
 
-static bool take_option(const struct ring *ring, PyObject *name, PyObject *value, struct job *job,
-                        u32 *leaf_value) {
+static bool take_option(PyObject *name, PyObject *value, struct write *write, u32 *leaf_value) {
+    const struct ring *ring = &write->ring->ring;
     bool is_priority = !PyUnicode_CompareWithASCIIString(name, "priority");
     if (!is_priority && PyUnicode_CompareWithASCIIString(name, "timeout")) return false;
     if (value == Py_None) return true;
     double real;
     if (!take_real(value, &real)) return false;
-    if (!is_priority) return real >= 0;
-    job->rows.values = leaf_value;
+    if (!is_priority) return write->timeout = value, real >= 0;
+    write->passes->rows.values = leaf_value;
     return ring->tree.leaves && priority_value(ring, real, leaf_value);
 }
 
-/* The new row's id, or -1 if the call needs Python: to convert, to wait, or to raise. */
-static i64 try_add(Ring *ring, const Form *form, PyObject *const *args, Py_ssize_t nargs,
-                   PyObject *keywords) {
+/* The new row's id, or None if the arguments are unusual. */
+static PyObject *try_add(Ring *ring, const Form *form, PyObject *const *args, Py_ssize_t nargs,
+                         PyObject *keywords) {
     PyObject *arguments[PyTuple_GET_SIZE(form->names)];
-    struct job job = {0};
+    struct values values;
+    i64 id;
     u32 leaf_value;
-    if (!form_place_positional(form, arguments, args, nargs)) return -1;
+    struct pass pass = {&values, .n = 1, .ids = &id};
+    struct write write = {ring, Py_None, 1, &pass, &pass + 1};
+    if (!form_place_positional(form, arguments, args, nargs)) return unusual();
     for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
         PyObject *name = PyTuple_GET_ITEM(keywords, i), *value = args[nargs + i];
         bool last_are_options = nargs + i >= PyTuple_GET_SIZE(form->names);
-        if (last_are_options && take_option(&ring->ring, name, value, &job, &leaf_value)) continue;
+        if (last_are_options && take_option(name, value, &write, &leaf_value)) continue;
         if (!form_place(form, arguments, name, value, nargs + i) &&
-            !take_option(&ring->ring, name, value, &job, &leaf_value))
-            return -1;
+            !take_option(name, value, &write, &leaf_value))
+            return unusual();
     }
-    struct values values;
     struct source sources[form->columns];
-    if (!values_take(&values, form, arguments, false, sources)) return -1;
-    i64 id = -1;
-    if (!may_write(&ring->base)) PyErr_Clear();
-    else if (ring_may_add(&ring->ring, 1)) write_rows(ring, &values, &job, 1, &id);
+    if (!values_take(&values, form, arguments, false, sources)) return unusual();
+    bool written = write_all(write);
     values_release(&values);
-    return id;
+    return written ? PyLong_FromLongLong(id) : NULL;
 }
 
 static PyObject *adder_add(Adder *self, PyObject *const *args, Py_ssize_t nargs,
                            PyObject *keywords) {
-    if (self->form && !look_around_now_and_then(&self->ring->base)) return NULL;
-    i64 id = self->form ? try_add(self->ring, self->form, args, nargs, keywords) : -1;
-    if (id >= 0) return PyLong_FromLongLong(id);
-    PyObject *slow = PyObject_GetAttrString((PyObject *)self, "_add_slowly");
-    PyObject *result = slow ? PyObject_Vectorcall(slow, args, (size_t)nargs, keywords) : NULL;
-    Py_XDECREF(slow);
+    if (!self->form) return PyErr_Format(PyExc_TypeError, "this is no open buffer");
+    if (!look_around_now_and_then(&self->ring->base)) return NULL;
+    PyObject *result = try_add(self->ring, self->form, args, nargs, keywords);
+    if (result != Py_None) return result;
+    Py_SETREF(result, PyObject_GetAttrString((PyObject *)self, "_add_unusual"));
+    if (result) Py_SETREF(result, PyObject_Vectorcall(result, args, (size_t)nargs, keywords));
     return result;
 }
 
@@ -87,7 +87,7 @@ PyDoc_STRVAR(add_doc,
              "add($self, /, *values, priority=None, timeout=None, **named)\n--\n\n"
              "Store one row, given by name or in schema order, and return its id.\n\n"
              "The values are copied. A refused call changes nothing. It waits only for a\n"
-             "rate limiter, or while every slot is taken, and for at most `timeout` seconds.");
+             "rate limiter, or while all room is taken, and for at most `timeout` seconds.");
 
 static PyMethodDef adder_methods[] = {
     {"add", (PyCFunction)(void (*)(void))adder_add, METH_FASTCALL | METH_KEYWORDS, add_doc},

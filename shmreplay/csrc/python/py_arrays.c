@@ -1,6 +1,6 @@
 #include "python/py_arrays.h"
 
-#include "python/py_tensors.h"
+#include "python/exports.h"
 
 /* ml_dtypes adds it to NumPy, and only its newer versions put their module in the name. */
 static bool is_bfloat16(PyArray_Descr *descr) {

@@ -1,7 +1,9 @@
 /* Form: the fast path from a call's arguments to a row's bytes. It only ever says yes or no. */
 #include "python/py_form.h"
 
+#include "python/exports.h"
 #include "python/py_arrays.h"
+#include "store/lz4.h"
 
 enum { TILE = 32, MAX_COLUMNS = 2048 };
 
@@ -10,24 +12,42 @@ static bool parse_column(PyObject *spec, struct column *column) {
     PyArray_Descr *descr;
     PyObject *shape;
     size_t count;
-    if (!PyArg_ParseTuple(spec, "nO!O!n", &offset, &PyArrayDescr_Type, &descr, &PyTuple_Type,
-                          &shape, &frames) ||
+    int keeping = IN_ROW, lz4 = false;
+    if (!PyArg_ParseTuple(spec, "nO!O!n|ip", &offset, &PyArrayDescr_Type, &descr, &PyTuple_Type,
+                          &shape, &frames, &keeping, &lz4) ||
         !parse_shape(shape, &column->ndim, column->shape, &count))
         return false;
-    column->type = type_of(column->descr = descr);
+    column->type = type_of(descr), column->numpy_type = descr->type_num;
     if (column->type == NO_TYPE || offset < (Py_ssize_t)sizeof(struct row) || frames < 1 ||
         count % (size_t)frames)
         return PyErr_Format(PyExc_ValueError, "not a column: %R", spec);
     column->offset = (size_t)offset;
     column->frames = (size_t)frames;
     column->bytes = count / column->frames * type_size(column->type);
-    return true;
+    column->keeping = (enum keeping)keeping, column->lz4 = lz4;
+    bool good = keeping == IN_ROW ||
+                (keeping <= JPEG && column->bytes - 1 < LONGEST_VALUE &&
+                 (frames == 1 || keeping <= FIXED) && (keeping != LENGTHS || column->type == I32));
+    if (keeping > FIXED) column->bytes = sizeof(struct blob);
+    return (good && (!lz4 || lz4_is_loaded())) ||
+           PyErr_Format(PyExc_ValueError, "not a column for a store: %R", spec);
+}
+
+static bool note_places(Form *self) {
+    bool good = (self->places = PyDict_New());
+    for (Py_ssize_t i = 0; good && i < PyTuple_GET_SIZE(self->names); i++) {
+        PyObject *place = PyLong_FromSsize_t(i);
+        good = place && !PyDict_SetItem(self->places, PyTuple_GET_ITEM(self->names, i), place);
+        Py_XDECREF(place);
+    }
+    return good;
 }
 
 static PyObject *form_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *names, *structures, *columns;
-    if (!PyArg_ParseTuple(args, "O!O!O!", &PyTuple_Type, &names, &PyTuple_Type, &structures,
-                          &PyTuple_Type, &columns))
+    int whole_stacks = false;
+    if (!PyArg_ParseTuple(args, "O!O!O!|p", &PyTuple_Type, &names, &PyTuple_Type, &structures,
+                          &PyTuple_Type, &columns, &whole_stacks))
         return NULL;
     Py_ssize_t arguments = PyTuple_GET_SIZE(names), n = PyTuple_GET_SIZE(columns);
     if (arguments != PyTuple_GET_SIZE(structures) || !arguments || arguments > n || n > MAX_COLUMNS)
@@ -36,13 +56,19 @@ static PyObject *form_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     if (!self) return NULL;
     self->names = Py_NewRef(names);
     self->structures = Py_NewRef(structures);
-    self->specs = Py_NewRef(columns);
     self->columns = n;
-    bool good = (self->column = PyMem_New(struct column, n)) || PyErr_NoMemory();
+    self->whole_stacks = whole_stacks;
+    bool good =
+        ((self->column = PyMem_New(struct column, n)) || PyErr_NoMemory()) && note_places(self);
     for (Py_ssize_t i = 0; good && i < n; i++) {
         struct column *column = &self->column[i];
-        good = parse_column(PyTuple_GET_ITEM(columns, i), column);
-        if (good) self->extent = Py_MAX(self->extent, column->offset + column->bytes);
+        if (!(good = parse_column(PyTuple_GET_ITEM(columns, i), column))) break;
+        bool in_store = column->keeping >= FIXED;
+        if (column->keeping > FIXED && i) column->frames = column[-1].frames;
+        size_t in_row = in_store ? sizeof(struct reference) : column->bytes;
+        self->extent = Py_MAX(self->extent, column->offset + in_row);
+        self->stored_fields += in_store;
+        self->stack = Py_MAX(self->stack, column->frames);
     }
     if (!good) Py_CLEAR(self);
     return (PyObject *)self;
@@ -51,12 +77,12 @@ static PyObject *form_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 static void form_dealloc(Form *self) {
     Py_XDECREF(self->names);
     Py_XDECREF(self->structures);
-    Py_XDECREF(self->specs);
+    Py_XDECREF(self->places);
     PyMem_Free(self->column);
     Py_TYPE(self)->tp_free(self);
 }
 
-static bool scatter(const struct values *values, char *block, size_t size, size_t first,
+bool values_scatter(const struct values *values, char *block, size_t size, size_t first,
                     const i64 *lanes) {
     for (Py_ssize_t c = 0; c < values->sources; c++) {
         const struct column *column = &values->form->column[c];
@@ -88,48 +114,13 @@ static PyObject *form_scatter(Form *self, PyObject *args) {
     struct source sources[self->columns];
     if (!values_take_call(&values, self, positional, named, batched, sources)) Py_RETURN_FALSE;
     bool stored =
-        values.rows == rows && scatter(&values, block, (size_t)size, (size_t)first, lanes);
+        values.rows == rows && values_scatter(&values, block, (size_t)size, (size_t)first, lanes);
     values_release(&values);
     return PyBool_FromLong(stored);
 }
 
-/* A view of the caller's own array if that needed no converting, and otherwise a copy. */
-static PyObject *as_array(const struct column *column, const struct numbers *numbers,
-                          npy_intp rows) {
-    npy_intp shape[1 + MAX_DIMS] = {rows};
-    memcpy(shape + 1, column->shape, (size_t)column->ndim * sizeof *shape);
-    PyObject *owner = numbers->owner;
-    bool as_given = owner && PyArray_CheckExact(owner) && numbers->type == column->type;
-    if (as_given && PyArray_DESCR((PyArrayObject *)owner) == column->descr)
-        return PyArray_Newshape((PyArrayObject *)owner, &(PyArray_Dims){shape, 1 + column->ndim},
-                                NPY_CORDER);
-    if ((size_t)rows * column->bytes > MOST_TO_COPY) return Py_NewRef(Py_None);
-    Py_INCREF(column->descr);
-    PyObject *array = PyArray_SimpleNewFromDescr(1 + column->ndim, shape, column->descr);
-    if (array)
-        memcpy(PyArray_DATA((PyArrayObject *)array), numbers->data, (size_t)rows * column->bytes);
-    return array;
-}
-
-static PyObject *form_convert(Form *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != 3) return PyErr_Format(PyExc_TypeError, "convert() takes 3 arguments");
-    struct values values;
-    struct source sources[self->columns];
-    if (!values_take_call(&values, self, args[0], args[1], args[2] == Py_True, sources))
-        Py_RETURN_NONE;
-    PyObject *arrays = PyList_New(self->columns);
-    for (Py_ssize_t c = 0; arrays && arrays != Py_None && c < self->columns; c++) {
-        PyObject *array = as_array(&self->column[c], &sources[c].numbers, values.rows);
-        if (array && array != Py_None) PyList_SET_ITEM(arrays, c, array);
-        else Py_SETREF(arrays, array);
-    }
-    values_release(&values);
-    return arrays;
-}
-
 static PyMethodDef form_methods[] = {
     METHOD("scatter", form_scatter, METH_VARARGS),
-    METHOD("convert", form_convert, METH_FASTCALL),
     {0},
 };
 
@@ -146,11 +137,11 @@ bool form_place(const Form *form, PyObject **arguments, PyObject *name, PyObject
     PyObject **names = &PyTuple_GET_ITEM(form->names, 0);
     Py_ssize_t n = PyTuple_GET_SIZE(form->names), at = hint;
     if (at >= n || names[at] != name) {
-        for (at = 0; at < n && names[at] != name;) at++;
-        if (at == n && PyUnicode_CheckExact(name)) /* a key that was built, so not interned */
-            for (at = 0; at < n && PyUnicode_Compare(names[at], name);) at++;
+        PyObject *place = PyUnicode_CheckExact(name) ? PyDict_GetItem(form->places, name) : NULL;
+        if (!place) return false;
+        at = PyLong_AsSsize_t(place);
     }
-    if (at == n || arguments[at]) return false;
+    if (arguments[at]) return false;
     arguments[at] = value;
     return true;
 }
@@ -170,30 +161,34 @@ static bool shape_fits(struct values *values, const struct column *column,
     return true;
 }
 
-/* Replaces a source by a copy in the column's type. */
+/* Replaces a source by a copy in the column's type: of the newest frames, or of whole stacks. */
 static bool convert(struct values *values, const struct column *column, struct source *source,
                     size_t count) {
     struct numbers *numbers = &source->numbers;
-    size_t rows = (size_t)values->rows, bytes = rows * column->bytes;
+    size_t earlier = values->form->whole_stacks ? column->frames - 1 : 0;
+    size_t rows = (size_t)values->rows, step = (earlier + 1) * column->bytes, bytes = rows * step;
+    const char *from = numbers->data - earlier * count * type_size(numbers->type);
     PyObject *block = NULL;
     char *to = values->scratch + values->scratch_used;
     if (bytes <= sizeof values->scratch - values->scratch_used)
         values->scratch_used += (bytes + 7) / 8 * 8;
     else if (!(block = new_vector((npy_intp)bytes, NPY_UINT8, &to))) return PyErr_Clear(), false;
-    if (column->frames == 1) count *= rows, rows = 1;
+    if (earlier + 1 == column->frames) count *= rows * column->frames, rows = 1;
     bool fits = true;
     for (size_t row = 0; fits && row < rows; row++)
-        fits = cast(to + row * column->bytes, column->type, numbers->data + row * source->step,
-                    numbers->type, count) == count;
+        fits = cast(to + row * step, column->type, from + row * source->step, numbers->type,
+                    count) == count;
     Py_XSETREF(numbers->owner, block);
-    numbers->data = to;
-    source->step = column->bytes;
+    numbers->data = to + earlier * column->bytes;
+    source->step = step;
     return fits;
 }
 
 static bool take_field(struct values *values, PyObject *value) {
     if (values->sources == values->form->columns) return false;
     const struct column *column = &values->form->column[values->sources];
+    if (column->keeping == LENGTHS) return take_any_length(values, value);
+    if (column->keeping > FIXED) return false;
     struct source *source = &values->source[values->sources++];
     struct numbers *numbers = &source->numbers;
     if (!numbers_of(value, numbers) || !shape_fits(values, column, numbers)) return false;
@@ -261,6 +256,15 @@ bool values_take_call(struct values *values, const Form *form, PyObject *positio
     return values_take(values, form, arguments, batched, sources);
 }
 
+bool values_keep(const struct values *values, PyObject **kept) {
+    for (Py_ssize_t c = 0; c < values->sources; c++)
+        if (values->form->column[c].keeping > FIXED &&
+            ((!*kept && !(*kept = PyList_New(0))) ||
+             PyList_Append(*kept, values->source[c].numbers.owner)))
+            return false;
+    return true;
+}
+
 void values_release(struct values *values) {
     while (values->sources) Py_XDECREF(values->source[--values->sources].numbers.owner);
 }
@@ -287,7 +291,8 @@ void values_copy(const struct values *values, const struct ring *ring, Py_ssize_
             const struct column *column = &values->form->column[c];
             const struct source *source = &values->source[c];
             const char *from = source->numbers.data + ((size_t)first_row + start) * source->step;
-            copy_column(rows, count, column->offset, from, source->step, column->bytes);
+            if (column->keeping < FIXED)
+                copy_column(rows, count, column->offset, from, source->step, column->bytes);
         }
     }
 }

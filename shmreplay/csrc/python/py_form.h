@@ -6,22 +6,37 @@
 
 extern PyTypeObject FormType;
 
+/* Where a column's value goes. One of any length has two columns: LENGTHS, and then its kind. */
+enum keeping { IN_ROW, LENGTHS, FIXED, NUMBERS, TEXT, BYTES, JPEG };
+
+/* What the source of a column of any length has for each row. */
+struct blob {
+    const struct piece {
+        const char *data;
+        size_t bytes;
+    } *pieces;
+    u32 count, bytes;
+};
+
 struct column {
-    size_t offset, bytes; /* in the row */
-    size_t frames;        /* the value holds this many, and the last is stored */
+    size_t offset, bytes; /* where in the row; and of one frame, or of a struct blob */
+    enum keeping keeping; /* from FIXED on, the row has only a reference into a store */
+    bool lz4;
+    size_t frames; /* the value holds this many, and the last is stored */
     enum type type;
-    PyArray_Descr *descr; /* borrowed from the form's `specs` */
-    int ndim;
-    npy_intp shape[MAX_DIMS];
+    int numpy_type, ndim;
+    npy_intp shape[MAX_DIMS]; /* for NUMBERS, of what follows the axis of any length */
 };
 
 typedef struct {
     PyObject_HEAD
     PyObject *names, *structures; /* tuples, with an entry for each argument */
-    PyObject *specs;              /* a tuple, with an entry for each column */
+    PyObject *places;             /* a dict from each name to its place among them */
     Py_ssize_t columns;
     struct column *column;
-    size_t extent;
+    size_t extent, stored_fields; /* of a row */
+    size_t stack;                 /* the most frames that a column has */
+    bool whole_stacks; /* a source's earlier frames lie before its newest, converted too */
 } Form;
 
 struct source {
@@ -51,4 +66,19 @@ bool values_take_call(struct values *values, const Form *form, PyObject *positio
                       PyObject *named, bool batched, struct source *sources);
 void values_copy(const struct values *values, const struct ring *ring, Py_ssize_t first_row,
                  const struct claim *claims, size_t n);
+/* To a block of an array for each column: row i goes to `first + lanes[i]`, if that fits. */
+bool values_scatter(const struct values *values, char *block, size_t size, size_t first,
+                    const i64 *lanes);
+/* For a source that is copied from: keeps its pieces, in a list that is made if need be. */
+bool values_keep(const struct values *values, PyObject **kept);
 void values_release(struct values *values);
+
+static inline struct blob blob_at(const struct values *values, Py_ssize_t c, size_t row,
+                                  struct piece *only) {
+    const struct column *column = &values->form->column[c];
+    const char *data = values->source[c].numbers.data + row * values->source[c].step;
+    struct blob blob = {only, 1, (u32)column->bytes};
+    if (column->keeping == FIXED) *only = (struct piece){data, column->bytes};
+    else memcpy(&blob, data, sizeof blob);
+    return blob;
+}

@@ -2,16 +2,14 @@
 #define OWNS_NUMPY_API
 #include "python/binding.h" /* Python.h must precede every system header */
 
-#include "base/linux.h"
-#include "python/py_adder.h"
+#include "python/exports.h"
 #include "python/py_arrays.h"
 #include "python/py_form.h"
 #include "python/py_plan.h"
-#include "python/py_queue.h"
-#include "python/py_ring.h"
-#include "python/py_seats.h"
-#include "python/py_signals.h"
-#include "python/py_tensors.h"
+#include "python/py_store.h"
+#include "base/dying.h"
+#include "base/linux.h"
+#include "channel/server.h"
 
 static PyObject *py_byte_lock(PyObject *module, PyObject *args) {
     int fd, kind;
@@ -30,6 +28,20 @@ static PyObject *py_byte_is_locked(PyObject *module, PyObject *args) {
     return PyBool_FromLong(byte_is_locked(fd, byte));
 }
 
+static PyObject *py_memory_file(PyObject *module, PyObject *args) {
+    const char *label;
+    if (!PyArg_ParseTuple(args, "s", &label)) return NULL;
+    int fd = memory_file(label);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
+static PyObject *py_remove_on_dying(PyObject *module, PyObject *args) {
+    int fd, wanted;
+    if (!PyArg_ParseTuple(args, "ip", &fd, &wanted)) return NULL;
+    remove_on_dying(fd, wanted);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_index_bytes(PyObject *module, PyObject *args) {
     u32 capacity;
     int prioritized;
@@ -45,6 +57,26 @@ static PyObject *py_seatless_token(PyObject *module, PyObject *args) {
     return PyLong_FromUnsignedLongLong(token_of((u32)-1, (u32)(bits >> 32), (u32)bits));
 }
 
+static PyObject *py_token_seat(PyObject *module, PyObject *args) {
+    u64 token;
+    return PyArg_ParseTuple(args, "K", &token) ? PyLong_FromLong(token_seat(token)) : NULL;
+}
+
+static PyObject *py_pulse(PyObject *module, PyObject *unused) {
+    store_relaxed(pulse, 1);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_pulse_into(PyObject *module, PyObject *array) {
+    npy_intp n = -1;
+    _Atomic u32 *word = array_data(array, NPY_INT32, &n, true);
+    if (!word) return NULL;
+    if (!n) return PyErr_Format(PyExc_ValueError, "expected a word");
+    Py_INCREF(array); /* for good */
+    pulse = word;
+    Py_RETURN_NONE;
+}
+
 static int exit_status;
 static void exit_with_status(void) { exit(exit_status); }
 
@@ -53,12 +85,6 @@ static PyObject *py_set_exit_status(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "i", &status)) return NULL;
     if (!exit_status && status) Py_AtExit(exit_with_status), exit_status = status;
     Py_RETURN_NONE;
-}
-
-static PyObject *py_pool_bytes(PyObject *module, PyObject *args) {
-    struct pool pool;
-    if (!PyArg_ParseTuple(args, "II", &pool.blocks, &pool.block_bytes)) return NULL;
-    return PyLong_FromSize_t(pool_place(&pool, NULL));
 }
 
 static PyObject *py_fence(PyObject *module, PyObject *unused) {
@@ -80,16 +106,24 @@ static PyObject *py_sum_backwards(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
+    METHOD("in_batch_memory", py_in_batch_memory, METH_FASTCALL),
     METHOD("sum_backwards", py_sum_backwards, METH_VARARGS),
     METHOD("seatless_token", py_seatless_token, METH_VARARGS),
+    METHOD("token_seat", py_token_seat, METH_VARARGS),
+    METHOD("pulse", py_pulse, METH_NOARGS),
+    METHOD("pulse_into", py_pulse_into, METH_O),
     METHOD("set_main_thread", py_set_main_thread, METH_O),
     METHOD("safe_point", py_safe_point, METH_NOARGS),
     METHOD("set_exit_status", py_set_exit_status, METH_VARARGS),
-    METHOD("pool_bytes", py_pool_bytes, METH_VARARGS),
+    METHOD("load_lz4", py_load_lz4, METH_VARARGS),
+    METHOD("store_heads_bytes", py_store_heads_bytes, METH_VARARGS),
+    METHOD("channel_bytes", py_channel_bytes, METH_VARARGS),
     METHOD("order_bytes", py_order_bytes, METH_VARARGS),
     METHOD("fence", py_fence, METH_NOARGS),
     METHOD("byte_lock", py_byte_lock, METH_VARARGS),
     METHOD("byte_is_locked", py_byte_is_locked, METH_VARARGS),
+    METHOD("memory_file", py_memory_file, METH_VARARGS),
+    METHOD("remove_on_dying", py_remove_on_dying, METH_VARARGS),
     METHOD("index_bytes", py_index_bytes, METH_VARARGS),
     METHOD("bytes_of", py_bytes_of, METH_O),
     METHOD("cast", py_cast, METH_VARARGS),
@@ -102,14 +136,24 @@ static const struct {
     long value;
 } constants[] = {
     CONSTANT(LAYOUT_VERSION),
-    CONSTANT(SEATS),
     CONSTANT(SEATS_END),
     CONSTANT(MAX_CAPACITY),
     CONSTANT(PRESENCE_BYTE),
     CONSTANT(GUARD_BYTE),
+    CONSTANT(LOG_BYTE),
+    CONSTANT(UPGRADE_BYTE),
+    CONSTANT(LONGEST_VALUE),
+    CONSTANT(LARGEST_PAGE),
     CONSTANT(UNLOCKED),
     CONSTANT(SHARED),
     CONSTANT(EXCLUSIVE),
+    CONSTANT(IN_ROW),
+    CONSTANT(LENGTHS),
+    CONSTANT(FIXED),
+    CONSTANT(NUMBERS),
+    CONSTANT(TEXT),
+    CONSTANT(BYTES),
+    CONSTANT(JPEG),
     CONSTANT(FIRST),
     CONSTANT(LAST),
     CONSTANT(EACH),
@@ -119,6 +163,7 @@ static const struct {
     CONSTANT(DISCOUNT),
     CONSTANT(TRUNCATED),
     CONSTANT(MASK),
+    CONSTANT(NEXT_MASK),
     CONSTANT(IS_FIRST),
     CONSTANT(STEP_ID),
     CONSTANT(GAP),
@@ -126,6 +171,14 @@ static const struct {
     CONSTANT(UNIFORM),
     CONSTANT(FINAL),
     CONSTANT(GEOMETRIC),
+    CONSTANT(BUSY),
+    CONSTANT(NOT_A_STEP),
+    CONSTANT(UNALIGNED),
+    CONSTANT(NO_FRAMES),
+    CONSTANT(STILL_OPEN),
+    CONSTANT(TOO_SHORT),
+    CONSTANT(NO_PARTNER),
+    CONSTANT(NO_MASS),
     CONSTANT(MAX_WINDOW),
     CONSTANT(SERIAL_BITS),
     CONSTANT(COUNTED),
@@ -133,6 +186,8 @@ static const struct {
     CONSTANT(GIVEN),
     CONSTANT(LINK_CUT),
     CONSTANT(STEP_BYTES),
+    CONSTANT(MAX_DESKS),
+    {"SERVER_WORDS", sizeof(struct server) / sizeof(i64)},
     {"ROW_BYTES", sizeof(struct row)},
     {"ID_AT", offsetof(struct row, id)},
     {"PREVIOUS_AT", offsetof(struct step, previous)},
@@ -151,10 +206,13 @@ PyMODINIT_FUNC PyInit__core(void) {
     import_array();
     PyObject *errors = PyImport_ImportModule("shmreplay._errors");
     ClosedError = errors ? PyObject_GetAttrString(errors, "ClosedError") : NULL;
+    ShutDownError = ClosedError ? PyObject_GetAttrString(errors, "ShutDownError") : NULL;
+    FormatError = ShutDownError ? PyObject_GetAttrString(errors, "FormatError") : NULL;
     Py_XDECREF(errors);
-    PyObject *module = ClosedError ? PyModule_Create(&definition) : NULL;
-    PyTypeObject *types[] = {&MappingType, &SeatsType,    &RingType,  &FormType,      &PlanType,
-                             &AdderType,   &ShieldedType, &QueueType, &QueueAdderType};
+    PyObject *module = FormatError ? PyModule_Create(&definition) : NULL;
+    PyTypeObject *types[] = {&MappingType,    &SeatsType,  &RingType,     &FormType,
+                             &PlanType,       &AdderType,  &ShieldedType, &QueueType,
+                             &QueueAdderType, &ChannelType};
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     for (size_t i = 0; module && i < sizeof constants / sizeof *constants; i++)

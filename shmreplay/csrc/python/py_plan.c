@@ -1,27 +1,36 @@
 #include "python/py_plan.h"
 
+#include "python/exports.h"
 #include "python/py_arrays.h"
-#include "python/py_recycling.h"
-#include "python/py_tensors.h"
+#include "store/lz4.h"
 
-enum { MAX_OUTPUTS = 8192 };
+enum { MAX_OUTPUTS = 16384 };
 
 /* How many rows, or computed values, a role yields for one window; 0 if it makes no sense. */
 static size_t parts_of(const struct plan *plan, const struct output *output) {
-    size_t times = plan->timeline ? plan->burn_in + plan->steps : 1;
+    bool on_timeline = plan->timeline && !output->once;
+    size_t times = output->offsets ? output->times : on_timeline ? plan->burn_in + plan->steps : 1;
+    if ((output->offsets && (plan->timeline || !plan->stack || output->of_partner)) ||
+        (output->once && output->role != BEFORE && output->role != AFTER))
+        return 0;
     switch (output->role) {
-    case FIRST:
-    case LAST: return 1;
-    case EACH: return plan->timeline ? times : 0;
+    case FIRST: return output->offsets ? times : 1;
+    case MASK: return (plan->timeline || output->offsets) && output->type == BOOL ? times : 0;
+    case NEXT_MASK: return output->offsets && output->type == BOOL ? times : 0;
     case BEFORE:
     case AFTER: return output->frames <= plan->stack ? times * output->frames : 0;
+    default:
+        if (output->offsets) return 0;
+    }
+    switch (output->role) {
+    case LAST: return !plan->timeline;
+    case EACH: return plan->timeline ? times : 0;
     case RETURN:
-        return plan->stack && output->type == F32 && output->stored == F32 &&
+        return plan->stack && !plan->timeline && output->type == F32 && output->stored == F32 &&
                output->offset % 4 == 0;
-    case DISCOUNT: return plan->stack && output->type == F32;
+    case DISCOUNT: return plan->stack && !plan->timeline && output->type == F32;
     case TRUNCATED:
-    case IS_FIRST:
-    case MASK: return plan->timeline && output->type == BOOL ? times : 0;
+    case IS_FIRST: return plan->timeline && output->type == BOOL ? times : 0;
     case STEP_ID: return plan->timeline && output->type == I64 ? times : 0;
     case GAP: return plan->future && output->type == I64;
     default: return 0;
@@ -29,67 +38,114 @@ static size_t parts_of(const struct plan *plan, const struct output *output) {
 }
 
 static bool parse_output(Plan *self, PyObject *spec, struct output *output, struct layout *layout) {
-    int role, of_partner;
+    int role, of_partner, in_store, once;
+    const char *offsets;
     u32 frames;
-    Py_ssize_t offset;
+    Py_ssize_t offset, offset_bytes;
     PyArray_Descr *stored, *descr;
     PyObject *shape;
     size_t count;
-    if (!PyArg_ParseTuple(spec, "inO!O!O!Ip", &role, &offset, &PyArrayDescr_Type, &stored,
-                          &PyArrayDescr_Type, &descr, &PyTuple_Type, &shape, &frames,
-                          &of_partner) ||
+    if (!PyArg_ParseTuple(spec, "inO!O!O!Ipppy#", &role, &offset, &PyArrayDescr_Type, &stored,
+                          &PyArrayDescr_Type, &descr, &PyTuple_Type, &shape, &frames, &of_partner,
+                          &in_store, &once, &offsets, &offset_bytes) ||
         !parse_shape(shape, &layout->ndim, layout->shape + 1, &count))
         return false;
     layout->descr = (PyArray_Descr *)Py_NewRef(descr);
-    *output = (struct output){(enum role)role, type_of(stored),  type_of(descr),
-                              (size_t)offset,  .frames = frames, .of_partner = of_partner};
+    *output = (struct output){(enum role)role,      type_of(stored),  type_of(descr),
+                              (size_t)offset,       .frames = frames, .of_partner = of_partner,
+                              .in_store = in_store, .once = once};
+    if ((output->times = (size_t)offset_bytes / sizeof *output->offsets)) {
+        if (!(output->offsets = PyMem_Malloc((size_t)offset_bytes))) return PyErr_NoMemory();
+        memcpy(output->offsets, offsets, (size_t)offset_bytes);
+    }
     size_t parts = parts_of(&self->plan, output);
     if (offset < 0 || output->stored == NO_TYPE || output->type == NO_TYPE || !parts ||
-        count % parts || (role > RETURN && count != parts) || (of_partner && !self->plan.stack))
+        count % parts || (role > RETURN && count != parts) || (of_partner && !self->plan.stack) ||
+        (of_partner && self->plan.burn_in && role != AFTER) ||
+        (in_store && (role >= RETURN || offset % 8 || !lz4_is_loaded())))
         return PyErr_Format(PyExc_ValueError, "not an output: %R", spec);
     output->count = count / parts;
     output->bytes = count * type_size(output->type);
     self->plan.bytes += output->bytes;
     self->pairs |= of_partner;
-    self->extent = Py_MAX(self->extent, output->offset + output->count * type_size(output->stored));
+    self->plan.stored_values += in_store ? parts : 0;
+    size_t in_row = in_store ? sizeof(struct reference) : output->count * type_size(output->stored);
+    self->extent = Py_MAX(self->extent, output->offset + in_row);
+    return true;
+}
+
+static bool parse_variable(Plan *self, PyObject *spec, struct variable *variable) {
+    PyArray_Descr *stored, *descr;
+    PyObject *shape;
+    if (!PyArg_ParseTuple(spec, "nnO!O!O!", &variable->lengths, &variable->references,
+                          &PyArrayDescr_Type, &stored, &PyArrayDescr_Type, &descr, &PyTuple_Type,
+                          &shape) ||
+        !parse_shape(shape, &variable->layout.ndim, variable->layout.shape + 1, &variable->count))
+        return false;
+    variable->layout.descr = (PyArray_Descr *)Py_NewRef(descr);
+    variable->stored = type_of(stored), variable->type = type_of(descr);
+    const struct output *outputs = self->plan.output;
+    if (Py_MAX(variable->lengths, variable->references) >= self->plan.outputs ||
+        variable->stored == NO_TYPE || variable->type == NO_TYPE ||
+        variable->count - 1 >= LONGEST_VALUE || outputs[variable->lengths].type != I64 ||
+        outputs[variable->references].type != I64 || outputs[variable->references].count != 2)
+        return PyErr_Format(PyExc_ValueError, "not a value of any length: %R", spec);
+    variable->offset = outputs[variable->references].offset;
     return true;
 }
 
 static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *outputs;
+    PyObject *outputs, *variables;
     struct plan plan = {0};
-    int may_end_early, timeline, across_episodes, future;
-    if (!PyArg_ParseTuple(args, "O!IIIIpppdid", &PyTuple_Type, &outputs, &plan.stack, &plan.burn_in,
-                          &plan.steps, &plan.stride, &may_end_early, &timeline, &across_episodes,
-                          &plan.gamma, &future, &plan.decay))
+    int may_end_early, timeline, across_episodes, future, repeats_edges;
+    if (!PyArg_ParseTuple(args, "O!O!IIIIpppdidIp", &PyTuple_Type, &outputs, &PyTuple_Type,
+                          &variables, &plan.stack, &plan.burn_in, &plan.steps, &plan.stride,
+                          &may_end_early, &timeline, &across_episodes, &plan.gamma, &future,
+                          &plan.decay, &plan.n_step, &repeats_edges))
         return NULL;
-    plan.may_end_early = may_end_early, plan.timeline = timeline;
+    plan.may_end_early = may_end_early, plan.timeline = timeline,
+    plan.repeats_edges = repeats_edges;
     plan.across_episodes = across_episodes, plan.future = (enum future)future;
     size_t n = (size_t)PyTuple_GET_SIZE(outputs);
-    if (!plan.steps || !plan.stride || n > MAX_OUTPUTS || path_length(&plan) > MAX_WINDOW ||
+    if (!plan.n_step || plan.n_step > plan.steps || !plan.stride || n > MAX_OUTPUTS ||
+        path_length(&plan) > MAX_WINDOW ||
         (!plan.stack && (path_length(&plan) > 1 || plan.stride > 1 || timeline || future)) ||
-        (future && (timeline || plan.burn_in || plan.stride > 1)))
+        (future && (timeline || plan.stride > 1)))
         return PyErr_Format(PyExc_ValueError, "not a plan");
     Plan *self = (Plan *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->plan = plan;
     self->plan.output = PyMem_Calloc(n + 1, sizeof(struct output));
     self->layout = PyMem_Calloc(n + 1, sizeof(struct layout));
-    bool good = (self->plan.output && self->layout) || PyErr_NoMemory();
-    if (good) self->plan.outputs = n;
+    self->variable = PyMem_Calloc((size_t)PyTuple_GET_SIZE(variables) + 1, sizeof(struct variable));
+    bool good = (self->plan.output && self->layout && self->variable) || PyErr_NoMemory();
+    if (good) self->plan.outputs = n, self->variables = (size_t)PyTuple_GET_SIZE(variables);
     for (size_t i = 0; good && i < n; i++)
         good = parse_output(self, PyTuple_GET_ITEM(outputs, i), &self->plan.output[i],
                             &self->layout[i]);
+    for (size_t i = 0; good && i < self->variables; i++)
+        good = parse_variable(self, PyTuple_GET_ITEM(variables, i), &self->variable[i]);
     if (!good) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void plan_dealloc(Plan *self) {
     for (size_t i = 0; self->layout && i < self->plan.outputs; i++)
-        Py_XDECREF(self->layout[i].descr);
+        Py_XDECREF(self->layout[i].descr), PyMem_Free(self->plan.output[i].offsets);
+    for (size_t i = 0; i < self->variables; i++) Py_XDECREF(self->variable[i].layout.descr);
+    PyMem_Free(self->variable);
     PyMem_Free(self->layout);
     PyMem_Free(self->plan.output);
     Py_TYPE(self)->tp_free(self);
+}
+
+bool plan_suits(const Ring *ring, PyObject *object, bool with_gaps) {
+    const Plan *self = (Plan *)object;
+    return (Py_IS_TYPE(object, &PlanType) && self->extent <= ring->ring.stride &&
+            (!self->plan.stack || ring->ring.episodes) &&
+            (!(self->plan.stored_values + self->variables) || ring->ring.stored.in) &&
+            with_gaps == plan_has_gaps(self)) ||
+           PyErr_Format(PyExc_TypeError, "not a plan for this ring");
 }
 
 /* The memory of an array or a tensor of *n rows in this layout, or of any number if *n is -1. */
@@ -109,10 +165,10 @@ static void *memory_of(PyObject *object, enum type type, int ndim, const npy_int
     return (void *)numbers.data;
 }
 
-bool plan_fits(const Plan *self, PyObject *arrays, struct destination *to) {
+static bool plan_fits(const Plan *self, PyObject *arrays, struct destination *to) {
+    to->n = -1;
     if (!PyTuple_Check(arrays) || PyTuple_GET_SIZE(arrays) != PARTS) return false;
     PyObject **parts = &PyTuple_GET_ITEM(arrays, 0), *outputs = parts[OUTPUTS];
-    to->n = -1;
     if (!(to->ids = memory_of(parts[IDS], I64, 0, NULL, &to->n)) ||
         !(to->weights = memory_of(parts[WEIGHTS], F32, 0, NULL, &to->n)) ||
         !(to->probabilities = memory_of(parts[PROBABILITIES], F32, 0, NULL, &to->n)) ||
@@ -129,7 +185,7 @@ bool plan_fits(const Plan *self, PyObject *arrays, struct destination *to) {
 
 bool plan_locate(const Plan *self, PyObject *arrays, struct destination *destination) {
     return plan_fits(self, arrays, destination) ||
-           PyErr_Format(PyExc_ValueError, "expected writable, contiguous arrays for this batch");
+           PyErr_Format(PyExc_BufferError, "expected writable, contiguous arrays for this batch");
 }
 
 static PyObject *new_outputs(const Plan *self, npy_intp n) {
@@ -146,22 +202,11 @@ static PyObject *new_outputs(const Plan *self, npy_intp n) {
     return outputs;
 }
 
-static PyObject *recycled_outputs(const Plan *self, npy_intp n) {
-    if ((size_t)n * self->plan.bytes < WORTH_RECYCLING) return new_outputs(self, n);
-    PyObject *previous = recycling_begin();
-    if (!previous) return NULL;
-    PyObject *outputs = new_outputs(self, n);
-    if (!recycling_end(previous)) Py_CLEAR(outputs);
-    return outputs;
-}
-
-static PyObject *plan_allocate(Plan *self, PyObject *size) {
-    npy_intp n = PyLong_AsSsize_t(size);
-    if (n < 0) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "not a batch size");
-    PyObject *arrays = PyTuple_New(PARTS);
+static PyObject *new_arrays(const Plan *self, PyTypeObject *kind, npy_intp n) {
+    PyObject *arrays = kind->tp_alloc(kind, PARTS);
     for (int i = 0; arrays && i < PARTS; i++) {
         PyObject *part = i == OUTPUTS
-                             ? recycled_outputs(self, n)
+                             ? new_outputs(self, n)
                              : PyArray_SimpleNew(1, &n, i == IDS ? NPY_INT64 : NPY_FLOAT32);
         if (!part) return Py_DECREF(arrays), NULL;
         if (i == IDS) memset(PyArray_DATA((PyArrayObject *)part), 0xff, (size_t)n * sizeof(i64));
@@ -170,14 +215,18 @@ static PyObject *plan_allocate(Plan *self, PyObject *size) {
     return arrays;
 }
 
-static PyObject *py_fits(Plan *self, PyObject *arrays) {
-    char *outputs[self->plan.outputs + 1];
-    return PyBool_FromLong(plan_fits(self, arrays, &(struct destination){.outputs = outputs}));
+static PyObject *plan_allocate(Plan *self, PyObject *const *args, Py_ssize_t nargs) {
+    PyTypeObject *kind = nargs == 2 && PyType_Check(args[0]) ? (PyTypeObject *)args[0] : NULL;
+    if (!kind || !PyType_FastSubclass(kind, Py_TPFLAGS_TUPLE_SUBCLASS))
+        return PyErr_Format(PyExc_TypeError, "expected a class of tuples, and a batch size");
+    npy_intp n = PyLong_AsSsize_t(args[1]);
+    if (n < 0) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "not a batch size");
+    PyObject *previous = batch_memory_begin();
+    return previous ? batch_memory_end(previous, new_arrays(self, kind, n)) : NULL;
 }
 
 static PyMethodDef plan_methods[] = {
-    METHOD("allocate", plan_allocate, METH_O),
-    METHOD("fits", py_fits, METH_O),
+    METHOD("allocate", plan_allocate, METH_FASTCALL),
     {0},
 };
 

@@ -1,8 +1,7 @@
 /* Plan: what one kind of read copies, and the arrays that it fills. */
 #pragma once
 
-#include "python/binding.h"
-#include "read/window.h"
+#include "python/py_seats.h"
 
 enum { MAX_WINDOW = 1 << 22 }; /* rows */
 
@@ -17,13 +16,25 @@ struct layout {
     npy_intp shape[1 + MAX_DIMS]; /* the first is left for the batch size */
 };
 
+/* A value of any length: which outputs have its lengths and its reference, and what it becomes. */
+struct variable {
+    size_t lengths, references;
+    size_t offset, count; /* of the reference in a row; the numbers in one item */
+    enum type stored, type;
+    struct layout layout;
+};
+
 typedef struct {
     PyObject_HEAD
     struct plan plan;
+    struct variable *variable;
+    size_t variables;
     struct layout *layout; /* for each output */
     size_t extent;         /* the bytes of a row that it reads */
     bool pairs;
 } Plan;
+
+static inline bool plan_has_gaps(const Plan *plan) { return plan->pairs && !plan->plan.future; }
 
 /* Where the numbers of an Arrays lie. */
 struct destination {
@@ -33,6 +44,6 @@ struct destination {
     float *weights, *probabilities;
 };
 
-/* Whether the arrays are exactly what the plan fills. If not, plan_locate also sets an error. */
-bool plan_fits(const Plan *plan, PyObject *arrays, struct destination *destination);
+bool plan_suits(const Ring *ring, PyObject *plan, bool with_gaps); /* or an error is set */
+/* False, with an error, unless the arrays are exactly what the plan fills. */
 bool plan_locate(const Plan *plan, PyObject *arrays, struct destination *destination);

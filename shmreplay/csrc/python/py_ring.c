@@ -1,18 +1,14 @@
-/* Ring's short methods. Reading and writing rows have files of their own. */
-#include "python/py_ring.h"
+/* Ring's short methods. Reading, writing and priorities have files of their own. */
+#include "python/exports.h"
 
 #include "python/py_arrays.h"
-#include "python/py_heap.h"
-#include "python/py_read.h"
-#include "python/py_step.h"
-#include "python/py_write.h"
+#include "python/py_store.h"
 #include "read/select.h"
-#include "ring/check.h"
 #include "ring/hold.h"
+#include "ring/limiter.h"
 #include "ring/priority.h"
 #include "ring/recover.h"
 #include "ring/remove.h"
-#include "ring/spread.h"
 #include "ring/tree_lock.h"
 #include "ring/write.h"
 
@@ -21,27 +17,18 @@ static u64 mend(struct seats *seats, u32 number) {
     return ring_mend(&self->ring, number);
 }
 
-static bool place_pool(struct ring *ring, char *base, u64 size, u64 at) {
-    struct pool *pool = &ring->pool;
-    if (!pool->fields) return !pool->blocks;
-    return pool->block_bytes && pool->references_at % 8 == 0 &&
-           pool->references_at + (u64)pool->fields * sizeof(struct reference) <= ring->stride &&
-           at % 128 == 0 && at <= size && pool_place(pool, base + at) <= size - at;
-}
-
 static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *mapping;
+    PyObject *mapping, *stores;
     int lock_fd, probe_fd, episodes;
-    u64 head_at, rows_at, pool_at;
+    u64 head_at, rows_at;
     struct ring ring = {0};
     static char *names[] = {"",         "",      "",    "head_at", "rows_at", "capacity", "stride",
-                            "episodes", "alpha", "eps", "limiter", "pool",    NULL};
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "OiiKKKKpdd(dLd)(KIIII)", names, &mapping, &lock_fd, &probe_fd, &head_at,
-            &rows_at, &ring.capacity, &ring.stride, &episodes, &ring.alpha, &ring.eps,
-            &ring.limiter.samples_per_insert, &ring.limiter.min_size, &ring.limiter.tolerance,
-            &pool_at, &ring.pool.blocks, &ring.pool.block_bytes, &ring.pool.references_at,
-            &ring.pool.fields))
+                            "episodes", "alpha", "eps", "limiter", "stores",  NULL};
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OiiKKKKpdd(dLd)O", names, &mapping, &lock_fd,
+                                     &probe_fd, &head_at, &rows_at, &ring.capacity, &ring.stride,
+                                     &episodes, &ring.alpha, &ring.eps,
+                                     &ring.limiter.samples_per_insert, &ring.limiter.min_size,
+                                     &ring.limiter.tolerance, &stores))
         return NULL;
     Ring *self = (Ring *)type->tp_alloc(type, 0);
     if (!self || !seats_init(&self->base, mapping, lock_fd, probe_fd))
@@ -56,13 +43,13 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
         head_at >= SEATS_END && head_at <= size && (head_at | rows_at) % 128 == 0 &&
         rows_at <= size && ring.stride <= (size - rows_at) / ring.capacity &&
         tree_at + (prioritized ? tree_place(&ring.tree, ring.capacity, NULL) : 0) <= rows_at;
-    if (!fits || !place_pool(&ring, base, size, pool_at) ||
-        (prioritized && !priority_value(&ring, 1, &ring.unit_value))) {
+    if (!fits || (prioritized && !priority_value(&ring, 1, &ring.unit_value))) {
         Py_DECREF(self);
         return PyErr_Format(PyExc_ValueError, "the ring does not fit its segment");
     }
     if (prioritized) tree_place(&ring.tree, ring.capacity, base + tree_at);
     ring.unit_value &= ~GIVEN;
+    ring.limiter.origin = (double)ring.limiter.min_size * ring.limiter.samples_per_insert;
     ring.seats = &self->base.seats;
     ring.head = (struct ring_head *)(base + head_at);
     ring.tree.rows = ring.rows = base + rows_at;
@@ -70,23 +57,33 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     ring.episodes = episodes;
     memcpy(&self->ring, &ring, sizeof ring);
     self->base.seats.mend = mend;
+    if (!stores_open(self, stores)) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
+static PyObject *py_close(Ring *self, PyObject *unused) {
+    PyObject *closed = seats_close(&self->base, NULL);
+    if (closed != Py_True) return closed;
+    stores_close(self);
+    Py_CLEAR(self->waiter);
+    return closed;
+}
+
+static PyObject *py_wait_with(Ring *self, PyObject *waiter) {
+    Py_XSETREF(self->waiter, Py_NewRef(waiter));
+    Py_RETURN_NONE;
+}
+
 static void ring_dealloc(Ring *self) {
+    stores_close(self);
+    PyMem_Free(self->ring.stored.in);
+    Py_XDECREF(self->waiter);
     free(self->tallies);
     for (struct notes *next; self->notes; self->notes = next) {
         next = self->notes->next;
         notes_free(self->notes);
     }
     SeatsType.tp_dealloc((PyObject *)self);
-}
-
-static bool prioritized(Ring *self) {
-    return self->ring.tree.leaves ||
-           PyErr_Format(PyExc_ValueError,
-                        "this buffer is uniform and keeps no priorities; create it with alpha=0.6, "
-                        "or with alpha=0 to accept priorities and still draw uniformly");
 }
 
 static PyObject *py_size(Ring *self, PyObject *unused) {
@@ -110,9 +107,8 @@ static PyObject *py_span(Ring *self, PyObject *unused) {
                          (i64)self->ring.head->evicted);
 }
 
-/* Parses an array of ids and makes an equally long one for the answers. */
-static PyObject *answers_for(Ring *self, PyObject *id_array, const i64 **ids, npy_intp *n, int type,
-                             void *answers) {
+PyObject *answers_for(Ring *self, PyObject *id_array, const i64 **ids, npy_intp *n, int type,
+                      void *answers) {
     *n = -1;
     if (!(*ids = array_data(id_array, NPY_INT64, n, false))) return NULL;
     PyObject *array = new_vector(*n, type, answers);
@@ -153,82 +149,11 @@ static PyObject *py_stamps(Ring *self, PyObject *id_array) {
     return array;
 }
 
-static PyObject *py_leaf_values(Ring *self, PyObject *id_array) {
-    const i64 *ids;
-    npy_intp n;
-    u32 *values;
-    if (!prioritized(self)) return NULL;
-    PyObject *array = answers_for(self, id_array, &ids, &n, NPY_UINT32, &values);
-    for (npy_intp i = 0; array && i < n; i++) {
-        u64 leaf = atomic_load(&self->ring.tree.leaves[slot_of(&self->ring, ids[i])]);
-        values[i] = leaf_has_lap(leaf, lap_of(&self->ring, ids[i])) ? (u32)leaf : 0;
-    }
-    return array;
-}
-
-static PyObject *py_total_mass(Ring *self, PyObject *args) {
-    i64 least_id = 0;
-    if (!PyArg_ParseTuple(args, "|L", &least_id) || !prioritized(self) || !seated(&self->base))
-        return NULL;
-    struct tree spare;
-    const struct tree *tree = tree_acquire(&self->ring, &spare);
-    if (!tree) return PyErr_NoMemory();
-    double total = selection_mass(&self->ring, tree, least_id);
-    tree_release(&self->ring, tree, &spare);
-    return PyFloat_FromDouble(total);
-}
-
-static PyObject *py_encode_priorities(Ring *self, PyObject *priority_array) {
-    npy_intp n = -1;
-    const double *priorities = array_data(priority_array, NPY_FLOAT64, &n, false);
-    if (!priorities || !prioritized(self)) return NULL;
-    PyArrayObject *given = (PyArrayObject *)priority_array;
-    PyObject *array = PyArray_SimpleNew(PyArray_NDIM(given), PyArray_DIMS(given), NPY_UINT32);
-    if (!array) return NULL;
-    size_t good =
-        priority_values(&self->ring, priorities, (size_t)n, PyArray_DATA((PyArrayObject *)array));
-    if (good < (size_t)n) Py_SETREF(array, PyLong_FromSize_t(good));
-    return array;
-}
-
-static PyObject *update_priorities(Ring *self, const struct numbers *ids,
-                                   const struct numbers *priorities) {
-    if (ids->type != I64 || ids->ndim != 1 || priorities->ndim != 1 ||
-        priorities->shape[0] != ids->shape[0])
-        Py_RETURN_NONE;
-    size_t n = (size_t)ids->shape[0];
-    const i64 *id = (const i64 *)ids->data;
-    for (size_t i = 0; i < n; i++)
-        if (id[i] < -1)
-            return PyErr_Format(PyExc_ValueError, "ids: expected ids or -1, got %lld", id[i]);
-    double *wide = PyMem_Malloc(n * (sizeof(double) + sizeof(u32)));
-    if (!wide) return PyErr_NoMemory();
-    u32 *values = (u32 *)(wide + n);
-    cast(wide, F64, priorities->data, priorities->type, n);
-    PyObject *result = NULL;
-    if (priority_values(&self->ring, wide, n, values) < n) result = Py_NewRef(Py_None);
-    else if (may_write(&self->base))
-        result = PyLong_FromSize_t(priority_update(&self->ring, n, id, values));
-    PyMem_Free(wide);
-    return result;
-}
-
-static PyObject *py_update_priorities(Ring *self, PyObject *args) {
-    PyObject *id_object, *priority_object;
-    if (!PyArg_UnpackTuple(args, "update_priorities", 2, 2, &id_object, &priority_object) ||
-        !prioritized(self))
-        return NULL;
-    struct numbers ids, priorities = {0};
-    bool plain = numbers_of(id_object, &ids) && numbers_of(priority_object, &priorities);
-    PyObject *result = plain ? update_priorities(self, &ids, &priorities) : Py_NewRef(Py_None);
-    Py_XDECREF(ids.owner);
-    Py_XDECREF(priorities.owner);
-    return result;
-}
-
 static PyObject *py_clear(Ring *self, PyObject *unused) {
     if (!may_write(&self->base)) return NULL;
+    double backlog = limiter_backlog(&self->ring);
     ring_clear(&self->ring);
+    limiter_start(&self->ring, NULL, backlog); /* or the free adds that refill it would be a debt */
     Py_RETURN_NONE;
 }
 
@@ -245,18 +170,36 @@ static PyObject *py_remove(Ring *self, PyObject *args) {
     return PyBool_FromLong(ring_remove(&self->ring, id));
 }
 
-static PyObject *py_default_leaf_value(Ring *self, PyObject *unused) {
-    return seated(&self->base) ? PyLong_FromUnsignedLong(priority_default(&self->ring)) : NULL;
-}
-
 static PyObject *py_is_full(Ring *self, PyObject *unused) {
     return seated(&self->base) ? PyBool_FromLong(ring_is_full(&self->ring)) : NULL;
 }
 
 static PyObject *py_starve(Ring *self, PyObject *unused) {
     if (!seated(&self->base)) return NULL;
-    ring_starve(&self->ring);
+    limiter_starve(&self->ring);
     Py_RETURN_NONE;
+}
+
+static PyObject *py_limiter(Ring *self, PyObject *unused) {
+    if (!is_open(&self->base)) return NULL;
+    const struct limiter *limiter = limiter_of(&self->ring);
+    if (!limiter->samples_per_insert) Py_RETURN_NONE;
+    return Py_BuildValue("dLd", limiter->samples_per_insert, limiter->min_size, limiter->tolerance);
+}
+
+static PyObject *py_backlog(Ring *self, PyObject *unused) {
+    return seated(&self->base) ? PyFloat_FromDouble(limiter_backlog(&self->ring)) : NULL;
+}
+
+static PyObject *py_start_limiter(Ring *self, PyObject *args) {
+    struct limiter limiter = {.min_size = -1};
+    double backlog;
+    if (!PyArg_ParseTuple(args, "d|(dLd)", &backlog, &limiter.samples_per_insert, &limiter.min_size,
+                          &limiter.tolerance) ||
+        !seated(&self->base))
+        return NULL;
+    return PyBool_FromLong(
+        limiter_start(&self->ring, limiter.min_size < 0 ? NULL : &limiter, backlog));
 }
 
 static PyObject *py_may_add(Ring *self, PyObject *args) {
@@ -277,9 +220,10 @@ static PyObject *py_hold(Ring *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "Ip", &n, &spread) || !seated(&self->base)) return NULL;
     if (n < 1 || n > self->ring.capacity) return PyErr_Format(PyExc_ValueError, "not a grid");
     struct grid grid = {.n = n};
-    if (!ring_hold(&self->ring, &grid, spread ? hold_spread : hold_neighbours, &self->base.random))
-        Py_RETURN_NONE;
-    return Py_BuildValue("KK", grid.first, grid.step);
+    if (spread && !spread_choose(&self->ring, &grid, &self->base.random)) Py_RETURN_NONE;
+    bool held = ring_hold(&self->ring, &grid, spread, &self->base.random);
+    if (!held && !spread) Py_RETURN_NONE;
+    return Py_BuildValue("KKN", grid.first, grid.step, PyBool_FromLong(held));
 }
 
 static PyObject *py_release(Ring *self, PyObject *args) {
@@ -319,15 +263,18 @@ static PyObject *py_check(Ring *self, PyObject *unused) {
 }
 
 static PyMethodDef ring_methods[] = {
-    METHOD("write_one", py_write_one, METH_FASTCALL),
-    METHOD("write_many", py_write_many, METH_FASTCALL),
-    METHOD("write_step", py_write_step, METH_FASTCALL),
+    METHOD("close", py_close, METH_NOARGS),
+    METHOD("wait_with", py_wait_with, METH_O),
+    METHOD("write", py_write, METH_FASTCALL),
+    METHOD("step", py_step, METH_FASTCALL),
+    METHOD("open_episodes", py_open_episodes, METH_VARARGS),
     METHOD("update", py_update, METH_VARARGS),
     METHOD("sample", py_sample, METH_FASTCALL),
-    METHOD("refill", py_refill, METH_FASTCALL),
     METHOD("read", py_read, METH_VARARGS),
-    METHOD("newest", py_newest, METH_VARARGS),
+    METHOD("rows_scanned", py_rows_scanned, METH_NOARGS),
     METHOD("fetch", py_fetch, METH_VARARGS),
+    METHOD("candidates", py_candidates, METH_VARARGS),
+    METHOD("newest", py_newest, METH_VARARGS),
     METHOD("is_full", py_is_full, METH_NOARGS),
     METHOD("starve", py_starve, METH_NOARGS),
     METHOD("size", py_size, METH_NOARGS),
@@ -342,9 +289,14 @@ static PyMethodDef ring_methods[] = {
     METHOD("clear", py_clear, METH_NOARGS),
     METHOD("seek", py_seek, METH_VARARGS),
     METHOD("remove", py_remove, METH_VARARGS),
-    METHOD("heap_store", py_heap_store, METH_VARARGS),
-    METHOD("heap_fetch", py_heap_fetch, METH_VARARGS),
+    METHOD("grow", py_grow, METH_VARARGS),
+    METHOD("make_do", py_make_do, METH_VARARGS),
+    METHOD("stored_bytes", py_stored_bytes, METH_VARARGS),
+    METHOD("store_totals", py_store_totals, METH_NOARGS),
     METHOD("default_leaf_value", py_default_leaf_value, METH_NOARGS),
+    METHOD("limiter", py_limiter, METH_NOARGS),
+    METHOD("backlog", py_backlog, METH_NOARGS),
+    METHOD("start_limiter", py_start_limiter, METH_VARARGS),
     METHOD("may_add", py_may_add, METH_VARARGS),
     METHOD("may_sample", py_may_sample, METH_VARARGS),
     METHOD("hold", py_hold, METH_VARARGS),

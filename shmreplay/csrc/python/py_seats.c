@@ -1,22 +1,25 @@
 /* Mapping: memory that lives as long as any array over it. Seats: one handle's seat in it. */
 #include "python/py_seats.h"
 
+#include "python/py_arrays.h"
 #include "base/faults.h"
 #include "base/linux.h"
 #include "base/random.h"
-#include "python/py_arrays.h"
 
-PyObject *ClosedError;
+PyObject *ClosedError, *ShutDownError, *FormatError;
+static _Atomic u32 unwatched;
+_Atomic u32 *pulse = &unwatched;
 
 static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     int fd;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "in", &fd, &size)) return NULL;
-    if (size < SEATS_END) return PyErr_Format(PyExc_ValueError, "too small for a segment");
+    u64 start = 0;
+    if (!PyArg_ParseTuple(args, "in|K", &fd, &size, &start)) return NULL;
+    if (size < 1) return PyErr_Format(PyExc_ValueError, "nothing to map");
     Mapping *self = (Mapping *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->size = (size_t)size;
-    if ((self->base = memory_map(fd, self->size))) return (PyObject *)self;
+    if ((self->base = memory_map(fd, start, self->size))) return (PyObject *)self;
     PyErr_SetFromErrno(PyExc_OSError);
     Py_DECREF(self);
     return NULL;
@@ -60,8 +63,8 @@ PyTypeObject MappingType = {
 };
 
 bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd) {
-    if (!Py_IS_TYPE(mapping, &MappingType))
-        return PyErr_Format(PyExc_TypeError, "expected a mapping");
+    if (!Py_IS_TYPE(mapping, &MappingType) || ((Mapping *)mapping)->size < SEATS_END)
+        return PyErr_Format(PyExc_TypeError, "expected the mapping of a segment");
     self->mapping = (Mapping *)Py_NewRef(mapping);
     seats_open(&self->seats, self->mapping->base, lock_fd, probe_fd);
     return true;
@@ -100,7 +103,7 @@ bool take_a_seat(Seats *self) {
 
 bool may_write(Seats *self) {
     return seated(self) && (!load_relaxed(&self->seats.control->shut_down) ||
-                            PyErr_Format(ClosedError, "the buffer has been shut down"));
+                            PyErr_Format(ShutDownError, "the buffer has been shut down"));
 }
 
 bool look_around(Seats *self) {
@@ -126,7 +129,7 @@ static PyObject *py_join(Seats *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static PyObject *py_close(Seats *self, PyObject *unused) {
+PyObject *seats_close(Seats *self, PyObject *unused) {
     self->closing = true;
     if (self->unlocked_calls) Py_RETURN_FALSE;
     seat_leave(&self->seats);
@@ -172,7 +175,7 @@ static PyObject *py_is_alive(Seats *self, PyObject *args) {
 }
 
 static PyObject *py_counters(Seats *self, PyObject *unused) {
-    enum { COLUMNS = 8 };
+    enum { COLUMNS = 9 };
     u64 *table;
     if (!is_open(self)) return NULL;
     u32 used = seats_used(&self->seats);
@@ -187,7 +190,8 @@ static PyObject *py_counters(Seats *self, PyObject *unused) {
                             seat->sampled,
                             seat->updated,
                             seat->stale_updates,
-                            seat->recovered};
+                            seat->recovered,
+                            seat->waited};
         memcpy(table, row, sizeof row);
     }
     return array;
@@ -204,6 +208,33 @@ static PyObject *py_is_shut_down(Seats *self, PyObject *unused) {
     return is_open(self) ? PyBool_FromLong(self->seats.control->shut_down) : NULL;
 }
 
+static PyObject *py_become_keeper(Seats *self, PyObject *unused) {
+    if (!seated(self)) return NULL;
+    atomic_store(&self->seats.mine->keeper, 1);
+    return PyBool_FromLong(atomic_exchange(&self->seats.control->orphaned, 0));
+}
+
+static PyObject *py_orphan(Seats *self, PyObject *unused) {
+    if (!is_open(self)) return NULL;
+    atomic_store(&self->seats.control->orphaned, 1);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_is_orphaned(Seats *self, PyObject *unused) {
+    if (!is_open(self)) return NULL;
+    return PyBool_FromLong(seats_have_keeper(&self->seats, false) || self->seats.control->orphaned);
+}
+
+static PyObject *py_has_keeper(Seats *self, PyObject *unused) {
+    return is_open(self) ? PyBool_FromLong(seats_have_keeper(&self->seats, true)) : NULL;
+}
+
+static PyObject *py_next_stream(Seats *self, PyObject *seed) {
+    u64 number = PyLong_AsUnsignedLongLongMask(seed) % SEATS;
+    if (PyErr_Occurred() || !is_open(self)) return NULL;
+    return PyLong_FromUnsignedLong(atomic_fetch_add(&self->seats.all[number].streams, 1));
+}
+
 static PyObject *py_require_open(Seats *self, PyObject *unused) {
     return is_open(self) ? Py_NewRef(Py_None) : NULL;
 }
@@ -213,7 +244,7 @@ static PyObject *py_require_writable(Seats *self, PyObject *unused) {
 }
 
 static PyObject *py_arm_bell(Seats *self, PyObject *unused) {
-    return seated(self) ? PyLong_FromUnsignedLong(bell_arm(self->seats.control)) : NULL;
+    return seated(self) ? PyLong_FromUnsignedLong(bell_arm(&self->seats.control->bell)) : NULL;
 }
 
 static PyObject *py_await_bell(Seats *self, PyObject *args) {
@@ -224,6 +255,13 @@ static PyObject *py_await_bell(Seats *self, PyObject *args) {
     PyThreadState *state = leave_gil(self, LONG_COPY);
     futex_wait(&self->seats.control->bell, armed, nanoseconds);
     reenter(self, state);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_note_wait(Seats *self, PyObject *args) {
+    i64 nanoseconds;
+    if (!PyArg_ParseTuple(args, "L", &nanoseconds) || !seated(self)) return NULL;
+    seat_note_wait(&self->seats, nanoseconds);
     Py_RETURN_NONE;
 }
 
@@ -257,11 +295,10 @@ static PyObject *py_compare_swap(Seats *self, PyObject *args) {
     return PyBool_FromLong(swapped);
 }
 
-static PyObject *py_count(Seats *self, PyObject *args) {
-    i64 added, sampled;
-    if (!PyArg_ParseTuple(args, "LL", &added, &sampled) || !look_around_now_and_then(self) ||
-        !seated(self))
-        return NULL;
+static PyObject *py_count(Seats *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 2) return PyErr_Format(PyExc_TypeError, "count() takes 2 arguments");
+    i64 added = PyLong_AsLongLong(args[0]), sampled = PyLong_AsLongLong(args[1]);
+    if (PyErr_Occurred() || !look_around_now_and_then(self) || !seated(self)) return NULL;
     count_up(&self->seats.mine->added, (u64)added);
     count_up(&self->seats.mine->sampled, (u64)sampled);
     bell_ring(self->seats.control);
@@ -272,7 +309,7 @@ static PyMethodDef seats_methods[] = {
     METHOD("watch", py_watch, METH_O),
     METHOD("look_around", py_look_around, METH_NOARGS),
     METHOD("join", py_join, METH_NOARGS),
-    METHOD("close", py_close, METH_NOARGS),
+    METHOD("close", seats_close, METH_NOARGS),
     METHOD("disown", py_disown, METH_NOARGS),
     METHOD("seed", py_seed, METH_O),
     METHOD("random", py_random, METH_NOARGS),
@@ -280,13 +317,19 @@ static PyMethodDef seats_methods[] = {
     METHOD("token", py_token, METH_VARARGS),
     METHOD("is_alive", py_is_alive, METH_VARARGS),
     METHOD("counters", py_counters, METH_NOARGS),
-    METHOD("count", py_count, METH_VARARGS),
+    METHOD("count", py_count, METH_FASTCALL),
     METHOD("set_shut_down", py_set_shut_down, METH_O),
+    METHOD("become_keeper", py_become_keeper, METH_NOARGS),
+    METHOD("orphan", py_orphan, METH_NOARGS),
+    METHOD("is_orphaned", py_is_orphaned, METH_NOARGS),
+    METHOD("has_keeper", py_has_keeper, METH_NOARGS),
+    METHOD("next_stream", py_next_stream, METH_O),
     METHOD("require_open", py_require_open, METH_NOARGS),
     METHOD("is_shut_down", py_is_shut_down, METH_NOARGS),
     METHOD("require_writable", py_require_writable, METH_NOARGS),
     METHOD("arm_bell", py_arm_bell, METH_NOARGS),
     METHOD("await_bell", py_await_bell, METH_VARARGS),
+    METHOD("note_wait", py_note_wait, METH_VARARGS),
     METHOD("load", py_load, METH_VARARGS),
     METHOD("compare_swap", py_compare_swap, METH_VARARGS),
     {0},

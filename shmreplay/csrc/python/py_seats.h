@@ -5,14 +5,15 @@
 #pragma once
 
 #include "python/binding.h"
+#include "index/notes.h"
 #include "queue/order.h"
-#include "read/notes.h"
 #include "ring/newest.h"
 
 enum { LONG_COPY = 256 << 10, CALLS_BETWEEN_LOOKS = 4096 };
 
 extern PyTypeObject MappingType, SeatsType;
-extern PyObject *ClosedError;
+extern PyObject *ClosedError, *ShutDownError, *FormatError;
+extern _Atomic u32 *pulse; /* set by every call; a collector's supervisor watches it */
 
 typedef struct {
     PyObject_HEAD
@@ -37,13 +38,16 @@ typedef struct {
     struct queue *queue;   /* or NULL: the ring's slots are a queue's */
     struct tally *tallies; /* or NULL, until newest= is used */
     struct notes *notes;   /* those that no thread is using */
+    PyObject *waiter;      /* see write_patiently */
 } Ring;
 
 bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd);
+PyObject *seats_close(Seats *self, PyObject *unused);
 bool is_open(Seats *self);
 bool take_a_seat(Seats *self);
 bool may_write(Seats *self);
 static inline bool seated(Seats *self) {
+    store_relaxed(pulse, 1);
     return (self->seats.mine && !self->closing) || take_a_seat(self);
 }
 

@@ -1,7 +1,8 @@
 /* This is in C because Python may run a handler on entry to any function of its own, so no Python
  * code can be sure to get as far as holding them back. Handlers run only in the main thread, and
  * only that thread touches the state below. */
-#include "python/py_signals.h"
+/* Holding back Python's signal handlers during a call. _shm/interrupts.py says why. */
+#include "python/exports.h"
 
 #include <signal.h>
 

@@ -1,35 +1,128 @@
-/* The fast path of a vector writer's step: a row for each lane, and in SAME_STEP mode an opening
- * row for each lane that ended. Like a Form, it only says yes or no. */
-#include "python/py_step.h"
+/* Ring's `step` and `open_episodes`: the rows that a vector environment's results stand for.
+ *
+ * An episode opens with a row for each frame of its first observation. In SAME_STEP mode those
+ * follow the step that ended the last. In NEXT_STEP mode they are all that the next step means. */
+#include "python/exports.h"
 
-#include "python/py_arrays.h"
 #include "python/write_rows.h"
 
-enum { FORM, OBS_FORM, MODE, CHAINS, LANES, POSITIONAL, NAMED, LEAF_VALUES, INFO, ARGUMENTS };
+enum autoreset { NEXT_STEP, SAME_STEP, DISABLED }; /* as in _values/autoreset.py */
 
-/* The lanes that ended and were reset in this step. */
-struct restarts {
-    size_t n;
-    i64 *lanes, *indexes, *ids;
-    struct values openings;
+/* The rows that open episodes in some lanes, with their frames in memory of our own. */
+struct openings {
+    struct pass pass;
+    struct values values;
     void *memory;
 };
 
-/* After an ending the core writes an opening row, which is just what NEXT_STEP means, unless that
- * takes several frames. A stack's first step is checked against those, by Python. */
-static bool lanes_are_ready(const struct chain *chains, size_t n, long mode, bool stacked) {
-    i64 least = 0;
-    for (size_t i = 0; i < n; i++)
-        least |= stacked             ? chains[i].index - 1
-                 : mode == NEXT_STEP ? chains[i].tail
-                                     : chains[i].index;
-    return least >= 0;
+/* Prepares the oldest `frames` rows of each of these lanes' observations. An entry with fewer
+ * frames than the largest stack repeats its oldest. */
+static bool gather_openings(struct openings *openings, const Form *form, struct source *sources,
+                            const struct source *observations, struct chain *chains,
+                            const i64 *lanes, size_t n, size_t frames) {
+    size_t rows = n * frames, row_bytes = 3 * sizeof(i64);
+    for (Py_ssize_t c = 0; c < form->columns; c++) row_bytes += form->column[c].bytes;
+    i64 *lane_of = openings->memory = PyMem_Malloc(rows * row_bytes);
+    if (!lane_of) return PyErr_NoMemory();
+    i64 *indexes = lane_of + rows, *ids = indexes + rows;
+    for (size_t row = 0; row < rows; row++) {
+        lane_of[row] = lanes[row / frames];
+        indexes[row] = row % frames + 1 == form->stack ? NEWEST_FRAME : EARLIER_FRAME;
+    }
+    char *to = (char *)(ids + rows);
+    for (Py_ssize_t c = 0; c < form->columns; c++) {
+        const struct column *column = &form->column[c];
+        sources[c] = (struct source){{.data = to}, column->bytes};
+        for (size_t row = 0; row < rows; row++, to += column->bytes) {
+            size_t age = Py_MIN(form->stack - 1 - row % frames, column->frames - 1);
+            const char *newest = observations[c].numbers.data + lane_of[row] * observations[c].step;
+            copy_bytes(to, newest - age * column->bytes, column->bytes);
+        }
+    }
+    openings->values.form = form, openings->values.source = sources;
+    openings->values.sources = form->columns;
+    openings->pass = (struct pass){&openings->values,
+                                   {.chains = chains, .lanes = lane_of, .indexes = indexes},
+                                   rows,
+                                   .ids = ids};
+    return true;
 }
 
-static bool has_stacks(const Form *form) {
-    for (Py_ssize_t c = 0; c < form->columns; c++)
-        if (form->column[c].frames > 1) return true;
-    return false;
+static struct chain *chains_in(PyObject *array, npy_intp *count) {
+    npy_intp words = -1;
+    struct chain *chains = array_data(array, NPY_INT64, &words, true);
+    *count = words / 3;
+    return chains;
+}
+
+static bool observations_suit(const Ring *self, PyObject *form) {
+    return form_suits(self, form) &&
+           ((self->ring.episodes && ((Form *)form)->whole_stacks &&
+             PyTuple_GET_SIZE(((Form *)form)->names) == 1) ||
+            PyErr_Format(PyExc_TypeError, "not a form of this ring's observations"));
+}
+
+PyObject *py_open_episodes(Ring *self, PyObject *args) {
+    PyObject *object, *chain_array, *lane_array, *obs, *timeout;
+    int batched;
+    if (!PyArg_ParseTuple(args, "OOOOpO", &object, &chain_array, &lane_array, &obs, &batched,
+                          &timeout) ||
+        !observations_suit(self, object))
+        return NULL;
+    const Form *form = (Form *)object;
+    npy_intp count, n = -1;
+    struct chain *chains = chains_in(chain_array, &count);
+    const i64 *lanes = chains ? array_data(lane_array, NPY_INT64, &n, false) : NULL;
+    if (!lanes) return NULL;
+    for (npy_intp i = 0; i < n; i++)
+        if ((u64)lanes[i] >= (u64)count) return PyErr_Format(PyExc_IndexError, "no such chain");
+    struct values given;
+    struct source sources[form->columns], gathered[form->columns];
+    if (!values_take(&given, form, &obs, batched, sources)) return unusual();
+    struct openings openings;
+    openings.memory = NULL;
+    bool done = given.rows == count &&
+                gather_openings(&openings, form, gathered, sources, chains, lanes, (size_t)n,
+                                form->stack) &&
+                write_all((struct write){self, timeout, 0, &openings.pass, &openings.pass + 1});
+    PyMem_Free(openings.memory);
+    values_release(&given);
+    return done ? Py_NewRef(Py_True) : unusual();
+}
+
+enum {
+    FORM,
+    OBS_FORM,
+    MODE,
+    CHAINS,
+    LANES,
+    POSITIONAL,
+    NAMED,
+    LEAF_VALUES,
+    FINALS,
+    TIMEOUT,
+    ARGUMENTS
+};
+
+/* One vector step on its way. */
+struct vector_step {
+    PyObject *const *args;
+    const Form *obs_form;
+    long mode;
+    struct values values;
+    struct pass pass;
+    i64 *restarted; /* lanes */
+    size_t restarts;
+    struct openings openings;
+    char *led_to;   /* observations, with the final ones in place */
+    PyObject *kept; /* see values_keep */
+};
+
+/* A writer must be reset before its first step, and unless that is automatic, after each ending. */
+static bool lanes_are_open(const struct chain *chains, size_t n, long mode) {
+    i64 least = 0;
+    for (size_t i = 0; i < n; i++) least |= mode == NEXT_STEP ? chains[i].tail : chains[i].index;
+    return least >= 0;
 }
 
 static const char *flags_at(const struct values *values, size_t offset) {
@@ -39,130 +132,133 @@ static const char *flags_at(const struct values *values, size_t offset) {
     return NULL;
 }
 
+static bool find_restarts(struct vector_step *step) {
+    const char *terminated = flags_at(&step->values, offsetof(struct step, terminated));
+    const char *truncated = flags_at(&step->values, offsetof(struct step, truncated));
+    if (!terminated || !truncated) return false;
+    for (size_t lane = 0; lane < step->pass.n; lane++) {
+        if (step->mode == SAME_STEP ? !terminated[lane] && !truncated[lane]
+                                    : step->pass.rows.chains[lane].index >= 0)
+            continue;
+        if (!step->restarted && !(step->restarted = PyMem_New(i64, step->pass.n)))
+            return PyErr_NoMemory();
+        step->restarted[step->restarts++] = (i64)lane;
+    }
+    return true;
+}
+
+/* A step's own form has converted only the newest frame of a stack. */
+static bool open_restarts(struct vector_step *step, struct source *gathered, size_t frames) {
+    const Form *form = step->obs_form;
+    struct values whole;
+    struct source sources[form->columns];
+    PyObject **obs = &PyTuple_GET_ITEM(step->args[POSITIONAL], 0);
+    bool stacked = form->stack > 1;
+    if (stacked && !values_take(&whole, form, obs, true, sources)) return false;
+    bool opened =
+        (!stacked || whole.rows == step->values.rows) &&
+        gather_openings(&step->openings, form, gathered, stacked ? sources : step->values.source,
+                        step->pass.rows.chains, step->restarted, step->restarts, frames);
+    if (stacked) opened = opened && values_keep(&whole, &step->kept), values_release(&whole);
+    return opened;
+}
+
 /* Gymnasium's array of objects, or NULL. */
-static PyObject **final_observations(PyObject *info, npy_intp lanes) {
-    PyObject *found = PyDict_CheckExact(info) ? PyDict_GetItemString(info, "final_obs") : NULL;
-    PyArrayObject *array = (PyArrayObject *)found;
-    bool plain = found && PyArray_CheckExact(found) && PyArray_TYPE(array) == NPY_OBJECT &&
+static PyObject **final_observations(PyObject *given, npy_intp lanes) {
+    PyArrayObject *array = (PyArrayObject *)given;
+    bool plain = PyArray_CheckExact(given) && PyArray_TYPE(array) == NPY_OBJECT &&
                  PyArray_NDIM(array) == 1 && PyArray_SIZE(array) == lanes &&
                  PyArray_ISCARRAY_RO(array);
     return plain ? PyArray_DATA(array) : NULL;
 }
 
-/* Puts a lane's last observation in its step, and keeps the one that was there to open with. */
-static bool swap_in_final(struct values *steps, struct restarts *restarts, size_t i,
-                          PyObject *info) {
-    const Form *form = restarts->openings.form;
-    size_t lane = (size_t)restarts->lanes[i];
-    PyObject **finals = final_observations(info, steps->rows);
-    PyObject *given = finals ? Py_XNewRef(finals[lane]) : NULL;
-    struct values final;
-    struct source sources[form->columns];
-    bool taken = given && values_take(&final, form, &given, false, sources);
-    for (Py_ssize_t c = 0; taken && c < form->columns; c++) {
-        size_t bytes = form->column[c].bytes;
-        char *in_step = (char *)steps->source[c].numbers.data + lane * bytes;
-        copy_bytes((char *)restarts->openings.source[c].numbers.data + i * bytes, in_step, bytes);
-        copy_bytes(in_step, sources[c].numbers.data, bytes);
+/* Moves the steps' newest frames to memory of our own, where the final ones can replace some. */
+static bool put_in_finals(struct vector_step *step) {
+    const Form *form = step->obs_form;
+    struct source *own = step->values.source;
+    size_t lanes = step->pass.n, row_bytes = 0;
+    for (Py_ssize_t c = 0; c < form->columns; c++) row_bytes += form->column[c].bytes;
+    char *to = step->led_to = PyMem_Malloc(lanes * row_bytes);
+    if (!to) return PyErr_NoMemory();
+    for (Py_ssize_t c = 0; c < form->columns; to += lanes * form->column[c++].bytes) {
+        size_t bytes = form->column[c].bytes, at_once = own[c].step == bytes ? lanes : 1;
+        for (size_t lane = 0; lane < lanes; lane += at_once)
+            copy_bytes(to + lane * bytes, own[c].numbers.data + lane * own[c].step,
+                       at_once * bytes);
+        own[c].numbers.data = to, own[c].step = bytes;
     }
-    if (taken) values_release(&final);
-    Py_XDECREF(given);
-    return taken;
-}
-
-/* Moves the steps' observations to memory of our own, where the final ones can replace some. */
-static bool make_room(struct values *steps, struct restarts *restarts) {
-    const Form *form = restarts->openings.form;
-    size_t n = restarts->n, rows = (size_t)steps->rows, obs_bytes = 0;
-    for (Py_ssize_t c = 0; c < form->columns; c++) {
-        if (form->column[c].bytes != steps->source[c].step) return false;
-        obs_bytes += form->column[c].bytes;
+    for (size_t i = 0; i < step->restarts; i++) {
+        PyObject **finals = final_observations(step->args[FINALS], (npy_intp)lanes);
+        PyObject *given = finals ? Py_XNewRef(finals[step->restarted[i]]) : NULL;
+        struct values final;
+        struct source sources[form->columns];
+        bool taken = given && values_take(&final, form, &given, false, sources);
+        for (Py_ssize_t c = 0; taken && c < form->columns; c++)
+            copy_bytes((char *)own[c].numbers.data + step->restarted[i] * own[c].step,
+                       sources[c].numbers.data, own[c].step);
+        if (taken) taken = values_keep(&final, &step->kept), values_release(&final);
+        Py_XDECREF(given);
+        if (!taken) return false;
     }
-    if (!(restarts->memory = PyMem_Malloc(3 * n * sizeof(i64) + (rows + n) * obs_bytes)))
-        return false;
-    restarts->lanes = restarts->memory;
-    restarts->indexes = restarts->lanes + n, restarts->ids = restarts->indexes + n;
-    char *next = (char *)(restarts->ids + n);
-    for (Py_ssize_t c = 0; c < form->columns; c++) {
-        size_t bytes = form->column[c].bytes;
-        copy_bytes(next, steps->source[c].numbers.data, rows * bytes);
-        steps->source[c].numbers.data = next;
-        restarts->openings.source[c] = (struct source){{.data = next + rows * bytes}, bytes};
-        next += (rows + n) * bytes;
-    }
-    restarts->openings.sources = form->columns;
     return true;
 }
 
-static bool find_restarts(struct values *steps, struct restarts *restarts, PyObject *info) {
-    const char *terminated = flags_at(steps, offsetof(struct step, terminated));
-    const char *truncated = flags_at(steps, offsetof(struct step, truncated));
-    if (!terminated || !truncated) return false;
-    for (i64 lane = 0; lane < steps->rows; lane++)
-        restarts->n += terminated[lane] || truncated[lane];
-    if (!restarts->n) return true;
-    if (!final_observations(info, steps->rows) || !make_room(steps, restarts)) return false;
-    size_t i = 0;
-    for (i64 lane = 0; lane < steps->rows && i < restarts->n; lane++) {
-        if (!terminated[lane] && !truncated[lane]) continue;
-        restarts->lanes[i] = lane, restarts->indexes[i] = -1;
-        if (!swap_in_final(steps, restarts, i++, info)) return false;
-    }
-    return i == restarts->n;
+/* After an ending, a chain makes its next row an opening one. So in NEXT_STEP mode only a stack's
+ * earlier frames need a pass of their own. */
+static PyObject *write_step(Ring *self, struct vector_step *step) {
+    const Form *form = step->obs_form;
+    bool same_step = step->mode == SAME_STEP;
+    size_t frames = same_step ? form->stack : step->mode == NEXT_STEP ? form->stack - 1 : 0;
+    struct source gathered[form->columns];
+    if ((frames && !find_restarts(step)) ||
+        (step->restarts &&
+         (!open_restarts(step, gathered, frames) || (same_step && !put_in_finals(step)))))
+        return unusual();
+    PyObject *result = new_vector(step->values.rows, NPY_INT64, &step->pass.ids);
+    struct pass passes[2] = {step->pass, step->pass};
+    if (step->restarts) passes[same_step] = step->openings.pass;
+    struct write write = {self, step->args[TIMEOUT], step->pass.n, passes,
+                          passes + 1 + (step->restarts > 0)};
+    if (!result || !write_all(write)) return Py_XDECREF(result), NULL;
+    for (size_t lane = 0; step->mode == NEXT_STEP && lane < step->pass.n; lane++)
+        step->pass.ids[lane] = step->pass.rows.chains[lane].index ? step->pass.ids[lane] : -1;
+    return result;
 }
 
-/* The ids, or if the free slots ran out, the ids and how many lanes have their step. */
-static PyObject *write_step(Ring *self, const struct values *steps, const struct restarts *restarts,
-                            struct job job) {
-    size_t rows = (size_t)steps->rows;
-    i64 *ids;
-    PyObject *result = new_vector(steps->rows, NPY_INT64, &ids);
-    if (!result || !may_write(&self->base)) return Py_XDECREF(result), NULL;
-    if (!ring_may_add(&self->ring, steps->rows)) return Py_DECREF(result), Py_NewRef(Py_None);
-    size_t done = write_rows(self, steps, &job, rows, ids), opened = 0;
-    for (size_t lane = 0; lane < done; lane++) /* only an opening row leaves the index at 0 */
-        ids[lane] = job.rows.chains[lane].index ? ids[lane] : -1;
-    if (restarts->n && done == rows) {
-        job.rows = (struct rows){
-            .chains = job.rows.chains, .lanes = restarts->lanes, .indexes = restarts->indexes};
-        opened = write_rows(self, &restarts->openings, &job, restarts->n, restarts->ids);
-    }
-    return done == rows && opened == restarts->n ? result : Py_BuildValue("Nn", result, done);
+static bool starts_with(const Form *form, const Form *part) {
+    for (Py_ssize_t c = 0; c < part->columns; c++)
+        if (c >= form->columns || form->column[c].bytes != part->column[c].bytes ||
+            form->column[c].keeping != part->column[c].keeping)
+            return false;
+    return true;
 }
 
-/* `lanes` must be 0, 1, 2 and so on. */
-static bool parse_job(struct job *job, PyObject *const *args, npy_intp *lanes) {
-    if (!(job->rows.lanes = array_data(args[LANES], NPY_INT64, lanes, false))) return false;
-    npy_intp words = 3 * *lanes;
-    if (!(job->rows.chains = array_data(args[CHAINS], NPY_INT64, &words, true))) return false;
-    return parse_leaf_values(&job->rows, args[LEAF_VALUES], *lanes);
-}
-
-PyObject *py_write_step(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != ARGUMENTS || !self->ring.episodes || self->ring.pool.fields)
-        return PyErr_Format(PyExc_TypeError, "not a step for this ring");
-    long mode = PyLong_AsLong(args[MODE]);
-    if (PyErr_Occurred() || !form_suits(self, args[FORM]) || !form_suits(self, args[OBS_FORM]) ||
+/* LANES must be 0, 1, 2 and so on, and POSITIONAL must start with the observations. */
+PyObject *py_step(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "step() takes 10 arguments");
+    if (!form_suits(self, args[FORM]) || !observations_suit(self, args[OBS_FORM]) ||
         !look_around_now_and_then(&self->base))
         return NULL;
-    const Form *form = (Form *)args[FORM], *obs_form = (Form *)args[OBS_FORM];
-    struct job job = {0};
-    npy_intp lanes = -1;
-    struct values steps;
-    struct source sources[form->columns], opening_sources[obs_form->columns];
-    bool stacked = has_stacks(form);
-    if (!parse_job(&job, args, &lanes) ||
-        !lanes_are_ready(job.rows.chains, (size_t)lanes, mode, stacked) ||
-        !values_take_call(&steps, form, args[POSITIONAL], args[NAMED], true, sources))
-        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    struct restarts restarts;
-    restarts.n = 0, restarts.memory = NULL;
-    restarts.openings.form = obs_form, restarts.openings.source = opening_sources;
-    bool plain =
-        steps.rows == lanes &&
-        (mode != SAME_STEP || find_restarts(&steps, &restarts, stacked ? Py_None : args[INFO]));
-    PyObject *result = plain ? write_step(self, &steps, &restarts, job) : Py_NewRef(Py_None);
-    PyMem_Free(restarts.memory);
-    values_release(&steps);
+    const Form *form = (Form *)args[FORM];
+    struct vector_step step; /* not zeroed as a whole, since values are large */
+    step.args = args, step.obs_form = (Form *)args[OBS_FORM];
+    step.restarted = NULL, step.openings.memory = NULL, step.led_to = NULL, step.restarts = 0,
+    step.kept = NULL;
+    step.pass = (struct pass){.values = &step.values};
+    npy_intp lanes;
+    struct source sources[form->columns];
+    if (((step.mode = PyLong_AsLong(args[MODE])) < 0 && PyErr_Occurred()) ||
+        !(step.pass.rows.chains = chains_in(args[CHAINS], &lanes)) ||
+        !(step.pass.rows.lanes = array_data(args[LANES], NPY_INT64, &lanes, false)) ||
+        !parse_leaf_values(&step.pass.rows, args[LEAF_VALUES], lanes) ||
+        !lanes_are_open(step.pass.rows.chains, step.pass.n = (size_t)lanes, step.mode) ||
+        !starts_with(form, step.obs_form) ||
+        !values_take_call(&step.values, form, args[POSITIONAL], args[NAMED], true, sources))
+        return unusual();
+    bool fits = step.values.rows == lanes && PyTuple_GET_SIZE(args[POSITIONAL]);
+    PyObject *result = fits ? write_step(self, &step) : unusual();
+    PyMem_Free(step.restarted), PyMem_Free(step.openings.memory), PyMem_Free(step.led_to);
+    Py_XDECREF(step.kept);
+    values_release(&step.values);
     return result;
 }

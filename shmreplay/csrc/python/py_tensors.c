@@ -1,7 +1,7 @@
 /* Reading a CPU tensor where it lies, through DLPack's C exchange API (major version 1). That needs
  * no link against torch, and takes a tenth of the time of `.numpy()`. A torch without it, and any
  * unusual tensor, goes through Python instead. */
-#include "python/py_tensors.h"
+#include "python/exports.h"
 
 struct dl_tensor {
     void *data;

@@ -1,7 +1,36 @@
-#include "python/py_write.h"
+/* Ring's `write` and `update`, and the wait behind every write. */
+#include "python/exports.h"
 
-#include "python/py_arrays.h"
 #include "python/write_rows.h"
+
+/* None once the write is done. Otherwise: the rows that are, those that are due, and any shortage.
+ */
+static PyObject *py_go_on(PyObject *capsule, PyObject *unused) {
+    struct write *write = PyCapsule_GetContext(capsule);
+    struct shortage shortage = {0};
+    if (!write) return PyErr_Format(PyExc_RuntimeError, "this write has ended");
+    if (!may_write(&write->ring->base)) return NULL;
+    if (write_on(write, &shortage)) Py_RETURN_NONE;
+    return Py_BuildValue("nnN", write->passes->done, write->passes->n,
+                         shortage_as_object(write->ring, shortage));
+}
+
+/* The write lives on our stack, and a traceback may keep the function for longer. */
+bool write_patiently(struct write write, bool ask_limiter) {
+    static PyMethodDef method = METHOD("go_on", py_go_on, METH_NOARGS);
+    if (!is_open(&write.ring->base)) return false;
+    PyObject *waiter = Py_NewRef(write.ring->waiter ? write.ring->waiter : Py_None), *result = NULL;
+    PyObject *capsule = PyCapsule_New(&method, NULL, NULL);
+    PyObject *go_on = capsule ? PyCFunction_New(&method, capsule) : NULL;
+    if (go_on) {
+        PyCapsule_SetContext(capsule, &write);
+        result = PyObject_CallFunction(waiter, "OOn", go_on, write.timeout,
+                                       ask_limiter ? write.limited : 0);
+        PyCapsule_SetContext(capsule, NULL);
+    }
+    Py_DECREF(waiter), Py_XDECREF(capsule), Py_XDECREF(go_on), Py_XDECREF(result);
+    return result;
+}
 
 /* False with no error set if there is not one row for each lane: Python says so. */
 static bool parse_links(struct rows *rows, PyObject *links, npy_intp count) {
@@ -20,112 +49,88 @@ static bool parse_links(struct rows *rows, PyObject *links, npy_intp count) {
     return true;
 }
 
-/* The arguments of write_one and write_many. */
-enum { FORM, POSITIONAL, NAMED, LIMITED, LEAF_VALUES, LINKS, PIECES };
+enum { FORM, POSITIONAL, NAMED, BATCHED, LIMITED, LEAF_VALUES, LINKS, TIMEOUT, ARGUMENTS };
 
-static bool arguments_suit(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != PIECES + !!self->ring.pool.fields)
-        return PyErr_Format(PyExc_TypeError, "a write takes 6 arguments, and pieces for a pool");
-    return form_suits(self, args[FORM]) && look_around_now_and_then(&self->base);
+static PyObject *write_values(Ring *self, const struct values *values, PyObject *const *args) {
+    i64 id;
+    struct pass pass = {values, .n = (size_t)values->rows, .ids = &id};
+    if (!parse_leaf_values(&pass.rows, args[LEAF_VALUES], values->rows) ||
+        (self->ring.episodes && !parse_links(&pass.rows, args[LINKS], values->rows)))
+        return unusual();
+    size_t limited = args[LIMITED] == Py_True ? pass.n : 0;
+    struct write write = {self, args[TIMEOUT], limited, &pass, &pass + 1};
+    if (!values->batched) return write_all(write) ? PyLong_FromLongLong(id) : NULL;
+    PyObject *ids = new_vector(values->rows, NPY_INT64, &pass.ids);
+    if (ids && !write_all(write)) Py_CLEAR(ids);
+    return ids;
 }
 
-/* From a tuple of bytes or None, for each row and each of the pool's fields. Free the result. */
-static struct piece *parse_pieces(const struct ring *ring, PyObject *tuple, Py_ssize_t rows) {
-    Py_ssize_t n = rows * ring->pool.fields;
-    if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) != n)
-        return PyErr_Format(PyExc_ValueError, "not pieces for this ring"), NULL;
-    struct piece *pieces = PyMem_Calloc((size_t)n + 1, sizeof *pieces);
-    for (Py_ssize_t i = 0; pieces && i < n; i++) {
-        PyObject *item = PyTuple_GET_ITEM(tuple, i);
-        if (PyBytes_Check(item))
-            pieces[i] = (struct piece){PyBytes_AS_STRING(item), (u32)PyBytes_GET_SIZE(item)};
-    }
-    return pieces ? pieces : (struct piece *)PyErr_NoMemory();
-}
-
-/* Returns how many rows were written. With none, an error may be set. */
-static size_t write_values(Ring *self, const struct values *values, PyObject *const *args,
-                           i64 *ids) {
-    struct job job = {0};
-    if (!parse_leaf_values(&job.rows, args[LEAF_VALUES], values->rows)) return 0;
-    if (self->ring.episodes && !parse_links(&job.rows, args[LINKS], values->rows)) return 0;
-    if (!may_write(&self->base)) return 0;
-    if (args[LIMITED] == Py_True && !ring_may_add(&self->ring, values->rows)) return 0;
-    struct piece *pieces = NULL;
-    if (self->ring.pool.fields &&
-        !(job.pieces = pieces = parse_pieces(&self->ring, args[PIECES], values->rows)))
-        return 0;
-    size_t written = write_rows(self, values, &job, (size_t)values->rows, ids);
-    PyMem_Free(pieces);
-    return written;
-}
-
-PyObject *py_write_one(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (!arguments_suit(self, args, nargs)) return NULL;
+PyObject *py_write(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "write() takes 8 arguments");
+    if (!form_suits(self, args[FORM]) || !look_around_now_and_then(&self->base)) return NULL;
     const Form *form = (Form *)args[FORM];
     struct values values;
     struct source sources[form->columns];
-    i64 id = -1;
-    if (values_take_call(&values, form, args[POSITIONAL], args[NAMED], false, sources)) {
-        write_values(self, &values, args, &id);
-        values_release(&values);
-    }
-    return id < 0 && PyErr_Occurred() ? NULL : PyLong_FromLongLong(id);
-}
-
-PyObject *py_write_many(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (!arguments_suit(self, args, nargs)) return NULL;
-    const Form *form = (Form *)args[FORM];
-    struct values values;
-    struct source sources[form->columns];
-    if (!values_take_call(&values, form, args[POSITIONAL], args[NAMED], true, sources))
-        Py_RETURN_NONE;
-    i64 *ids;
-    PyObject *result = new_vector(values.rows, NPY_INT64, &ids);
-    size_t done = result ? write_values(self, &values, args, ids) : 0;
-    for (size_t row = done; done && row < (size_t)values.rows; row++) ids[row] = -1;
+    if (!values_take_call(&values, form, args[POSITIONAL], args[NAMED], args[BATCHED] == Py_True,
+                          sources))
+        return unusual();
+    PyObject *result = write_values(self, &values, args);
     values_release(&values);
-    if (done) return result;
-    Py_XDECREF(result);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return result;
+}
+
+enum outcome { CHANGED, PASSED_OVER, TAKEN, NO_ROOM };
+
+static enum outcome update_row(Ring *self, const struct values *values, size_t row, i64 id,
+                               bool openings_too, struct shortage *shortage) {
+    struct ring *ring = &self->ring;
+    u64 stamp, slot = slot_of(ring, id);
+    if (id < 0 || ring_id_at(ring, slot, ring_floor(ring), &stamp) != id ||
+        !(stamp & COUNTED || openings_too))
+        return PASSED_OVER;
+    struct reference room[ring->stored.fields + 1];
+    struct reference *staged = ring->stored.fields && values->form->stored_fields ? room : NULL;
+    if (staged && !stage_rows(self, values, row, 1, staged, id, shortage)) return NO_ROOM;
+    struct claim claim;
+    if (!ring_claim_stored(ring, id, &claim)) {
+        if (staged) stored_discard(ring, staged, 1);
+        return ring_id_at(ring, slot, ring_floor(ring), &stamp) == id ? TAKEN : PASSED_OVER;
+    }
+    copy_in(self, values, row, staged, &claim, 1);
+    ring_commit_stamp(ring, claim);
+    return CHANGED;
 }
 
 /* Row by row, so that a reader never finds much of the ring unreadable. */
 static PyObject *update_rows(Ring *self, const struct values *values, PyObject *id_array,
-                             const struct piece *pieces) {
+                             bool openings_too) {
     npy_intp rows = values->rows;
-    const i64 *ids = array_data(id_array, NPY_INT64, &rows, false);
+    i64 *ids = array_data(id_array, NPY_INT64, &rows, true);
     if (!ids || !may_write(&self->base)) return NULL;
-    struct ring *ring = &self->ring;
-    size_t updated = 0;
-    ring_begin(ring);
-    for (npy_intp row = 0; row < rows; row++) {
-        struct claim claim;
-        if (!ring_claim_stored(ring, ids[row], &claim)) continue;
-        bool counted = load_relaxed(&row_at(ring, claim.slot)->stamp) & COUNTED; /* no opening */
-        if (counted &&
-            (!pieces || pooled_store(ring, claim.slot, pieces + row * ring->pool.fields))) {
-            values_copy(values, ring, row, &claim, 1);
-            updated++;
-        }
-        ring_commit_stamp(ring, claim);
+    struct shortage shortage = {0};
+    size_t changed = 0;
+    ring_begin(&self->ring);
+    for (size_t row = 0; row < (size_t)rows && !self->base.closing; row++) {
+        enum outcome outcome = update_row(self, values, row, ids[row], openings_too, &shortage);
+        if (outcome == NO_ROOM) break;
+        if (outcome != TAKEN) ids[row] = -1;
+        changed += outcome == CHANGED;
     }
-    ring_end(ring);
-    return PyLong_FromSize_t(updated);
+    ring_end(&self->ring);
+    return Py_BuildValue("nN", changed, shortage_as_object(self, shortage));
 }
 
 PyObject *py_update(Ring *self, PyObject *args) {
-    PyObject *form, *positional, *named, *ids, *piece_tuple = NULL;
-    if (!PyArg_ParseTuple(args, "OOOO|O", &form, &positional, &named, &ids, &piece_tuple) ||
+    PyObject *form, *positional, *named, *ids;
+    int openings_too;
+    if (!PyArg_ParseTuple(args, "OOOOp", &form, &positional, &named, &ids, &openings_too) ||
         !form_suits(self, form))
         return NULL;
     struct values values;
     struct source sources[((Form *)form)->columns];
     if (!values_take_call(&values, (Form *)form, positional, named, true, sources))
         return PyErr_Format(PyExc_ValueError, "the values do not suit the form");
-    struct piece *pieces = piece_tuple ? parse_pieces(&self->ring, piece_tuple, values.rows) : NULL;
-    PyObject *result = piece_tuple && !pieces ? NULL : update_rows(self, &values, ids, pieces);
-    PyMem_Free(pieces);
+    PyObject *result = update_rows(self, &values, ids, openings_too);
     values_release(&values);
     return result;
 }

@@ -1,19 +1,30 @@
-/* Claim, copy, commit: the loop behind every write. It is inline so that one row is a special case.
- */
+/* Stage, claim, copy, commit: the loop behind every write. It is inline so that one row is a
+ * special case. */
 #pragma once
 
 #include "python/py_arrays.h"
-#include "python/py_form.h"
-#include "python/py_seats.h"
+#include "python/py_store.h"
 #include "queue/room.h"
-#include "ring/pooled.h"
+#include "ring/limiter.h"
 #include "ring/priority.h"
+#include "ring/stored.h"
 
 enum { MAX_CHUNK = 1024, CHUNK_BYTES = 8 << 20, TILE = 32, SMALL_ROW = 1024 };
 
-struct job {
-    struct rows rows;           /* with NULL `values` for the default priority */
-    const struct piece *pieces; /* for each row and each of the pool's fields; NULL with no pool */
+/* Rows of one form, which are written in order. */
+struct pass {
+    const struct values *values;
+    struct rows rows; /* with NULL `values` for the default priority */
+    size_t n, done;
+    i64 *ids;
+};
+
+/* All that one call writes. */
+struct write {
+    Ring *ring;
+    PyObject *timeout;
+    size_t limited; /* the rows that a rate limiter is asked about */
+    struct pass *passes, *end;
 };
 
 /* Claimed slots cannot be sampled, so a chunk is a small part of the ring. */
@@ -23,85 +34,102 @@ static inline size_t chunk_rows(const struct ring *ring, size_t rows) {
     return most ? Py_MIN(rows, most) : 1;
 }
 
+/* `staged` is NULL in a ring without stores. */
 static inline void copy_in(Ring *self, const struct values *values, size_t first_row,
-                           const struct claim *claims, size_t n) {
+                           struct reference *staged, const struct claim *claims, size_t n) {
+    for (size_t i = 0; staged && i < n; i++)
+        stored_adopt(&self->ring, claims[i].slot, staged + i * self->ring.stored.fields);
     PyThreadState *state = leave_gil(&self->base, 2 * n * self->ring.stride);
     values_copy(values, &self->ring, (Py_ssize_t)first_row, claims, n);
     reenter(&self->base, state);
 }
 
 /* A consumer that finds the queue shut down and empty has finished. So a row is acknowledged only
- * if the queue is still open after its append. */
-static inline size_t write_to_queue(Ring *self, const struct values *values, size_t rows,
-                                    i64 *ids) {
+ * if the queue is still open after its append. Returns whether to go on. */
+static inline bool append_run(Ring *self, struct pass *pass, size_t most, struct reference *staged,
+                              struct claim *claims) {
     struct control *control = self->base.seats.control;
-    size_t chunk = chunk_rows(&self->ring, rows), done = 0;
-    struct claim claims[chunk];
-    ring_begin(&self->ring);
-    for (bool open = true; open && done < rows && !self->base.closing;) {
-        size_t n = queue_claim(self->queue, Py_MIN(chunk, rows - done), claims);
-        if (!n) break;
-        copy_in(self, values, done, claims, n);
-        for (size_t i = 0; i < n; i++) {
-            i64 id = queue_commit(self->queue, claims[i]);
-            open = open && id >= 0 && !atomic_load(&control->shut_down);
-            if (open) ids[done++] = id;
-        }
-        bell_ring(control);
+    size_t n = queue_claim(self->queue, most, claims);
+    if (!n) return false;
+    copy_in(self, pass->values, pass->done, staged, claims, n);
+    bool open = true;
+    for (size_t i = 0; i < n; i++) {
+        i64 id = queue_commit(self->queue, claims[i]);
+        open = open && id >= 0 && !atomic_load(&control->shut_down);
+        if (open) pass->ids[pass->done++] = id;
     }
-    ring_end(&self->ring);
-    return done;
+    bell_ring(control);
+    return open;
 }
 
-/* Writes rows under the run's ids, and returns how many. Small ones go a tile at a time, so that
- * the next tile's lines arrive while this one is copied. */
-static inline size_t write_run(Ring *self, const struct values *values, const struct job *job,
-                               struct run *run, size_t first, struct claim *claims) {
+/* Takes ids for so many rows, and writes those whose slots are free. Small ones go a tile at a
+ * time, so that the next tile's lines arrive while this one is copied. Returns whether to go on. */
+static inline bool write_run(Ring *self, struct pass *pass, size_t most, struct reference *staged,
+                             struct claim *claims, struct run *run) {
     struct ring *ring = &self->ring;
-    size_t done = 0, counted = 0, tile = ring->stride < SMALL_ROW ? TILE : run->left;
-    while (run->left) {
-        size_t n = ring_claim(ring, run, tile, claims + done);
-        if (n && job->pieces &&
-            !pooled_store(ring, claims->slot, job->pieces + first * ring->pool.fields)) {
-            ring_abandon(ring, *claims);
-            run->skipped = UINT64_MAX; /* another slot would find no blocks either */
-            return 0;
-        }
-        copy_in(self, values, first + done, claims + done, n);
-        counted += ring_commit(ring, claims + done, n, &job->rows, first + done);
-        done += n;
-    }
-    if (done) ring_announce(ring, claims, done, counted);
-    return done;
-}
-
-static inline size_t write_to_ring(Ring *self, const struct values *values, struct job job,
-                                   size_t rows, i64 *ids) {
-    struct ring *ring = &self->ring;
-    size_t chunk = job.pieces ? 1 : chunk_rows(ring, rows), done = 0, unshared_bytes = 0;
-    struct claim claims[chunk];
+    struct rows rows = pass->rows;
     u32 fallback = priority_default(ring);
-    if (!job.rows.values) job.rows.values = &fallback, job.rows.value_step = 0;
+    if (!rows.values) rows.values = &fallback, rows.value_step = 0;
+    ring_take_ids(ring, most, run);
+    size_t got = 0, counted = 0, tile = ring->stride < SMALL_ROW ? TILE : most;
+    while (run->left) {
+        size_t n = ring_claim(ring, run, tile, claims + got);
+        copy_in(self, pass->values, pass->done + got,
+                staged ? staged + got * ring->stored.fields : NULL, claims + got, n);
+        counted += ring_commit(ring, claims + got, n, &rows, pass->done + got);
+        got += n;
+    }
+    if (!got) return run->skipped <= ring->capacity;
+    ring_announce(ring, claims, got, counted);
+    for (size_t i = 0; i < got; i++) pass->ids[pass->done++] = claims[i].id;
+    run->skipped = run->living = 0;
+    return true;
+}
+
+/* False if it ran out of room, or the handle was closed meanwhile. It can then go on later. */
+static inline bool write_pass(Ring *self, struct pass *pass, struct shortage *shortage) {
+    struct ring *ring = &self->ring;
+    size_t fields = ring->stored.fields, chunk = chunk_rows(ring, pass->n - pass->done);
+    if (fields) chunk = Py_MIN(chunk, most_staged_rows(self));
+    struct claim claims[chunk];
+    struct reference staged[chunk * fields + 1];
+    size_t start = pass->done, end = start; /* the rows that are staged */
+    size_t unshared_bytes = 0;
+    struct run run = {0};
     ring_begin(ring);
-    for (struct run run = {0}; done < rows && !self->base.closing;) {
-        ring_take_ids(ring, Py_MIN(chunk, rows - done), &run);
-        size_t n = write_run(self, values, &job, &run, done, claims);
-        for (size_t i = 0; i < n; i++) ids[done++] = claims[i].id;
-        if (n) run.skipped = run.living = 0;
-        if (run.skipped > ring->capacity) break;
-        if ((unshared_bytes += n * ring->stride) < CHUNK_BYTES) continue;
+    for (bool go_on = true; go_on && pass->done < pass->n && !self->base.closing;) {
+        if (pass->done == end) {
+            size_t n = Py_MIN(chunk, pass->n - (start = end));
+            end += fields ? stage_rows(self, pass->values, start, n, staged, -1, shortage) : n;
+            if (end == start) break;
+            unshared_bytes += n * (ring->stride + fields * SMALL_ROW);
+        }
+        struct reference *next = fields ? staged + (pass->done - start) * fields : NULL;
+        go_on = self->queue ? append_run(self, pass, end - pass->done, next, claims)
+                            : write_run(self, pass, end - pass->done, next, claims, &run);
+        if (unshared_bytes < CHUNK_BYTES) continue;
         reenter(&self->base, leave_gil(&self->base, unshared_bytes)); /* let other threads run */
         unshared_bytes = 0;
     }
+    if (fields && pass->done < end) stored_discard(ring, staged, end - start);
     ring_end(ring);
-    return done;
+    return pass->done == pass->n;
 }
 
-/* Returns the rows written: all, unless there is no room or the handle is closed meanwhile. */
-static inline size_t write_rows(Ring *self, const struct values *values, const struct job *job,
-                                size_t rows, i64 *ids) {
-    return self->queue ? write_to_queue(self, values, rows, ids)
-                       : write_to_ring(self, values, *job, rows, ids);
+static inline bool write_on(struct write *write, struct shortage *shortage) {
+    while (write->passes < write->end && write_pass(write->ring, write->passes, shortage))
+        write->passes++;
+    return write->passes == write->end;
+}
+
+/* In py_write.c. Python waits, and calls back to go on. */
+bool write_patiently(struct write write, bool ask_limiter);
+
+/* False with an error set, and perhaps with some rows written. */
+static inline bool write_all(struct write write) {
+    if (!may_write(&write.ring->base)) return false;
+    bool allowed = !write.limited || ring_may_add(&write.ring->ring, (i64)write.limited);
+    return (allowed && write_on(&write, &(struct shortage){0})) || write_patiently(write, !allowed);
 }
 
 /* None, one value for all, or one for each row. False with no error set if the count is wrong. */
@@ -117,3 +145,6 @@ static inline bool form_suits(const Ring *self, PyObject *form) {
     return (Py_IS_TYPE(form, &FormType) && ((Form *)form)->extent <= self->ring.stride) ||
            PyErr_Format(PyExc_TypeError, "not a form for this ring");
 }
+
+/* What a write returns when its arguments are unusual, for Python to convert or to refuse. */
+static inline PyObject *unusual(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_None); }

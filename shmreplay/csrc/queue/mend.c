@@ -1,12 +1,14 @@
 #include "queue/mend.h"
 
 #include "base/faults.h"
+#include "ring/stored.h"
 
 static bool take_back(struct queue *queue, u32 number, u64 slot) {
     struct row *row = row_at(queue->ring, slot);
     u64 stamp = load_acquire(&row->stamp);
     if (!is_taken(stamp) || seat_of(stamp) != number) return false;
     bool whole = state_of(stamp) == HELD || order_has(queue, (u64)load_relaxed(&row->id), slot);
+    if (!whole) stored_forget(queue->ring, slot);
     store_release(&row->stamp, restamp(stamp, whole ? READY : EMPTY, 0));
     FAULT("recover: queue's slot taken back");
     return true;
@@ -21,6 +23,7 @@ u64 queue_mend(struct queue *queue, u32 number) {
     u64 slots = 0;
     for (u64 slot = 0; slot < queue->ring->capacity; slot++)
         slots += take_back(queue, number, slot);
+    stored_mend(queue->ring, seat);
     store_release(&seat->busy, 0);
     return slots;
 }
@@ -50,5 +53,5 @@ const char *queue_check(struct queue *queue, i64 *slot) {
     if (waiting != order_size(queue)) return "every entry of the order has its row";
     for (u32 number = 0; number < seats_used(seats); number++)
         held -= atomic_load(&seats->all[number].held);
-    return held ? "the seats account for every held slot" : NULL;
+    return held ? "the seats account for every held slot" : stored_check(queue->ring, slot);
 }

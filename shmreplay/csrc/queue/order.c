@@ -80,7 +80,6 @@ size_t order_peek(const struct queue *queue, size_t n, u64 *first, u32 *slots) {
 bool order_remove(struct queue *queue, u64 first, size_t n) {
     if (!compare_swap(&queue->head->first, &first, first + n)) return false;
     FAULT("take: removed");
-    count_up(&queue->ring->seats->mine->sampled, n);
     bell_ring(queue->ring->seats->control);
     return true;
 }

@@ -8,6 +8,8 @@
 #include "queue/room.h"
 
 #include "base/faults.h"
+#include "ring/hold.h"
+#include "ring/stored.h"
 
 enum { HEAD_START = 64, LONGEST_STEP_BACK = 1024 };
 
@@ -83,6 +85,12 @@ size_t queue_claim(struct queue *queue, size_t n, struct claim *claims) {
     return got;
 }
 
+static void empty(struct ring *ring, u64 slot) {
+    struct row *row = row_at(ring, slot);
+    stored_free(ring, slot);
+    store_release(&row->stamp, restamp(load_relaxed(&row->stamp), EMPTY, 0));
+}
+
 /* Dying before the append leaves a slot that recovery empties; dying after it, a row that
  * consumers can copy already, and whose stamp recovery commits. */
 i64 queue_commit(struct queue *queue, struct claim claim) {
@@ -91,11 +99,76 @@ i64 queue_commit(struct queue *queue, struct claim claim) {
     count_up(&seat->held, (u32)-1);
     FAULT("append: copied");
     if (!order_append(queue, claim.slot)) {
-        store_release(&row->stamp, restamp(load_relaxed(&row->stamp), EMPTY, 0));
+        empty(queue->ring, claim.slot);
         return -1;
     }
     i64 id = load_relaxed(&row->id);
     count_up(&seat->added, 1);
     ring_commit_stamp(queue->ring, claim);
     return id;
+}
+
+static void release_slots(struct ring *ring, size_t n, const u32 *slots) {
+    for (size_t i = 0; i < n; i++) slot_release(ring, slots[i]);
+    bell_ring(ring->seats->control);
+}
+
+/* The slots are held first, and the rows removed second. A consumer that stops between the two is
+ * in no rival's way: a held row can still be copied, and removed. Dying leaves holds to recovery.
+ */
+bool queue_keep(struct queue *queue, u64 first, size_t n, const u32 *slots) {
+    struct ring *ring = queue->ring;
+    size_t held = 0;
+    ring_begin(ring);
+    while (held < n &&
+           slot_hold(ring, slots[held], load_acquire(&row_at(ring, slots[held])->stamp)))
+        held++;
+    bool kept = held == n && order_remove(queue, first, n);
+    if (kept) count_up(&ring->seats->mine->held, (u32)n);
+    else release_slots(ring, held, slots);
+    ring_end(ring);
+    return kept;
+}
+
+void queue_release(struct queue *queue, size_t n, const u32 *slots) {
+    ring_begin(queue->ring);
+    count_up(&queue->ring->seats->mine->held, -(u32)n);
+    release_slots(queue->ring, n, slots);
+    ring_end(queue->ring);
+    queue_tidy(queue, n, slots);
+}
+
+/* What this misses goes when its slot is used again, or when the store cannot grow. */
+void queue_tidy(struct queue *queue, size_t n, const u32 *slots) {
+    struct ring *ring = queue->ring;
+    if (!ring->stored.fields) return;
+    ring_begin(ring);
+    for (u64 i = 0, first = order_first(queue), stamp; i < n; i++) {
+        u64 slot = slots ? slots[i] : i;
+        if (is_free(ring, slot, first, &stamp) && state_of(stamp) == READY &&
+            ring_claim_stamp(ring, row_at(ring, slot), stamp, WRITING))
+            empty(ring, slot);
+    }
+    ring_end(ring);
+    bell_ring(ring->seats->control);
+}
+
+static u64 traffic_mark(const struct queue *queue) {
+    return 2 * order_first(queue) + order_size(queue) + 1;
+}
+
+void queue_make_do(struct queue *queue) {
+    u64 mark = traffic_mark(queue);
+    if (atomic_exchange(&queue->head->short_at, mark) == mark)
+        atomic_store(&queue->head->stuck_at, mark);
+    queue_tidy(queue, queue->ring->capacity, NULL);
+}
+
+bool queue_is_stuck(const struct queue *queue) {
+    const struct seats *seats = queue->ring->seats;
+    if (!queue->ring->stored.fields || atomic_load(&queue->head->stuck_at) != traffic_mark(queue))
+        return false;
+    for (u32 number = 0; number < seats_used(seats); number++)
+        if (load_acquire(&seats->all[number].held)) return false; /* a view will give room back */
+    return true;
 }

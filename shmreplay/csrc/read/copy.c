@@ -1,30 +1,23 @@
 /* The rows may change while they are copied; the caller validates after. */
 #include "read/copy.h"
 
-enum { MOST_MOVES = 128, LONG = 4096, PIECE = 2048 };
+enum { MOST_MOVES = 128 };
 
 /* One output's values that are waiting to be copied: together, their size is looked at once. */
 struct moves {
     const struct output *output;
     size_t bytes, n; /* of one value, as the output has it */
+    struct unpacker *unpacker;
+    const char *batch; /* with these, to find the walk that a move belongs to */
+    struct walk *walks, *walks_end;
     char *to[MOST_MOVES];
     const char *from[MOST_MOVES];
 };
 
-static inline void moves_open(struct moves *moves, const struct output *output) {
+static inline void moves_open(struct moves *moves, const struct output *output,
+                              struct unpacker *unpacker) {
+    moves->unpacker = unpacker, moves->walks = moves->walks_end = NULL;
     moves->output = output, moves->bytes = output->count * type_size(output->type), moves->n = 0;
-}
-
-/* The processor's own prefetching starts anew at each page, so this keeps a page ahead of itself,
- * and on into the next value. */
-static void copy_long(char *to, const char *from, size_t bytes, const char *next) {
-    for (size_t at = 0; at < bytes; at += PIECE) {
-        size_t n = bytes - at < PIECE ? bytes - at : PIECE;
-        for (size_t ahead = at + LONG; ahead < at + n + LONG; ahead += 64)
-            prefetch_to_read(ahead < bytes ? from + ahead : next + (ahead - bytes));
-        __asm__("" : "+r"(n)); /* or the compiler puts a slower loop in place of the call */
-        memcpy(to + at, from + at, n);
-    }
 }
 
 #define EACH_MOVE(copy)                                                                            \
@@ -34,14 +27,28 @@ static void copy_long(char *to, const char *from, size_t bytes, const char *next
         copy;                                                                                      \
     }
 
+static void unpack_moves(struct moves *moves, size_t n) {
+    enum { AHEAD = 4 };
+    for (size_t i = 0, fetched = 0; i < n; i++) {
+        while (fetched < n && fetched <= i + AHEAD)
+            unpack_soon(moves->unpacker, moves->output->offset,
+                        *(const struct reference *)moves->from[fetched++]);
+        if (unpack(moves->unpacker, moves->output, moves->from[i], moves->to[i])) continue;
+        for (struct walk *walk = moves->walks; walk != moves->walks_end; walk++)
+            if (walk->ok &&
+                walk->position == (size_t)(moves->to[i] - moves->batch) / moves->output->bytes)
+                walk_meets(walk, BUSY);
+    }
+}
+
 static inline void moves_finish(struct moves *moves) {
     const struct output *output = moves->output;
     size_t n = moves->n, bytes = moves->bytes;
     moves->n = 0;
-    if (output->stored != output->type) {
+    if (output->in_store) {
+        unpack_moves(moves, n);
+    } else if (output->stored != output->type) {
         EACH_MOVE(cast(to, output->type, from, output->stored, output->count))
-    } else if (bytes >= LONG) {
-        EACH_MOVE(copy_long(to, from, bytes, i + 1 < n ? moves->from[i + 1] : from))
     } else {
         BY_SIZE(EACH_MOVE, to, from, bytes)
     }
@@ -78,12 +85,27 @@ static bool is_truncated(const struct plan *plan, const struct walk *walk, u32 t
         if (!stream || visit->stamp & COUNTED) statement;                                          \
     }
 
+static void copy_with_edges(const struct plan *plan, struct moves *moves, char *to,
+                            const struct walk *walk) {
+    enum role role = moves->output->role;
+    for (u32 at = 0; at < plan->burn_in + plan->steps; at++) {
+        u32 t = at < walk->begin ? walk->begin : at < walk->end ? at : walk->end - 1;
+        if (role == TRUNCATED) *to++ = is_truncated(plan, walk, t);
+        else if (role == EACH) to = move_rows(moves, to, &walk->path[plan->stack + t], 1);
+        else to = move_frames(plan, moves, to, &walk->path[t + (role == AFTER)]);
+    }
+}
+
 static inline void copy_timeline(const struct plan *plan, struct moves *moves, char *to,
                                  const struct walk *walk) {
     const struct output *output = moves->output;
     const bool stream = is_stream(plan);
     size_t length = plan->burn_in + plan->steps, steps = walk->end - walk->begin;
     if (!stream && steps < length) {
+        if (plan->repeats_edges && output->role <= TRUNCATED) {
+            copy_with_edges(plan, moves, to, walk);
+            return;
+        }
         size_t bytes = output->bytes / length;
         int padding = output->role == STEP_ID ? -1 : 0;
         memset(to, padding, walk->begin * bytes);
@@ -107,12 +129,35 @@ static inline void copy_timeline(const struct plan *plan, struct moves *moves, c
     }
 }
 
+/* Where a transition's steps end. They begin with the drawn one, after the burn-in. */
+static inline u32 transition_end(const struct plan *plan, const struct walk *walk) {
+    u32 end = plan->burn_in + plan->n_step;
+    return walk->end < end ? walk->end : end;
+}
+
+/* A next observation may be the one after the episode's last step. */
+static void copy_at_offsets(const struct plan *plan, struct moves *moves, char *to,
+                            const struct walk *walk) {
+    const struct output *output = moves->output;
+    bool is_next = output->role == AFTER || output->role == NEXT_MASK;
+    i64 from = is_next ? transition_end(plan, walk) : plan->burn_in, last = walk->end - !is_next;
+    for (size_t i = 0; i < output->times; i++) {
+        i64 at = from + output->offsets[i], t = at < walk->begin ? walk->begin
+                                                : at < last      ? at
+                                                                 : last;
+        if (output->role >= MASK) *to++ = t == at;
+        else if (output->role == FIRST) to = move_rows(moves, to, &walk->path[plan->stack + t], 1);
+        else to = move_frames(plan, moves, to, &walk->path[t]);
+    }
+}
+
 static void sum_rewards(const struct plan *plan, const struct output *output, float *to,
                         const struct walk *walk) {
     const struct visit *steps = walk->path + plan->stack;
+    u32 end = transition_end(plan, walk);
     for (size_t entry = 0; entry < output->count; entry++) {
         double sum = 0, discount = 1;
-        for (u32 t = walk->begin; t < walk->end; t++, discount *= plan->gamma)
+        for (u32 t = plan->burn_in; t < end; t++, discount *= plan->gamma)
             sum += discount * ((const float *)((const char *)steps[t].row + output->offset))[entry];
         to[entry] = (float)sum;
     }
@@ -120,9 +165,15 @@ static void sum_rewards(const struct plan *plan, const struct output *output, fl
 
 static float discount_after(const struct plan *plan, const struct walk *walk) {
     double discount = 1;
-    for (u32 t = walk->begin; t < walk->end; t++) discount *= plan->gamma;
-    const struct step *last = (const struct step *)walk->path[plan->stack + walk->end - 1].row;
+    u32 end = transition_end(plan, walk);
+    for (u32 t = plan->burn_in; t < end; t++) discount *= plan->gamma;
+    const struct step *last = (const struct step *)walk->path[plan->stack + end - 1].row;
     return last->terminated ? 0 : (float)discount;
+}
+
+/* On a timeline, that is the first that is no padding. */
+static inline u32 first_step(const struct plan *plan, const struct walk *walk) {
+    return plan->timeline ? walk->begin : plan->burn_in;
 }
 
 #define EACH_WALK(statement)                                                                       \
@@ -132,35 +183,39 @@ static float discount_after(const struct plan *plan, const struct walk *walk) {
     }
 
 void copy_windows(const struct plan *shared_plan, const struct output *shared, char *batch,
-                  size_t n, const struct walk *walks) {
+                  size_t n, struct walk *walks, struct unpacker *unpacker) {
     /* Locals, so that the stores below cannot alias them. */
     const struct output output = *shared;
     const struct plan own_plan = *shared_plan, *plan = &own_plan;
     const u32 stack = plan->stack;
     struct moves moves;
-    moves_open(&moves, &output);
-    if (output.role == FIRST) {
-        EACH_WALK(move_rows(&moves, to, &walk->path[stack + walk->begin], 1));
+    moves_open(&moves, &output, unpacker);
+    moves.batch = batch, moves.walks = walks, moves.walks_end = walks + n;
+    if (output.offsets) {
+        EACH_WALK(copy_at_offsets(plan, &moves, to, walk));
+    } else if (output.role == FIRST) {
+        EACH_WALK(move_rows(&moves, to, &walk->path[stack + first_step(plan, walk)], 1));
     } else if (output.role == LAST) {
-        EACH_WALK(move_rows(&moves, to, &walk->path[stack + walk->end - 1], 1));
+        EACH_WALK(move_rows(&moves, to, &walk->path[stack + transition_end(plan, walk) - 1], 1));
     } else if (output.role == RETURN) {
         EACH_WALK(sum_rewards(plan, &output, (float *)to, walk));
     } else if (output.role == DISCOUNT) {
         EACH_WALK(*(float *)to = discount_after(plan, walk));
     } else if (output.role == GAP) {
         EACH_WALK(*(i64 *)to = walk->gap);
-    } else if (plan->timeline) {
+    } else if (plan->timeline && !output.once) {
         EACH_WALK(copy_timeline(plan, &moves, to, walk));
-    } else if (output.role == BEFORE) {
-        EACH_WALK(move_frames(plan, &moves, to, &walk->path[walk->begin]));
+    } else if (output.role == BEFORE || plan->timeline) {
+        u32 after = output.role == AFTER;
+        EACH_WALK(move_frames(plan, &moves, to, &walk->path[first_step(plan, walk) + after]));
     } else {
-        EACH_WALK(move_frames(plan, &moves, to, &walk->path[walk->end]));
+        EACH_WALK(move_frames(plan, &moves, to, &walk->path[transition_end(plan, walk)]));
     }
     moves_finish(&moves);
 }
 
 void copy_slots(const struct ring *ring, const struct plan *plan, char **batches, size_t n,
-                const u32 *slots) {
+                const u32 *slots, struct unpacker *unpacker) {
     enum { TILE = 8 };
     for (size_t start = 0; start < n; start += TILE) {
         struct visit rows[TILE];
@@ -171,7 +226,7 @@ void copy_slots(const struct ring *ring, const struct plan *plan, char **batches
         }
         for (size_t i = 0; i < plan->outputs; i++) {
             struct moves moves;
-            moves_open(&moves, &plan->output[i]);
+            moves_open(&moves, &plan->output[i], unpacker);
             move_rows(&moves, batches[i] + start * plan->output[i].bytes, rows, count);
             moves_finish(&moves);
         }

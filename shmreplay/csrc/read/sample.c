@@ -2,9 +2,26 @@
 
 #include <float.h>
 
-#include "read/gaps.h"
+#include "base/random.h"
 #include "read/select.h"
 #include "ring/recover.h"
+
+/* Costs, in rows looked at. */
+enum {
+    ALWAYS_AFFORDABLE = 4096,
+    TRIES_FOR_A_LISTED_ROW = 4, /* how far the quick tries may go beyond a pass over the ring */
+    EARNED_BY_A_HIT = 32,       /* for each of its rows */
+    MARKS_A_ROW = 8,            /* that can be scanned in the time of one */
+};
+
+/* For a pair by id. A step that lacks one partner lacks all later ones, so this stays uniform. */
+static bool draw_a_nearer_gap(struct reader *reader, const struct walk *walk) {
+    struct request *request = reader->request;
+    if (!reader->gaps || walk->obstacle != NO_PARTNER) return false;
+    i64 *gap = &reader->gaps[walk->position], nearer = *gap - request->least_gap;
+    if (nearer) *gap = request->least_gap + (i64)random_below(&request->random, (u64)nearer);
+    return nearer;
+}
 
 i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, bool any_lap) {
     struct reader reader;
@@ -15,117 +32,270 @@ i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, b
         for (; next < reader.unfilled && n < reader.group; next++) {
             if (next + AHEAD < reader.unfilled)
                 prefetch_row(ring, slot_of(ring, wanted[reader.pending[next + AHEAD]]));
-            struct walk *walk = &reader.walks[n];
+            struct walk *walk = &reader.walks[n++];
             i64 id = wanted[walk->position = reader.pending[next]];
-            n += walk_start(ring, request->plan, reader.floor, slot_of(ring, id), walk) &&
-                 (any_lap || walk->id == id);
-            request->busy |= walk->busy && walk->id == id;
+            walk_start(ring, request->plan, reader.floor, slot_of(ring, id), walk);
+            if (walk->id != id && !(any_lap && walk->ok)) walk_meets(walk, GONE);
         }
         read_group(&reader, n);
-        for (size_t i = 0; i < n; i++) {
-            if (was_read(&reader, i))
-                filled++, request->ids[reader.walks[i].position] = reader.walks[i].id;
-            else request->busy |= reader.walks[i].busy;
+        for (const struct walk *walk = reader.walks; walk < reader.walks + n; walk++) {
+            if (draw_a_nearer_gap(&reader, walk)) reader.pending[--next] = walk->position;
+            request->ids[walk->position] = walk->ok ? walk->id : ~(i64)walk->obstacle;
+            request->raced |= !walk->ok && walk->obstacle == BUSY;
+            filled += walk->ok;
         }
     }
-    reader_close(&reader);
-    return (i64)(reader.unfilled - filled);
+    return reader_close(&reader) ? (i64)(reader.unfilled - filled) : -1;
 }
 
-/* Starts walks at the next picks, one for each of the first pending positions. */
-static size_t start_group(struct reader *reader, struct selection *selection,
-                          const struct set *chosen, struct pick *picks) {
+/* One call's state. */
+struct drawing {
+    struct reader reader;
+    struct selection selection;
+    struct set chosen; /* ids, without replacement */
+};
+
+/* Starts the n-th walk of a group at a pick, for the n-th pending position. */
+static inline bool start_at(struct drawing *drawing, struct pick pick, size_t n) {
+    struct reader *reader = &drawing->reader;
     const struct ring *ring = reader->ring;
-    size_t n = 0, wanted = reader->group < reader->unfilled ? reader->group : reader->unfilled;
-    for (; n < wanted && selection->next < selection->n; selection->next++, reader->visits++) {
-        if (selection->next + AHEAD < selection->n)
-            prefetch_row(ring, selection->picks[selection->next + AHEAD].slot);
-        struct pick pick = picks[n] = selection->picks[selection->next];
-        struct walk *walk = &reader->walks[n];
-        walk->position = reader->pending[n];
-        bool good =
-            walk_start(ring, reader->request->plan, reader->floor, pick.slot, walk) &&
-            walk->id >= selection->least_id && !set_has(chosen, (u64)walk->id) &&
-            (!ring->tree.leaves || (pick.leaf && leaf_has_lap(pick.leaf, lap_of(ring, walk->id))));
-        if (good) n++;
-        else selection_reject(selection, ring, pick, walk);
-    }
-    return n;
+    struct walk *walk = &reader->walks[n];
+    walk->position = reader->pending[n];
+    if (!walk_start(ring, reader->request->plan, reader->floor, pick.slot, walk)) return false;
+    return (walk->id >= drawing->selection.least_id && !set_has(&drawing->chosen, (u64)walk->id) &&
+            (!ring->tree.leaves ||
+             (pick.leaf && leaf_has_lap(pick.leaf, lap_of(ring, walk->id))))) ||
+           walk_meets(walk, GONE);
 }
 
-/* Accepts the windows that were read, and puts the other positions back. */
-static void settle_group(struct reader *reader, struct selection *selection, struct set *chosen,
-                         const struct pick *picks, size_t n) {
+/* Reads the group, accepts the windows that are whole, and puts the other positions back. */
+static inline void finish_group(struct drawing *drawing, const struct pick *picks, size_t n) {
+    struct reader *reader = &drawing->reader;
+    struct selection *selection = &drawing->selection;
     struct request *request = reader->request;
+    read_group(reader, n);
     size_t failed[MAX_GROUP], failures = 0;
     double per_mass = 1 / (reader->ring->tree.leaves ? selection->total : selection->size);
     for (size_t i = 0; i < n; i++) {
         const struct walk *walk = &reader->walks[i];
-        if (was_read(reader, i) && (request->replace || set_add(chosen, (u64)walk->id))) {
-            double share =
-                reader->ring->tree.leaves ? leaf_mass(picks[i].leaf) * per_mass : per_mass;
-            size_t gap = request->gaps ? (u32)request->gaps[walk->position] : 0;
-            selection->misses.hits++;
-            reader->budget += 32 * (path_length(request->plan) + gap);
-            request->ids[walk->position] = walk->id;
-            request->probabilities[walk->position] = share > 1         ? 1
-                                                     : share > FLT_MIN ? (float)share
-                                                                       : FLT_MIN;
+        if (!walk->ok || !(request->replace || set_add(&drawing->chosen, (u64)walk->id))) {
+            if (walk->ok) unpacker_forget(&reader->unpacker);
+            failed[failures++] = walk->position;
             continue;
         }
-        failed[failures++] = walk->position;
-        /* If only the partner failed, another gap may suit this row. */
-        if (!walk->ok && !walk->is_alone) selection_reject(selection, reader->ring, picks[i], walk);
+        double share = reader->ring->tree.leaves ? leaf_mass(picks[i].leaf) * per_mass : per_mass;
+        size_t gap = reader->gaps ? (size_t)reader->gaps[walk->position] : 0;
+        selection->misses.hits++;
+        reader->budget += EARNED_BY_A_HIT * (path_length(request->plan) + gap);
+        request->ids[walk->position] = walk->id;
+        request->probabilities[walk->position] = share > 1         ? 1
+                                                 : share > FLT_MIN ? (float)share
+                                                                   : FLT_MIN;
     }
     reader->pending += n - failures;
     reader->unfilled -= n - failures;
     memcpy(reader->pending, failed, failures * sizeof *failed);
 }
 
-/* After misses, and before more picks are drawn. */
-static void reconsider(struct reader *reader, struct selection *selection) {
-    const struct request *request = reader->request;
-    struct notes *notes = request->notes;
-    if (request->gaps) reconsider_gaps(reader, selection);
-    else
-        reader->visits +=
-            selection_reconsider(selection, reader->ring, request->plan, reader->unfilled,
-                                 &notes->shortlist, &notes->catalogue);
+/* The gaps of pairs */
+
+static u32 least_pending_gap(const struct reader *reader) {
+    return reader->gaps ? (u32)reader->gaps[reader->pending[0]] : 0;
+}
+
+static int compare_sizes(const void *one, const void *other) {
+    return (*(const size_t *)one > *(const size_t *)other) -
+           (*(const size_t *)one < *(const size_t *)other);
+}
+
+/* Gaps that nothing spans are drawn again, which keeps the rest uniform. Positions are then tried
+ * by their gaps: a row that fails one fails all that follow. */
+static void limit_gaps(struct reader *reader, u32 most) {
+    struct request *request = reader->request;
+    size_t *pending = reader->pending, n = reader->unfilled;
+    u64 choices = most > request->least_gap ? (u64)most - request->least_gap + 1 : 1;
+    for (size_t i = 0; i < n; i++) {
+        i64 *gap = &reader->gaps[pending[i]];
+        if (*gap > most) *gap = request->least_gap + (i64)random_below(&request->random, choices);
+        pending[i] |= (size_t)*gap << 32;
+    }
+    qsort(pending, n, sizeof *pending, compare_sizes);
+    for (size_t i = 0; i < n; i++) pending[i] = (u32)pending[i];
+    reader->gaps_are_sorted = true;
+}
+
+/* What listing the rows that span the least gap would cost, from the marks; or SIZE_MAX. */
+static size_t cost_by_marks(struct reader *reader) {
+    const struct marks *marks = &reader->request->notes->catalogue.marks;
+    u32 gap = least_pending_gap(reader);
+    if (!reader->has_catalogue || !reader->episodes || gap < MARK_SPACING) return SIZE_MAX;
+    return (marks->end - marks->start) / MARKS_A_ROW +
+           marks_estimate(marks, gap, &reader->request->random);
+}
+
+/* After misses: whether a list would now be cheaper than going on. */
+static bool gaps_need_a_list(struct drawing *drawing) {
+    struct reader *reader = &drawing->reader;
+    const struct selection *selection = &drawing->selection;
+    struct catalogue *catalogue = &reader->request->notes->catalogue;
+    size_t spent = ROWS_A_DRAW * selection->misses.draws + 2 * reader->visits;
+    bool beyond_a_pass = spent > selection->stored + ALWAYS_AFFORDABLE;
+    if (!reader->gaps_are_sorted) {
+        if (!beyond_a_pass && selection->misses.draws <= 2 * selection->misses.hits + 64)
+            return false;
+        reader->has_catalogue = !reader->request->plan->across_episodes && !selection->least_id &&
+                                catalogue_update(catalogue, reader->ring, 0);
+        limit_gaps(reader, reader->has_catalogue ? catalogue_largest_index(catalogue, reader->ring)
+                                                 : UINT32_MAX);
+    }
+    return beyond_a_pass ||
+           (spent > ALWAYS_AFFORDABLE && spent - ALWAYS_AFFORDABLE > cost_by_marks(reader));
+}
+
+/* The quick tries */
+
+static void try_picks(struct drawing *drawing) {
+    struct reader *reader = &drawing->reader;
+    struct selection *selection = &drawing->selection;
+    const struct ring *ring = reader->ring;
+    struct pick picks[MAX_GROUP];
+    size_t n = 0, wanted = reader->group < reader->unfilled ? reader->group : reader->unfilled;
+    for (; n < wanted && selection->next < selection->n; selection->next++, reader->visits++) {
+        if (selection->next + AHEAD < selection->n)
+            prefetch_row(ring, selection->picks[selection->next + AHEAD].slot);
+        if (start_at(drawing, picks[n] = selection->picks[selection->next], n)) n++;
+        else selection_reject(selection, ring, picks[n], &reader->walks[n]);
+    }
+    size_t before = reader->unfilled;
+    finish_group(drawing, picks, n);
+    for (size_t i = 0; before - reader->unfilled < n && i < n; i++) {
+        const struct walk *walk = &reader->walks[i];
+        /* If only the partner failed, another gap may suit this row. */
+        if (!walk->ok && walk->obstacle != NO_PARTNER)
+            selection_reject(selection, ring, picks[i], walk);
+    }
+}
+
+static void try_quickly(struct drawing *drawing) {
+    struct reader *reader = &drawing->reader;
+    struct selection *selection = &drawing->selection;
+    struct request *request = reader->request;
+    size_t asked = reader->unfilled, drawn = 0;
+    size_t allowance = reader->budget =
+        TRIES_FOR_A_LISTED_ROW * selection->stored + ALWAYS_AFFORDABLE;
+    while (reader->unfilled && reader->visits < reader->budget) {
+        if (selection->next == selection->n) {
+            /* Distinct rows can run out, and all that they earned would then go on misses. */
+            if (!request->replace && reader->budget > reader->visits + allowance)
+                reader->budget = reader->visits + allowance;
+            if (drawn && reader->gaps && gaps_need_a_list(drawing)) return;
+            if (drawn && !reader->gaps && request->plan->stack)
+                reader->visits +=
+                    selection_reconsider(selection, reader->ring, request->plan, reader->unfilled,
+                                         &request->notes->shortlist, &request->notes->catalogue);
+            size_t draws_each = 1 + drawn / (asked - reader->unfilled + 1);
+            if (!selection_refill(selection, reader->ring, reader->unfilled * draws_each,
+                                  &request->random))
+                return;
+            drawn += selection->n;
+            selection->misses.draws += selection->n;
+            reader->visits += 8 * selection->left_out.count;
+        }
+        try_picks(drawing);
+    }
+}
+
+/* The last resort: a list, from which each row that fails is struck */
+
+/* It was listed as whole, so what has gone since went to a writer. */
+static void note_failure(struct drawing *drawing, struct entry entry, const struct walk *walk,
+                         i64 oldest) {
+    struct request *request = drawing->reader.request;
+    if (set_has(&drawing->chosen, (u64)walk->id)) return;
+    request->census.obstacles[walk->obstacle]++;
+    i64 oldest_now;
+    ring_span(drawing->reader.ring, &oldest_now);
+    request->raced |= walk->obstacle == NO_FRAMES
+                          ? walk->at_id >= oldest && walk->at_id < oldest_now
+                          : walk->obstacle <= BUSY && entry.reach != UNKNOWN_REACH;
+}
+
+/* Reads one group. Returns whether it ended at a row that is too short for its position's gap. */
+static bool try_listed(struct drawing *drawing, struct shortlist *list, i64 oldest) {
+    struct reader *reader = &drawing->reader;
+    struct request *request = reader->request;
+    struct pick picks[MAX_GROUP];
+    size_t entries[MAX_GROUP], n = 0;
+    bool too_short = false;
+    while (n < reader->group && n < reader->unfilled && shortlist_mass(list) > 0) {
+        struct entry entry = list->entries[entries[n] = shortlist_draw(list, &request->random)];
+        if ((too_short = reader->gaps && entry.reach <= reader->gaps[reader->pending[n]])) break;
+        bool started = start_at(drawing, picks[n] = pick_of(entry), n);
+        if (!started || !request->replace) shortlist_strike(list, entries[n]);
+        if (!started) note_failure(drawing, entry, &reader->walks[n], oldest);
+        n += started;
+    }
+    finish_group(drawing, picks, n);
+    for (size_t i = 0; i < n; i++) {
+        /* The first has the least gap. Another's row may yet suit a shorter one. */
+        if (reader->walks[i].ok || (i && reader->walks[i].obstacle == NO_PARTNER)) continue;
+        if (!request->replace || shortlist_has(list, entries[i])) /* once for each row */
+            note_failure(drawing, list->entries[entries[i]], &reader->walks[i], oldest);
+        shortlist_strike(list, entries[i]);
+    }
+    return too_short;
+}
+
+/* False for want of memory. Pairs need another list whenever their gaps turn out too long. */
+static bool try_every_row(struct drawing *drawing) {
+    struct reader *reader = &drawing->reader;
+    struct request *request = reader->request;
+    struct shortlist *list = &request->notes->shortlist;
+    size_t stored = drawing->selection.stored;
+    if (reader->gaps && !reader->gaps_are_sorted) limit_gaps(reader, UINT32_MAX);
+    for (;;) {
+        struct plan spanning = *request->plan;
+        spanning.steps += least_pending_gap(reader);
+        bool by_marks = reader->gaps && cost_by_marks(reader) < stored;
+        struct scope scope = {.plan = &spanning,
+                              .left_out = &(struct set){0},
+                              .least_id = drawing->selection.least_id,
+                              .newest = by_marks ? 0 : reader->ring->capacity,
+                              .marks = by_marks ? &request->notes->catalogue.marks : NULL,
+                              .episodes = reader->episodes};
+        i64 oldest;
+        ring_span(reader->ring, &oldest);
+        if (!shortlist_make(list, reader->ring, scope)) return false;
+        request->census = list->census;
+        request->notes->rows_scanned += by_marks ? 0 : stored;
+        request->unseen = stored > list->census.seen ? stored - list->census.seen : 0;
+        for (size_t misses = 0; reader->unfilled && shortlist_mass(list) > 0;)
+            if (try_listed(drawing, list, oldest) && ++misses * ROWS_A_DRAW > list->n)
+                shortlist_narrow(list, least_pending_gap(reader)), misses = 0;
+        if (!reader->unfilled) return true;
+        u32 gap = least_pending_gap(reader), longest = by_marks ? gap : list->census.longest;
+        if (gap > request->least_gap)
+            limit_gaps(reader, (longest && longest < gap ? longest : gap) - 1);
+        else if (by_marks) reader->has_catalogue = false; /* once more, for the reasons */
+        else break;
+    }
+    request->raced |=
+        seats_patrol(reader->ring->seats, EVERYONE); /* steps may have been deferred */
+    return true;
 }
 
 i64 sample_fill(struct ring *ring, struct request *request) {
     ring_patrol_now_and_then(ring);
-    struct reader reader;
-    if (!reader_open(&reader, ring, request)) return -1;
-    struct set chosen = {.limit = request->n};
+    struct drawing drawing;
+    if (!reader_open(&drawing.reader, ring, request)) return -1;
+    drawing.chosen = (struct set){.limit = request->n};
     for (size_t position = 0; !request->replace && position < request->n; position++)
-        if (request->ids[position] >= 0) set_add(&chosen, (u64)request->ids[position]);
-
-    struct selection selection;
-    selection_open(&selection, ring, request->among, request->n);
-    size_t asked = reader.unfilled, drawn = 0;
-    size_t allowance = reader.budget = selection.stored ? 4 * selection.stored + 4096 : 0;
-
-    while (reader.unfilled && reader.visits < reader.budget) {
-        if (selection.next == selection.n) {
-            /* Distinct rows can run out, and all that they earned would then go on misses. */
-            if (!request->replace && reader.budget > reader.visits + allowance)
-                reader.budget = reader.visits + allowance;
-            if (drawn && request->notes) reconsider(&reader, &selection);
-            size_t draws_each = 1 + drawn / (asked - reader.unfilled + 1);
-            if (!selection_refill(&selection, ring, reader.unfilled * draws_each, &request->random))
-                break;
-            drawn += selection.n;
-            selection.misses.draws += selection.n;
-            reader.visits += 8 * selection.left_out.count;
-        }
-        struct pick picks[MAX_GROUP];
-        size_t n = start_group(&reader, &selection, &chosen, picks);
-        read_group(&reader, n);
-        settle_group(&reader, &selection, &chosen, picks, n);
-    }
-    set_free(&chosen);
-    selection_close(&selection);
-    reader_close(&reader);
-    return (i64)reader.unfilled;
+        if (request->ids[position] >= 0) set_add(&drawing.chosen, (u64)request->ids[position]);
+    selection_open(&drawing.selection, ring, request->among, request->n);
+    if (drawing.selection.stored) try_quickly(&drawing);
+    bool had_memory =
+        !drawing.reader.unfilled || !drawing.selection.stored || try_every_row(&drawing);
+    set_free(&drawing.chosen);
+    selection_close(&drawing.selection);
+    return reader_close(&drawing.reader) && had_memory ? (i64)drawing.reader.unfilled : -1;
 }

@@ -21,11 +21,6 @@ void selection_open(struct selection *selection, const struct ring *ring, struct
 }
 
 static bool draw_uniformly(const struct ring *ring, struct selection *selection, u64 *random) {
-    if (selection->shortlist) { /* which lists all, in a uniform ring */
-        if (!selection->shortlist->n) return false;
-        shortlist_draw(selection->shortlist, random, selection->n, selection->picks);
-        return true;
-    }
     i64 first;
     u64 span = ring_span(ring, &first),
         older = selection->least_id > first ? (u64)(selection->least_id - first) : 0;
@@ -60,7 +55,9 @@ static void draw_from_both(const struct tree *tree, struct selection *selection,
     for (size_t i = 0; i < n; i++)
         from_list += is_listed[i] =
             !(in_tree > 0) || random_fraction(random) * (listed + in_tree) < listed;
-    shortlist_draw(selection->shortlist, random, from_list, picks);
+    for (size_t i = 0; i < from_list; i++)
+        picks[i] =
+            pick_of(selection->shortlist->entries[shortlist_draw(selection->shortlist, random)]);
     tree_descend_within(tree, &selection->left_out, cover, random, n - from_list,
                         picks + from_list);
     for (size_t i = 0, ours = 0, theirs = from_list; i < n; i++)
@@ -118,7 +115,7 @@ bool selection_refill(struct selection *selection, struct ring *ring, size_t wan
 void selection_reject(struct selection *selection, const struct ring *ring, struct pick pick,
                       const struct walk *walk) {
     if (!ring->tree.leaves || !pick.leaf) return;
-    if (walk->unaligned) {
+    if (walk->obstacle == UNALIGNED) {
         selection->misses.unaligned++; /* these are too many to leave out one by one */
         return;
     }
@@ -134,13 +131,6 @@ static u64 ids_with_misses(const struct misses *misses) {
     int bits = 32;
     while (bits && 8 * (older += misses->by_age[bits]) <= all) bits--;
     return all > 2 * misses->hits + 8 ? (u64)1 << bits : 0;
-}
-
-static void use_shortlist(struct selection *selection, struct ring *ring, struct shortlist *list,
-                          struct scope scope) {
-    if (!selection->shortlist) set_clear(&selection->left_out); /* it passes over most of them */
-    selection->shortlist = shortlist_make(list, ring, scope) ? list : NULL;
-    selection->misses = (struct misses){0};
 }
 
 size_t selection_reconsider(struct selection *selection, struct ring *ring, const struct plan *plan,
@@ -162,20 +152,10 @@ size_t selection_reconsider(struct selection *selection, struct ring *ring, cons
     /* A list that is no wider than the last only drops what was left out, so it must have paid. */
     bool wider = scope.newest > listed || (by_stride && !(old && old->lists_all));
     if ((double)rows > ROWS_A_DRAW * (wider ? more : draws) || !rows) return 0;
-    use_shortlist(selection, ring, list, scope);
+    if (!old) set_clear(&selection->left_out); /* the list passes over most of them */
+    selection->shortlist = shortlist_make(list, ring, scope) ? list : NULL;
+    selection->misses = (struct misses){0};
     return rows / ROWS_A_DRAW;
-}
-
-void selection_list_all(struct selection *selection, struct ring *ring, const struct plan *plan,
-                        struct shortlist *list, const struct marks *marks,
-                        struct episodes *episodes) {
-    struct scope scope = {.plan = plan,
-                          .left_out = &selection->left_out,
-                          .least_id = selection->least_id,
-                          .newest = marks ? 0 : ring->capacity,
-                          .marks = marks,
-                          .episodes = episodes};
-    use_shortlist(selection, ring, list, scope);
 }
 
 void selection_weigh(size_t n, const float *probabilities, double beta, float *weights) {

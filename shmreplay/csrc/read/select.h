@@ -1,7 +1,7 @@
 /* Selection: which slots to try, uniformly or by mass, and with what probability. */
 #pragma once
 
-#include "read/shortlist.h"
+#include "index/shortlist.h"
 #include "ring/newest.h"
 
 enum { AHEAD = 12 }; /* how many rows early to start fetching one */
@@ -37,11 +37,6 @@ void selection_reject(struct selection *selection, const struct ring *ring, stru
  * its cost in rows looked at. */
 size_t selection_reconsider(struct selection *selection, struct ring *ring, const struct plan *plan,
                             size_t wanted, struct shortlist *list, struct catalogue *catalogue);
-/* Makes a shortlist of every row that has the plan's steps, from the marks unless they are NULL. */
-void selection_list_all(struct selection *selection, struct ring *ring, const struct plan *plan,
-                        struct shortlist *list, const struct marks *marks,
-                        struct episodes *episodes);
-
 double selection_mass(const struct ring *ring, const struct tree *tree, i64 least_id);
 
 /* The importance weights of a batch, whose largest is 1. */

@@ -10,11 +10,9 @@ struct grid {
 
 bool slot_hold(struct ring *ring, u64 slot, u64 stamp); /* if it is READY, and that is its stamp */
 void slot_release(struct ring *ring, u64 slot);
-void grid_release(struct ring *ring, struct grid grid);
 
-/* Holds some grid of `grid->n` slots and says which, or holds nothing. */
-typedef bool grid_finder(struct ring *ring, struct grid *grid, u64 *random);
-bool hold_neighbours(struct ring *ring, struct grid *grid, u64 *random);
-
-bool ring_hold(struct ring *ring, struct grid *grid, grid_finder *find, u64 *random);
+/* Evenly spaced rows, among which every stored one is about equally likely. False: none is fair. */
+bool spread_choose(const struct ring *ring, struct grid *grid, u64 *random);
+/* Holds the grid if it is `chosen`, or else finds `grid->n` neighbours. All, or nothing. */
+bool ring_hold(struct ring *ring, struct grid *grid, bool chosen, u64 *random);
 void ring_release(struct ring *ring, struct grid grid);

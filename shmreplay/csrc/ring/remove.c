@@ -1,9 +1,10 @@
 /* A clear raises the floor. Any other removal is a claim and a commit like a write's; it is for a
- * ring whose compressed fields run out of room before its slots do. */
+ * store that runs out of room before the ring's slots do. */
 #include "ring/remove.h"
 
 #include "base/faults.h"
 #include "ring/priority.h"
+#include "ring/stored.h"
 #include "ring/write.h"
 
 void ring_clear(struct ring *ring) {
@@ -23,52 +24,42 @@ void ring_clear(struct ring *ring) {
 bool ring_remove(struct ring *ring, i64 id) {
     struct claim claim;
     ring_begin(ring);
-    bool claimed = ring_claim_stored(ring, id, &claim);
-    if (claimed) ring_erase(ring, ring->seats->mine, claim.slot);
+    bool claimed = ring_claim_row(ring, id, &claim);
+    if (claimed) stored_free(ring, claim.slot), ring_erase(ring, ring->seats->mine, claim.slot);
     ring_end(ring);
     return claimed;
 }
 
-/* A row that is passed over, being busy or out of order, is removed by the first to read it. */
-void ring_evict(struct ring *ring, size_t birth_at, i64 oldest_byte) {
-    i64 id, floor = ring_floor(ring), resume = atomic_load(&ring->head->evicted);
-    u64 span = ring_span(ring, &id), stamp;
-    i64 end = id + (i64)span;
-    if (resume > id) id = resume;
-    i64 start = id;
-    for (; id < end; id++) {
-        u64 slot = slot_of(ring, id);
-        i64 stored = ring_id_at(ring, slot, floor, &stamp), birth;
-        if (stored < 0 || stored > id) continue;
-        memcpy(&birth, (char *)row_at(ring, slot) + birth_at, sizeof birth);
-        if (birth >= oldest_byte) break;
+/* Returns the id of the row that it evicted from the slots of these ids, or -1. */
+static i64 evict_first(struct ring *ring, bool resume, i64 end, i64 spared) {
+    i64 cursor = atomic_load(&ring->head->cursor), passed = atomic_load(&ring->head->evicted);
+    i64 id = cursor > (i64)ring->capacity ? cursor - (i64)ring->capacity : 0;
+    for (id = resume && passed > id ? passed : id; id < end && id < cursor; id++) {
+        u64 stamp;
+        i64 stored = ring_id_at(ring, slot_of(ring, id), 0, &stamp);
+        if (stored < 0 || stored > id || stored == spared || state_of(stamp) != READY) continue;
         raise_to(&ring->head->evicted, id + 1); /* first, so that a missing row is explained */
-        raise_to(&ring->head->crowded, stored + 1);
-        ring_remove(ring, stored);
+        if (ring_remove(ring, stored)) return stored;
     }
-    if (id > start) raise_to(&ring->head->evicted, id);
+    return -1;
 }
 
-static bool evict_first(struct ring *ring, i64 from, i64 end) {
-    for (i64 id = from; id < end; id++) {
-        u64 stamp;
-        struct claim claim;
-        i64 stored = ring_id_at(ring, slot_of(ring, id), 0, &stamp); /* cleared rows have blocks */
-        if (stored < 0 || stored > id || state_of(stamp) != READY) continue;
-        raise_to(&ring->head->evicted, id + 1); /* first, so that a missing row is explained */
-        if (!ring_claim_row(ring, stored, &claim)) continue;
-        raise_to(&ring->head->crowded, stored + 1);
-        ring_erase(ring, ring->seats->mine, claim.slot);
-        return true;
-    }
+bool ring_evict_cleared(struct ring *ring) {
+    i64 floor = ring_floor(ring);
+    if (evict_first(ring, true, floor, -1) >= 0) return true;
+    raise_to(&ring->head->evicted, floor);
     return false;
 }
 
 /* Rows that were busy or held when their turn came go last, after the dead have been recovered. */
-bool ring_evict_oldest(struct ring *ring) {
-    i64 end = atomic_load(&ring->head->cursor), resume = atomic_load(&ring->head->evicted);
-    i64 start = end > (i64)ring->capacity ? end - (i64)ring->capacity : 0;
-    if (evict_first(ring, resume > start ? resume : start, end)) return true;
-    seats_patrol(ring->seats, MID_CALL);
-    return evict_first(ring, start, end);
+bool ring_evict_oldest(struct ring *ring, i64 spared) {
+    i64 id = evict_first(ring, true, INT64_MAX, spared);
+    if (id < 0)
+        seats_patrol(ring->seats, MID_CALL), id = evict_first(ring, false, INT64_MAX, spared);
+    u64 age = (u64)atomic_load(&ring->head->cursor) - (u64)id;
+    if (id >= ring_floor(ring) && age < ring->capacity) { /* the next write would take the oldest */
+        raise_to(&ring->head->crowded, id + 1);
+        atomic_fetch_add(&ring->head->evicted_early, 1);
+    }
+    return id >= 0;
 }

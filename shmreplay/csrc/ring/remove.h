@@ -5,5 +5,6 @@
 
 void ring_clear(struct ring *ring);
 bool ring_remove(struct ring *ring, i64 id);
-bool ring_evict_oldest(struct ring *ring); /* within a job; false if every row is taken */
-void ring_evict(struct ring *ring, size_t birth_at, i64 oldest_byte);
+/* These make room in the stores. False if there is no such row, or each is taken. */
+bool ring_evict_cleared(struct ring *ring);
+bool ring_evict_oldest(struct ring *ring, i64 spared);

@@ -1,4 +1,4 @@
-/* What the ring holds: the floor, the length, and the rate limiter that reads them. */
+/* What the ring holds: the floor and the length. */
 #include "ring/ring.h"
 
 #include "base/faults.h"
@@ -55,62 +55,15 @@ i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp) {
     return (is_readable(*stamp) || state_of(*stamp) == UPDATING) && id >= floor ? id : -1;
 }
 
-/* Opening frames take slots but do not count, and compressed bytes may run out before the slots. */
+/* Opening frames take slots but do not count, and a store may run out before the slots. */
 bool ring_is_full(const struct ring *ring) {
     i64 floor = ring_floor(ring), cursor = atomic_load(&ring->head->cursor);
-    if (atomic_load(&ring->head->crowded) > floor || (u64)ring_size(ring) == ring->capacity)
+    i64 crowded = atomic_load(&ring->head->crowded);
+    if ((crowded > floor && (u64)cursor - (u64)crowded < ring->capacity) ||
+        (u64)ring_size(ring) == ring->capacity)
         return true;
     u64 laps = cursor > floor ? (u64)(cursor - floor) / ring->capacity : 0, stamp;
     if (!ring->episodes || !laps) return false;
     /* The rows that end the first lap may still be on their way. */
     return laps > 1 || ring_id_at(ring, slot_of(ring, cursor - 1), floor, &stamp) == cursor - 1;
-}
-
-struct traffic {
-    u64 added, sampled;
-};
-
-static struct traffic traffic_of(const struct ring *ring) {
-    struct traffic sum = {0};
-    for (u32 number = 0, used = seats_used(ring->seats); number < used; number++) {
-        sum.added += load_relaxed(&ring->seats->all[number].added);
-        sum.sampled += load_relaxed(&ring->seats->all[number].sampled);
-    }
-    return sum;
-}
-
-/* Samples that are due beyond the ideal: the limiter keeps this within its tolerance of 0. */
-static double backlog(const struct limiter *limiter, struct traffic traffic) {
-    return ((double)traffic.added - (double)limiter->min_size) * limiter->samples_per_insert -
-           (double)traffic.sampled;
-}
-
-static bool has_min_size(const struct ring *ring) {
-    return ring_size(ring) >= ring->limiter.min_size || ring_is_full(ring);
-}
-
-void ring_starve(const struct ring *ring) {
-    atomic_store(&ring->head->starved_at, traffic_of(ring).sampled + 1);
-    bell_ring(ring->seats->control);
-}
-
-/* A write that does not fit still passes when samplers are waiting for it, or can draw nothing
- * without it, since otherwise the two sides could block each other for good. */
-bool ring_may_add(const struct ring *ring, i64 n) {
-    const struct limiter *limiter = &ring->limiter;
-    if (!limiter->samples_per_insert) return true;
-    struct traffic traffic = traffic_of(ring);
-    double due = backlog(limiter, traffic);
-    return due + (double)n * limiter->samples_per_insert <= limiter->tolerance ||
-           due - load_relaxed(&ring->head->largest_batch) < -limiter->tolerance ||
-           load_relaxed(&ring->head->starved_at) == traffic.sampled + 1 || !has_min_size(ring);
-}
-
-bool ring_may_sample(const struct ring *ring, u32 n) {
-    const struct limiter *limiter = &ring->limiter;
-    if (!limiter->samples_per_insert) return true;
-    u32 largest = load_relaxed(&ring->head->largest_batch);
-    while (largest < n && !compare_swap(&ring->head->largest_batch, &largest, n)) {}
-    if (largest < n) bell_ring(ring->seats->control);
-    return has_min_size(ring) && backlog(limiter, traffic_of(ring)) - n >= -limiter->tolerance;
 }

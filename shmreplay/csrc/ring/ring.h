@@ -5,16 +5,18 @@
 #pragma once
 
 #include "base/seats.h"
-#include "ring/pool.h"
 #include "ring/tree.h"
+#include "store/store.h"
 
 #define MAX_CAPACITY (((u64)1 << 31) - 1)
 
-struct limiter {
-    double samples_per_insert; /* 0 for no limiter */
-    double tolerance;
+struct limiter { /* a copy of a struct shared_limiter */
+    double samples_per_insert, tolerance, origin;
     i64 min_size;
 };
+
+/* Fields with a `ratio` share a store of fixed size, and the others one that grows. */
+enum { BUDGET, GROWING, STORES };
 
 /* One handle's private view. Sizes are copied in once and never read from shared memory. */
 struct ring {
@@ -24,10 +26,14 @@ struct ring {
     u64 capacity, stride;
     bool episodes; /* slots start with struct step */
     struct tree tree;
-    struct pool pool;
+    struct {
+        u32 references_at, fields, budgeted; /* in a row; the budgeted come first */
+        struct store *in;                    /* STORES of them, if there are such fields */
+    } stored;
     double alpha, eps;
-    u32 unit_value; /* the leaf value for a defaulted priority of 1 */
-    struct limiter limiter;
+    u32 unit_value;         /* the leaf value for a defaulted priority of 1 */
+    struct limiter limiter; /* see limiter_of */
+    u64 limiter_version;
     _Atomic u32 stuck_lock; /* a lock word that we have already waited for in vain */
     _Atomic i64 next_patrol;
 };
@@ -47,7 +53,15 @@ static inline u64 slot_of(const struct ring *ring, i64 id) { return (u64)id % ri
 static inline u64 lap_of(const struct ring *ring, i64 id) { return (u64)id / ring->capacity; }
 
 static inline struct reference *references_at(const struct ring *ring, u64 slot) {
-    return (struct reference *)((char *)row_at(ring, slot) + ring->pool.references_at);
+    return (struct reference *)((char *)row_at(ring, slot) + ring->stored.references_at);
+}
+
+static inline struct store *store_of(const struct ring *ring, size_t field) {
+    return &ring->stored.in[field < ring->stored.budgeted ? BUDGET : GROWING];
+}
+
+static inline size_t field_at(const struct ring *ring, size_t offset) {
+    return (offset - ring->stored.references_at) / sizeof(struct reference);
 }
 
 /* Reading a row: take its stamp, copy, and keep the copy only if row_unchanged. */
@@ -68,7 +82,7 @@ static inline void raise_to(_Atomic i64 *word, i64 value) {
     while (seen < value && !compare_swap(word, &seen, value)) {}
 }
 
-/* The floor, the length and the limiter */
+/* The floor and the length */
 i64 ring_settle_floor(const struct ring *ring);
 static inline i64 ring_floor(const struct ring *ring) {
     i64 floor = atomic_load(&ring->head->floor);
@@ -80,9 +94,6 @@ i64 ring_tally(const struct ring *ring); /* ring_size before it is kept within b
 i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp); /* or -1 */
 void ring_seek(struct ring *ring, i64 id);  /* only while nobody else can attach */
 bool ring_is_full(const struct ring *ring); /* as it can get, which may be below its capacity */
-void ring_starve(const struct ring *ring);  /* lets writers through until the next row is sampled */
-bool ring_may_add(const struct ring *ring, i64 n);
-bool ring_may_sample(const struct ring *ring, u32 n);
 
 /* Brackets a job that would need recovery if its process died in the middle. Both serial. */
 static inline void ring_begin(struct ring *ring) { count_up(&ring->seats->mine->busy, 1); }

@@ -97,7 +97,8 @@ static inline void join_chain(struct step *step, i64 id, bool counted, struct ch
     if (!counted) step->reward = 0, step->terminated = step->truncated = 0;
     step->index = counted ? (u32)chain->index : 0;
     chain->tail = id;
-    chain->index = !counted ? 0 : step->terminated || step->truncated ? -1 : chain->index + 1;
+    bool ends = step->terminated || step->truncated || chain->index == EARLIER_FRAME;
+    chain->index = ends ? -1 : counted ? chain->index + 1 : 0;
 }
 
 /* A row that replaces a counted one changes neither the length nor a link, so it needs no journal.
@@ -170,18 +171,12 @@ void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size
 }
 
 void ring_erase(struct ring *ring, struct seat *owner, u64 slot) {
-    pool_release(&ring->pool, slot, references_at(ring, slot));
     if (ring->tree.leaves) {
         atomic_store(&ring->tree.leaves[slot], 0);
         tree_touch(&ring->tree, slot);
     }
     commit(ring, owner, count_under_floor(ring, owner), slot, load_relaxed(&row_at(ring, slot)->id),
            EMPTY, -1);
-}
-
-void ring_abandon(struct ring *ring, struct claim claim) {
-    raise_to(&ring->head->gaps_end, claim.id + 1);
-    ring_erase(ring, ring->seats->mine, claim.slot);
 }
 
 /* Dying here changes nothing: a dead writer's open link counts as cut, and recovery undefers. */

@@ -11,20 +11,22 @@ struct chain {
     i64 index;  /* of its next step in the episode, or -1 between episodes */
 };
 
+/* In place of an index, for the rows that open an episode. No step can follow part of a stack. */
+enum { EARLIER_FRAME = -2, NEWEST_FRAME = -1 };
+
 /* What each of some claimed rows is to be. */
 struct rows {
     const u32 *values; /* for the leaves */
     size_t value_step; /* 0: the same for every row */
     struct chain *chains;
     const i64 *lanes;   /* each row's chain, or NULL for the first */
-    const i64 *indexes; /* in its episode, -1 for an opening row; or NULL to follow the chain */
+    const i64 *indexes; /* in its episode; or NULL to follow the chain */
 };
 
 /* Commits these as `rows` says from its row `first` on, and returns how many are counted. */
 size_t ring_commit(struct ring *ring, const struct claim *claims, size_t n, const struct rows *rows,
                    size_t first);
 void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted);
-void ring_abandon(struct ring *ring, struct claim claim);         /* instead of ring_commit */
 void ring_commit_stamp(struct ring *ring, struct claim claim);    /* if no count or link changes */
 void ring_erase(struct ring *ring, struct seat *owner, u64 slot); /* a slot that owner claimed */
 void ring_finish_commit(struct ring *ring, struct seat *owner);

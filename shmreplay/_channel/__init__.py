@@ -1,0 +1,1 @@
+"""`InferenceChannel`. Its protocol is in csrc/channel/channel.h."""

@@ -1,0 +1,70 @@
+"""`Calls`: asking the shards' actors, some of which may be slow or gone."""
+
+import contextlib
+import os
+import warnings
+from typing import Any
+
+import ray
+from ray.exceptions import (
+    ActorDiedError,
+    ActorUnschedulableError,
+    GetTimeoutError,
+    RayError,
+    RayTaskError,
+)
+
+from .._shm.waiting import Deadline
+
+PATIENCE = 5.0  # after this, a shard that has not answered is left out until it does
+
+
+class Calls:
+    """One handle's."""
+
+    def __init__(self, nodes: list[str], actors: list[Any]) -> None:
+        self.nodes, self.actors = nodes, actors
+        self.late: dict[int, Any] = {}  # shards that have not answered, and what we wait for
+        self.lost: set[int] = set()
+
+    def reachable(self) -> list[int]:
+        for number, call in list(self.late.items()):
+            if ray.wait([call], timeout=0)[0]:
+                self.late.pop(number, None)
+                self.answer(number, call, Deadline(0), quiet=True)
+        return [i for i in range(len(self.actors)) if i not in self.lost and i not in self.late]
+
+    def answer(self, number: int, call: Any, deadline: Deadline, quiet: bool = False) -> Any:
+        """The call's result, or None if the shard is lost or late."""
+        try:
+            return ray.get(call, timeout=None if deadline.forever else max(0, deadline.left()))
+        except RayTaskError as error:
+            raise error.cause from None
+        except (ActorDiedError, ActorUnschedulableError):
+            self.lost.add(number)
+            state = "is lost, with its rows"
+        except (GetTimeoutError, RayError):
+            self.late[number] = self.actors[number].started.options(max_task_retries=-1).remote()
+            state = "does not answer"
+        if not quiet or number in self.lost:
+            warnings.warn(
+                f"the shard on node {self.nodes[number]} {state}; carrying on without it",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return None
+
+    def ask_all(self, method: str) -> list[Any]:
+        calls = {i: getattr(self.actors[i], method).remote() for i in self.reachable()}
+        deadline = Deadline(PATIENCE)
+        return [self.answer(number, call, deadline) for number, call in calls.items()]
+
+
+def end_actors(actors: list[Any], owner: int) -> None:
+    if os.getpid() != owner or not ray.is_initialized():
+        return
+    with contextlib.suppress(RayError):
+        calls = [actor.end.remote() for actor in actors]
+        ray.wait(calls, num_returns=len(calls), timeout=PATIENCE)
+        for actor in actors:
+            ray.kill(actor)

@@ -1,0 +1,56 @@
+/* What the binding's files give to the module, and to each other's method tables. */
+#pragma once
+
+#include "python/py_form.h"
+#include "python/py_plan.h"
+
+extern PyTypeObject RingType, QueueType, AdderType, QueueAdderType, ShieldedType, ChannelType;
+
+/* py_write.c and py_step.c */
+PyObject *py_write(Ring *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *py_update(Ring *self, PyObject *args);
+PyObject *py_step(Ring *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *py_open_episodes(Ring *self, PyObject *args);
+
+/* py_read.c */
+PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *py_read(Ring *self, PyObject *args);
+PyObject *py_rows_scanned(Ring *self, PyObject *unused);
+PyObject *py_candidates(Ring *self, PyObject *args);
+PyObject *py_newest(Ring *self, PyObject *args);
+
+/* py_ring.c: parses an array of ids, and makes an equally long one for the answers. */
+PyObject *answers_for(Ring *self, PyObject *id_array, const i64 **ids, npy_intp *n, int type,
+                      void *answers);
+
+/* py_priorities.c */
+bool prioritized(Ring *self); /* or false, with an error set */
+PyObject *py_leaf_values(Ring *self, PyObject *id_array);
+PyObject *py_total_mass(Ring *self, PyObject *args);
+PyObject *py_encode_priorities(Ring *self, PyObject *priority_array);
+PyObject *py_update_priorities(Ring *self, PyObject *args);
+PyObject *py_default_leaf_value(Ring *self, PyObject *unused);
+
+/* py_ragged_in.c: the next two of the values' sources, or false with no error set. */
+bool take_any_length(struct values *values, PyObject *value);
+
+/* py_ragged_out.c: 1 if every window's values were still there, 0 if not, and -1 with an error. */
+int fetch_values(Ring *self, const Plan *plan, const struct destination *to, size_t n,
+                 PyObject *fetched);
+PyObject *py_fetch(Ring *self, PyObject *args);
+
+/* py_channel.c, py_queue.c and py_signals.c */
+PyObject *py_channel_bytes(PyObject *module, PyObject *args);
+PyObject *py_order_bytes(PyObject *module, PyObject *args);
+PyObject *py_set_main_thread(PyObject *module, PyObject *ident);
+PyObject *py_safe_point(PyObject *module, PyObject *unused);
+
+/* py_tensors.c: reading a CPU tensor where it lies. */
+bool numbers_of_tensor(PyObject *value, struct numbers *numbers); /* false sets no error */
+PyObject *py_bytes_of(PyObject *module, PyObject *value);
+
+/* py_memory.c: NumPy's arrays are aligned and recycled between these two calls. The first returns
+ * what the second needs, or NULL with an error set. The second passes on a result, or NULL. */
+PyObject *batch_memory_begin(void);
+PyObject *batch_memory_end(PyObject *previous, PyObject *result);
+PyObject *py_in_batch_memory(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
