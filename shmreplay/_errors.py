@@ -15,6 +15,14 @@ class StillEmptyError(EmptyError, TimeoutError):
     reason = ""
     size = added = capacity = 0
 
+    @staticmethod
+    def of(
+        reason: str, expired: TimeoutError, size: int = 0, added: int = 0, capacity: int = 0
+    ) -> "StillEmptyError":
+        still = StillEmptyError(f"{reason}; {expired}")
+        still.reason, still.size, still.added, still.capacity = reason, size, added, capacity
+        return still
+
 
 class ClosedError(ShmReplayError):
     """The handle was closed, or `shutdown()` was called in some process."""

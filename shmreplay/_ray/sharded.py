@@ -259,12 +259,9 @@ class ShardedBuffer(Closing):
         if any(self._ask_all("is_shut_down")):
             raise ShutDownError("the buffer has been shut down")
         if deadline.left() <= 0:
-            still = StillEmptyError(f"{error}; {deadline.expired('something to draw')}")
-            still.reason, stats = str(error), self.stats()
-            still.size, still.added, still.capacity = (
-                stats.get(key, 0) for key in ("size", "added", "capacity")
-            )
-            raise still from None
+            expired, stats = deadline.expired("something to draw"), self.stats()
+            counts = {key: stats.get(key, 0) for key in ("size", "added", "capacity")}
+            raise StillEmptyError.of(str(error), expired, **counts) from None
         check_collectors()
         time.sleep(0.02)
 

@@ -67,7 +67,7 @@ class _Producer:
                 if deadline.left() <= 0:
                     expired = deadline.expired("a batch")
                     if isinstance(error, StillEmptyError):
-                        expired = StillEmptyError(f"{error.reason}; {expired}")
+                        expired = StillEmptyError.of(error.reason, expired)
                     raise expired from error
             else:
                 settle(self._device)

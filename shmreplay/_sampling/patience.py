@@ -32,12 +32,13 @@ def patiently(draw: Callable[[], Result], lacking: list[Ring], deadline: Deadlin
     except TimeoutError as error:
         if not reason or isinstance(error, NoWriterError):  # with no reason, it is a rate limiter's
             raise
-        still = StillEmptyError(f"{reason}; {error}")
-        still.reason = reason
-        still.size = sum(ring.core.size() for ring in lacking)
-        still.added = sum(ring.end() for ring in lacking)
-        still.capacity = sum(ring.layout.capacity for ring in lacking)
-        raise still from None
+        raise StillEmptyError.of(
+            reason,
+            error,
+            size=sum(ring.core.size() for ring in lacking),
+            added=sum(ring.end() for ring in lacking),
+            capacity=sum(ring.layout.capacity for ring in lacking),
+        ) from None
     return results[0]
 
 
