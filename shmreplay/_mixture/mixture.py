@@ -21,7 +21,7 @@ from .._sampling.window import weights_of
 from .._shm.waiting import Deadline, wait
 from .._values.batch import Batch, map_batches
 from .._values.convert import as_id_array, one_row_each
-from .._values.nesting import Keys, Path, as_keys
+from .._values.nesting import Keys, as_keys
 from .._values.ragged import join, take_rows
 from .._values.tensors import largest
 from .._values.types import Array, Device, Numbers
@@ -59,6 +59,8 @@ class Mixture:
             raise ValueError(f"by: expected 'share' or 'priority', got {brief(by)}")
         given: list[Any] = list(parts)
         self._buffers, self._shares = in_shares(given) if by == "share" else (as_one(given), None)
+        self._differences = differences_between(self._buffers)
+        self._agreed: set[Keys] = set()
         if not self._buffers[0]._access.schema.fields.keys() - self._differences.keys():
             raise ValueError(next(iter(self._differences.values())))
 
@@ -251,14 +253,6 @@ class Mixture:
             if not fields or any(start and path[: len(start)] == start for start in starts):
                 raise ValueError(f"{difference}; sample the others with fields=")
         self._agreed.add(fields)
-
-    @functools.cached_property
-    def _agreed(self) -> set[Keys]:
-        return set()
-
-    @functools.cached_property
-    def _differences(self) -> dict[Path, str]:
-        return differences_between(self._buffers)
 
     def update_priorities(self, batch: MixedBatch | ArrayLike, priorities: Numbers) -> int:
         """Send each row's priority to its buffer, and return how many were applied.
