@@ -25,9 +25,10 @@ class Pulled:
     def has(self, model: Any, version: object) -> bool:
         if version != self._version:
             return False
-        return model is self._last() or any(
-            _are_same(marks, list(_parts(model))) for marks in self._models
-        )
+        if model is self._last():
+            return True
+        parts = list(_parts(model))
+        return any(_are_same(marks, parts) for marks in self._models)
 
     def note(self, model: Any, version: object) -> None:
         earlier = self._models[: _REMEMBERED - 1] if version == self._version else []
