@@ -24,8 +24,7 @@ from ._sampling.window import Window
 from ._shm.creating import Lifetime
 from ._shm.exiting import file_work
 from ._shm.header import HISTORY
-from ._shm.interrupts import interrupted_safely, opens
-from ._shm.segment import closed_on_error
+from ._shm.interrupts import interrupted_safely, opens, uninterrupted
 from ._shm.waiting import Deadline, wait
 from ._storage import loading
 from ._storage.fitting import naming_remedies
@@ -193,8 +192,11 @@ class RingBuffer(RingHandle):
                 capacity = options.pop("capacity", None)
                 opened = open_source(file, kind, config.keys)
                 self = cls._load(opened, options, capacity=capacity, fields=fields)
-        with closed_on_error(self._segment.attachment):
+        try:
             start_services(self, config, self._segment)
+        except BaseException:
+            self._give_up()
+            raise
         return self
 
     @interrupted_safely
@@ -204,7 +206,8 @@ class RingBuffer(RingHandle):
         """Write an HDF5 checkpoint while collectors keep writing, and replace `path` atomically.
 
         `compression` is None, "lzf" or "gzip". `progress` shows a bar on stderr. If writers are too
-        fast for episodes to be saved whole, it raises `OverrunError` and leaves the old file.
+        fast for about all rows, or whole episodes, to be saved, it raises `OverrunError` and leaves
+        the old file.
         """
         with file_work():
             from ._storage.saving import save
@@ -221,7 +224,8 @@ class RingBuffer(RingHandle):
     ) -> int:
         """Append the rows of any file that `load` takes, under new ids, and return how many.
 
-        The whole file is verified first. A rate limiter does not block the rows, and counts anew.
+        The whole file is verified first, so a call that fails adds nothing. Once rows go in, only a
+        second Ctrl-C stops it. A rate limiter does not block the rows, and counts anew.
         """
         with file_work():
             return loading.restore(self._ring, source, keys, flag("progress", progress))
@@ -319,6 +323,7 @@ class RingBuffer(RingHandle):
         size = self._sampler.batch_size(batch_size)
         return Loader(sample, size, device, prefetch, workers, sample_arguments)
 
+    @opens
     def epoch(
         self,
         batch_size: int | None = None,
@@ -336,8 +341,9 @@ class RingBuffer(RingHandle):
         """A loader with a `len`, of each row or step that can be drawn now, once, shuffled.
 
         Priorities play no part, and what is evicted meanwhile is left out. Ranks with one `seed`
-        get disjoint parts and equally many batches. `drop_last` leaves out what does not fill a
-        batch for each. The other keywords are `loader`'s, but for those that say how to draw.
+        get disjoint parts and equally many batches, whenever each comes. `drop_last` leaves out
+        what does not fill a batch for each. The other keywords are `loader`'s, but for those that
+        say how to draw.
         """
         method = getattr(self, self._sampling_method(window_arguments))
         known = inspect.signature(method).parameters.keys() - {*_DRAWING, "batch_size", "out"}
@@ -369,7 +375,9 @@ class RingBuffer(RingHandle):
         size, core = integer("size", size, 0, self.capacity), self._core
         wait(core, lambda: core.size() >= size or core.is_full(), Deadline(timeout), f"{size} rows")
 
+    @uninterrupted
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""
-        self._core.clear()
+        self._core.require_writable()
         HISTORY.write(self._segment.attachment.fd, os.urandom(HISTORY.size))
+        self._core.clear()

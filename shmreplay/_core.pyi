@@ -66,6 +66,8 @@ NO_PARTNER: int
 NO_MASS: int
 MAX_WINDOW: int
 SERIAL_BITS: int
+STATE_BITS: int
+HELD: int
 COUNTED: int
 COUNT_SHIFT: int
 GIVEN: int
@@ -85,6 +87,9 @@ def byte_lock(fd: int, byte: int, kind: int, /) -> bool: ...
 def byte_is_locked(fd: int, byte: int, /) -> bool: ...
 def memory_file(label: str, /) -> int:
     """`os.memfd_create`, which Pythons built against an old libc lack, as conda-forge's do."""
+
+def allocate(fd: int, start: int, size: int, /) -> bool:
+    """`fallocate`. False where the file system lacks it; `os.posix_fallocate` would write there."""
 
 def remove_on_dying(lock_fd: int, wanted: bool, /) -> None:
     """Whether a fatal signal removes this descriptor's name, if nobody else is attached."""
@@ -113,14 +118,18 @@ def set_exit_status(status: int, /) -> None:
 
 def set_main_thread(ident: int, /) -> None: ...
 def safe_point() -> None:
-    """Runs the signal handlers that a `Shielded` call has held back, unless it is `whole`."""
+    """Runs the signal handlers that a `Shielded` call has held back, if it `answers` them."""
 
 class Shielded:
     """Calls `function` with signal handlers held back. If one raises after the function has
     returned, `undo` is called with the result and the tuple of arguments."""
 
     def __new__(
-        cls, function: Callable[..., Any], whole: bool, undo: Callable[[Any, Any], object] | None, /
+        cls,
+        function: Callable[..., Any],
+        answers: int,
+        undo: Callable[[Any, Any], object] | None,
+        /,
     ) -> Self: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
 
@@ -282,6 +291,18 @@ class Ring(Seats):
     def open_episodes(
         self, form: Form, chains: _Int64, lanes: _Int64, obs: Any, batched: bool, timeout: object, /
     ) -> bool | None: ...
+    def add_episode(
+        self,
+        form: Form,
+        obs_form: Form,
+        chains: _Int64,
+        first_obs: Any,
+        values: tuple[Any, ...],
+        named: _Mapping[str, Any],
+        leaf_values: _UInt32 | None,
+        timeout: object,
+        /,
+    ) -> _Int64 | None: ...
     def update(
         self,
         form: Form,
@@ -289,12 +310,21 @@ class Ring(Seats):
         named: _Mapping[str, Any],
         ids: _Int64,
         openings_too: bool,
+        insists: bool,
+        timeout: object,
         /,
-    ) -> tuple[int, tuple[int, int, int, int] | None]:
-        """The rows that changed, and any shortage. Sets each id to -1 unless it is still to do."""
+    ) -> int | None:
+        """The rows that changed; it overwrites `ids`. Unless it `insists`, it gives None and
+        changes nothing if a row is taken."""
+    def require_room(
+        self, form: Form, values: tuple[Any, ...], named: _Mapping[str, Any], /
+    ) -> None:
+        """Raises if one of these rows could never fit. It may grow a store, and writes nothing."""
+    def map_store(self, size: int, /) -> int:
+        """How many of so many bytes of the store that grows this process has mapped now."""
     def grow(self, size: int, /) -> None:
         """The store that grows has so many bytes now, which the caller has allocated."""
-    def make_do(self, grows: bool, seconds: float, /) -> None:
+    def make_do(self, grows: bool, seconds: float, row_bytes: int, /) -> None:
         """For so long, writes that find this store full evict rows, or wait, without asking."""
     def store_totals(self) -> tuple[int, int, int]:
         """The bytes of the store that grows; those unused in both; the rows evicted early."""
@@ -311,7 +341,7 @@ class Ring(Seats):
     ) -> tuple[bool, int, int, _Int64] | None:
         """None once the batch is full and has its weights. Else see the end of `struct request`.
 
-        Like `read` and `take`, it raises `BufferError` for arrays that it cannot fill as they are.
+        Like `read` and `copy`, it raises `BufferError` for arrays that it cannot fill as they are.
         """
     def read(
         self,
@@ -338,6 +368,10 @@ class Ring(Seats):
         """Has the rate limiter let writers through until the next row is sampled."""
     def size(self) -> int:
         """Also recovers processes that died in the middle of something."""
+    def unreadable_steps(self, stack: int, /) -> int:
+        """Those that `size` counts, though a frame before them has gone. Needs no seat."""
+    def note_gap(self) -> None:
+        """Says that rows have been written whose earlier frames are missing."""
     def glance(self) -> int:
         """The size, without a seat and without changing anything."""
     def span(self) -> tuple[int, int, int, int]:
@@ -369,8 +403,8 @@ class Ring(Seats):
         """Counts on from `backlog`, with this limiter or the current. False: try again."""
     def may_add(self, n: int, /) -> bool: ...
     def may_sample(self, n: int, /) -> bool: ...
-    def hold(self, n: int, spread: bool, /) -> tuple[int, int, bool] | None:
-        """The first of n slots, their spacing, and whether they are held. Neighbours always are."""
+    def hold(self, n: int, spread: bool, /) -> tuple[int, int] | _Int64 | None:
+        """The first of n slots that it holds, and their spacing. Or spread slots, to be copied."""
     def release(self, first: int, step: int, n: int, /) -> None: ...
     def begin_deferring(self) -> None: ...
     def end_chains(self, chains: _Int64, deferring: bool, /) -> None: ...
@@ -379,26 +413,40 @@ class Ring(Seats):
 class Queue(Ring):
     """Of a ring's methods, only the writes and those that count or check apply."""
 
-    def take(
-        self,
-        plan: Plan,
-        arrays: _Arrays,
-        fetched: list[Any],
-        least: int,
-        first: int = ...,
-        chosen: _Int64 = ...,
-        /,
-    ) -> int:
-        """Removes as many rows as fit the arrays, or none if fewer than `least` are there.
-
-        With `first`: exactly `least` rows from that id on, of which it copies those `chosen`.
-        """
-    def peek(self, plan: Plan, arrays: _Arrays, /) -> tuple[int, int]:
-        """Copies the oldest rows, and leaves them. Returns the first's id, and their number."""
+    def keep_first_ids(self) -> None:
+        """Says that the segment has room for those of rows that are put back."""
+    def offer(self, start: int, most: int, least: int, /) -> Offer | None:
+        """Up to `most` rows from that place in the order on, or from the first if that is later."""
+    def first(self) -> int:
+        """The place in the order of the oldest row."""
     def dropped(self) -> int: ...
-    def keep(self, slots: _UInt32, /) -> int | None:
-        """If so many rows are neighbours: removes and holds them, and gives their first id."""
-    def let_go(self, slots: _UInt32, /) -> None: ...
+    def is_short(self) -> bool:
+        """Whether a producer is waiting for room in a store."""
+    def can_spare(self, slots: int, /) -> bool:
+        """Whether so many more may be held for long: half stay, and no store has ever run out."""
+
+class Offer:
+    """Rows that are still in their queue. Each method that gives False has lost to a rival."""
+
+    start: int  # of their places in the order
+    end: int
+    size: int  # how many of them it delivers
+    def choose(self, places: _Int64, passed: int, /) -> None:
+        """Narrows it to its first `passed` rows, and delivers only these among them."""
+    def copy(self, plan: Plan, arrays: _Arrays, fetched: list[Any], /) -> bool: ...
+    def place(self) -> tuple[int, _Int64] | None:
+        """If the rows are neighbours: their first slot, and their ids."""
+    def reserve(self) -> bool:
+        """Removes the rows for now, so that no rival gets them."""
+    def is_reserved(self) -> bool: ...
+    def accept(self) -> bool:
+        """Removes the rows for good."""
+    def accept_in_place(self) -> bool:
+        """The same, and holds their slots until `close`."""
+    def drop_others(self) -> None:
+        """For an offer of all the rows: removes those that were not chosen, if it can."""
+    def close(self) -> None:
+        """Puts back rows that are only reserved, or lets go of a view's. So does its collection."""
 
 class Adder:
     def add(

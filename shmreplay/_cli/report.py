@@ -15,9 +15,9 @@ from .._rollout.layout import RolloutLayout
 from .._shm.names import Name, Place, all_names, is_in_use, opened
 from .._shm.seats import read_seats
 from .._shm.segment import EVERY_KIND, Alias, Segment, look_at
+from .._shm.slots import glance_at_version
 from .._values.schema import Schema, field_to_json
 from .._weights.layout import WeightsLayout
-from .._weights.slots import glance_at_version
 
 
 def report(name: Name) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from .._ring.layout import Column, RingLayout
 from .._ring.plan import Plan
 from .._values.nesting import Path, path_in
 from .._values.schema import label
-from .._values.types import Ids
+from .._values.types import Array, Ids
 
 Minimum = Mapping[str, float] | Callable[[], Mapping[str, float]]
-_SURPLUS = 64  # rows that are looked at beyond those wanted, at first
+_SURPLUS = 64  # rows that are looked at beyond those expected, at first
+_TRIES = 64  # against rivals, before the caller looks at its timeout
 _plan_of = functools.lru_cache(32)(lambda columns: Plan.of_columns({"columns": columns}))
 
 
@@ -24,14 +25,8 @@ def _path_in(layout: RingLayout, key: Any, keyword: str) -> Path:
     return path_in(layout.schema.structure, key, keyword)
 
 
-class Choice(NamedTuple):
-    first: int  # the id of the oldest row
-    removed: int  # rows from there on
-    chosen: Ids  # places among those, of the rows to deliver
-
-
 class Chooser:
-    """One call's."""
+    """Picks the rows that meet `budget` and `minimum`."""
 
     def __init__(self, core: _core.Queue, layout: RingLayout, budget: Any, minimum: Any) -> None:
         self._core, self._layout, self._minimum = core, layout, minimum
@@ -68,30 +63,64 @@ class Chooser:
             )
         return minima
 
-    def choose(self, most: int, least: int) -> Choice:
-        """Up to `most` rows, or none if it must wait for more. Even then some may be removed."""
+    def offer(self, start: int, most: int, least: int) -> _core.Offer | None:
+        """Up to `most` rows from `start` on, or None if it must wait for more.
+
+        Before it waits at the queue's front, it drops the rows below the minimum that are in the
+        producers' way.
+        """
+        core = self._core
+        for _ in range(_TRIES):
+            if found := self._look(start, most):
+                break
+        else:
+            return None
+        offer, places, is_complete = found
+        count, is_at_front = offer.size, offer.start == core.first()
+        is_full = is_at_front and (count == self._layout.capacity or core.is_full())
+        if is_complete:
+            offer.choose(places, int(places[-1]) + 1)
+        elif len(places) >= least or (is_full and len(places) == count > 0):
+            offer.choose(places, count)
+        elif not is_at_front or len(places) == count:
+            return None
+        elif len(places) and (is_full or core.is_short()):
+            offer.choose(places, count)
+            offer.drop_others()
+            return None
+        else:
+            offer.choose(places[:0], int(places[0]) if len(places) else count)
+            offer.accept()
+            return None
+        return offer
+
+    def _look(self, start: int, most: int) -> tuple[_core.Offer, Ids, bool] | None:
+        """Some rows, the places of those to deliver, and whether no further row would be added.
+
+        None if a rival has taken them meanwhile. It looks at about as many rows as it needs.
+        """
         minima = self._minima()
         plan = _plan_of(tuple(column for column, _ in self._budgets + minima))
-        looked_at = min(most + _SURPLUS, self._layout.capacity)
+        looked_at = _SURPLUS + (min(most, 3 * _SURPLUS) if self._budgets else most)
         while True:
-            first, count = self._core.peek(plan.core, arrays := plan.allocate(looked_at))
-            columns = [array[:count] for array in arrays.outputs]
-            fresh = np.ones(count, bool)
-            for array, (_, bound) in zip(columns[len(self._budgets) :], minima, strict=True):
-                fresh &= ~(array.reshape(count) < bound)
+            offer = self._core.offer(start, looked_at, 0)
+            assert offer is not None
+            if not offer.copy(plan.core, arrays := plan.allocate(offer.size), []):
+                return None
+            fresh = np.ones(offer.size, bool)
+            for array, (_, bound) in zip(arrays.outputs[len(self._budgets) :], minima, strict=True):
+                fresh &= ~(array.reshape(offer.size) < bound)
             places = np.flatnonzero(fresh)[: most + 1]
-            fitting = len(places)
-            for lengths, (_, budget) in zip(columns, self._budgets, strict=False):
-                sums = lengths[places].sum(tuple(range(1, lengths.ndim))).cumsum()
-                fitting = min(fitting, max(1, int(np.searchsorted(sums, budget, "right"))))
-            is_complete = fitting >= most or fitting < len(places)
-            if is_complete or count < looked_at or count == self._layout.capacity:
-                break
-            looked_at = min(4 * looked_at, self._layout.capacity)
-        if is_complete:
-            chosen = places[: min(fitting, most)]
-            return Choice(first, int(chosen[-1]) + 1, chosen)
-        # Rows below the minimum that lie behind others keep their slots, and so may fill the queue.
-        if len(places) >= least or count == self._layout.capacity or self._core.is_full():
-            return Choice(first, count, places)
-        return Choice(first, int(places[0]) if len(places) else count, places[:0])
+            fitting = min(most, self._within_budgets(arrays.outputs, places))
+            is_complete = fitting == most or fitting < len(places)
+            if is_complete or offer.size < looked_at:
+                return offer, places[:fitting], is_complete
+            looked_at *= 4
+
+    def _within_budgets(self, columns: list[Array], places: Ids) -> int:
+        """How many of these rows. One that is above a budget comes alone."""
+        fitting = len(places)
+        for lengths, (_, budget) in zip(columns, self._budgets, strict=False):
+            sums = lengths[places].sum(tuple(range(1, lengths.ndim))).cumsum()
+            fitting = min(fitting, max(1, int(np.searchsorted(sums, budget, "right"))))
+        return fitting

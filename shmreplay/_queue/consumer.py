@@ -1,11 +1,15 @@
-"""Removing rows from a queue: into arrays, or where they lie."""
+"""Removing rows from a queue: into arrays, or where they lie.
+
+A batch is allocated, copied, decoded and moved while its rows are still in the queue. Removing
+them is the last step, so a call that fails has taken nothing. csrc/python/py_offer.c says how.
+"""
 
 import errno
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +17,10 @@ from .. import _core
 from .._arguments import flag, integer
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
-from .._ring.views import InPlace, Release
-from .._sampling.destinations import Destinations
-from .._sampling.window import Window, row_windows
+from .._ring.views import InPlace
+from .._sampling.destinations import Destination, Destinations
+from .._sampling.window import Order, Window, row_windows
+from .._shm.interrupts import as_last_step, uninterrupted
 from .._shm.supervision import check_collectors
 from .._shm.waiting import Deadline, wait_or_drain
 from .._values.batch import Batch, Borrowed
@@ -23,140 +28,225 @@ from .._values.nesting import Keys
 from .._values.tensors import stored_to_device, usable_device
 from .choosing import Chooser
 
+# A consumer reserves its rows once it has lost two races within so many batches.
+_MEMORY_OF_A_LOSS = 32
+
+
+class _LostRace(Exception):
+    """Another consumer has taken these rows."""
+
 
 @dataclass(slots=True)
-class _Take:
-    """What one call asks for. With no deadline, it takes what there is."""
+class Wish:
+    """What one call asks for. It waits for `least` rows; if that is 0, it takes what there is."""
 
-    core: _core.Queue
+    window: Window[Batch]
+    destination: Destination
+    most: int
+    least: int
+    chooser: Chooser | None = None
+
+
+class Ready(NamedTuple):
+    """A batch that is the caller's once its offer has been accepted."""
+
+    offer: _core.Offer
+    batch: Batch
+
+
+@dataclass(slots=True)
+class _Copy:
+    """The order that a destination has filled."""
+
     window: Window[Batch]
     size: int
-    least: int
-    deadline: Deadline | None
-    chooser: Chooser | None
+    offer: _core.Offer
 
     def fill(self, plan: Plan, arrays: Arrays, used: bool = False) -> Arrays:
-        core, fetched = self.core, plan.nothing_fetched()
-        if not (taken := self.size and self._take(plan, arrays, fetched, self.least)):
-            if self.size and self.deadline is not None:
-                take = functools.partial(self._take, plan, arrays, fetched)
-                taken = _await_rows(core, take, self.least, self.deadline)
-            elif not core.glance():
-                core.require_writable()  # which raises after a shutdown
-                check_collectors()
-        filled = arrays if taken == self.size > 0 else arrays.map(itemgetter(slice(taken)))
-        if fetched and not taken:
-            core.fetch(plan.core, filled, fetched)
-        return plan.completed(filled, fetched)
-
-    def _take(self, plan: Plan, arrays: Arrays, fetched: list[Any], least: int) -> int:
-        if self.chooser is None:
-            return self.core.take(plan.core, arrays, fetched, least)
-        while (choice := self.chooser.choose(self.size, least)).removed:
-            first, removed, chosen = choice
-            some = arrays.map(itemgetter(slice(len(chosen))))
-            if self.core.take(plan.core, some, fetched, removed, first, chosen) and len(chosen):
-                return len(chosen)
-        return 0
+        fetched = plan.nothing_fetched()
+        if not self.offer.copy(plan.core, arrays, fetched):
+            raise _LostRace
+        return plan.completed(arrays, fetched)
 
 
-def _await_rows(core: _core.Queue, take: Callable[[int], int], n: int, deadline: Deadline) -> int:
-    """Returns how many were taken: fewer than `n` only after a shutdown."""
+@dataclass(slots=True)
+class _AsView:
+    """The destination of a view's rows, which are read-only and have their stored dtypes."""
 
-    def take_all() -> int:
-        if not (taken := take(n)) and core.is_full() and (size := core.glance()) < n:
-            raise OSError(
-                errno.ENOSPC,
-                f"{n:,} rows can never be there at once: their values fill all the room with "
-                f"{size:,}; take fewer, or give them more memory or a lower ratio",
-            )
-        return taken
+    columns: InPlace
+    device: Any
 
-    return wait_or_drain(core, take_all, lambda: take(1), deadline, f"{n} rows")
+    def deliver(self, order: Order[Any]) -> Any:
+        plan = self.columns.plan
+        arrays = order.fill(plan, plan.allocate(order.size))
+        for array in arrays.outputs:
+            array.flags.writeable = self.device is not None  # as the segment's own would be
+        return self._batch(arrays)
+
+    def in_place(self, slot: int, ids: Any) -> Batch:
+        outputs = self.columns.arrays(slice(slot, slot + len(ids)), writable=bool(self.device))
+        weights, probabilities = np.ones((2, len(ids)), np.float32)
+        return self._batch(Arrays(outputs, ids, weights, probabilities))
+
+    def _batch(self, arrays: Arrays) -> Batch:
+        *outputs, ids, weights, probabilities = stored_to_device(arrays.flat(), self.device)
+        return Borrowed(self.columns.nest(outputs), ids, weights, probabilities)
 
 
 class Consumer:
-    """Whatever can be refused is refused before any row is removed."""
+    """One handle's way from a call's arguments to a batch."""
 
     def __init__(self, ring: Ring) -> None:
         assert isinstance(ring.core, _core.Queue)
-        self._core, self._capacity = ring.core, ring.layout.capacity
-        self._layout, self.dropped = ring.layout, ring.core.dropped
-        self._attachment = ring.segment.attachment
+        self.core, self._capacity = ring.core, ring.layout.capacity
+        self._layout, self._attachment = ring.layout, ring.segment.attachment
         self._windows = row_windows(ring.layout)
         self._viewed = functools.lru_cache(32)(functools.partial(InPlace, ring, leave_out=False))
         self._destinations = Destinations()
+        self._losses = 0  # each adds _MEMORY_OF_A_LOSS, and each batch takes one off
+        self._reserved = weakref.WeakValueDictionary[int, _core.Offer]()
+        self._forks, self._is_closing = -1, False  # the first, as of when it first reserved
 
-    def take(
+    def wish(
         self,
         n: int,
-        least: int | None,
+        at_least: int | None,
         budget: Any,
         minimum: Any,
         partial: bool,
         fields: Keys,
         device: Any,
         out: Any,
-        timeout: float | None,
-    ) -> Batch:
-        partial, deadline, n = flag("partial", partial), Deadline(timeout), integer("n", n, 1)
-        if partial and least is not None:
+    ) -> Wish:
+        partial, n, chooser = flag("partial", partial), integer("n", n, 1), None
+        if partial and at_least is not None:
             raise ValueError("at_least= waits and partial=True does not; pass only one of them")
-        chooser = None
         if budget is not None or minimum is not None:
-            chooser = Chooser(self._core, self._layout, budget, minimum)
-        if least is not None:
-            least = self._awaitable(integer("at_least", least, 1, n))
+            chooser = Chooser(self.core, self._layout, budget, minimum)
+        if at_least is not None:
+            least = self._awaitable(integer("at_least", at_least, 1, n))
         else:
-            least = 1 if partial else min(n, self._capacity) if budget else self._awaitable(n)
+            least = 0 if partial else min(n, self._capacity) if budget else self._awaitable(n)
         window = self._windows(fields)
         destination = self._destinations.choose(window, n, usable_device(device), out)
-        size = min(n, self._core.glance() if partial else self._capacity)
-        order = _Take(self._core, window, size, least, None if partial else deadline, chooser)
-        return destination.deliver(order)
+        return Wish(window, destination, n, least, chooser)
 
     def _awaitable(self, n: int) -> int:
         if n > self._capacity:
             raise ValueError(f"n: expected at most the capacity, {self._capacity:,}, got {n:,}")
         return n
 
-    def hold(
-        self, n: int, fields: Keys, device: Any, timeout: float | None
-    ) -> tuple[Batch, Release]:
-        n = self._awaitable(integer("n", n, 1))
-        deadline, device = Deadline(timeout), usable_device(device)
-        columns, core = self._viewed(fields), self._core
-        plan = columns.plan
-        slots, forks = np.empty(n, np.uint32), self._attachment.forks
-        arrays: Arrays | None = None
-        kept = False
+    def take(self, wish: Wish, deadline: Deadline) -> Batch:
+        while True:
+            offer = self.await_offer(wish, deadline)
+            try:
+                batch = self.copy(wish, offer, may_reserve=True)
+                if batch is not None and self.accept(offer):
+                    return batch
+            except BaseException:
+                offer.close()
+                raise
 
-        def take(least: int) -> bool:
-            nonlocal arrays, kept
-            if core.glance() < least:
-                return False
-            if not plan.reads_a_store and (first := core.keep(slots)) is not None:
-                kept, start = True, int(slots[0])
-                outputs = columns.arrays(slice(start, start + n), writable=device is not None)
-                weights, probabilities = np.ones((2, n), np.float32)
-                arrays = Arrays(outputs, np.arange(first, first + n), weights, probabilities)
-                return True
-            copies, fetched = plan.allocate(n), plan.nothing_fetched()
-            if taken := core.take(plan.core, copies, fetched, least):
-                arrays = plan.completed(copies.map(itemgetter(slice(taken))), fetched)
-                for array in arrays.outputs:
-                    array.flags.writeable = device is not None  # as the segment's own would be
-            return taken > 0
+    def await_offer(
+        self, wish: Wish, deadline: Deadline, start: Callable[[], int] = int
+    ) -> _core.Offer:
+        """`start` gives the place in the order to look from, if that may lie behind the front."""
+        core, find = self.core, wish.chooser.offer if wish.chooser else self.core.offer
+        if not wish.least:
+            was_shut_down = core.is_shut_down()  # first, or a last row could come in between
+            if offer := find(0, wish.most, 1):
+                return offer
+            if was_shut_down:
+                core.require_writable()
+            check_collectors()
+            return core.offer(0, 0, 0)  # type: ignore[return-value]
+        return find(start(), wish.most, wish.least) or self._wait(wish, deadline, find, start)
 
-        def release() -> None:
-            if kept and forks == self._attachment.forks:
-                core.let_go(slots)
+    def _wait(self, wish: Wish, deadline: Deadline, find: Any, start: Callable[[], int]) -> Any:
+        core, most, least = self.core, wish.most, wish.least
 
+        def enough() -> Any:
+            offer = find(at := start(), most, least)
+            is_stuck = not (offer or wish.chooser) and at <= core.first() and core.is_full()
+            if is_stuck and (size := core.glance()) < least and core.is_full():
+                raise OSError(
+                    errno.ENOSPC,
+                    f"{least:,} rows can never be there at once: their values fill all the room "
+                    f"with {size:,}; take fewer, or give them more memory or a lower ratio",
+                )
+            return offer
+
+        return wait_or_drain(
+            core, enough, lambda: find(start(), most, 1), deadline, f"{least} rows"
+        )
+
+    def copy(self, wish: Wish, offer: _core.Offer, *, may_reserve: bool) -> Batch | None:
+        """None if a rival has taken the rows."""
+        if self._losses:
+            self._losses -= 1
+            if may_reserve and self._losses > _MEMORY_OF_A_LOSS:
+                self._reserve(offer)
         try:
-            _await_rows(core, take, n, deadline)
-            assert arrays is not None
-            *outputs, ids, weights, probabilities = stored_to_device(arrays.flat(), device)
+            return wish.destination.deliver(_Copy(wish.window, offer.size, offer))
+        except _LostRace:
+            self.note_loss()
+            return None
+
+    def accept(self, offer: _core.Offer) -> bool:
+        """If this is true, the caller must return the batch with no further call."""
+        if as_last_step(offer.accept):
+            return True
+        self.note_loss()
+        return False
+
+    def note_loss(self) -> None:
+        self._losses = min(self._losses + _MEMORY_OF_A_LOSS + 1, 4 * _MEMORY_OF_A_LOSS)
+
+    def _reserve(self, offer: _core.Offer) -> None:
+        if self._forks != self._attachment.forks:
+            self._forks = self._attachment.forks
+            self._attachment.before_close.callback(self._put_all_back)
+        self._reserved[offer.start] = offer
+        if not self._is_closing:
+            offer.reserve()
+
+    def _put_all_back(self) -> None:
+        """Before the handle closes, which would only let go of their slots."""
+        self._is_closing = True
+        for _, offer in sorted(self._reserved.items()):
+            offer.close()
+
+    def view(
+        self, n: int, fields: Keys, device: Any, timeout: float | None, held: list[Any]
+    ) -> Batch:
+        """Appends to `held` the offer that keeps the batch's slots."""
+        n, deadline = self._awaitable(integer("n", n, 1)), Deadline(timeout)
+        destination = _AsView(self._viewed(fields), usable_device(device))
+        wish = Wish(self._windows(None), destination, n, n)
+        offer = self.await_offer(wish, deadline)
+        held.append(offer)
+        if not destination.columns.plan.reads_a_store and (place := offer.place()):
+            batch = destination.in_place(*place)
+            if as_last_step(offer.accept_in_place):
+                return batch
+        return self.take(wish, deadline)
+
+
+class QueueView:
+    """The `with` block. It keeps `owner`, so that the handle stays open as long as the view."""
+
+    def __init__(self, owner: object, consumer: Consumer, *arguments: Any) -> None:
+        self._offers: list[_core.Offer] = []
+        self._owner, self._consumer, self._arguments = owner, consumer, arguments
+
+    def __enter__(self) -> Batch:
+        (n, fields, device, timeout), depth = self._arguments, len(self._offers)
+        try:
+            return self._consumer.view(n, fields, device, timeout, self._offers)
         except BaseException:
-            release()
+            del self._offers[depth:]
             raise
-        return Borrowed(columns.nest(outputs), ids, weights, probabilities), release
+
+    @uninterrupted
+    def __exit__(self, *exception: object) -> None:
+        self._offers.pop().close()

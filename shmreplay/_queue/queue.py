@@ -1,19 +1,17 @@
 """`SharedQueue`: rows that are each delivered once."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from .. import _core
-from .._errors import ShutDownError
 from .._ring.layout import RingLayout
 from .._ring.ring import RingHandle
-from .._ring.views import View
-from .._ring.write import RowWriter
+from .._ring.write import RowWriter, none_stored
 from .._sampling.loader import Loader
 from .._shm.creating import Lifetime
 from .._shm.interrupts import opens
+from .._shm.waiting import Deadline
 from .._summary.description import Description
 from .._summary.rows import describe_ring
 from .._values.batch import Batch
@@ -22,7 +20,10 @@ from .._values.nesting import Key, as_keys
 from .._values.schema import Schema
 from .._values.types import Device, Ids, Space, Value
 from .choosing import Minimum
-from .consumer import Consumer
+from .consumer import Consumer, QueueView, Wish
+from .loader import QueueLoader
+
+_FIRST_WITH_FIRST_IDS = 4  # of the segment's versions
 
 
 class QueueLayout(RingLayout):
@@ -33,7 +34,15 @@ class QueueLayout(RingLayout):
 
     def __init__(self, schema: Schema, capacity: int, version: int | None = None) -> None:
         super().__init__(schema, capacity, version=version)
+        self._has_first_ids = self.version >= _FIRST_WITH_FIRST_IDS
         self.body_bytes += _core.order_bytes(self.capacity)
+        self.body_bytes += 8 * self.capacity * self._has_first_ids
+
+    def core(self, mapping: _core.Mapping, lock_fd: int, probe_fd: int, body_at: int) -> _core.Ring:
+        core = super().core(mapping, lock_fd, probe_fd, body_at)
+        if isinstance(core, _core.Queue) and self._has_first_ids:
+            core.keep_first_ids()
+        return core
 
     def describe(self) -> dict[str, Any]:
         return {"kind": self.kind, "fields": self.schema.to_json(), "capacity": self.capacity}
@@ -47,8 +56,8 @@ class QueueLayout(RingLayout):
 class SharedQueue(RingHandle, _core.QueueAdder):
     """A queue of rows in named shared memory, for any number of producers and consumers.
 
-    Nothing is overwritten, and each row is delivered once. Ids count the rows in the order of
-    their delivery. `len` is the number that are waiting.
+    Nothing is overwritten, and each row is delivered once. Ids rise in the order in which the rows
+    were added. `len` is the number that are waiting.
     """
 
     _parsers = {QueueLayout.kind: QueueLayout.parse}  # noqa: RUF012
@@ -83,9 +92,14 @@ class SharedQueue(RingHandle, _core.QueueAdder):
     def extend(self, /, *values: Value, timeout: float | None = None, **named: Value) -> Ids:
         """Append several rows, given with a leading axis, and return their ids.
 
-        They go in as room is made, so they may be more than the capacity.
+        They go in as room is made, so they may be more than the capacity. If it fails, the error's
+        `stored` is the number of rows, from the first on, that went in.
         """
-        ids: Ids = self._writer.write(values, named, True, None, timeout)
+        try:
+            ids: Ids = self._writer.write(values, named, True, None, timeout)
+        except Exception as error:
+            none_stored(error)
+            raise
         return ids
 
     def take(
@@ -109,34 +123,43 @@ class SharedQueue(RingHandle, _core.QueueAdder):
         least, or is a function that returns such a dict. Rows below it are removed uncopied.
 
         After `shutdown` it gives what is left, the last batch short, and then raises `ClosedError`.
-        The other keywords are `ReplayBuffer.sample`'s.
+        The other keywords are `ReplayBuffer.sample`'s. A call that raises has taken no row.
         """
-        return self._consumer.take(
-            n, at_least, budget, minimum, partial, as_keys(fields), device, out, timeout
-        )
+        deadline, keys = Deadline(timeout), as_keys(fields)
+        wish = self._consumer.wish(n, at_least, budget, minimum, partial, keys, device, out)
+        return self._consumer.take(wish, deadline)
 
     def loader(
-        self, n: int, *, device: Device | None = None, prefetch: int = 2, **take_arguments: Any
+        self,
+        n: int,
+        *,
+        at_least: int | None = None,
+        budget: Mapping[str, int] | None = None,
+        minimum: Minimum | None = None,
+        partial: bool = False,
+        fields: Iterable[Key] | None = None,
+        device: Device | None = None,
+        prefetch: int = 2,
+        timeout: float | None = None,
     ) -> Loader[Batch]:
-        """An iterator of `take`'s batches, which a thread takes up to `prefetch` ahead.
+        """An iterator of `take`'s batches, which a thread makes ready up to `prefetch` ahead.
 
-        It ends once the queue has been shut down and is empty. The batches that it has taken ahead
-        have left the queue, and go with the loader if that is closed sooner.
+        It ends once the queue has been shut down and is empty. If it is closed sooner, the rows
+        that it has not handed over stay in the queue. It waits for its rows, so `partial` is
+        refused.
         """
-
-        def take(n: int, **arguments: Any) -> Batch:
-            try:
-                return self.take(n, **arguments)
-            except ShutDownError:
-                raise StopIteration from None
-
-        if take_arguments.get("partial"):
+        if partial:
             raise ValueError("a loader waits for its rows; use at_least=1 in place of partial=True")
-        return Loader(take, n, device, prefetch, 1, take_arguments)
+        consumer, keys = self._consumer, as_keys(fields)
+
+        def wish_for(_: object, device: Any) -> Wish:
+            return consumer.wish(n, at_least, budget, minimum, False, keys, device, None)
+
+        return QueueLoader(self, consumer, wish_for, device, prefetch, timeout)
 
     def stats(self) -> dict[str, int]:
         """As a buffer's, with `dropped`: the rows that were removed for being below a `minimum`."""
-        return super().stats() | {"dropped": self._consumer.dropped()}
+        return super().stats() | {"dropped": self._consumer.core.dropped()}
 
     def describe(self, *, fields: Iterable[Key] | None = None) -> Description:
         """As `ReplayBuffer.describe`, of the rows that are waiting. It takes none of them."""
@@ -155,5 +178,4 @@ class SharedQueue(RingHandle, _core.QueueAdder):
         The batch is the shared memory itself if those are neighbours and no field is compressed,
         and otherwise a copy.
         """
-        hold = functools.partial(self._consumer.hold, n, as_keys(fields), device, timeout)
-        return View(self, hold)
+        return QueueView(self, self._consumer, n, as_keys(fields), device, timeout)

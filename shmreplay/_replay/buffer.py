@@ -15,7 +15,7 @@ from .._ring.limiter import RateLimiter, same_limiter
 from .._ring.priorities import encode_priorities
 from .._ring.update import update_rows
 from .._ring.views import View
-from .._ring.write import RowWriter
+from .._ring.write import RowWriter, none_stored
 from .._sampling.window import Window, row_windows
 from .._shm.creating import Lifetime
 from .._shm.interrupts import opens
@@ -107,10 +107,15 @@ class ReplayBuffer(RingBuffer, _core.Adder):
     ) -> Ids:
         """Store several rows, given with a leading axis, and return their ids.
 
-        `priority` has a number for each row, or is one number for all.
+        `priority` has a number for each row, or is one number for all. If it fails, the error's
+        `stored` is the number of rows, from the first on, that went in.
         """
-        leaf_values = None if priority is None else encode_priorities(self._core, priority)
-        ids: Ids = self._writer.write(values, named, True, leaf_values, timeout)
+        try:
+            leaf_values = None if priority is None else encode_priorities(self._core, priority)
+            ids: Ids = self._writer.write(values, named, True, leaf_values, timeout)
+        except Exception as error:
+            none_stored(error)
+            raise
         return ids
 
     def sample(

@@ -69,8 +69,8 @@ class Holds:
         """A thread that has a hold never waits forever for a second: it might wait for itself."""
         rows = f"{n} neighbouring rows"
 
-        def try_hold() -> tuple[int, int, bool] | None:
-            if grid := self._core.hold(n, False):
+        def try_hold() -> tuple[int, int] | None:
+            if isinstance(grid := self._core.hold(n, False), tuple):
                 return grid
             if not self._has_run(n):
                 message = f"no {rows} are stored; the buffer has {self._core.size()}"
@@ -84,14 +84,13 @@ class Holds:
 
         if not (grid := try_hold()):
             grid = wait(self._core, try_hold, deadline, f"{rows} that nobody holds or writes")
-        return self._noted(*grid[:2], n)
+        return self._noted(*grid, n)
 
     def spread(self, n: int) -> Hold | Ids:
-        """Or else the slots that were chosen and could not be held; none, if no spacing is fair."""
-        if not (grid := self._core.hold(n, True)):
+        """Or else the slots that were chosen and must be copied; none, if no spacing is fair."""
+        if (grid := self._core.hold(n, True)) is None:
             return np.empty(0, np.int64)
-        first, step, is_held = grid
-        return self._noted(first, step, n) if is_held else first + step * np.arange(n)
+        return self._noted(*grid, n) if isinstance(grid, tuple) else grid
 
     def _noted(self, first: int, step: int, n: int) -> Hold:
         self._ring.holders.append(holder := self._ring.this_thread())

@@ -70,6 +70,11 @@ class Column:
         return self.nbytes, _CACHE_LINE if self.nbytes >= _LARGE else self.stored.itemsize
 
 
+def length_in(references: Array) -> Array:
+    """The bytes of each value, uncompressed, from what a `Column.reference` reads."""
+    return references[..., 1] & 0xFFFFFFFF
+
+
 STAMP, ID = Column.word(0), Column.word(_core.ID_AT)
 
 

@@ -2,19 +2,17 @@
 
 from typing import Any
 
-import numpy as np
-
 from .. import _core
 from .._shm.waiting import Deadline, wait
 from .._values.convert import as_id_array, one_row_each, outline
 from .._values.convert_ragged import fit_variable, has_own_length
 from .._values.schema import label
-from .._values.types import Array, Ids
+from .._values.types import Ids
 from .ring import Ring
 from .write import RowWriter
 
 _KEPT = 32
-_BESIDE_OWN_VIEW = 1.0  # seconds that a thread waits by default if it may be waiting for itself
+_PATIENCE = 1.0  # seconds: for a call that has begun, or a thread that may be waiting for itself
 
 
 def update_rows(ring: Ring, ids: Any, values: dict[str, Any], timeout: float | None) -> int:
@@ -35,41 +33,37 @@ def update_rows(ring: Ring, ids: Any, values: dict[str, Any], timeout: float | N
     arrays = part.convert(
         (), part.nest(rows), batched=True, rows=len(left), rows_of="one for each id"
     )
-    arrays = writer.encoded(arrays)
+    named = writer.named(arrays)
     ring.core.require_writable()
     if _core.byte_is_locked(ring.segment.attachment.fd, _core.LOG_BYTE):
         raise ValueError(
             "update() is refused while a log is recorded, which would keep the old values; add "
             "each row once it is complete, or use save() instead of record()"
         )
-    changed = 0
+    # With all rows free the call hardly ever waits. If it must after all, it has changed some.
+    patience = Deadline(max(deadline.timeout, _PATIENCE)) if timeout is not None else deadline
+    changed = ring.core.update(writer.form, (), named, left, False, False, patience)
+    if changed is None:
+        _await_rows(ring, left, deadline)
+        patience = Deadline(max(deadline.left(), _PATIENCE))
+        changed = ring.core.update(writer.form, (), named, left, False, True, patience)
+    assert changed is not None
+    return changed
 
-    def try_all() -> bool:
-        nonlocal left, arrays, changed
-        while True:
-            tried = left.copy()
-            count, shortage = writer.update(left, arrays)
-            changed += count
-            if not np.count_nonzero(left >= 0):
-                ring.room.warn_of_evictions()
-                return True
-            kept = (left >= 0) & _is_last(tried)  # or an earlier value would come after a later one
-            left, arrays = left[kept], [array[kept] for array in arrays]
-            if not (shortage and len(left)):
-                return not len(left)
-            ring.room.make(shortage)
 
-    if try_all():
-        return changed
+def _await_rows(ring: Ring, ids: Ids, deadline: Deadline) -> None:
+    """Until each has been free at some moment: with many short views, all at once may never be."""
+
+    def all_were_free() -> bool:
+        nonlocal ids
+        ring.core.size()  # which recovers the dead
+        ids = ids[ring.core.stamps(ids) & _core.STATE_BITS >= _core.HELD]
+        return not len(ids)
+
     what = "rows that a view holds, or another process updates"
     if deadline.forever and ring.is_held_by_this_thread():
-        deadline, what = Deadline(_BESIDE_OWN_VIEW), f"{what}; leave this thread's view first"
-    try:
-        wait(ring.core, try_all, deadline, what)
-    except TimeoutError as error:
-        error.add_note(f"{changed} rows were changed, and {len(left)} were not")
-        raise
-    return changed
+        deadline, what = Deadline(_PATIENCE), f"{what}; leave this thread's view first"
+    wait(ring.core, all_were_free, deadline, what)
 
 
 def _writer_of(ring: Ring, values: dict[str, Any]) -> RowWriter:
@@ -80,9 +74,3 @@ def _writer_of(ring: Ring, values: dict[str, Any]) -> RowWriter:
         if len(ring.updaters) < _KEPT and not any(type(schema.structure[n]) is dict for n in names):
             ring.updaters[names] = writer
     return writer
-
-
-def _is_last(ids: Ids) -> Array:
-    is_last = np.zeros(len(ids), bool)
-    is_last[len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]] = True
-    return is_last

@@ -17,7 +17,6 @@ from .._values.types import Array, Ids
 from .layout import Column
 from .priorities import LeafValues, one_each
 from .ring import Ring
-from .room import Shortage
 
 _NO_ROWS = slice(0)
 
@@ -145,15 +144,18 @@ class RowWriter:
     ) -> Ids:
         """What `Schema.convert` returned. If `limited`, the rate limiter may hold it up."""
         leaf_values = None if leaf_values is None else one_each(leaf_values, len(arrays[0]))
-        named = self.schema.nest(self.encoded(arrays))
         ids: Ids = self.core.write(
-            self.form, (), named, True, limited, leaf_values, links, deadline
+            self.form, (), self.named(arrays), True, limited, leaf_values, links, deadline
         )
         assert ids is not None
         return ids
 
-    def update(
-        self, ids: Ids, arrays: list[Array], *, openings_too: bool = False
-    ) -> tuple[int, Shortage | None]:
-        """Rewrites rows from `encoded` arrays, and counts them. An id stays if it must wait."""
-        return self.core.update(self.form, (), self.schema.nest(arrays), ids, openings_too)
+    def named(self, arrays: list[Array]) -> dict[str, Any]:
+        """What `Schema.convert` returned, as keywords for the core."""
+        return self.schema.nest(self.encoded(arrays))
+
+
+def none_stored(error: Exception) -> None:
+    """For `extend`. The core gives `stored` to the errors that come once it has the rows."""
+    if not hasattr(error, "stored"):
+        error.stored = 0  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
 """`Epoch`: each row or step once, shuffled, and shared out between ranks."""
 
-import hashlib
+import threading
 from collections.abc import Callable
 from typing import Any, Generic
 
@@ -8,23 +8,19 @@ import numpy as np
 
 from .. import _core
 from .._arguments import flag, integer
-from .._ring.layout import RingLayout
+from .._errors import EmptyError
 from .._ring.limiter import wait_to_sample
-from .._ring.plan import Plan, only_ids
-from .._ring.ring import Ring, RingHandle
-from .._ring.write import RowWriter
-from .._shm.creating import Lifetime
-from .._shm.interrupts import uninterrupted
-from .._shm.names import Name
+from .._ring.plan import only_ids
+from .._ring.ring import Ring
+from .._shm.interrupts import interrupted_safely
 from .._shm.waiting import Deadline
-from .._values.field import Field
-from .._values.schema import Schema
 from .._values.types import Device, Ids
-from .loader import Item, Loader
+from .loader import Item, Loader, Producer
+from .ranks import MAX_RANKS, Share
 from .sampler import Sampler
 from .window import Window
 
-_IDS_A_ROW = 2**24
+_TRIES = 4  # to fill a batch that writers have emptied
 
 
 def _drawable_ids(ring: Ring, window: Window[Any]) -> Ids:
@@ -37,45 +33,54 @@ def _drawable_ids(ring: Ring, window: Window[Any]) -> Ids:
     return ids[ids >= 0]
 
 
-class _SharedList(RingHandle):
-    """The ids that the first rank found, for as long as some rank has this open.
+class _StandIns:
+    """Rows that came after a rank's list was made, for a batch of its that writers have emptied.
 
-    Writers may change the buffer between the ranks' calls. With lists of their own, ranks would
-    then overlap, and one with a batch more would wait for the others for ever.
+    The rank must still take that step with the others, and an empty batch would spoil their loss.
     """
 
-    @classmethod
-    def of(cls, ring: Ring, window: Window[Any], key: object) -> "_SharedList":
-        subject = ring.segment.header.identity, window.plan.walk, window.gap_range, key
-        name = Name.automatic(f"epoch-{hashlib.sha256(repr(subject).encode()).hexdigest()[:24]}")
-        schema = Schema({"listed": Field((None,), "int64")})
-        layout = RingLayout(schema, rows := -(-ring.layout.capacity // _IDS_A_ROW))
-        with cls._creating(layout, Lifetime(name.name, exist_ok=True, automatic=True)) as self:
-            if not self._segment.ready:
-                parts = np.array_split(_drawable_ids(ring, window), rows)
-                RowWriter(self._ring, schema).write((parts,), {}, True, None, None)
-            return self
+    def __init__(self, ring: Ring, window: Window[Any], share: Share, listed: Ids) -> None:
+        self._ring, self._window, self._share = ring, window, share
+        self._lock, self._newest = threading.Lock(), int(listed.max(initial=-1))
+        self._left = listed[:0]
 
-    def ids(self) -> Ids:
-        rows = self._ring.read(Plan.of_rows(self._layout), np.arange(self.capacity))
-        ids: Ids = rows.outputs[0].values
-        return ids
+    def take(self, n: int, *, anew: bool) -> Ids:
+        with self._lock:
+            if anew or not len(self._left):
+                ids = self._share.own(_drawable_ids(self._ring, self._window))
+                ids = np.concatenate([self._left, ids[ids > self._newest]])
+                self._newest = int(ids.max(initial=self._newest))
+                ids = ids[self._ring.core.stamps(ids) != 0]
+                self._left = np.random.default_rng(self._ring.core.random()).permutation(ids)
+            taken, self._left = self._left[:n], self._left[n:]
+            return taken
+
+
+def _batches_for(rows: int, ranks: int, size: int, drop_last: bool) -> int:
+    count = rows // (ranks * size) if drop_last else -(-rows // (ranks * size))
+    if rows // ranks < count:
+        raise EmptyError(
+            f"{rows:,} rows cannot give {ranks} ranks {count:,} batches each, with none empty; "
+            "pass drop_last=True" + (", or a larger batch_size" if rows > ranks else "")
+        )
+    return count
 
 
 def _bounds(own: int, count: int, size: int) -> Ids:
-    """Of so many batches. A rank that has a row too few for its last shares the one before."""
+    """Of so many batches. If a rank has too few rows to fill them, its last ones share the rest."""
     bounds = np.minimum(np.arange(count + 1) * size, own)
     if count > 1 and bounds[-2] == own:
-        bounds[-2] = (bounds[-3] + own + 1) // 2
+        full = max(0, min(own // size - 1, (own - count) // max(1, size - 1)))
+        rest, batches = own - full * size, count - full
+        bounds[full:] = full * size + -(-np.arange(batches + 1) * rest // batches)
     return bounds
 
 
 class Epoch(Loader[Item], Generic[Item]):
     """A loader that ends after `len(epoch)` batches. Made by `epoch`."""
 
-    _shared: _SharedList | None = None
+    _share: Share | None = None
 
-    @uninterrupted
     def __init__(
         self,
         owner: object,
@@ -93,16 +98,13 @@ class Epoch(Loader[Item], Generic[Item]):
         timeout: float | None,
     ) -> None:
         self._owner = owner  # keeps the handle open
-        ring, ranks = sampler.ring, integer("world_size", world_size, 1, 2**20)
+        ring, ranks = sampler.ring, integer("world_size", world_size, 1, MAX_RANKS)
         rank, drop_last = integer("rank", rank, 0, ranks - 1), flag("drop_last", drop_last)
         if seed is None and ranks > 1:
             raise TypeError("seed is missing: ranks need the same one, such as the epoch's number")
         seed = ring.core.random() if seed is None else integer("seed", seed, 0, 2**128)
-        self._shared = _SharedList.of(ring, window, (seed, ranks)) if ranks > 1 else None
-        ids = self._shared.ids() if self._shared is not None else _drawable_ids(ring, window)
-        own = np.random.default_rng(seed).permutation(ids)[rank::ranks].copy()
-        count = len(ids) // (ranks * size) if drop_last else -(-len(ids) // (ranks * size))
-        bounds, self._count, self._left = _bounds(len(own), count, size), count, count
+        ids, self._timeout = _drawable_ids(ring, window), timeout
+        deadline, rows, stand_ins = Deadline(timeout), len(ids), None
 
         def read(size: int, number: int, device: Any, timeout: float) -> Item:
             if number >= count:
@@ -111,41 +113,61 @@ class Epoch(Loader[Item], Generic[Item]):
             if ring.core.limiter():
                 wait_to_sample(ring.core, len(wanted), Deadline(timeout))
             batch = sampler.get(window, wanted, partial=True, device=device)
+            for attempt in range(_TRIES):
+                if not stand_ins or _size_of(batch):
+                    break
+                wanted = stand_ins.take(size, anew=attempt > 0)
+                batch = sampler.get(window, wanted, partial=True, device=device)
             ring.core.count(0, len(wanted))
             return batch
 
-        super().__init__(read, size, device, prefetch, workers, {"timeout": timeout})
+        try:
+            if ranks > 1:
+                kind = window.plan.walk, window.gap_range
+                self._share = share = Share(ring, sampler.epoch_rounds, kind, seed, rank, ranks)
+                ids = share.join(np.sort(ids, kind="stable"), deadline)
+                rows, stand_ins = share.rows, _StandIns(ring, window, share, ids)
+            count = self._count = _batches_for(rows, ranks, size, drop_last)
+            own, bounds = (
+                np.random.default_rng(seed).permutation(ids),
+                _bounds(len(ids), count, size),
+            )
+            super().__init__(read, size, device, prefetch, workers, {"timeout": timeout})
+        except BaseException:
+            self._leave()
+            raise
 
-    @staticmethod
-    def _for_worker(sample: Callable[..., Any], worker: int, workers: int) -> Callable[..., Any]:
-        number = worker
+    def _producer(self, sample: Callable[..., Any], worker: int, *options: Any) -> Producer:
+        number, workers = worker, self._workers
 
-        def read_next(**options: Any) -> Any:
+        def read_next(**keywords: Any) -> Any:
             nonlocal number
-            batch = sample(number, **options)
+            batch = sample(number, **keywords)
             number += workers
             return batch
 
-        return read_next
+        return Producer(read_next, *options)
 
     def __len__(self) -> int:
         return self._count
 
     def __next__(self) -> Item:
-        batch = super().__next__()
-        self._left -= 1
-        # Before the last step, which ranks take together. So the next epoch gets a new list.
-        if not self._left and self._count > 1:
-            self._leave()
-        return batch
+        if self._share and self._turn == self._count - 1:
+            self._finish(self._share)
+        return super().__next__()
 
-    @uninterrupted
+    @interrupted_safely
+    def _finish(self, share: Share) -> None:
+        share.finish(Deadline(self._timeout))
+
     def _leave(self) -> None:
-        if self._shared is not None:
-            self._shared.close()
+        if self._share:
+            self._share.leave(Deadline(self._timeout))
 
-    @uninterrupted
-    def close(self) -> None:
-        """Stop reading, and wait for the threads."""
-        super().close()
+    def _give_up(self) -> None:
+        self.close()
         self._leave()
+
+
+def _size_of(result: Any) -> int:
+    return int((result[0] if isinstance(result, tuple) else result).size)

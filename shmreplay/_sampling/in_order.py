@@ -59,10 +59,17 @@ class BaseReader:
     def __reduce__(self) -> Any:
         raise TypeError("a reader stays in its process; send the buffer, and make one there")
 
-    @interrupted_safely
     def _take(
         self, window: Window[Result], n: int, partial: bool, device: Any, timeout: float | None
     ) -> Result:
+        """It gives the windows up last, so that a call which fails leaves them for the next."""
+        batch, self._read = self._prepare(window, n, partial, device, timeout)
+        return batch
+
+    @interrupted_safely
+    def _prepare(
+        self, window: Window[Result], n: int, partial: bool, device: Any, timeout: float | None
+    ) -> tuple[Result, list[tuple[Ids, Arrays]]]:
         n, partial, deadline = integer("n", n, 1), flag("partial", partial), Deadline(timeout)
         device, plan, core = usable_device(device), window.plan, self._ring.core
         require_memory(
@@ -79,12 +86,13 @@ class BaseReader:
             wait_or_drain(core, lambda: has(n), lambda: has(1), deadline, f"{n} new rows")
         elif not has(1):
             check_collectors()
-        return window.batch(self._sampler.with_probabilities(self._deliver(plan, n)).on(device))
+        arrays, rest = self._first_read(plan, n)
+        return window.batch(self._sampler.with_probabilities(arrays).on(device)), rest
 
     def _regroup_for(self, plan: Plan) -> None:
         grouped = [self._groups, *(groups for groups, _ in self._read)]
-        self._incomplete = np.concatenate([self._incomplete, *map(np.ravel, grouped)])
-        self._plan, self._groups, self._read = plan, self._groups[:0], []
+        none, ids = self._groups[:0], np.concatenate([self._incomplete, *map(np.ravel, grouped)])
+        self._plan, self._incomplete, self._groups, self._read = plan, ids, none, []
 
     def _read_up_to(self, plan: Plan, n: int) -> int:
         """Returns how many windows have been read. It looks no further than the cursor is now."""
@@ -95,14 +103,23 @@ class BaseReader:
             if len(self._groups):
                 count += self._read_groups(plan, n - count)
             else:
-                self._group_arrivals(plan, end, n - count)
+                self._group_arrivals_or_nothing(plan, end, n - count)
                 caught_up = self._follower.next >= end
         return count
+
+    def _group_arrivals_or_nothing(self, plan: Plan, end: int, wanted: int) -> None:
+        """Neither object changes an array that it has, so their attributes are all their state."""
+        ours, followers = vars(self).copy(), vars(self._follower).copy()
+        try:
+            self._group_arrivals(plan, end, wanted)
+        except BaseException:
+            vars(self).update(ours)
+            vars(self._follower).update(followers)
+            raise
 
     def _group_arrivals(self, plan: Plan, end: int, wanted: int) -> None:
         most = max(wanted, len(self._incomplete), _LOOK_AHEAD)
         ids = np.concatenate([self._incomplete, self._follower.arrivals(end, most)])
-        self._incomplete = ids  # in case the grouping is interrupted
         self._groups, self._incomplete, evicted = self._grouping(self._ring, ids, plan)
         self._evicted += evicted
         if evicted and self._has_looked and plan.walk.steps > 1:
@@ -119,22 +136,23 @@ class BaseReader:
         groups = self._groups[:most]
         arrays = self._ring.read(plan, groups[:, 0].copy())
         found = groups[arrays.ids >= 0]
-        self._groups = self._groups[most:]
-        self._evicted += groups.size - found.size
+        later = self._groups[most:]
         if len(found):
             self._read.append((found, arrays.found()))
+        self._groups = later
+        self._evicted += groups.size - found.size
         return len(found)
 
-    def _deliver(self, plan: Plan, n: int) -> Arrays:
+    def _first_read(self, plan: Plan, n: int) -> tuple[Arrays, list[tuple[Ids, Arrays]]]:
+        """Up to n windows, and the others."""
         if not self._read:
-            return self._ring.read(plan, np.empty(0, np.int64))
+            return self._ring.read(plan, np.empty(0, np.int64)), []
         groups, arrays = self._read[0]
         if len(self._read) > 1:
             groups = np.concatenate([part for part, _ in self._read])
             arrays = Arrays.concatenate([part for _, part in self._read])
-        self._read = []
-        if len(groups) > n:  # a larger take ran out of time
-            rest = arrays.map(itemgetter(slice(n, None)))
-            self._read = [(groups[n:], Arrays.concatenate([rest]))]  # a copy, to be aligned
-            return arrays.map(itemgetter(slice(n)))
-        return arrays
+        if len(groups) <= n:
+            return arrays, []
+        # A larger take has failed. The rest is copied, to be aligned.
+        rest = Arrays.concatenate([arrays.map(itemgetter(slice(n, None)))])
+        return arrays.map(itemgetter(slice(n))), [(groups[n:], rest)]

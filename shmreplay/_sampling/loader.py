@@ -1,8 +1,8 @@
 """`Loader`: batches sampled ahead, by threads, while the learner trains."""
 
 import atexit
+import collections
 import functools
-import itertools
 import os
 import queue
 import threading
@@ -16,17 +16,17 @@ from .._shm import supervision
 from .._shm.handle import StaysInProcess
 from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
-from .._values.batch import arrays_of
-from .._values.tensors import hand_over, resolve_device, settle, with_index, work_apart
+from .._values.batch import Batch, arrays_of
+from .._values.tensors import hand_over, resolve_device, settle, use_own_cuda_stream, with_index
 from .._values.types import Device
 from .patience import Drought
 
 Item = TypeVar("Item", covariant=True)
 MAX_WORKERS = 64
-_SLICE = 0.05  # of a wait, after which the thread sees whether to stop
+SLICE = 0.05  # of a wait, after which the thread sees whether to stop
 
 
-class _Producer:
+class Producer:
     """The thread's side. It must not refer to the loader, or dropping that could never stop it."""
 
     def __init__(
@@ -34,65 +34,103 @@ class _Producer:
     ) -> None:
         self._sample, self._device = sample, device
         self._prefetch, self._timeout = prefetch, timeout
-        self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.nudges: queue.SimpleQueue[None] = queue.SimpleQueue()  # each says: look again
+        self.results: collections.deque[Any] = collections.deque()  # each stays until it is taken
+        self.taken, self._made, self._wanted = 0, 0, prefetch
+        # Each item says: look again. The first is for the thread, and the second for consumers.
+        self.nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.stopped, self.pid = False, os.getpid()
         self.thread = threading.Thread(target=self._run, name="shmreplay loader", daemon=True)
 
+    def make(self, timeout: float) -> Any:
+        """The next result, or None to be asked again."""
+        return self._sample(device=self._device, timeout=timeout)
+
+    def is_late(self) -> bool:
+        """Whether the time that it waits now counts for the timeout."""
+        return True
+
+    def rest(self) -> None:
+        self.nudges.get()
+
+    def discard(self) -> None:
+        """The results will not be taken."""
+
+    def is_awaited(self) -> bool:
+        return self.thread in tuple(supervision.awaiting.values())
+
     def _run(self) -> None:
         try:
-            work_apart(self._device)
+            use_own_cuda_stream(self._device)
             while not self.stopped:
-                if self.results.qsize() >= self._prefetch or not self.nudges.empty():
-                    self.nudges.get()
+                if self._made >= self._wanted or not self.nudges.empty():
+                    self.rest()
                 else:
                     self._produce()
         except BaseException as error:
-            self.results.put(error)
-        self.results.put(StopIteration())  # for a consumer that is waiting
+            self._give(error)
+        self._give(StopIteration())  # for a consumer that is waiting
+        if self.stopped:
+            self.discard()
+
+    def _give(self, result: Any) -> None:
+        self.results.append(result)
+        self._made += 1
+        self.wake_a_consumer()
+
+    def wake_a_consumer(self) -> None:
+        if self._news.empty():
+            self._news.put(None)
 
     def _produce(self) -> None:
         deadline, drought = Deadline(self._timeout), Drought()
         while not self.stopped:
+            is_late = self.is_late()
             try:
-                batch = self._sample(
-                    device=self._device, timeout=max(0, min(deadline.left(), _SLICE))
-                )
+                batch = self.make(max(0, min(deadline.left(), SLICE)) if is_late else SLICE)
             except TimeoutError as error:
-                if isinstance(error, NoWriterError) and self.results.empty():
+                if isinstance(error, NoWriterError) and not self.results:
                     raise
-                is_awaited = self.thread in tuple(supervision.awaiting.values())
-                if isinstance(error, StillEmptyError) and self._timeout is None and is_awaited:
-                    drought.require_hope(error)
-                if deadline.left() <= 0:
+                if isinstance(error, StillEmptyError) and self._timeout is None:
+                    if self.is_awaited():
+                        drought.raise_if_stalled(error)
+                elif not is_late:
+                    deadline = Deadline(self._timeout)
+                elif deadline.left() <= 0:
                     expired = deadline.expired("a batch")
                     if isinstance(error, StillEmptyError):
                         expired = StillEmptyError.of(error.reason, expired)
                     raise expired from error
             else:
-                settle(self._device)
-                self.results.put(batch)
+                if batch is not None:
+                    settle(self._device)
+                    self._give(batch)
                 return
 
-    def next_result(self) -> Any:
-        if not self.results.empty():
-            return self.results.get()
-        self.nudges.put(None)  # Ctrl-C may have come before the last call's nudge
+    def await_result(self) -> None:
         try:
             supervision.awaiting[threading.get_ident()] = self.thread
-            return self.results.get()
+            while not self.results:
+                self._news.get()
+            self.wake_a_consumer()  # there may be another
         finally:
             supervision.awaiting.pop(threading.get_ident(), None)
+
+    def ask_for_one_more(self) -> None:
+        """For the result that is about to be taken. It can be repeated."""
+        self._wanted = self.taken + 1 + self._prefetch
+        self.nudges.put(None)
 
     def stop(self, *, join: bool) -> None:
         if self.pid == os.getpid():
             self.stopped = True
             self.nudges.put(None)
+            self.discard()
             if join:
                 self.thread.join()
 
 
-_producers: weakref.WeakSet[_Producer] = weakref.WeakSet()
+_producers: weakref.WeakSet[Producer] = weakref.WeakSet()
 
 
 @uninterrupted
@@ -127,39 +165,50 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
         sample = functools.partial(sample, batch_size, **arguments)
         prefetch = integer("prefetch", prefetch, 1, 1024)
         workers = integer("workers", workers, 1, MAX_WORKERS)
-        self._producers: list[_Producer] = []
+        self._workers, self._turn = workers, 0  # the second counts the batches handed over
+        self._producers: list[Producer] = []
         for i in range(workers):
             share = max(1, len(range(i, prefetch, workers)))
-            producer = _Producer(self._for_worker(sample, i, workers), self._device, share, timeout)
+            producer = self._producer(sample, i, self._device, share, timeout)
             producer.thread.start()
             self._producers.append(producer)
             _producers.add(producer)
-        self._turns = itertools.cycle(self._producers)
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)  # anew, to run before the hooks of whatever it samples from
 
-    @staticmethod
-    def _for_worker(sample: Callable[..., Any], worker: int, workers: int) -> Callable[..., Any]:
-        return sample
+    def _producer(self, sample: Callable[..., Any], worker: int, *options: Any) -> Producer:
+        return Producer(sample, *options)
+
+    def _batches_in(self, result: Any) -> tuple[Batch, ...]:
+        return result if isinstance(result, tuple) else (result,)
 
     def __next__(self) -> Item:
-        producer = next(self._turns)
-        if producer.stopped:
-            raise StopIteration
-        if producer.pid != os.getpid():
-            raise ClosedError("a loader belongs to the process that made it")
-        if supervision.failed:
-            supervision.check_collectors()
-        result = producer.next_result()
-        if isinstance(result, BaseException):
-            self.close()
-            producer.results.put(StopIteration())  # for any other consumer
-            raise result
-        producer.nudges.put(None)
-        for batch in result if isinstance(result, tuple) else (result,):
-            hand_over(arrays_of(batch), self._device)
-        item: Item = result
-        return item
+        while True:
+            turn = self._turn
+            producer = self._producers[turn % self._workers]
+            if producer.stopped:
+                raise StopIteration
+            if producer.pid != os.getpid():
+                raise ClosedError("a loader belongs to the process that made it")
+            if supervision.failed:
+                supervision.check_collectors()
+            if not producer.results:
+                producer.await_result()
+                continue
+            result: Item = producer.results[0]
+            if isinstance(result, BaseException):
+                self.close()
+                producer.wake_a_consumer()
+                raise result
+            if self._device is not None:
+                for batch in self._batches_in(result):
+                    hand_over(arrays_of(batch), self._device)
+            producer.ask_for_one_more()
+            # No call from here on: neither Ctrl-C nor another thread can then come in between.
+            if turn == self._turn:
+                self._turn, producer.taken = turn + 1, producer.taken + 1
+                del producer.results[0]
+                return result
 
     @uninterrupted
     def close(self) -> None:

@@ -53,7 +53,7 @@ class Drought:
         self._first: int | None = None
         self._added, self._since = -1, 0.0
 
-    def require_hope(self, still: StillEmptyError) -> None:
+    def raise_if_stalled(self, still: StillEmptyError) -> None:
         self._first = still.added if self._first is None else self._first
         if still.added != self._added or not still.size:
             self._added, self._since = still.added, time.monotonic()

@@ -10,6 +10,7 @@ import warnings
 import weakref
 
 from .. import _core
+from .drafts import Draft
 from .exiting import finish_file_work, is_exiting, run_at_exit
 from .header import OPEN_SINCE, REMOVED, Header, read_identity
 from .interrupts import uninterrupted
@@ -21,6 +22,7 @@ from .names import (
     exclusively,
     is_in_use,
     opened,
+    remove,
     remove_if_abandoned,
     remove_in_use,
 )
@@ -37,8 +39,10 @@ class Attachment:
     They are two because a mapping keeps its descriptor's locks alive, in forked children too.
     """
 
-    def __init__(self, place: Place, *, new: bool) -> None:
-        self.place = place
+    def __init__(self, place: Place, *, new: bool, replacing: "Attachment | None" = None) -> None:
+        """A new one that is `replacing` another is only a draft until `take_place`."""
+        self.place, self.replacing, self.has_replaced = place, replacing, False
+        self._draft: Draft | None = None
         self.core: _core.Seats | None = None
         self.mapping: _core.Mapping | None = None
         self.identity: bytes | None = None
@@ -52,10 +56,16 @@ class Attachment:
         self.forks = 0  # holds and writers from before a fork belong to the parent
         with _no_fork:
             _close_all_at_exit()
-            self.fd = place.open(new=new)
+            self._draft = place.draft() if replacing else None
+            self.fd = self._draft.fd if self._draft else place.open(new=new)
             try:
                 self.lock_fd = reopen(self.fd)
             except OSError:
+                if self._draft:
+                    self._draft.discard()
+                elif new:
+                    with contextlib.suppress(OSError):
+                        remove_if_abandoned(place, self.fd)
                 os.close(self.fd)
                 raise
             _open.add(self)
@@ -63,7 +73,25 @@ class Attachment:
     def enter(self) -> bool:
         """Keeps the name alive. False if it has been removed, or is about to be."""
         present = _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.SHARED)
-        return present and self.place.leads_to(self.fd)
+        is_there = self._draft.exists() if self._draft else self.place.leads_to(self.fd)
+        return present and is_there
+
+    def take_place(self) -> None:
+        if self.replacing:
+            if not remove(self.place, self.replacing.lock_fd, self._draft):
+                link(self.fd, self.place.path)  # someone has removed the old one meanwhile
+            self.has_replaced = True
+            self._let_the_old_go()
+
+    def _let_the_old_go(self) -> None:
+        old, draft, self.replacing, self._draft = self.replacing, self._draft, None, None
+        if old and draft and not self.forks:
+            draft.discard()
+            old.close()
+
+    def show_progress(self) -> None:
+        """While it is being filled, so that those who wait for it stay patient."""
+        os.utime((self.replacing or self).fd)
 
     def settle_in(self, header: Header) -> None:
         """Once we have a seat: from here on, leaving last may remove the name."""
@@ -94,7 +122,7 @@ class Attachment:
     def warn_if_vanished(self) -> None:
         """Once, if something other than this library has removed the name."""
         try:
-            if self._warned or self.place.leads_to(self.fd) or REMOVED.read(self.fd):
+            if self._warned or self._draft or self.place.leads_to(self.fd) or REMOVED.read(self.fd):
                 return
         except OSError:
             return  # another thread has closed it
@@ -135,6 +163,7 @@ class Attachment:
             self.before_close.close()
         finally:
             self._close()
+            self._let_the_old_go()
             if self.companion:
                 self.companion.close()
 

@@ -1,7 +1,7 @@
 """Making a segment, and dealing with one that is in the way.
 
 Rows that outlived their processes are replaced only on request, and a call that is refused leaves
-what it found as it was.
+what it found as it was. So their successor is built beside them, if there is room for both.
 """
 
 import errno
@@ -47,7 +47,7 @@ class Lifetime:
     overwrite: bool = False
     path: FilePath | None = None
     force: bool = False
-    automatic: bool = False  # though it has a name, it goes as one without does
+    store_bytes: int = 0  # that it will grow by before it is ready, as far as that is known
     require: Callable[[Segment], None] = lambda _: None
 
     def __post_init__(self) -> None:
@@ -62,7 +62,7 @@ def create(place: Place, blueprint: Blueprint, lifetime: Lifetime) -> Segment:
         blueprint.describe(),
         blueprint.body_bytes,
         persist=lifetime.persist or in_file,
-        automatic=(lifetime.automatic or lifetime.name is None) and not in_file,
+        automatic=lifetime.name is None and not in_file,
     )
     deadline, touched = Deadline(CREATOR_PATIENCE if lifetime.exist_ok else PATIENCE), 0
     while deadline.left() > 0:
@@ -115,13 +115,21 @@ def _rejoin_or_remove(
         try:
             return _rejoin(attachment, found, wanted, blueprint, lifetime)
         except ValueError:
-            if not lifetime.overwrite or is_in_use(attachment.lock_fd):
+            is_used = is_in_use(attachment.lock_fd)
+            if _core.byte_is_locked(attachment.lock_fd, _core.UPGRADE_BYTE):
+                return None  # its successor may suit
+            if is_used or not lifetime.overwrite:
                 raise
-    if (
-        _make_way(attachment, wanted, lifetime.overwrite)
-        or lifetime.exist_ok
-        or not place.leads_to(attachment.fd)
-    ):
+    if found and lifetime.overwrite and _fits_beside(attachment, wanted, lifetime):
+        if _lock_others_out(attachment):
+            successor = Attachment(place, new=True, replacing=attachment)
+            with closed_on_error(successor):
+                if not (segment := _build(successor, wanted, blueprint)):
+                    successor.close()
+                return segment
+    elif _make_way(attachment, wanted, lifetime):
+        return None
+    if lifetime.exist_ok or not place.leads_to(attachment.fd):
         return None
     # If the presence byte can be shared, its holder is a user, and not about to remove the name.
     if attachment.enter():
@@ -150,12 +158,27 @@ def _rejoin(
     return segment
 
 
-def _make_way(attachment: Attachment, wanted: Header, overwrite: bool) -> bool:
+def _fits_beside(old: Attachment, wanted: Header, lifetime: Lifetime) -> bool:
+    needed = wanted.total_bytes + lifetime.store_bytes + lifetime.store_bytes // 8
+    return needed <= old.place.room_to_grow(old.fd, wanted.total_bytes)
+
+
+def _lock_others_out(old: Attachment) -> bool:
+    """If nobody uses it. It stays so until `old` is closed."""
+    for byte in _core.UPGRADE_BYTE, _core.PRESENCE_BYTE:
+        if not _core.byte_lock(old.lock_fd, byte, _core.EXCLUSIVE):
+            _core.byte_lock(old.lock_fd, _core.UPGRADE_BYTE, _core.UNLOCKED)
+            return False
+    return old.place.leads_to(old.fd)
+
+
+def _make_way(attachment: Attachment, wanted: Header, lifetime: Lifetime) -> bool:
     """Removes it if nobody uses it, if it may be replaced, and if its successor will fit."""
     place, fd = attachment.place, attachment.lock_fd
 
     def successor_fits() -> bool:
-        place.require_room(wanted.total_bytes, freed=os.fstat(fd).st_blocks * 512)
+        freed = os.fstat(fd).st_blocks * 512
+        place.require_room(wanted.total_bytes + lifetime.store_bytes, freed)
         return True
 
     def holds_nothing(found: Header) -> bool:
@@ -167,7 +190,7 @@ def _make_way(attachment: Attachment, wanted: Header, overwrite: bool) -> bool:
             raise _in_the_way(place, f"still holds {rows:,} rows of a run that did not end well")
         return successor_fits()
 
-    if overwrite:
+    if lifetime.overwrite:
         return remove_if_unused(place, fd, successor_fits)
     return remove_if_abandoned(place, fd, holds_nothing)
 

@@ -14,7 +14,7 @@ from .._errors import ClosedError
 from . import supervision
 from .creating import Lifetime, create
 from .header import RESUMED
-from .interrupts import opens, uninterrupted
+from .interrupts import opens, safe_point, uninterrupted
 from .linux import machine_identity
 from .names import Name, Place, Route, sweep, way_to
 from .segment import (
@@ -132,6 +132,7 @@ class Handle(Closing):
                 self._seed(seed, stream)
             if not (segment.ready and supervision.in_worker):  # a worker that joins is a guest
                 segment.become_keeper()
+            safe_point()  # the last, since the next step may replace rows
             for made in (segment, named):
                 if not made.ready:
                     made.mark_ready()
@@ -183,7 +184,9 @@ class Handle(Closing):
         self._segment.attachment.close()
 
     def _give_up(self) -> None:
-        self._segment.attachment.hand_back()
+        attachment = self._segment.attachment
+        attachment.inherited |= attachment.has_replaced  # it has the only rows that are left
+        attachment.hand_back()
         self.close()
 
     @uninterrupted

@@ -20,6 +20,7 @@ MAGIC = b"SHMREPLY"
 MAX_DESCRIPTION_BYTES = 16 << 20
 MAX_BODY_BYTES = 2**60
 _PAGE = 4096
+_NOTICE_BYTES, _FIRST_WITH_NOTICES = 52 << 10, 4  # the second is a version
 # Magic, layout version, flags, identity, body bytes, description bytes; a checksum; "ready".
 _FIXED = struct.Struct("<8sII16sQI")
 _WORD = struct.Struct("<I")
@@ -70,8 +71,15 @@ class Header:
         return Header(_core.LAYOUT_VERSION, text, body_bytes, persist, automatic, os.urandom(16))
 
     @property
+    def notices_at(self) -> int:
+        """They reach up to the body. Earlier versions have only their padding for them."""
+        return round_up(_core.SEATS_END + len(self.text), 64)
+
+    @property
     def body_at(self) -> int:
-        return round_up(_core.SEATS_END + len(self.text), _PAGE)
+        return round_up(
+            self.notices_at + _NOTICE_BYTES * (self.version >= _FIRST_WITH_NOTICES), _PAGE
+        )
 
     @property
     def total_bytes(self) -> int:

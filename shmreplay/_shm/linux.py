@@ -2,12 +2,25 @@
 
 import os
 
+from .. import _core
+
 DIRECTORY = "/dev/shm"
+_ZEROS_AT_ONCE = 2 << 20
 
 
 def reopen(fd: int) -> int:
     """A new open file description, which shares no locks with `fd`. Works without the name."""
     return os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
+
+
+def allocate(fd: int, start: int, end: int) -> None:
+    """Gives the file these bytes. It changes none that it has, since others may be writing them.
+
+    Without `fallocate` it appends zeros. Rivals may then make the file a little too long.
+    """
+    if not _core.allocate(fd, start, end - start):
+        while (missing := end - os.fstat(fd).st_size) > 0:
+            os.pwritev(fd, [bytes(min(missing, _ZEROS_AT_ONCE))], 0, os.RWF_APPEND)
 
 
 def boot_id() -> bytes:

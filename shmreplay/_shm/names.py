@@ -19,13 +19,15 @@ import posix_ipc
 from .. import _core
 from .._arguments import brief
 from .._errors import FormatError
+from .drafts import Draft
 from .header import REMOVED, Header, mark_removed, read_header
 from .interrupts import safe_point
-from .linux import DIRECTORY
-from .room import FULL, free_space, memory_to_spare, no_space, require_memory_left
+from .linux import DIRECTORY, allocate
+from .room import FULL, free_space, memory_to_spare, no_space, require_memory_left, space_to_spare
 
 PREFIX = "shmreplay."
 AUTOMATIC = "auto-"
+_DRAFT = "draft-[0-9a-f]{12}"  # after AUTOMATIC
 MAX_NAME_BYTES = 200
 _PIECE = 2 << 20
 PATIENCE = 5.0  # for a process that is in the middle of removing a name
@@ -46,6 +48,9 @@ class Place:
     def unlink(self) -> None:
         os.unlink(self.path)
 
+    def draft(self) -> Draft:
+        return Draft(self.path, 0o600)
+
     def leads_to(self, fd: int) -> bool:
         try:
             return os.path.samestat(os.stat(self.path), os.fstat(fd))
@@ -56,16 +61,14 @@ class Place:
         return "free some space, or lower the capacity"
 
     def allocate(self, fd: int, start: int, end: int) -> None:
-        """In pieces: older kernels undo a whole call on any signal, so a long one may never end.
-
-        It changes no byte, and never shortens the file.
-        """
+        """In pieces: older kernels undo a whole call on any signal, so a long one may never end."""
         for at in range(start, end, _PIECE):
             safe_point()
-            os.posix_fallocate(fd, at, min(_PIECE, end - at))
+            allocate(fd, at, min(at + _PIECE, end))
 
-    def room_to_grow(self, fd: int) -> int:
-        return free_space(fd)
+    def room_to_grow(self, fd: int, size: int) -> int:
+        """For a store that has `size` bytes."""
+        return space_to_spare(fd, size)
 
     def _no_space(self, size: int) -> OSError:
         return no_space(self, size, os.path.dirname(self.path), self.remedy())
@@ -109,8 +112,8 @@ class Name(Place):
         return Name(f"{DIRECTORY}/{PREFIX}{name}", name)
 
     @staticmethod
-    def automatic(ending: str = "") -> "Name":
-        return Name.of(AUTOMATIC + (ending or secrets.token_hex(6)))
+    def automatic(kind: str = "") -> "Name":
+        return Name.of(AUTOMATIC + kind + secrets.token_hex(6))
 
     @staticmethod
     def rescued() -> "Name":
@@ -118,7 +121,15 @@ class Name(Place):
 
     def persists(self, header: Header) -> bool:
         """A rescued name is a second link, so the header cannot say that it is persistent."""
-        return header.persist or bool(re.fullmatch("rescued-[0-9a-f]{8}", self.name))
+        is_rescued = bool(re.fullmatch("rescued-[0-9a-f]{8}", self.name))
+        return is_rescued or (header.persist and not self.is_draft())
+
+    def draft(self) -> Draft:
+        """With a name, since /proc would never show a later one, and a `Route` goes by that."""
+        return Draft(self.path, 0o600, Name.automatic("draft-").path)
+
+    def is_draft(self) -> bool:
+        return bool(re.fullmatch(AUTOMATIC + _DRAFT, self.name))
 
     def __str__(self) -> str:
         return f"buffer {self.name!r}"
@@ -144,12 +155,12 @@ class Name(Place):
 
     def allocate(self, fd: int, start: int, end: int) -> None:
         """In huge pages where possible, which spare random reads most of their TLB misses."""
-        os.posix_fallocate(fd, end - 1, 1)
+        allocate(fd, end - 1, end)
         _core.Mapping(fd, end - start, start).use_huge_pages()
         super().allocate(fd, start, end)
 
-    def room_to_grow(self, fd: int) -> int:
-        return min(free_space(fd), memory_to_spare())
+    def room_to_grow(self, fd: int, size: int) -> int:
+        return min(super().room_to_grow(fd, size), memory_to_spare())
 
     def require_room(self, size: int, freed: int = 0) -> None:
         super().require_room(size, freed)
@@ -218,13 +229,13 @@ def is_in_use(fd: int) -> bool:
     return _core.byte_is_locked(fd, _core.PRESENCE_BYTE)
 
 
-def remove(place: Place, fd: int) -> bool:
-    """Unlinks `place` if it still leads to `fd`, so that a successor is never removed."""
+def remove(place: Place, fd: int, successor: Draft | None = None) -> bool:
+    """Unlinks or replaces `place` if it still leads to `fd`, so that no other segment is lost."""
     deadline = time.monotonic() + PATIENCE
     while place.leads_to(fd):
         with exclusively(fd, _core.GUARD_BYTE) as guarded:
             if guarded and place.leads_to(fd):
-                place.unlink()
+                successor.replace() if successor else place.unlink()
                 return True
         if time.monotonic() > deadline:
             raise TimeoutError(f"another process began to remove {place}, and has stopped")
@@ -262,12 +273,17 @@ def remove_if_abandoned(
     )
 
 
+def _is_automatic(header: Header) -> bool:
+    return header.automatic
+
+
 def sweep(*, automatic_only: bool) -> list[Name]:
     """Removes this user's abandoned segments, and returns their names."""
     removed = []
     for name in all_names(AUTOMATIC if automatic_only else ""):
         with contextlib.suppress(OSError), opened(name) as fd:
             mine = os.fstat(fd).st_uid == os.geteuid()
-            if mine and remove_if_abandoned(name, fd, lambda h: h.automatic or not automatic_only):
+            may_go = _is_automatic if automatic_only and not name.is_draft() else bool
+            if mine and remove_if_abandoned(name, fd, may_go):
                 removed.append(name)
     return removed

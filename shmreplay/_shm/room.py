@@ -12,15 +12,21 @@ from pathlib import Path
 from .._arguments import byte_size
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By the controller's name in /proc/self/cgroup: the limit, the usage, and what of that is cache.
+# By the controller's name in /proc/self/cgroup: the limits, the usage, and what of that is cache.
+# Above memory.high the kernel throttles a job until it frees some, which it cannot do with ours.
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+    "": (
+        ("memory.max", "memory.high"),
+        "memory.current",
+        ("active_file", "inactive_file", "slab_reclaimable"),
+    ),
     "memory": (
-        "memory.limit_in_bytes",
+        ("memory.limit_in_bytes",),
         "memory.usage_in_bytes",
         ("total_active_file", "total_inactive_file"),
     ),
 }
+_LARGEST_MARGIN = 1 << 30
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
 
@@ -28,6 +34,17 @@ def free_space(where: str | int) -> int:
     """Beside a directory, or an open file."""
     space = os.statvfs(where)
     return space.f_bavail * space.f_frsize if space.f_blocks else 2**63 - 1  # no blocks: no limit
+
+
+def space_to_spare(fd: int, size: int) -> int:
+    """What a store of `size` bytes may add in this file's file system.
+
+    Other programs need some too, so it leaves a twentieth, up to 1 GiB. A store that is smaller
+    than that leaves its own size, so that it can still start where large buffers took nearly all.
+    """
+    space, free = os.statvfs(fd), free_space(fd)
+    margin = min(space.f_blocks * space.f_frsize // 20, _LARGEST_MARGIN)
+    return max(0, free - margin, (free - size) // 2)
 
 
 def no_space(
@@ -76,18 +93,22 @@ def _memory_limits() -> Iterator[tuple[str, int, int]]:
     total = machine["MemTotal:"] + machine["SwapFree:"]
     yield "this machine's memory", total << 10, (machine["AnonPages:"] + machine["Shmem:"]) << 10
     for controller, folder in _cgroups():
-        limit_file, usage_file, caches = _CGROUP_FILES[controller]
-        try:
-            limit = int((folder / limit_file).read_text())
-            if limit >= total << 10:
-                continue
-            used = int((folder / usage_file).read_text())
-        except (OSError, ValueError):  # no such controller here, or the limit is "max"
+        limit_files, usage_file, caches = _CGROUP_FILES[controller]
+        limit, file = min((_number_in(folder / name, total << 10), name) for name in limit_files)
+        if limit >= total << 10:
             continue
-        with contextlib.suppress(OSError):
+        used = _number_in(folder / usage_file, 0)
+        with contextlib.suppress(FileNotFoundError, PermissionError):
             stat = _table(folder / "memory.stat")
             used -= sum(stat.get(cache, 0) for cache in caches)
-        yield f"the memory limit in {folder / limit_file}", limit, used
+        yield f"the memory limit in {folder / file}", limit, used
+
+
+def _number_in(file: Path, default: int) -> int:
+    try:
+        return int(file.read_text())
+    except (FileNotFoundError, PermissionError, ValueError):  # no such controller here, or "max"
+        return default
 
 
 def _cgroups() -> Iterator[tuple[str, Path]]:

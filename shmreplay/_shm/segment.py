@@ -89,6 +89,7 @@ class Segment:
 
     def mark_ready(self) -> None:
         self.header.mark_ready(self.attachment.fd)
+        self.attachment.take_place()
         self.ready = True
 
     def become_keeper(self) -> None:
@@ -114,6 +115,12 @@ class Segment:
         if not writable:  # over read-only memory, so that the flag cannot be set again
             mapping = memoryview(mapping).toreadonly()
         return np.frombuffer(mapping, np.uint8, offset=self.header.body_at)
+
+    def bytes_at(self, start: int, size: int) -> Array:
+        """As `body`, counted from the segment's start."""
+        mapping: Any = self.attachment.mapping
+        self.core.require_open()
+        return np.frombuffer(mapping, np.uint8, size, start)
 
 
 @contextlib.contextmanager

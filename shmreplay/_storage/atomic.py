@@ -4,15 +4,15 @@ import contextlib
 import errno
 import io
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from typing import Any
 
-from .._shm.linux import link
+from .._shm.drafts import Draft
+from .._shm.interrupts import safe_point
 
 
-class Draft(io.FileIO):
+class DraftFile(io.FileIO):
     """A file whose writes do not raise, since HDF5 could not close it afterwards; see `check`."""
 
     error: OSError | None = None
@@ -47,34 +47,29 @@ def sync_directory(path: str) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[Draft]:
-    """Where the file system allows, the draft has no name until it is whole: a kill leaves none."""
-    directory, mode = os.path.dirname(path), None
+def replacing(path: str) -> Iterator[DraftFile]:
+    """An error leaves the old file, and nothing else."""
+    mode = None
     with contextlib.suppress(FileNotFoundError):
         mode = os.stat(path).st_mode
         if not stat.S_ISREG(mode):
             raise OSError(
                 errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "not a regular file", path
             )
-    temporary = os.path.join(directory, f".shmreplay-{secrets.token_hex(6)}.tmp")
     try:
-        try:
-            fd, named = os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o666), False
-        except OSError:
-            fd, named = os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666), True
-        with Draft(fd, "r+") as draft:
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, directory := os.open(os.path.dirname(path), os.O_RDONLY))
+            stack.callback((draft := Draft(path, 0o666)).discard)
+            file = stack.enter_context(DraftFile(draft.fd, "r+"))
             if mode is not None:
-                os.fchmod(fd, stat.S_IMODE(mode))
-            yield draft
-            draft.check()
-            os.fsync(fd)
-            if not named:
-                link(fd, temporary)
-        os.replace(temporary, path)
-        sync_directory(path)
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        if isinstance(error, OSError) and error.errno:
+                os.fchmod(draft.fd, stat.S_IMODE(mode))
+            yield file
+            file.check()
+            os.fsync(draft.fd)
+            safe_point()
+            draft.replace()
+            os.fsync(directory)
+    except OSError as error:
+        if error.errno:
             raise OSError(error.errno, error.strerror, path) from None
         raise

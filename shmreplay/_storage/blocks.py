@@ -14,7 +14,7 @@ from .._values.field import Field, around_the_length, stored_dtype
 from .._values.nesting import Path
 from .._values.ragged import Ragged, bytes_in, is_text, join, texts_in
 from .._values.schema import label
-from .._values.types import Array, Spec
+from .._values.types import Array, Ids, Spec
 
 BLOCK_BYTES = 2 << 20
 MAX_ID = 2**60
@@ -63,6 +63,12 @@ def row_bytes(layout: RingLayout) -> int:
 
 def block_rows(layout: RingLayout) -> int:
     return max(1, BLOCK_BYTES // row_bytes(layout))
+
+
+def cut_by_size(ids: Ids, sizes: Array) -> list[Ids]:
+    """Values may be far larger than their average, from which a block's rows are reckoned."""
+    before = (np.cumsum(sizes) - sizes) // (2 * BLOCK_BYTES)
+    return np.split(ids, np.flatnonzero(np.diff(before)) + 1)
 
 
 def items_in(lengths: Array, item: Spec) -> int:
@@ -137,21 +143,29 @@ class Block:
         values = [entry.values for entry in fields if isinstance(entry, Ragged)]
         return [*arrays, *self.notes.values(), *values]
 
+    def bytes_of_any_length(self) -> int:
+        """About those of its values that have lengths of their own."""
+        texts = (sum(map(len, entry.flat)) for entry in self.fields if is_text(entry))
+        return sum(texts) + sum(e.values.nbytes for e in self.fields if type(e) is Ragged)
+
     def steps(self) -> Array:
         """Which rows count in a buffer's length."""
         return self.notes["index"] >= 0 if "index" in self.notes else np.ones(len(self), bool)
 
 
-def reblock(blocks: Iterator[Block], rows: int) -> Iterator[Block]:
-    """The same rows, in blocks of this size but for the last."""
+def reblock(blocks: Iterator[Block], rows: int, *, or_fewer: bool = False) -> Iterator[Block]:
+    """The same rows, in blocks of this size but for the last; `or_fewer`, if values are large."""
     waiting: list[Block] = []
-    count = 0
+    count = nbytes = 0
     for block in blocks:
         while count + len(block) >= rows:
             yield Block.join([*waiting, block[: rows - count]])
-            block, waiting, count = block[rows - count :], [], 0
+            block, waiting, count, nbytes = block[rows - count :], [], 0, 0
         if len(block):
             waiting.append(block)
             count += len(block)
+            if or_fewer and (nbytes := nbytes + block.bytes_of_any_length()) >= BLOCK_BYTES:
+                yield Block.join(waiting)
+                waiting, count, nbytes = [], 0, 0
     if waiting:
         yield Block.join(waiting)

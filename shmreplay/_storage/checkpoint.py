@@ -14,7 +14,7 @@ from .._errors import FormatError
 from .._ring.layout import RingLayout
 from .._shm.header import MAX_DESCRIPTION_BYTES
 from .._shm.interrupts import safe_point
-from .._values.types import Ids
+from .._values.types import Array, Ids
 from . import blocks, hdf5
 from .atomic import replacing
 from .blocks import (
@@ -29,7 +29,8 @@ from .blocks import (
 )
 from .formats import Past, Source, checksum, layout_in, require_version
 
-VERSION = 2
+VERSION = 3
+_FIRST_WITH_UNEVEN_BLOCKS = 3
 GROUP = "_shmreplay"
 _VALUE_CHUNK = 128 << 10  # bytes
 COMPRESSIONS = (None, "lzf", "gzip")
@@ -69,7 +70,7 @@ def write_checkpoint(
     past: Past,
     compression: str | None,
 ) -> None:
-    """`rows` is the size of the file's blocks. A compressed field stays compressed in any case."""
+    """A block has up to so many `rows`. A compressed field stays compressed in any case."""
     fields = layout.schema.fields.values()
     filters = [compression or ("lzf" if field.compress == "lz4" else None) for field in fields]
     items = value_specs(layout)
@@ -96,32 +97,54 @@ def write_checkpoint(
                 _dataset_names(layout), specs, filters, chunks, strict=True
             )
         ]
-        written, checksums, ends = 0, [], [0] * len(datasets)
-        for block in reblock(blocks_of_rows, rows):
+        columns, ends, checksums = list(map(_Column, datasets)), [0], []
+        for block in reblock(blocks_of_rows, rows, or_fewer=True):
             checksums.append(checksum(*(arrays := block.arrays())))
-            for i, (dataset, array) in enumerate(zip(datasets, arrays, strict=True)):
-                is_a_chunk = len(array) == chunks[i] and not ends[i] % chunks[i]
-                _append(dataset, ends[i], array, direct=is_a_chunk and not filters[i])
-                ends[i] += len(array)
-            written += len(block)
+            for column, array in zip(columns, arrays, strict=True):
+                column.append(array)
+            ends.append(ends[-1] + len(block))
             draft.check()
             safe_point()
-        about = {"buffer": layout.describe(), "rows": written, "block_rows": rows}
+        for column in columns:
+            column.finish()
+        about = {"buffer": layout.describe(), "rows": ends[-1], "block_rows": rows}
         text = json.dumps(about | past._asdict()).encode()
         group = file[GROUP]
         group["description"], group["checksums"] = np.bytes_(text), np.array(checksums, np.uint64)
+        group["block_ends"] = np.array(ends[1:], np.int64)
         group.attrs.update(version=VERSION, checksum=np.uint64(checksum(text)))
 
 
-def _append(dataset: Any, at: int, array: Any, direct: bool) -> None:
-    array = array.view(_in_hdf5(array.dtype))
-    dataset.id.set_extent((at + len(array), *array.shape[1:]))
-    if array.size and direct:
-        # Older h5py takes no lock in this call, and the draft's writes let other threads in.
-        with phil:
-            dataset.id.write_direct_chunk((at,) + (0,) * (array.ndim - 1), array.data)
-    elif array.size:
-        dataset[at:] = array
+class _Column:
+    """A dataset that grows. It gets whole chunks, or HDF5 would compress one for each part."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._end = dataset, 0
+        self._chunk, self._is_filtered = dataset.chunks[0], bool(dataset.compression)
+        self._rest: list[Array] = []
+
+    def append(self, array: Array) -> None:
+        array = array.view(_in_hdf5(array.dtype))
+        if self._is_filtered:
+            array = np.concatenate([*self._rest, array]) if self._rest else array
+            whole = len(array) // self._chunk * self._chunk
+            array, self._rest = array[:whole], [array[whole:]] if whole < len(array) else []
+        self._write(array)
+
+    def finish(self) -> None:
+        for array in self._rest:
+            self._write(array)
+
+    def _write(self, array: Array) -> None:
+        dataset, at, self._end = self._dataset, self._end, self._end + len(array)
+        dataset.id.set_extent((self._end, *array.shape[1:]))
+        is_a_chunk = len(array) == self._chunk and not at % self._chunk
+        if array.size and is_a_chunk and not self._is_filtered:
+            # Older h5py takes no lock in this call, and the draft's writes let other threads in.
+            with phil:
+                dataset.id.write_direct_chunk((at,) + (0,) * (array.ndim - 1), array.data)
+        elif array.size:
+            dataset[at:] = array
 
 
 class Checkpoint(Source):
@@ -153,6 +176,7 @@ class Checkpoint(Source):
             integer("sampled", about["sampled"], 0, 2**62),
             None if backlog is None else real("backlog", backlog, -1e300),
             about.get("identity"),
+            integer("store_bytes", about.get("store_bytes", 0), 0, 2**62),
         )
 
         self._datasets = [dataset(name) for name in _dataset_names(self.layout)]
@@ -160,15 +184,25 @@ class Checkpoint(Source):
         checksums = dataset(f"{GROUP}/checksums")
         for found, (shape, dtype) in zip(self._datasets, self._specs, strict=False):
             self._require(found, (rows, *shape), dtype)
-        self._require(checksums, (-(-rows // step),), np.dtype(np.uint64))
+        if attributes["version"] < _FIRST_WITH_UNEVEN_BLOCKS:
+            self.bounds = np.append(np.arange(0, rows, step), rows)
+        else:
+            self.bounds = self._bounds_in(dataset(f"{GROUP}/block_ends"), rows, step)
+        self._require(checksums, (len(self.bounds) - 1,), np.dtype(np.uint64))
         self._checksums = checksums[:].tolist()
-        self.bounds = np.append(np.arange(0, rows, step), rows)
         self._bounds = [self.bounds] * len(self._specs)  # of the blocks in each dataset
         for (i, item), found in zip(items.items(), self._datasets[len(self._specs) :], strict=True):
             lengths = (self._datasets[i][self._rows(n)] for n in range(len(self._checksums)))
             self._bounds.append(np.cumsum([0, *(items_in(block, item) for block in lengths)]))
             self._require(found, (int(self._bounds[-1][-1]), *item[0]), item[1])
         self._specs += items.values()
+
+    def _bounds_in(self, ends: Any, rows: int, most: int) -> Ids:
+        self._require(ends, (min(ends.size, rows),), np.dtype(np.int64))
+        sizes = np.diff(bounds := np.append(0, ends[:]))
+        if bounds[-1] != rows or ((sizes < 1) | (sizes > most)).any():
+            raise FormatError(f"{self.what} is damaged: its blocks do not add up to its rows")
+        return bounds
 
     def _require(self, found: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         if found.shape != shape or found.dtype != _in_hdf5(dtype):

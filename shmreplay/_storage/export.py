@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .._ring.layout import Column
+from .._ring.layout import Column, length_in
 from .._ring.plan import Plan
 from .._ring.priorities import LeafValues, masses_of
 from .._ring.ring import Ring
@@ -30,6 +30,8 @@ class BlockReader:
         self._fixed_bytes = blocks.row_bytes(ring.layout)
         self._head = STEP_HEAD if isinstance(ring.layout, StepLayout) else {}
         self._plan = Plan.of_columns({"fields": tuple(as_stored), **self._head})
+        any_length = [c.reference for c in self._layout.columns.values() if c.lengths]
+        self._references = Plan.of_columns({"all": tuple(any_length)}) if any_length else None
 
     def row_bytes(self) -> int:
         """In a file. Values of any length count as those that are stored now do on average."""
@@ -39,6 +41,14 @@ class BlockReader:
 
     def block_rows(self) -> int:
         return max(1, blocks.BLOCK_BYTES // self.row_bytes())
+
+    def in_blocks(self, ids: Ids) -> list[Ids]:
+        """Up to `block_rows` ids, cut so that what their slots hold makes no large block."""
+        if self._references is None:
+            return [ids]
+        arrays = self._ring.read(self._references, ids, any_lap=True)
+        sizes = np.sum([length_in(words) for words in arrays.outputs], 0)
+        return blocks.cut_by_size(ids, np.where(arrays.ids >= 0, sizes, 0))
 
     def read(self, ids: Ids, *, any_lap: bool = False) -> Block:
         """Those of these rows that are stored; with `any_lap`, whatever their slots hold."""

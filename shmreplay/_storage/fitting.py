@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,9 @@ from .._shm.names import Place
 from .._shm.room import FULL
 from .._values.field import Field
 from .._values.nesting import Path, path_in
+from .._values.ragged import bytes_in, is_text
 from .._values.schema import Schema, label
+from .blocks import BLOCK_BYTES, Block
 from .formats import Source
 
 _LEAST_SIDE = 32  # a smaller array, such as a grid of symbols, is not taken for an image
@@ -65,25 +68,55 @@ def compressed(layout: RingLayout, compress: Any, quality: Any) -> RingLayout:
     return type(layout)(Schema(layout.schema.tree(changed)), **layout.options())
 
 
+def _fixed_and_growing(layout: RingLayout) -> dict[Path, Column]:
+    pairs = zip(layout.columns.items(), layout.schema.fields.values(), strict=True)
+    return {path: c for (path, c), f in pairs if f.compress and not (f.ratio or f.is_variable)}
+
+
 def require_room_to_grow(place: Place, layout: RingLayout, source: Source, rows: int) -> None:
     """For compressed fields. If they would not fit raw, blocks from all over the file tell."""
-    growing = {
-        path: column
-        for (path, column), field in zip(
-            layout.columns.items(), layout.schema.fields.values(), strict=True
-        )
-        if field.compress and not (field.ratio or field.is_variable)
-    }
+    columns = _fixed_and_growing(layout).values()
     with contextlib.suppress(OSError):
-        raw = sum(math.prod(c.value_shape) * c.stored.itemsize for c in growing.values())
+        raw = sum(math.prod(c.value_shape) * c.stored.itemsize for c in columns)
         return place.require_room(rows * raw) if raw else None
+    place.require_room(min(compressed_bytes(layout, source, rows), enough_for(source)))
+
+
+def enough_for(source: Source) -> int:
+    """The bytes of a store with which a load goes on, even if it must then evict rows.
+
+    A run that filled its memory may need a little more to load its own checkpoint than it can get
+    again. With nearly what it had it keeps the newest rows, as it did while it ran.
+    """
+    had = source.past.store_bytes if source.past else 0
+    return had - had // 10 if had else sys.maxsize
+
+
+def bytes_of_any_length(layout: RingLayout, source: Source, block: Block) -> int:
+    """About the room that this block's values take in a store."""
+    import lz4.block
+
+    total = 0
+    for path, entry in zip(source.layout.columns, block.fields, strict=True):
+        if (field := layout.schema.fields[path]).is_variable:
+            data = np.ascontiguousarray((bytes_in(entry) if is_text(entry) else entry).values)
+            raw = data.reshape(-1).view(np.uint8)
+            parts = (raw[at : at + BLOCK_BYTES] for at in range(0, len(raw), BLOCK_BYTES))
+            total += sum(len(lz4.block.compress(p)) for p in parts) if field.compress else len(raw)
+    return total
+
+
+def compressed_bytes(layout: RingLayout, source: Source, rows: int) -> int:
+    """An estimate for so many rows, of the compressed fields with a fixed shape and no ratio."""
+    if not (rows and (growing := _fixed_and_growing(layout))):
+        return 0
     seen = nbytes = 0
     for number in np.unique(np.linspace(0, len(source.bounds) - 2, _BLOCKS_TRIED, dtype=int)):
         block = source.read(int(number))
         for path, entry in zip(source.layout.columns, block.fields, strict=True):
             nbytes += _packed_bytes(entry, growing[path]) if path in growing else 0
         seen += len(block)
-    place.require_room(nbytes * rows // max(1, seen))
+    return nbytes * rows // max(1, seen)
 
 
 def _packed_bytes(rows: Any, column: Column) -> int:

@@ -38,12 +38,13 @@ def require_version(found: Any, known: int, what: str) -> None:
 
 
 class Past(NamedTuple):
-    """What a checkpoint remembers of its buffer, beyond the rows. Early ones lack the last two."""
+    """What a checkpoint remembers of its buffer, beyond the rows. Early ones have the first two."""
 
     added: int
     sampled: int
     backlog: float | None = None  # the samples that its rate limiter held to be due
     identity: str | None = None  # of the segment, in hex
+    store_bytes: int = 0  # that its store had grown to
 
 
 class Source:

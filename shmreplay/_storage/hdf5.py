@@ -2,7 +2,10 @@
 
 import atexit
 import contextlib
+import errno
 import math
+import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +17,7 @@ from .._shm.exiting import a_file_worker_lives, file_work, finish_file_work
 from .._shm.interrupts import safe_point
 
 _LARGEST_CHUNK = 2**31
+_NOT_THE_FILE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO, errno.ESTALE)
 
 
 @atexit.register  # after h5py's own hook, and so run before it
@@ -38,6 +42,8 @@ def reading(what: str) -> Iterator[None]:
     except FormatError:
         raise
     except (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError) as error:
+        if number := _fault_of_the_system(error):
+            raise OSError(number, f"{what} cannot be read now: {os.strerror(number)}") from None
         if "already open for write" in str(error):
             raise FormatError(
                 f"{what} is open for writing in another process, or that process died; close it "
@@ -45,6 +51,13 @@ def reading(what: str) -> Iterator[None]:
             ) from None
         problem = "cut short" if "truncated" in str(error) else "damaged"
         raise FormatError(f"{what} is {problem}: {error!s:.200}") from None
+
+
+def _fault_of_the_system(error: Exception) -> int:
+    """Its errno, if it says nothing about the file. h5py often has that only in the message."""
+    mentioned = re.search(r"errno = (\d+)", str(error))
+    number = getattr(error, "errno", None) or (int(mentioned[1]) if mentioned else 0)
+    return number if number in _NOT_THE_FILE else 0
 
 
 def open_for_reading(path: str, what: str, **options: Any) -> Any:

@@ -1,36 +1,28 @@
 """From a file's rows into a ring: `load` and `restore`."""
 
 import errno
-import os
-import secrets
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-import numpy as np
-
-from .. import _core
 from .._arguments import FilePath, suggestion
-from .._errors import FormatError
 from .._ring.layout import RingLayout
 from .._ring.limiter import same_limiter
 from .._ring.plan import Plan
-from .._ring.priorities import LeafValues, encode_priorities
 from .._ring.ring import Ring
-from .._ring.steps import WRITER, StepLayout, new_chains
-from .._ring.write import Links, RowWriter
 from .._shm.creating import Lifetime
-from .._shm.exiting import file_work
 from .._shm.header import RESUMED
+from .._shm.interrupts import finishes, safe_point
 from .._shm.names import is_in_use
 from .._shm.segment import Segment
+from .._shm.waiting import attempts
 from .._values.schema import label
-from .._values.types import Array
 from . import fitting
-from .blocks import Block
 from .formats import Source
+from .importing import Importer, importer_for
 from .progress import progress_bar
 from .sources import Order, open_source
 
+Result = TypeVar("Result")
 _RING_OPTIONS = ("alpha", "eps", "batch_size", "limiter")
 _LIFETIME_OPTIONS = ("name", "persist", "exist_ok", "overwrite", "path")
 
@@ -68,9 +60,15 @@ class Load:
         self.seed, self._limiter_is_given = options.get("seed"), "limiter" in options
         _require_same_fields(source, self.layout)
         self._source, self._order = source, Order(source, newest=self.layout.capacity)
-        if self.lifetime.overwrite:  # a damaged file must not cost the rows that it would replace
-            for _ in self._order.runs():
-                pass
+        if self.lifetime.overwrite:
+            self.lifetime.store_bytes = self._verified_store_bytes()
+
+    def _verified_store_bytes(self) -> int:
+        """A file that is damaged or too large must not cost the rows that it would replace."""
+        layout, source = self.layout, self._source
+        total = sum(fitting.bytes_of_any_length(layout, source, run) for run in self._order.runs())
+        total += fitting.compressed_bytes(layout, source, self._order.rows)
+        return min(total, fitting.enough_for(source))
 
     def _require_joinable(self, segment: Segment) -> None:
         """A job that went on elsewhere may come back to a machine that has its older rows."""
@@ -86,10 +84,9 @@ class Load:
 
     def fill(self, ring: Ring, progress: bool) -> None:
         """The ring must be new, and not yet open to others."""
-        core, order, importer = ring.core, self._order, _importer(ring, self._source)
+        core, order, importer = ring.core, self._order, importer_for(ring, self._source)
         place = ring.segment.attachment.place
         fitting.require_room_to_grow(place, ring.layout, self._source, order.rows)
-        has_a_budget = any(field.ratio for field in ring.layout.schema.fields.values())
         keep_ids = order.fits(ring.layout.capacity)
         if not keep_ids:
             core.seek(order.end - order.rows)
@@ -97,9 +94,12 @@ class Load:
             for run in order.runs():
                 if keep_ids:
                     core.seek(int(run.notes["id"][0]))
-                importer.write(run)
-                os.utime(ring.segment.attachment.fd)  # so that those who wait for it stay patient
-                if not has_a_budget and core.store_totals()[2]:
+                importer.write(prepared := importer.prepare(run))
+                importer.note_written(prepared)
+                ring.segment.attachment.show_progress()
+                grown, _, evicted = core.store_totals()
+                is_short = evicted and ring.room.could_not_grow
+                if is_short and grown < fitting.enough_for(self._source):
                     raise OSError(errno.ENOSPC, f"{place} could grow no further")
                 advance(len(run))
         if past := self._source.past:
@@ -124,17 +124,43 @@ def restore(ring: Ring, path: FilePath, keys: Any, progress: bool) -> int:
     with open_source(path, type(ring.layout), keys) as source:
         _adopt_stacks(source, ring.layout)
         _require_same_fields(source, ring.layout)
-        order, importer = Order(source), _importer(ring, source)
+        order, importer = Order(source), importer_for(ring, source)
         with progress_bar(progress, "restoring", 2 * order.rows) as advance:
             for run in order.runs():
-                importer.convert(run)
+                importer.verify(run)
                 advance(len(run))
-            for run in order.runs():
-                importer.write(run)
-                ring.core.start_limiter(0)  # each time, so that running writers are not held up
-                advance(len(run))
-        _renew_default_priority(ring)
+            safe_point()
+            _append(ring, order, importer, advance)
         return importer.steps
+
+
+@finishes
+def _append(ring: Ring, order: Order, importer: Importer, advance: Callable[[int], object]) -> None:
+    """Each step has worked once already. It replaces rows, so from here there is no way back."""
+    try:
+        for number in range(len(order)):
+            run = _persistently(order.run, number)
+            prepared = _persistently(importer.prepare, run)
+            _persistently(importer.write, prepared)
+            _persistently(importer.note_written, prepared)
+            ring.core.start_limiter(0)  # each time, so that running writers are not held up
+            advance(len(run))
+        _persistently(_renew_default_priority, ring)
+    except BaseException as error:
+        error.stored = importer.steps  # type: ignore[attr-defined]
+        raise
+
+
+def _persistently(step: Callable[[Any], Result], argument: Any) -> Result:
+    """Tries again for a while, as memory or descriptors may be short for only a moment."""
+    for _ in attempts():
+        try:
+            return step(argument)
+        except Exception as error:
+            if getattr(error, "stored", 0):
+                raise
+            failure = error
+    raise failure
 
 
 def _renew_default_priority(ring: Ring) -> None:
@@ -163,89 +189,3 @@ def _require_same_fields(source: Source, layout: RingLayout) -> None:
                 f"frame_stack: {source.what} has {source.layout.frames(path)}, not "
                 f"{layout.frames(path)}, for {label(path)}"
             )
-
-
-def _importer(ring: Ring, source: Source) -> "_Importer":
-    kind = _StepImporter if isinstance(ring.layout, StepLayout) else _Importer
-    return kind(ring, source)
-
-
-class _Importer:
-    """Writes a file's blocks into a ring. `steps` counts the rows that add to its length."""
-
-    def __init__(self, ring: Ring, source: Source) -> None:
-        self._core, self._layout, self._source = ring.core, ring.layout, source
-        self._writer = RowWriter(ring, ring.layout.row_schema())
-        self._jpegs = {path for path, column in ring.layout.columns.items() if column.images}
-        self.steps = 0
-
-    def convert(self, block: Block) -> tuple[list[Array], LeafValues | None]:
-        saved = self._source.layout
-        named = saved.schema.nest(block.decoded(saved, but_for=self._jpegs).fields)
-        return self._writer.schema.convert((), named, batched=True), self._leaf_values(block)
-
-    def write(self, block: Block) -> None:
-        self._write(block, None)
-
-    def _write(self, block: Block, links: Links | None) -> None:
-        arrays, leaf_values = self.convert(block)
-        with file_work():  # so that an exit does not wait for the rest of the file
-            self._writer.write_arrays(arrays, leaf_values, None, links)
-        self.steps += int(block.steps().sum())
-
-    def _leaf_values(self, block: Block) -> Any:
-        saved, layout = self._source.layout, self._layout
-        if layout.alpha is None or saved.alpha is None or (saved.alpha == 0 and layout.alpha):
-            return None
-        mass = block.notes["mass"]
-        if not (np.isfinite(mass) & ~np.signbit(mass)).all():
-            raise FormatError(
-                f"{self._source.what} is damaged: a priority is negative or not finite"
-            )
-        values = mass.view(np.uint32)
-        if saved.alpha and (saved.alpha, saved.eps) != (layout.alpha, layout.eps):
-            priorities = np.maximum(mass.astype(np.float64) ** (1 / saved.alpha) - saved.eps, 0)
-            values = encode_priorities(self._core, priorities) & np.uint32(_core.GIVEN - 1)
-        defaulted = np.where(values, values, np.uint32(self._core.default_leaf_value()))  # never 0
-        return np.where(block.notes["given"], values | np.uint32(_core.GIVEN), defaulted)
-
-
-class _StepImporter(_Importer):
-    """Also links each writer's rows again, under their new ids."""
-
-    def __init__(self, ring: Ring, source: Source) -> None:
-        super().__init__(ring, source)
-        self._tails: dict[int, tuple[int, list[int]]] = {}  # by writer: last id in the file, chain
-
-    def write(self, block: Block) -> None:
-        self._write(block, links := self._links(block))
-        self._remember_tails(block, links)
-
-    def _links(self, block: Block) -> Links:
-        """A chain for each unbroken stretch of one writer's rows."""
-        notes = block.notes
-        order = np.argsort(notes["writer"], kind="stable")
-        writer, ids, previous = (notes[key][order] for key in ("writer", "id", "previous"))
-        starts = np.append(True, (writer[1:] != writer[:-1]) | (previous[1:] != ids[:-1]))
-        chains = new_chains([0] * int(starts.sum()))
-        for lane, (key, before) in enumerate(
-            zip(writer[starts].tolist(), previous[starts].tolist(), strict=True)
-        ):
-            last, chain = self._tails.pop(key, (None, []))
-            if last == before:
-                chains[lane] = chain
-            else:  # of no living writer, so that an episode left open counts as truncated
-                chains[lane, WRITER] = _core.seatless_token(secrets.randbits(64))
-        lanes = np.empty_like(order)
-        lanes[order] = np.cumsum(starts) - 1
-        return Links(chains, lanes, np.ascontiguousarray(notes["index"]))
-
-    def _remember_tails(self, block: Block, links: Links) -> None:
-        assert links.lanes is not None
-        writers, from_end = np.unique(block.notes["writer"][::-1], return_index=True)
-        for writer, row in zip(writers.tolist(), (len(block) - 1 - from_end).tolist(), strict=True):
-            if not block.notes["last"][row]:
-                self._tails[writer] = (
-                    int(block.notes["id"][row]),
-                    links.chains[links.lanes[row]].tolist(),
-                )

@@ -15,9 +15,10 @@ from .._ring.limiter import current
 from .._ring.ring import Ring
 from .._shm.interrupts import enters, uninterrupted
 from .._shm.room import naming_a_full_disk
+from .._values.types import Ids
 from . import log
 from .atomic import sync_directory
-from .blocks import Block
+from .blocks import BLOCK_BYTES, MAX_ID, Block
 from .export import BlockReader
 
 _POLL = 0.005
@@ -107,17 +108,24 @@ class Recording:
         self._block_rows = self._reader.block_rows()
         while self.rows < self._limit:
             if len(ids := follower.arrivals(end, self._block_rows)):
-                block = self._reader.read(ids)
-                self._waiting += filter(len, [block, *self._reader.lead_in(block, follower.start)])
-                self._evicted += len(ids) - len(block)
+                for part in self._reader.in_blocks(ids):
+                    self._copy(part)
             self.missed = follower.missed + self._evicted
             self._flush(everything=stopping and follower.next >= end)
             if follower.next >= end:
                 return
 
-    def _flush(self, everything: bool) -> None:
+    def _copy(self, ids: Ids) -> None:
+        self._flush(everything=False, below=int(ids[0]))
+        block = self._reader.read(ids)
+        self._waiting += filter(len, [block, *self._reader.lead_in(block, self._follower.start)])
+        self._evicted += len(ids) - len(block)
+
+    def _flush(self, everything: bool, below: int = MAX_ID) -> None:
         room = sum(map(len, self._waiting)) < self._block_rows * _MOST_WAITING_BLOCKS
-        below = self._follower.first_awaited(_GRACE if room and not everything else 0)
+        most_bytes = BLOCK_BYTES * _MOST_WAITING_BLOCKS
+        room = room and sum(map(Block.bytes_of_any_length, self._waiting)) < most_bytes
+        below = min(below, self._follower.first_awaited(_GRACE if room and not everything else 0))
         if not any(block.notes["id"].min() < below for block in self._waiting):
             return
         block = Block.join(self._waiting).by_id()

@@ -1,14 +1,15 @@
 """`save`: taking a ring's rows while writers go on, and handing them to a checkpoint.
 
-Each slot is read once, whatever it holds by then, so being lapped costs no row. But rows from
-different laps do not link up, and episodes would lose their windows. So if writers overtake such a
-save, it starts again: it copies the ring to a temporary log at memory speed, newest first. Going
-against the writers it meets them once, and the rows on either side of that meeting are one
-unbroken stretch. Only such a copy is compressed into a checkpoint, and replaces the old file.
+Each slot is read once, whatever it holds by then, so being lapped costs no row. A buffer that is
+out of memory empties slots instead, and for each such row the save takes one that has come since.
+
+But rows from different times do not link up, and episodes would lose their windows. So if writers
+overtake such a save, it starts again: it copies the ring to a temporary log at memory speed, newest
+first. Going against the writers it meets them once, and the rows on either side of that meeting are
+one unbroken stretch. Only such a copy is compressed into a checkpoint, and replaces the old file.
 """
 
 import collections
-import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
@@ -35,13 +36,13 @@ from .log import Log, write_frame, write_header
 from .progress import progress_bar
 from .sources import Order
 
-_TOLERATED = 0.02  # the share of rows that may come from another lap
+_TOLERATED = 0.02  # the share of rows that may be missing, or come from another lap
 _COPIES = 4  # that are tried
 _BUCKETS = 1024
 
 
 class _Overtaken(Exception):
-    pass
+    """Writers were too quick for this try. Its argument counts the rows that they cost."""
 
 
 def save(ring: Ring, path: FilePath, compression: str | None, progress: bool) -> None:
@@ -54,15 +55,15 @@ def save(ring: Ring, path: FilePath, compression: str | None, progress: bool) ->
     warn_of_suffix(path, "HDF5", HDF5_SUFFIXES)
     job = _Save(ring, path, compression, progress)
     with naming_a_full_disk(f"the checkpoint {path!r}", job.uncompressed_bytes(), path):
-        with contextlib.suppress(_Overtaken):
-            return job.directly()
-        for _ in range(_COPIES):
-            if not (strays := job.through_a_log()):
-                return None
+        for way in job.directly, *[job.through_a_log] * _COPIES:
+            try:
+                return way()
+            except _Overtaken as overtaken:
+                (missed,) = overtaken.args
     raise OverrunError(
-        strays,
-        f"writers went round the ring faster than it could be copied, {_COPIES} times, so its "
-        f"episodes would be in pieces; {path!r} is as it was. Save while the writers pause, or "
+        missed,
+        f"writers replaced rows faster than they could be copied, {_COPIES} times, so rows would "
+        f"be missing or episodes in pieces; {path!r} is as it was. Save while the writers pause, or "
         "give the buffer a rate limiter",
     )
 
@@ -86,7 +87,7 @@ class _Laps:
         if len(ids := block.notes["id"]):
             self._oldest = min(self._oldest, int(ids.min()))
             if ids.max() - self._oldest > self._capacity * (1 + _TOLERATED / 10):
-                raise _Overtaken
+                raise _Overtaken(len(ids))
         return block
 
     def strays(self) -> int:
@@ -100,12 +101,98 @@ class _Laps:
         return strays if strays > _TOLERATED * before[-1] else 0
 
 
+class _Reading:
+    """One try's way through the ring."""
+
+    def __init__(self, ring: Ring, reader: BlockReader) -> None:
+        self._ring, self._reader, self._block_rows = ring, reader, reader.block_rows()
+        self._span = span = ring.span()
+        self.rows = span.end - span.first
+        self._is_linked = isinstance(ring.layout, StepLayout)
+        self._taken, self._newest = 0, span.end - 1
+        self._evicted = 0  # rows that went before we came to them
+        self._holes = 0  # those among them that lay between rows which we have
+
+    def oldest_first(self) -> Iterator[Block]:
+        for places in self._parts():
+            evicted, had_any = self._evicted, bool(self._taken)
+            yield self._read_all(places)
+            self._note_holes((self._evicted - evicted) * had_any)
+        yield from self._newer_rows()
+
+    def newest_first(self) -> Iterator[Block]:
+        """Slots that are being written are left for last, since waiting would lose the race."""
+        busy = [np.empty(0, np.int64)]
+        for places in self._parts(-1):
+            block, left = self._read(places)
+            busy.append(left)
+            yield block.by_id()
+        yield self._read_all(np.concatenate(busy))
+        yield from self._newer_rows()
+
+    def _parts(self, direction: int = 1) -> Iterator[Ids]:
+        first, end = self._span[:2]
+        for start in range(first, end, self._block_rows)[::direction]:
+            places = np.arange(start, min(start + self._block_rows, end))
+            yield from self._reader.in_blocks(places)[::direction]
+
+    def _newer_rows(self) -> Iterator[Block]:
+        """In place of those that were evicted, until we have as many as the ring has."""
+        at, in_vain = self._newest + 1, 0
+        while (missing := self._missing(span := self._ring.span())) > 0:
+            if at >= span.end or in_vain > _COPIES:
+                if missing > 1 + _TOLERATED * self.rows:
+                    raise _Overtaken(missing)
+                return
+            if (oldest := max(span.first, span.evicted)) > at:  # get a little ahead of the writers
+                start = min(oldest + ((span.end - oldest) << in_vain) // 64, span.end - 1)
+                self._note_holes(start - at)
+                at = start
+            ids = np.arange(at, min(at + min(missing, self._block_rows), span.end))
+            block = self._reader.read(ids := self._reader.in_blocks(ids)[0])
+            self._note_holes(len(ids) - len(block))
+            self._taken, self._evicted = self._taken + len(block), self._evicted - len(block)
+            at, in_vain = int(ids[-1]) + 1, 0 if len(block) else in_vain + 1
+            yield block
+
+    def _missing(self, span: Span) -> int:
+        return min(self._evicted, span.end - max(span.first, span.evicted) - self._taken)
+
+    def _note_holes(self, rows: int) -> None:
+        self._holes += rows
+        if self._is_linked and self._holes > _TOLERATED * self.rows:
+            raise _Overtaken(self._holes)
+
+    def _read(self, places: Ids) -> tuple[Block, Ids]:
+        """What the slots of these ids hold, and those of them that are being written."""
+        block, capacity = self._reader.read(places, any_lap=True), self._ring.layout.capacity
+        self._taken += len(block)
+        self._newest = int(block.notes["id"].max(initial=self._newest))
+        if len(block) == len(places):
+            return block, places[:0]
+        left = places[~np.isin(places % capacity, block.notes["id"] % capacity)]
+        is_busy = self._ring.core.occupants(left) != NO_ROW
+        was_evicted = (left >= self._span.evicted) & (left < self._ring.span().evicted)
+        self._evicted += int(np.count_nonzero(was_evicted & ~is_busy))
+        return block, left[is_busy]
+
+    def _read_all(self, places: Ids) -> Block:
+        parts = []
+        for _ in attempts():
+            block, places = self._read(places)
+            parts.append(block)
+            if not len(places):
+                break
+            self._ring.core.size()  # which recovers the dead
+        return Block.join(parts).by_id()
+
+
 class _Save:
     def __init__(self, ring: Ring, path: str, compression: str | None, progress: bool) -> None:
         self._ring, self._reader, self._path = ring, BlockReader(ring), path
         self._compression, self._progress = compression, progress
         self._layout = ring.layout.changed(limiter=current(ring.core))
-        self._block_rows = self._reader.block_rows()
+        self._is_linked = isinstance(ring.layout, StepLayout)
 
     def uncompressed_bytes(self) -> int:
         span = self._ring.span()
@@ -113,26 +200,24 @@ class _Save:
 
     def directly(self) -> None:
         """Oldest first, straight into the checkpoint."""
-        span, past, layout = self._ring.span(), self._past(), self._ring.layout
-        blocks: Iterator[Block]
-        blocks = (self._read_all(self._places(span, start)) for start in self._starts(span))
-        if isinstance(layout, StepLayout):
-            blocks = map(_Laps(layout.capacity).note_or_give_up, blocks)
-        self._write(blocks, span.end - span.first, past)
+        reading, past = _Reading(self._ring, self._reader), self._past()
+        blocks = reading.oldest_first()
+        if self._is_linked:
+            blocks = map(_Laps(self._layout.capacity).note_or_give_up, blocks)
+        self._write(blocks, reading.rows, past)
 
-    def through_a_log(self) -> int:
-        """Returns 0, or else how many rows were of other laps, and then it has saved nothing."""
-        past, laps = self._past(), _Laps(self._ring.layout.capacity)
+    def through_a_log(self) -> None:
+        past, laps = self._past(), _Laps(self._layout.capacity)
         with self._temporary_file() as file:
             write_header(file, self._ring.layout)
-            for block in filter(len, self._newest_first()):
+            for block in filter(len, _Reading(self._ring, self._reader).newest_first()):
                 laps.note(block)
                 write_frame(file, block)
                 safe_point()
-            if not (strays := laps.strays()):
-                order = Order(Log(file.fileno(), "a temporary copy"))
-                self._write(order.runs(), order.rows, past)
-        return strays
+            if self._is_linked and (strays := laps.strays()):
+                raise _Overtaken(strays)
+            order = Order(Log(file.fileno(), "a temporary copy"))
+            self._write(order.runs(), order.rows, past)
 
     def _temporary_file(self) -> BinaryIO:
         """In memory if there is ample, since a disk may be slower than the writers."""
@@ -145,40 +230,8 @@ class _Save:
     def _past(self) -> Past:
         segment, totals = self._ring.segment, self._ring.segment.totals()
         backlog, identity = self._ring.core.backlog(), segment.header.identity.hex()
-        return Past(totals["added"], totals["sampled"], backlog, identity)
-
-    def _newest_first(self) -> Iterator[Block]:
-        """Slots that are being written are left for last, since waiting would lose the race."""
-        span, busy = self._ring.span(), [np.empty(0, np.int64)]
-        for start in reversed(self._starts(span)):
-            block, left = self._read(self._places(span, start))
-            busy.append(left)
-            yield block.by_id()
-        yield self._read_all(np.concatenate(busy))
-
-    def _starts(self, span: Span) -> range:
-        return range(span.first, span.end, self._block_rows)
-
-    def _places(self, span: Span, start: int) -> Ids:
-        return np.arange(start, min(start + self._block_rows, span.end))
-
-    def _read(self, places: Ids) -> tuple[Block, Ids]:
-        """What the slots of these ids hold, and those of them that are being written."""
-        block, capacity = self._reader.read(places, any_lap=True), self._ring.layout.capacity
-        if len(block) == len(places):
-            return block, places[:0]
-        left = places[~np.isin(places % capacity, block.notes["id"] % capacity)]
-        return block, left[self._ring.core.occupants(left) != NO_ROW]
-
-    def _read_all(self, places: Ids) -> Block:
-        parts = []
-        for _ in attempts():
-            block, places = self._read(places)
-            parts.append(block)
-            if not len(places):
-                break
-            self._ring.core.size()  # which recovers the dead
-        return Block.join(parts).by_id()
+        store_bytes = self._ring.core.store_totals()[0]
+        return Past(totals["added"], totals["sampled"], backlog, identity, store_bytes)
 
     def _write(self, blocks: Iterator[Block], total: int, past: Past) -> None:
         with progress_bar(self._progress, "saving", total) as advance:
@@ -192,7 +245,7 @@ class _Save:
                 self._path,
                 self._layout,
                 watched(),
-                rows=max(1, min(self._block_rows, total)),
+                rows=max(1, min(self._reader.block_rows(), total)),
                 past=past,
                 compression=self._compression,
             )

@@ -101,6 +101,7 @@ class Order:
 
     def __init__(self, source: Source, newest: int | None = None) -> None:
         self._source = source
+        self._last: tuple[int, Block] | None = None
         runs = [np.empty((4, 0), np.int64)]
         for block in range(len(source.bounds) - 1):
             safe_point()
@@ -127,12 +128,19 @@ class Order:
         starts, lengths = self._first[order] % capacity, self._length[order]
         return bool((starts + lengths <= np.append(starts[1:], starts[:1] + capacity)).all())
 
+    def __len__(self) -> int:
+        return len(self._block)
+
     def runs(self) -> Iterator[Block]:
-        current, block = -1, None
-        for number, start, length in zip(
-            self._block.tolist(), self._start.tolist(), self._length.tolist(), strict=True
-        ):
-            safe_point()
-            if block is None or number != current:
-                current, block = number, self._source.read(number)
-            yield block[start : start + length]
+        return map(self.run, range(len(self)))
+
+    def run(self, number: int) -> Block:
+        safe_point()
+        block, start = self._block.item(number), self._start.item(number)
+        if self._last is None or self._last[0] != block:
+            self._last = None  # so that two are never in memory
+            self._last = block, self._source.read(block)
+        run = self._last[1][start : start + self._length.item(number)]
+        if number == len(self) - 1:
+            self._last = None
+        return run

@@ -80,7 +80,9 @@ def _replace(place: Place, fd: int, header: Header, old: RingLayout, force: bool
             nameless = Place(f"/proc/self/fd/{draft.fileno()}")
             with contextlib.closing(Attachment(nameless, new=False)) as attachment:
                 _fill(
-                    Ring(mapped(attachment, new, layout, ready=False)), old, source[new.body_at :]
+                    Ring(mapped(attachment, new, layout, ready=False)),
+                    old,
+                    source[header.body_at :],
                 )
             new.mark_ready(draft.fileno())
 
@@ -101,6 +103,8 @@ def _fill(ring: Ring, old: RingLayout, source: Array) -> None:
     core.set_shut_down(False)
     for path in layout.in_store:
         _fill_field(ring, path, old, source)
+    if core.store_totals()[2]:
+        raise FormatError("its compressed values do not fit today's layout; it is unchanged")
     core.set_shut_down(was_shut_down)
 
 
@@ -121,5 +125,4 @@ def _fill_field(ring: Ring, path: Path, old: RingLayout, source: Array) -> None:
             else:  # the earlier release would have dropped this row on reading it
                 ring.core.remove(int(part[row]))
         arrays = [values.view(column.stored).reshape(len(part), *column.shape)]
-        if writer.update(part.copy(), arrays, openings_too=True)[1]:
-            raise FormatError("its compressed values do not fit today's layout; it is unchanged")
+        ring.core.update(writer.form, (), writer.named(arrays), part.copy(), True, True, 0)

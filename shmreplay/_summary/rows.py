@@ -53,8 +53,7 @@ def _read(ring: Ring, plan: Plan, slots: Ids) -> Arrays:
     """The rows that are there now. A queue's slots also keep those that it has delivered."""
     arrays = ring.read(plan, slots, any_lap=True)
     if isinstance(ring.core, _core.Queue):
-        first, _ = ring.core.peek(_STAMPS.core, _STAMPS.allocate(0))
-        arrays.ids[arrays.ids < first] = -1
+        arrays.ids[arrays.ids < ring.core.first()] = -1
     return arrays.found()
 
 

@@ -36,7 +36,8 @@ from .writers import VectorWriter, Writer
 class TrajectoryBuffer(RingBuffer):
     """Episodes from any number of processes, sampled as n-step transitions, sequences or pairs.
 
-    `capacity` counts stored observations (frames, with `frame_stack`), and `len` counts steps.
+    `capacity` counts stored observations (frames, with `frame_stack`), and `len` counts the steps
+    that can be read: not the oldest few, whose observations have been replaced.
     """
 
     _layout_type = StepLayout
@@ -91,6 +92,15 @@ class TrajectoryBuffer(RingBuffer):
         self._rows = EpisodeRows(self._ring, self._layout)
         self._windows = Windows(self._layout)
         self._terminal_steps = TerminalSteps(self._ring)
+
+    def __len__(self) -> int:
+        return self._readable(self._core.size())
+
+    def _fill(self) -> str:
+        return f"{self._readable(self._core.glance()):,} / {self.capacity:,}"
+
+    def _readable(self, steps: int) -> int:
+        return max(0, steps - self._core.unreadable_steps(self._layout.frame_stack))
 
     @staticmethod
     def _sampling_method(keywords: Mapping[str, object]) -> str:

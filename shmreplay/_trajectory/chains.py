@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._errors import ClosedError
-from .._ring.limiter import wait_to_add
 from .._ring.priorities import LeafValues, encode_priorities, one_each
 from .._ring.ring import Ring
 from .._ring.steps import StepLayout, new_chains
-from .._ring.write import Links, RowWriter
+from .._ring.write import RowWriter
 from .._shm.interrupts import interrupted_safely, uninterrupted
 from .._shm.waiting import Deadline
 from .._values.convert import as_array, cast
@@ -124,10 +123,12 @@ def add_episode(
     try:
         values = chains.leaf_values(priority)
         values = None if values is None else one_each(values, steps)
-        wait_to_add(rows.core, steps, deadline)
-        first = rows.observation.nest(array[:1] for array in observations)["obs"]
-        chains.open(first, True, ONLY_LANE, deadline)
-        return rows.steps.write_arrays(following + others, values, deadline, Links(chains.state))
+        first = rows.openings.encoded([array[:1] for array in observations], ONLY_LANE)
+        forms, named = (rows.steps.form, rows.openings.form), rows.steps.named(following + others)
+        obs = rows.observation.nest(first)["obs"]
+        ids = rows.core.add_episode(*forms, chains.state, obs, (), named, values, deadline)
+        assert ids is not None
+        return ids
     finally:
         chains.close()
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .._arguments import brief, byte_size
+from .._arguments import brief, byte_size, require_memory
 from .convert import as_array, cast, outline
 from .field import Field, around_the_length, stored_dtype
 from .jpeg import Images, Jpeg, holds_bytes
@@ -21,15 +21,20 @@ def has_own_length(value: Any, field: Field) -> bool:
     return field.is_variable or (field.compress == "jpeg" and holds_bytes(value))
 
 
-def fit_variable(value: Any, field: Field, label: str, batch_axes: int, hint: str = "") -> Any:
-    """A `Ragged` or an array of texts, whose one first axis stands for so many of `value`'s."""
+def fit_variable(
+    value: Any, field: Field, label: str, batch_axes: int, hint: str = "", taken: int = 0
+) -> Any:
+    """A `Ragged` or an array of texts, whose one first axis stands for so many of `value`'s.
+
+    The call's earlier values have `taken` so many bytes.
+    """
     if field.compress == "jpeg":
         images = Images.of(field.shape, field.quality, label)
         given = fit_variable(value, Field(images.leading, bytes), label, batch_axes, hint)
         return images.checked(given, label)
     leading = (None,) * batch_axes + around_the_length(field.shape)[0]
     expected = str(("n",) * batch_axes + field.shape).replace("'", "")
-    job = _Fitting(field, label, f"{label}: expected shape {expected}", hint)
+    job = _Fitting(field, label, f"{label}: expected shape {expected}", hint, taken)
     if field.dtype.kind in "SU":
         return job.texts(value, leading)
     if type(value) is Ragged:
@@ -40,10 +45,10 @@ def fit_variable(value: Any, field: Field, label: str, batch_axes: int, hint: st
 
 
 class _Fitting:
-    def __init__(self, field: Field, label: str, expectation: str, hint: str) -> None:
+    def __init__(self, field: Field, label: str, expectation: str, hint: str, taken: int) -> None:
         self._field, self._label, self._expectation, self._hint = field, label, expectation, hint
         self._leading, self._item = around_the_length(field.shape)
-        self._dtype = stored_dtype(field)
+        self._dtype, self._taken = stored_dtype(field), taken
 
     def _misshapen(self, found: object) -> ValueError:
         return ValueError(f"{self._expectation}, got {found}{self._hint}")
@@ -66,12 +71,13 @@ class _Fitting:
         """With the field's leading axes, if no row is above the limit."""
         by_row: Array = np.array(lengths, np.int64).reshape(-1, *self._leading)
         items = by_row.reshape(len(by_row), math.prod(self._leading)).sum(1, dtype=np.float64)
-        if (
-            most := int(items.max(initial=0)) * math.prod(self._item) * self._dtype.itemsize
-        ) > _core.LONGEST_VALUE:
+        item_bytes = math.prod(self._item) * self._dtype.itemsize
+        if (most := int(items.max(initial=0)) * item_bytes) > _core.LONGEST_VALUE:
             raise ValueError(
                 f"{self._label}: expected at most 1 GiB in a value, got {byte_size(most)}"
             )
+        total = self._taken + int(items.sum()) * item_bytes
+        require_memory(f"the bytes of this call's values, up to {self._label}", total, 1)
         return by_row
 
     def _items(self, value: Any) -> Array:
@@ -87,8 +93,13 @@ class _Fitting:
     def numbers(self, value: Any, leading: tuple[int | None, ...]) -> Ragged:
         parts = list(self._parts(value, leading))
         lengths = self._by_row(list(map(self._length_of, parts)))
-        arrays = list(map(self._items, parts or [[]]))
-        return Ragged(arrays[0] if len(arrays) == 1 else np.concatenate(arrays), lengths=lengths)
+        if len(parts) == 1:
+            return Ragged(self._items(parts[0]), lengths=lengths)
+        offsets = running_sum(lengths)
+        values = np.empty((offsets[-1], *self._item), self._dtype)
+        for part, start, end in zip(parts, offsets.tolist(), offsets[1:].tolist(), strict=False):
+            values[start:end] = self._items(part)
+        return Ragged(values, offsets, lengths)
 
     def regular(self, value: Any, leading: tuple[int | None, ...]) -> Ragged:
         """An array, whose values are all equally long."""

@@ -10,6 +10,7 @@ from .convert import fit, is_large, outline, require_shape
 from .convert_ragged import fit_variable, has_own_length
 from .field import Field, stored_dtype
 from .nesting import Nesting, Path
+from .ragged import Ragged
 from .spaces import by_key, fields_of, is_space
 from .types import Array
 
@@ -93,10 +94,11 @@ class Schema(Nesting):
         given = self.in_order({**values, **named})
         if any(map(is_large, given)):
             self._require_shapes(given, batched, hint, rows, rows_of)
-        arrays = []
+        arrays, taken = [], 0
         for (shape, dtype, name, field), value in zip(self._targets, given, strict=True):
             if field and has_own_length(value, field):
-                array = fit_variable(value, field, name, int(batched), hint)
+                array = fit_variable(value, field, name, int(batched), hint, taken)
+                taken += array.values.nbytes if type(array) is Ragged else 0
             else:
                 array = fit(value, shape, dtype, name, batched, hint)
             arrays.append(array)

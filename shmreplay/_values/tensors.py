@@ -147,7 +147,7 @@ def largest(array: Any) -> Any:
     return array.amax(-1) if is_tensor(array) else array.max(-1)
 
 
-def work_apart(device: "torch.device | None") -> None:
+def use_own_cuda_stream(device: "torch.device | None") -> None:
     """For a new thread, which would start on GPU 0 and queue behind the default stream.
 
     By default its allocations and waits would also spoil another thread's capture of a CUDA graph.

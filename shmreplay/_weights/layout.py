@@ -9,10 +9,10 @@ import numpy as np
 from .. import _core
 from .._arguments import brief, integer
 from .._shm.header import round_up
+from .._shm.slots import SLOTS, WORDS_BYTES
 from .._values.field import DTYPES, Field
 
 MAX_ARRAYS = 65536
-SLOTS, WORDS_BYTES = 3, 128
 # Weights are moved as bytes, so they may have types that no field has.
 ITEM_SIZES = {name: np.dtype(name).itemsize for name in (*DTYPES, "complex64", "complex128")}
 ITEM_SIZES["bfloat16"] = 2

@@ -10,12 +10,12 @@ from .._arguments import flag, integer
 from .._shm.creating import Lifetime
 from .._shm.handle import Handle
 from .._shm.interrupts import interrupted_safely, opens
+from .._shm.slots import Slots, glance_at_version
 from .._shm.waiting import Deadline, wait
 from .._values.types import Array, DType, Model
 from .layout import WeightsLayout
 from .models import ModelState
 from .pulled import Pulled
-from .slots import Slots, glance_at_version
 from .transfer import fill, load, nested_arrays
 
 
@@ -55,7 +55,7 @@ class SharedWeights(Handle):
     def _open(self) -> None:
         self._core = self._segment.core
         self._layout = cast(WeightsLayout, self._segment.blueprint)
-        self._slots = Slots(self._segment, self._layout.slot_bytes)
+        self._slots = Slots(self._segment, self._segment.header.body_at, self._layout.slot_bytes)
         self._pulled, self._received = Pulled(), (0, 0)  # by `pull` or `read`: forks, version
 
     @property
@@ -82,7 +82,10 @@ class SharedWeights(Handle):
 
     def _publish(self, model: Model, deadline: Deadline, least: int = 1) -> int:
         (state := ModelState(model)).require(self._layout)
-        return self._slots.publish(functools.partial(fill, state, self._layout), deadline, least)
+        self._core.require_writable()
+        version = self._slots.publish(functools.partial(fill, state, self._layout), deadline, least)
+        self._core.count(1, 0)
+        return version
 
     def pull(self, model: Model, *, strict: bool = True) -> bool:
         """Copy the current weights straight into `model`, unless this handle has put them there.
@@ -103,6 +106,7 @@ class SharedWeights(Handle):
         (state := ModelState(model, loaded=True)).require(self._layout, strict)
         version = self._slots.read(functools.partial(load, state, self._layout))
         state.finish_loading()
+        self._core.count(0, 1)
         self._received = (forks, version)
         self._pulled.note(model, self._received)
 
@@ -118,8 +122,11 @@ class SharedWeights(Handle):
             yield len(data)
             private[:] = data
 
-        self._received = (self._segment.attachment.forks, self._slots.read(copy))
-        return nested_arrays(self._layout, private)
+        version = self._slots.read(copy)
+        arrays = nested_arrays(self._layout, private)
+        self._core.count(0, 1)
+        self._received = (self._segment.attachment.forks, version)
+        return arrays
 
     def wait(self, timeout: float | None = None) -> int:
         """Sleep until there is a version that this handle has not pulled or read, and return it."""

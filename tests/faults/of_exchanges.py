@@ -14,7 +14,7 @@ from shmreplay import (
     SharedWeights,
     WriterDiedError,
 )
-from shmreplay._weights import slots
+from shmreplay._shm import slots
 
 
 class Queue(Scenario):

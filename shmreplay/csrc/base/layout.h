@@ -4,14 +4,16 @@
  *   CONTROL_AT   struct control
  *   SEATS_AT     struct seat[SEATS]
  *   SEATS_END    the description, as JSON (written by _shm/header.py)
+ *   after that   notices, up to the body (written by _shm/notices.py)
  *   body         struct ring_head, dirty bits, tree, leaves, rows
  *                with stored fields: the head of each store, and the budget's pages
- *                for a queue: struct queue_head, entries
+ *                for a queue: struct queue_head, entries, and each slot's first id
  *   after it     the pages of the store that grows
  *
  * All zeros is a valid empty body. Moving a word, or changing its meaning, needs a new
  * LAYOUT_VERSION; a new word in unused room does not, if 0 means what files without it meant.
- * Versions 1 and 2 differ only for compressed fields: see _storage/upgrade.py.
+ * Up to version 3, notices have only the padding before the body, and a queue no first ids.
+ * Versions 1 and 2 also differ for compressed fields: see _storage/upgrade.py.
  */
 #pragma once
 
@@ -43,7 +45,7 @@ static inline void fence_after_locked_instruction(void) {
 #endif
 }
 
-enum { LAYOUT_VERSION = 3, SEATS = 1024, CONTROL_AT = 128, SEATS_AT = 256 };
+enum { LAYOUT_VERSION = 4, SEATS = 1024, CONTROL_AT = 128, SEATS_AT = 256 };
 
 /* Bytes of the file that are locked, never read. The kernel drops a lock when its owner dies. */
 enum {
@@ -52,7 +54,7 @@ enum {
     FIRST_SEAT_BYTE = 2,
     LIMITER_BYTE = FIRST_SEAT_BYTE + SEATS, /* exclusive while the limiter is being set */
     LOG_BYTE,                               /* shared by every handle that records a log */
-    UPGRADE_BYTE,                           /* exclusive while an older layout is being replaced */
+    UPGRADE_BYTE,                           /* exclusive while its successor is being built */
 };
 
 struct control {
@@ -114,12 +116,14 @@ struct ring_head {
     /* Written by whoever locks LIMITER_BYTE. At version 0 the description's limiter holds. */
     _Atomic u64 limiter_version;
     struct shared_limiter limiters[2]; /* the current one is at version % 2 */
+    _Atomic i64 longest_link;          /* the most ids between two linked rows; raised by writers */
     alignas(128) _Atomic u32 lock;     /* guards the tree: see tree_lock.c */
     _Atomic i64 gaps_end;              /* ids from here on were all used; raised on a skip */
     _Atomic i64 evicted;    /* ids below were looked at for eviction; raised by writers */
     _Atomic i64 crowded;    /* one above the last id evicted for its bytes; raised by writers */
     _Atomic u64 starved_at; /* the rows sampled + 1, when a sampler last found none; stored by it */
     _Atomic u64 evicted_early; /* rows evicted for their bytes; raised by writers */
+    _Atomic i64 emptied; /* the slots of ids below have no row, and will get none; as `evicted` */
 };
 
 /* A stamp: count (48 bits), seat (12), COUNTED (1), state (3). The count rises whenever the row's
@@ -210,8 +214,10 @@ struct queue_head {
     _Atomic u64 short_at, stuck_at; /* stored by producers: see queue_make_do */
 };
 
-/* An entry: its id's lap among the entries, plus one (32 bits), and its row's slot (32). Swapped,
- * from the lap before, by the producer that has the slot. */
+/* An entry: its id's lap among the entries, plus one (32 bits), PUT_BACK (1), and its row's slot
+ * (31). Swapped, from the lap before, by whoever has the slot. A row that has been put back is
+ * delivered under its first id, which the same seat has stored before. */
+#define PUT_BACK 0x80000000u
 static inline u64 entry_of(u64 lap, u64 slot) { return (lap + 1) << 32 | slot; }
 
 static_assert(sizeof(struct queue_head) == 256, "the queue's head has changed");

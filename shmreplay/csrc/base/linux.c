@@ -62,11 +62,30 @@ void let_others_run(void) { sched_yield(); }
 
 u32 process_id(void) { return (u32)getpid(); }
 
+u64 memory_bytes(void) { return (u64)sysconf(_SC_PHYS_PAGES) * (u64)sysconf(_SC_PAGESIZE); }
+
 int memory_file(const char *label) { return (int)syscall(SYS_memfd_create, label, MFD_CLOEXEC); }
 
 i64 file_size(int fd) {
     struct stat status;
     return fstat(fd, &status) ? -1 : status.st_size;
+}
+
+bool file_allocate(int fd, i64 start, i64 bytes) {
+    int status;
+    while ((status = fallocate(fd, 0, start, bytes)) && errno == EINTR) {}
+    return !status;
+}
+
+bool file_read(int fd, u64 start, void *to, size_t bytes) {
+    ssize_t got;
+    while ((got = pread(fd, to, bytes, (off_t)start)) < 0 && errno == EINTR) {}
+    return got == (ssize_t)bytes;
+}
+
+bool has_address_space(size_t bytes) {
+    char *room = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return room != MAP_FAILED && !munmap(room, bytes);
 }
 
 /* Huge pages need an address that is aligned as the file is, so reserve more and trim both ends. */

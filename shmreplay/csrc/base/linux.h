@@ -17,9 +17,13 @@ i64 clock_now(void); /* monotonic nanoseconds */
 void clock_sleep(i64 nanoseconds);
 void let_others_run(void);
 u32 process_id(void);
+u64 memory_bytes(void); /* the machine's */
 
 int memory_file(const char *label); /* a descriptor; -1, with errno, on failure */
 i64 file_size(int fd);
+bool file_allocate(int fd, i64 start, i64 bytes); /* false, with errno; it is never emulated */
+bool file_read(int fd, u64 start, void *to, size_t bytes);
+bool has_address_space(size_t bytes);
 char *memory_map(int fd, u64 start, size_t size); /* NULL, with errno, on failure */
 void memory_unmap(char *base, size_t size);
 void memory_expect_random(char *base, size_t size);  /* no reading ahead in a file */

@@ -6,8 +6,10 @@
 
 extern PyTypeObject RingType, QueueType, AdderType, QueueAdderType, ShieldedType, ChannelType;
 
-/* py_write.c and py_step.c */
+/* py_write.c, py_update.c and py_step.c */
 PyObject *py_write(Ring *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *py_require_room(Ring *self, PyObject *args);
+PyObject *py_add_episode(Ring *self, PyObject *args);
 PyObject *py_update(Ring *self, PyObject *args);
 PyObject *py_step(Ring *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *py_open_episodes(Ring *self, PyObject *args);

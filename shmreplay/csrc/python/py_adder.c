@@ -38,7 +38,7 @@ static PyObject *try_add(Ring *ring, const Form *form, PyObject *const *args, Py
     i64 id;
     u32 leaf_value;
     struct pass pass = {&values, .n = 1, .ids = &id};
-    struct write write = {ring, Py_None, 1, &pass, &pass + 1};
+    struct write write = write_of(ring, Py_None, 1, &pass);
     if (!form_place_positional(form, arguments, args, nargs)) return unusual();
     for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++) {
         PyObject *name = PyTuple_GET_ITEM(keywords, i), *value = args[nargs + i];

@@ -5,6 +5,7 @@
 #include "python/exports.h"
 #include "python/py_arrays.h"
 #include "python/py_form.h"
+#include "python/py_offer.h"
 #include "python/py_plan.h"
 #include "python/py_store.h"
 #include "base/dying.h"
@@ -33,6 +34,17 @@ static PyObject *py_memory_file(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "s", &label)) return NULL;
     int fd = memory_file(label);
     return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
+static PyObject *py_allocate(PyObject *module, PyObject *args) {
+    int fd;
+    i64 start, bytes;
+    if (!PyArg_ParseTuple(args, "iLL", &fd, &start, &bytes)) return NULL;
+    PyThreadState *state = PyEval_SaveThread();
+    bool allocated = file_allocate(fd, start, bytes);
+    PyEval_RestoreThread(state);
+    if (allocated || errno == EOPNOTSUPP) return PyBool_FromLong(allocated);
+    return PyErr_SetFromErrno(PyExc_OSError);
 }
 
 static PyObject *py_remove_on_dying(PyObject *module, PyObject *args) {
@@ -123,6 +135,7 @@ static PyMethodDef functions[] = {
     METHOD("byte_lock", py_byte_lock, METH_VARARGS),
     METHOD("byte_is_locked", py_byte_is_locked, METH_VARARGS),
     METHOD("memory_file", py_memory_file, METH_VARARGS),
+    METHOD("allocate", py_allocate, METH_VARARGS),
     METHOD("remove_on_dying", py_remove_on_dying, METH_VARARGS),
     METHOD("index_bytes", py_index_bytes, METH_VARARGS),
     METHOD("bytes_of", py_bytes_of, METH_O),
@@ -181,6 +194,8 @@ static const struct {
     CONSTANT(NO_MASS),
     CONSTANT(MAX_WINDOW),
     CONSTANT(SERIAL_BITS),
+    CONSTANT(STATE_BITS),
+    CONSTANT(HELD),
     CONSTANT(COUNTED),
     CONSTANT(COUNT_SHIFT),
     CONSTANT(GIVEN),
@@ -210,9 +225,9 @@ PyMODINIT_FUNC PyInit__core(void) {
     FormatError = ShutDownError ? PyObject_GetAttrString(errors, "FormatError") : NULL;
     Py_XDECREF(errors);
     PyObject *module = FormatError ? PyModule_Create(&definition) : NULL;
-    PyTypeObject *types[] = {&MappingType,    &SeatsType,  &RingType,     &FormType,
-                             &PlanType,       &AdderType,  &ShieldedType, &QueueType,
-                             &QueueAdderType, &ChannelType};
+    PyTypeObject *types[] = {&MappingType,    &SeatsType,   &RingType,     &FormType,
+                             &PlanType,       &AdderType,   &ShieldedType, &QueueType,
+                             &QueueAdderType, &ChannelType, &OfferType};
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     for (size_t i = 0; module && i < sizeof constants / sizeof *constants; i++)

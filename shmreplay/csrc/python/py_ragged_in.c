@@ -4,10 +4,12 @@
 
 #include "python/py_arrays.h"
 
+enum { MOST_CONVERTED = 256 << 20 }; /* bytes; Python knows whether more would fit */
+
 /* The parts of a call's rows, one for each place on the axes before the one of any length. */
 struct parts {
     const struct column *column;
-    size_t item_bytes, next;
+    size_t item_bytes, next, converted_bytes;
     int32_t *lengths;
     struct piece *pieces;
     PyObject *owners; /* a list of whatever the pieces lie in */
@@ -38,7 +40,7 @@ static const char *take_items(struct parts *parts, PyObject *value, size_t *leng
     if (numbers.type == column->type) return numbers.data;
     char *copy;
     size_t count = bytes / type_size(column->type);
-    bool converted = count <= MOST_TO_COPY &&
+    bool converted = count <= MOST_TO_COPY && (parts->converted_bytes += bytes) <= MOST_CONVERTED &&
                      keep(parts, new_vector((npy_intp)bytes, NPY_UINT8, &copy)) &&
                      cast(copy, column->type, numbers.data, numbers.type, count) == count;
     return converted ? copy : NULL;

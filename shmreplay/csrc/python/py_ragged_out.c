@@ -7,6 +7,7 @@
 
 #include "python/py_arrays.h"
 #include "python/py_store.h"
+#include "base/linux.h"
 #include "read/unpack.h"
 
 /* In a reference's length: `first` is now an offset in the array that was fetched before. */
@@ -91,7 +92,27 @@ static int fetch_one(Ring *self, const struct fetch *fetch, PyObject *fetched, P
                              has_before ? (size_t)PyArray_NBYTES(before) : 0);
     reenter(&self->base, state);
     PyList_SetItem(fetched, place, values), PyList_SetItem(fetched, place + 1, offset_array);
-    return (unpacker_close(&unpacker) || PyErr_NoMemory()) && stores_are_mapped(self) ? whole : -1;
+    return (unpacker_close(&unpacker) || PyErr_NoMemory()) && stores_are_whole(self) ? whole : -1;
+}
+
+/* Each array alone might pass the kernel's check, and filling them would then get us killed. */
+static bool fits_in_memory(const Plan *plan, const struct destination *to, size_t n) {
+    double total = 0;
+    for (size_t i = 0; i < plan->variables; i++) {
+        const struct variable *variable = &plan->variable[i];
+        const struct reference *references = (struct reference *)to->outputs[variable->references];
+        size_t per_window = plan->plan.output[variable->references].bytes / sizeof *references;
+        u64 bytes = 0;
+        for (size_t window = 0; window < n; window++)
+            for (size_t at = 0; to->ids[window] >= 0 && at < per_window; at++)
+                bytes += references[window * per_window + at].length & ~FETCHED;
+        total += (double)bytes * type_size(variable->type) / type_size(variable->stored);
+    }
+    return total < LONGEST_VALUE || total <= (double)memory_bytes() ||
+           PyErr_Format(PyExc_ValueError,
+                        "the values of these %zu rows would take %llu bytes, which is more than "
+                        "this machine's memory, %llu; ask for fewer rows",
+                        n, (u64)total, memory_bytes());
 }
 
 int fetch_values(Ring *self, const Plan *plan, const struct destination *to, size_t n,
@@ -99,7 +120,7 @@ int fetch_values(Ring *self, const Plan *plan, const struct destination *to, siz
     if (plan->variables &&
         (!PyList_Check(fetched) || (size_t)PyList_GET_SIZE(fetched) != 2 * plan->variables))
         return PyErr_Format(PyExc_TypeError, "expected a list for the values"), -1;
-    int outcome = 1;
+    int outcome = fits_in_memory(plan, to, n) ? 1 : -1;
     for (size_t i = 0; outcome >= 0 && i < plan->variables; i++) {
         const struct variable *variable = &plan->variable[i];
         size_t per_window =

@@ -23,7 +23,7 @@ static bool begin(Ring *self, struct request *request, const Plan *plan,
 static bool finish(Ring *self, struct request *request, i64 unfilled) {
     request->notes->next = self->notes;
     self->notes = request->notes;
-    return unfilled < 0 ? !!PyErr_NoMemory() : stores_are_mapped(self);
+    return unfilled < 0 ? !!PyErr_NoMemory() : stores_are_whole(self);
 }
 
 /* Each window costs a cache miss or more, which takes as long as copying this many bytes. */

@@ -78,7 +78,7 @@ static void ring_dealloc(Ring *self) {
     stores_close(self);
     PyMem_Free(self->ring.stored.in);
     Py_XDECREF(self->waiter);
-    free(self->tallies);
+    free(self->tallies), free(self->block_notes);
     for (struct notes *next; self->notes; self->notes = next) {
         next = self->notes->next;
         notes_free(self->notes);
@@ -91,6 +91,22 @@ static PyObject *py_size(Ring *self, PyObject *unused) {
     seats_patrol(&self->base.seats, MID_CALL);
     if (self->ring.episodes) ring_patrol_now_and_then(&self->ring);
     return PyLong_FromLongLong(ring_size(&self->ring));
+}
+
+static PyObject *py_unreadable_steps(Ring *self, PyObject *args) {
+    u32 stack;
+    if (!PyArg_ParseTuple(args, "I", &stack) || !is_open(&self->base)) return NULL;
+    if (!self->ring.episodes || self->ring.head->floor < 0) return PyLong_FromLong(0);
+    if (!self->block_notes)
+        self->block_notes = calloc(unreadable_notes(&self->ring), sizeof *self->block_notes);
+    if (!self->block_notes) return PyErr_NoMemory();
+    return PyLong_FromLongLong(unreadable_steps(&self->ring, self->block_notes, stack));
+}
+
+static PyObject *py_note_gap(Ring *self, PyObject *unused) {
+    if (!seated(&self->base)) return NULL;
+    raise_to(&self->ring.head->gaps_end, atomic_load(&self->ring.head->cursor));
+    Py_RETURN_NONE;
 }
 
 /* For onlookers, who have no seat and change nothing, not even to settle a clear. */
@@ -150,10 +166,11 @@ static PyObject *py_stamps(Ring *self, PyObject *id_array) {
 }
 
 static PyObject *py_clear(Ring *self, PyObject *unused) {
-    if (!may_write(&self->base)) return NULL;
+    if (!may_write(&self->base) || !stores_map_all(self)) return NULL;
     double backlog = limiter_backlog(&self->ring);
     ring_clear(&self->ring);
     limiter_start(&self->ring, NULL, backlog); /* or the free adds that refill it would be a debt */
+    while (self->ring.stored.fields && ring_evict_cleared(&self->ring)) {}
     Py_RETURN_NONE;
 }
 
@@ -220,10 +237,15 @@ static PyObject *py_hold(Ring *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "Ip", &n, &spread) || !seated(&self->base)) return NULL;
     if (n < 1 || n > self->ring.capacity) return PyErr_Format(PyExc_ValueError, "not a grid");
     struct grid grid = {.n = n};
-    if (spread && !spread_choose(&self->ring, &grid, &self->base.random)) Py_RETURN_NONE;
-    bool held = ring_hold(&self->ring, &grid, spread, &self->base.random);
-    if (!held && !spread) Py_RETURN_NONE;
-    return Py_BuildValue("KKN", grid.first, grid.step, PyBool_FromLong(held));
+    struct leftover leftover = {0};
+    if (spread && !spread_choose(&self->ring, &grid, &leftover, &self->base.random)) Py_RETURN_NONE;
+    if (!leftover.taken && ring_hold(&self->ring, &grid, spread, &self->base.random))
+        return Py_BuildValue("KK", grid.first, grid.step);
+    if (!spread) Py_RETURN_NONE;
+    i64 *slots;
+    PyObject *array = new_vector(n, NPY_INT64, &slots);
+    if (array) spread_slots(grid, leftover, slots, &self->base.random);
+    return array;
 }
 
 static PyObject *py_release(Ring *self, PyObject *args) {
@@ -256,7 +278,7 @@ static PyObject *py_end_chains(Ring *self, PyObject *args) {
 }
 
 static PyObject *py_check(Ring *self, PyObject *unused) {
-    if (!seated(&self->base)) return NULL;
+    if (!seated(&self->base) || !stores_map_all(self)) return NULL;
     i64 slot;
     const char *broken = ring_check(&self->ring, &slot);
     return broken ? Py_BuildValue("sL", broken, slot) : Py_NewRef(Py_None);
@@ -268,6 +290,8 @@ static PyMethodDef ring_methods[] = {
     METHOD("write", py_write, METH_FASTCALL),
     METHOD("step", py_step, METH_FASTCALL),
     METHOD("open_episodes", py_open_episodes, METH_VARARGS),
+    METHOD("add_episode", py_add_episode, METH_VARARGS),
+    METHOD("require_room", py_require_room, METH_VARARGS),
     METHOD("update", py_update, METH_VARARGS),
     METHOD("sample", py_sample, METH_FASTCALL),
     METHOD("read", py_read, METH_VARARGS),
@@ -278,6 +302,8 @@ static PyMethodDef ring_methods[] = {
     METHOD("is_full", py_is_full, METH_NOARGS),
     METHOD("starve", py_starve, METH_NOARGS),
     METHOD("size", py_size, METH_NOARGS),
+    METHOD("unreadable_steps", py_unreadable_steps, METH_VARARGS),
+    METHOD("note_gap", py_note_gap, METH_NOARGS),
     METHOD("glance", py_glance, METH_NOARGS),
     METHOD("span", py_span, METH_NOARGS),
     METHOD("occupants", py_occupants, METH_O),
@@ -289,6 +315,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("clear", py_clear, METH_NOARGS),
     METHOD("seek", py_seek, METH_VARARGS),
     METHOD("remove", py_remove, METH_VARARGS),
+    METHOD("map_store", py_map_store, METH_VARARGS),
     METHOD("grow", py_grow, METH_VARARGS),
     METHOD("make_do", py_make_do, METH_VARARGS),
     METHOD("stored_bytes", py_stored_bytes, METH_VARARGS),

@@ -8,6 +8,7 @@
 #include "index/notes.h"
 #include "queue/order.h"
 #include "ring/newest.h"
+#include "ring/unreadable.h"
 
 enum { LONG_COPY = 256 << 10, CALLS_BETWEEN_LOOKS = 4096 };
 
@@ -35,10 +36,11 @@ typedef struct {
 typedef struct {
     Seats base;
     struct ring ring;
-    struct queue *queue;   /* or NULL: the ring's slots are a queue's */
-    struct tally *tallies; /* or NULL, until newest= is used */
-    struct notes *notes;   /* those that no thread is using */
-    PyObject *waiter;      /* see write_patiently */
+    struct queue *queue;            /* or NULL: the ring's slots are a queue's */
+    struct tally *tallies;          /* or NULL, until newest= is used */
+    struct block_note *block_notes; /* or NULL, until a ring of episodes is asked its length */
+    struct notes *notes;            /* those that no thread is using */
+    PyObject *waiter;               /* see write_patiently */
 } Ring;
 
 bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd);

@@ -11,16 +11,18 @@ enum { COUNT = sizeof SIGNALS / sizeof *SIGNALS, MAX_TRIES = 16 };
 
 static PyObject *get_handler, *set_handler, *stand_in;
 static unsigned long main_thread;
-static int depth, whole_depth; /* shielded calls under way, and those of them that run to the end */
-static PyObject *handlers[COUNT]; /* those that `stand_in` has replaced */
-static bool pending[COUNT];
+/* Which signals a safe point answers, in a call of each kind. */
+enum answers { ANY_SIGNAL, REPEATED_SIGNAL, NO_SIGNAL, KINDS };
+static int depth, depth_of[KINDS]; /* shielded calls under way */
+static PyObject *handlers[COUNT];  /* those that `stand_in` has replaced */
+static u32 pending[COUNT];
 static PyObject *early_error; /* by a handler that ran while we were replacing it */
 
 static PyObject *note_signal(PyObject *module, PyObject *args) {
     int number;
     PyObject *frame;
     if (!PyArg_ParseTuple(args, "iO", &number, &frame)) return NULL;
-    for (int i = 0; i < COUNT; i++) pending[i] |= SIGNALS[i] == number;
+    for (int i = 0; i < COUNT; i++) pending[i] += SIGNALS[i] == number;
     Py_RETURN_NONE;
 }
 
@@ -84,7 +86,7 @@ static PyObject *deliver(void) {
     early_error = NULL;
     for (int i = 0; i < COUNT; i++) {
         if (!pending[i]) continue;
-        pending[i] = false;
+        pending[i] = 0;
         PyObject *handler = handlers[i] ? Py_NewRef(handlers[i]) : handler_of(SIGNALS[i]);
         if (!handler) continue;
         PyObject *frame = (PyObject *)PyEval_GetFrame();
@@ -98,7 +100,9 @@ static PyObject *deliver(void) {
 }
 
 PyObject *py_safe_point(PyObject *module, PyObject *unused) {
-    bool answers = PyThread_get_thread_ident() == main_thread && depth && !whole_depth;
+    if (PyThread_get_thread_ident() != main_thread || !depth || depth_of[NO_SIGNAL]) Py_RETURN_NONE;
+    bool answers = !depth_of[REPEATED_SIGNAL];
+    for (int i = 0; i < COUNT; i++) answers |= pending[i] > 1;
     PyObject *error = answers ? deliver() : NULL;
     return error ? raise_error(error) : Py_NewRef(Py_None);
 }
@@ -117,7 +121,7 @@ PyObject *py_set_main_thread(PyObject *module, PyObject *ident) {
     unsigned long thread = PyLong_AsUnsignedLong(ident);
     if (PyErr_Occurred() || (!stand_in && !meet_signal_module())) return NULL;
     if (thread != main_thread) { /* another thread forked: the calls under way are the parent's */
-        depth = whole_depth = 0;
+        depth = 0, memset(depth_of, 0, sizeof depth_of);
         let_go();
     }
     main_thread = thread;
@@ -129,16 +133,16 @@ PyObject *py_set_main_thread(PyObject *module, PyObject *ident) {
 typedef struct {
     PyObject_HEAD
     PyObject *function, *undo, *attributes;
-    int whole;
+    u32 answers;
 } Shielded;
 
 static PyObject *shielded_call(Shielded *self, PyObject *args, PyObject *kwargs) {
     if (PyThread_get_thread_ident() != main_thread)
         return PyObject_Call(self->function, args, kwargs);
     if (!depth++) hold_back();
-    whole_depth += self->whole;
+    depth_of[self->answers]++;
     PyObject *result = PyObject_Call(self->function, args, kwargs);
-    whole_depth -= self->whole;
+    depth_of[self->answers]--;
     if (--depth) return result;
 
     PyObject *failure = result ? NULL : take_error(NULL);
@@ -157,11 +161,12 @@ static PyObject *shielded_call(Shielded *self, PyObject *args, PyObject *kwargs)
 
 static PyObject *shielded_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *function, *undo;
-    int whole;
-    if (!PyArg_ParseTuple(args, "OpO", &function, &whole, &undo)) return NULL;
+    u32 answers;
+    if (!PyArg_ParseTuple(args, "OIO", &function, &answers, &undo)) return NULL;
+    if (answers >= KINDS) return PyErr_Format(PyExc_ValueError, "no such kind of call");
     Shielded *self = (Shielded *)type->tp_alloc(type, 0);
     if (self)
-        self->function = Py_NewRef(function), self->undo = Py_NewRef(undo), self->whole = whole;
+        self->function = Py_NewRef(function), self->undo = Py_NewRef(undo), self->answers = answers;
     return (PyObject *)self;
 }
 

@@ -1,4 +1,4 @@
-/* Ring's `step` and `open_episodes`: the rows that a vector environment's results stand for.
+/* Ring's `open_episodes`, `add_episode` and `step`: the rows that environments' results stand for.
  *
  * An episode opens with a row for each frame of its first observation. In SAME_STEP mode those
  * follow the step that ended the last. In NEXT_STEP mode they are all that the next step means. */
@@ -62,6 +62,14 @@ static bool observations_suit(const Ring *self, PyObject *form) {
             PyErr_Format(PyExc_TypeError, "not a form of this ring's observations"));
 }
 
+/* A part of such a write would leave a stack, an episode or some environments behind. */
+static bool write_whole(Ring *self, PyObject *timeout, struct pass *passes, size_t count,
+                        struct pass *own, size_t limited) {
+    struct write write = write_of(self, timeout, limited, passes);
+    write.end = passes + count, write.own = own, write.is_all_or_nothing = true;
+    return write_all(write);
+}
+
 PyObject *py_open_episodes(Ring *self, PyObject *args) {
     PyObject *object, *chain_array, *lane_array, *obs, *timeout;
     int batched;
@@ -84,10 +92,48 @@ PyObject *py_open_episodes(Ring *self, PyObject *args) {
     bool done = given.rows == count &&
                 gather_openings(&openings, form, gathered, sources, chains, lanes, (size_t)n,
                                 form->stack) &&
-                write_all((struct write){self, timeout, 0, &openings.pass, &openings.pass + 1});
+                write_whole(self, timeout, &openings.pass, 1, &openings.pass, 0);
     PyMem_Free(openings.memory);
     values_release(&given);
     return done ? Py_NewRef(Py_True) : unusual();
+}
+
+static PyObject *write_episode(Ring *self, const struct values *first, struct pass steps,
+                               PyObject *timeout) {
+    const Form *form = first->form;
+    struct source gathered[form->columns];
+    struct openings openings;
+    openings.memory = NULL;
+    PyObject *ids = new_vector((npy_intp)steps.n, NPY_INT64, &steps.ids);
+    bool done = ids && gather_openings(&openings, form, gathered, first->source, steps.rows.chains,
+                                       &(i64){0}, 1, form->stack);
+    if (done) {
+        struct pass passes[] = {openings.pass, steps};
+        done = write_whole(self, timeout, passes, 2, &passes[1], steps.n);
+    }
+    PyMem_Free(openings.memory);
+    return done ? ids : (Py_XDECREF(ids), NULL);
+}
+
+PyObject *py_add_episode(Ring *self, PyObject *args) {
+    PyObject *form, *obs_form, *chain_array, *obs, *positional, *named, *leaf_values, *timeout;
+    if (!PyArg_ParseTuple(args, "OOOOOOOO", &form, &obs_form, &chain_array, &obs, &positional,
+                          &named, &leaf_values, &timeout) ||
+        !form_suits(self, form) || !observations_suit(self, obs_form))
+        return NULL;
+    struct values first, values;
+    struct source first_sources[((Form *)obs_form)->columns], sources[((Form *)form)->columns];
+    if (!values_take(&first, (Form *)obs_form, &obs, true, first_sources)) return unusual();
+    if (!values_take_call(&values, (Form *)form, positional, named, true, sources))
+        return values_release(&first), unusual();
+    npy_intp count;
+    struct pass steps = {
+        &values, {.chains = chains_in(chain_array, &count)}, .n = (size_t)values.rows};
+    bool suits = steps.rows.chains && count == 1 && first.rows == 1 &&
+                 parse_leaf_values(&steps.rows, leaf_values, values.rows);
+    PyObject *ids = suits ? write_episode(self, &first, steps, timeout) : unusual();
+    values_release(&values), values_release(&first);
+    return ids;
 }
 
 enum {
@@ -217,9 +263,10 @@ static PyObject *write_step(Ring *self, struct vector_step *step) {
     PyObject *result = new_vector(step->values.rows, NPY_INT64, &step->pass.ids);
     struct pass passes[2] = {step->pass, step->pass};
     if (step->restarts) passes[same_step] = step->openings.pass;
-    struct write write = {self, step->args[TIMEOUT], step->pass.n, passes,
-                          passes + 1 + (step->restarts > 0)};
-    if (!result || !write_all(write)) return Py_XDECREF(result), NULL;
+    struct pass *own = &passes[step->restarts && !same_step];
+    if (!result ||
+        !write_whole(self, step->args[TIMEOUT], passes, 1 + (step->restarts > 0), own, own->n))
+        return Py_XDECREF(result), NULL;
     for (size_t lane = 0; step->mode == NEXT_STEP && lane < step->pass.n; lane++)
         step->pass.ids[lane] = step->pass.rows.chains[lane].index ? step->pass.ids[lane] : -1;
     return result;

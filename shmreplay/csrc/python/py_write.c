@@ -1,26 +1,41 @@
-/* Ring's `write` and `update`, and the wait behind every write. */
+/* Ring's `write`, and the wait behind every write. */
 #include "python/exports.h"
 
 #include "python/write_rows.h"
 
-/* None once the write is done. Otherwise: the rows that are, those that are due, and any shortage.
- */
+static bool advance(struct write *write, struct shortage *shortage) {
+    if (write->is_all_or_nothing && write->staging && !staging_is_sure(write->staging, shortage))
+        return false;
+    return write->advance ? write->advance(write, shortage) : write_on(write, shortage);
+}
+
+/* None once the write is done. Otherwise: whether some of it is, and any shortage. */
 static PyObject *py_go_on(PyObject *capsule, PyObject *unused) {
     struct write *write = PyCapsule_GetContext(capsule);
     struct shortage shortage = {0};
     if (!write) return PyErr_Format(PyExc_RuntimeError, "this write has ended");
     if (!may_write(&write->ring->base)) return NULL;
-    if (write_on(write, &shortage)) Py_RETURN_NONE;
-    return Py_BuildValue("nnN", write->passes->done, write->passes->n,
+    if (advance(write, &shortage)) Py_RETURN_NONE;
+    bool has_begun = write->first->done;
+    return Py_BuildValue("NN", PyBool_FromLong(has_begun),
                          shortage_as_object(write->ring, shortage));
+}
+
+static void note_stored_rows(size_t rows) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyObject *count = PyLong_FromSize_t(rows);
+    if (!count || PyObject_SetAttrString(error, "stored", count)) PyErr_Clear();
+    Py_XDECREF(count);
+    PyErr_Restore(type, error, traceback);
 }
 
 /* The write lives on our stack, and a traceback may keep the function for longer. */
 bool write_patiently(struct write write, bool ask_limiter) {
     static PyMethodDef method = METHOD("go_on", py_go_on, METH_NOARGS);
-    if (!is_open(&write.ring->base)) return false;
     PyObject *waiter = Py_NewRef(write.ring->waiter ? write.ring->waiter : Py_None), *result = NULL;
-    PyObject *capsule = PyCapsule_New(&method, NULL, NULL);
+    PyObject *capsule = is_open(&write.ring->base) ? PyCapsule_New(&method, NULL, NULL) : NULL;
     PyObject *go_on = capsule ? PyCFunction_New(&method, capsule) : NULL;
     if (go_on) {
         PyCapsule_SetContext(capsule, &write);
@@ -29,7 +44,52 @@ bool write_patiently(struct write write, bool ask_limiter) {
         PyCapsule_SetContext(capsule, NULL);
     }
     Py_DECREF(waiter), Py_XDECREF(capsule), Py_XDECREF(go_on), Py_XDECREF(result);
+    if (!result) note_stored_rows(write.own->done);
     return result;
+}
+
+/* Most rows are sure to fit as they are. Only the others need be compressed to know. */
+static bool prepare(struct write *write) {
+    struct staging *staging = write->staging;
+    for (struct pass *pass = write->passes; pass < write->end; pass++)
+        staging_expect(staging, pass->values, pass->n);
+    if (!stores_map_all(write->ring) || !staging_allocate(staging)) return false;
+    if (!write->is_all_or_nothing || staging_is_sure(staging, &(struct shortage){0})) return true;
+    memset(staging->largest, 0, sizeof staging->largest);
+    for (struct pass *pass = write->passes; pass < write->end; pass++)
+        staging_measure(staging, pass->values, pass->n);
+    return may_write(&write->ring->base);
+}
+
+bool write_with_stores(struct write write) {
+    struct staging staging;
+    if (!write.staging) staging_begin(write.staging = &staging, write.ring);
+    bool done = prepare(&write);
+    if (done) {
+        bool allowed = !write.limited || ring_may_add(&write.ring->ring, (i64)write.limited);
+        done =
+            (allowed && advance(&write, &(struct shortage){0})) || write_patiently(write, !allowed);
+    }
+    staging_end(write.staging);
+    return done;
+}
+
+static bool write_nothing(struct write *write, struct shortage *shortage) { return true; }
+
+PyObject *py_require_room(Ring *self, PyObject *args) {
+    PyObject *form, *positional, *named;
+    if (!PyArg_ParseTuple(args, "OOO", &form, &positional, &named) || !form_suits(self, form))
+        return NULL;
+    struct values values;
+    struct source sources[((Form *)form)->columns];
+    if (!values_take_call(&values, (Form *)form, positional, named, true, sources))
+        return PyErr_Format(PyExc_ValueError, "the values do not suit the form");
+    struct pass pass = {&values, .n = (size_t)values.rows};
+    struct write write = write_of(self, Py_None, 0, &pass);
+    write.is_all_or_nothing = true, write.advance = write_nothing;
+    bool fits = may_write(&self->base) && (!self->ring.stored.fields || write_with_stores(write));
+    values_release(&values);
+    return fits ? Py_NewRef(Py_None) : NULL;
 }
 
 /* False with no error set if there is not one row for each lane: Python says so. */
@@ -58,7 +118,7 @@ static PyObject *write_values(Ring *self, const struct values *values, PyObject 
         (self->ring.episodes && !parse_links(&pass.rows, args[LINKS], values->rows)))
         return unusual();
     size_t limited = args[LIMITED] == Py_True ? pass.n : 0;
-    struct write write = {self, args[TIMEOUT], limited, &pass, &pass + 1};
+    struct write write = write_of(self, args[TIMEOUT], limited, &pass);
     if (!values->batched) return write_all(write) ? PyLong_FromLongLong(id) : NULL;
     PyObject *ids = new_vector(values->rows, NPY_INT64, &pass.ids);
     if (ids && !write_all(write)) Py_CLEAR(ids);
@@ -75,62 +135,6 @@ PyObject *py_write(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
                           sources))
         return unusual();
     PyObject *result = write_values(self, &values, args);
-    values_release(&values);
-    return result;
-}
-
-enum outcome { CHANGED, PASSED_OVER, TAKEN, NO_ROOM };
-
-static enum outcome update_row(Ring *self, const struct values *values, size_t row, i64 id,
-                               bool openings_too, struct shortage *shortage) {
-    struct ring *ring = &self->ring;
-    u64 stamp, slot = slot_of(ring, id);
-    if (id < 0 || ring_id_at(ring, slot, ring_floor(ring), &stamp) != id ||
-        !(stamp & COUNTED || openings_too))
-        return PASSED_OVER;
-    struct reference room[ring->stored.fields + 1];
-    struct reference *staged = ring->stored.fields && values->form->stored_fields ? room : NULL;
-    if (staged && !stage_rows(self, values, row, 1, staged, id, shortage)) return NO_ROOM;
-    struct claim claim;
-    if (!ring_claim_stored(ring, id, &claim)) {
-        if (staged) stored_discard(ring, staged, 1);
-        return ring_id_at(ring, slot, ring_floor(ring), &stamp) == id ? TAKEN : PASSED_OVER;
-    }
-    copy_in(self, values, row, staged, &claim, 1);
-    ring_commit_stamp(ring, claim);
-    return CHANGED;
-}
-
-/* Row by row, so that a reader never finds much of the ring unreadable. */
-static PyObject *update_rows(Ring *self, const struct values *values, PyObject *id_array,
-                             bool openings_too) {
-    npy_intp rows = values->rows;
-    i64 *ids = array_data(id_array, NPY_INT64, &rows, true);
-    if (!ids || !may_write(&self->base)) return NULL;
-    struct shortage shortage = {0};
-    size_t changed = 0;
-    ring_begin(&self->ring);
-    for (size_t row = 0; row < (size_t)rows && !self->base.closing; row++) {
-        enum outcome outcome = update_row(self, values, row, ids[row], openings_too, &shortage);
-        if (outcome == NO_ROOM) break;
-        if (outcome != TAKEN) ids[row] = -1;
-        changed += outcome == CHANGED;
-    }
-    ring_end(&self->ring);
-    return Py_BuildValue("nN", changed, shortage_as_object(self, shortage));
-}
-
-PyObject *py_update(Ring *self, PyObject *args) {
-    PyObject *form, *positional, *named, *ids;
-    int openings_too;
-    if (!PyArg_ParseTuple(args, "OOOOp", &form, &positional, &named, &ids, &openings_too) ||
-        !form_suits(self, form))
-        return NULL;
-    struct values values;
-    struct source sources[((Form *)form)->columns];
-    if (!values_take_call(&values, (Form *)form, positional, named, true, sources))
-        return PyErr_Format(PyExc_ValueError, "the values do not suit the form");
-    PyObject *result = update_rows(self, &values, ids, openings_too);
     values_release(&values);
     return result;
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "python/py_arrays.h"
-#include "python/py_store.h"
+#include "python/py_staging.h"
 #include "queue/room.h"
 #include "ring/limiter.h"
 #include "ring/priority.h"
@@ -23,9 +23,19 @@ struct pass {
 struct write {
     Ring *ring;
     PyObject *timeout;
-    size_t limited; /* the rows that a rate limiter is asked about */
-    struct pass *passes, *end;
+    size_t limited;                    /* the rows that a rate limiter is asked about */
+    struct pass *first, *passes, *end; /* the second moves on as they are done */
+    struct pass *own; /* the one with the caller's rows, and not the frames that open episodes */
+    /* The rest is for a write that is not done at once. */
+    struct staging *staging; /* in a ring with stores */
+    bool is_all_or_nothing;  /* so no row is written until each is sure to fit */
+    bool (*advance)(struct write *write, struct shortage *shortage); /* as write_on */
 };
+
+static inline struct write write_of(Ring *ring, PyObject *timeout, size_t limited,
+                                    struct pass *pass) {
+    return (struct write){ring, timeout, limited, pass, pass, pass + 1, .own = pass};
+}
 
 /* Claimed slots cannot be sampled, so a chunk is a small part of the ring. */
 static inline size_t chunk_rows(const struct ring *ring, size_t rows) {
@@ -87,9 +97,11 @@ static inline bool write_run(Ring *self, struct pass *pass, size_t most, struct 
 }
 
 /* False if it ran out of room, or the handle was closed meanwhile. It can then go on later. */
-static inline bool write_pass(Ring *self, struct pass *pass, struct shortage *shortage) {
+static inline bool write_pass(Ring *self, struct staging *staging, struct pass *pass,
+                              struct shortage *shortage) {
     struct ring *ring = &self->ring;
-    size_t fields = ring->stored.fields, chunk = chunk_rows(ring, pass->n - pass->done);
+    size_t fields = staging ? ring->stored.fields : 0,
+           chunk = chunk_rows(ring, pass->n - pass->done);
     if (fields) chunk = Py_MIN(chunk, most_staged_rows(self));
     struct claim claims[chunk];
     struct reference staged[chunk * fields + 1];
@@ -100,7 +112,8 @@ static inline bool write_pass(Ring *self, struct pass *pass, struct shortage *sh
     for (bool go_on = true; go_on && pass->done < pass->n && !self->base.closing;) {
         if (pass->done == end) {
             size_t n = Py_MIN(chunk, pass->n - (start = end));
-            end += fields ? stage_rows(self, pass->values, start, n, staged, -1, shortage) : n;
+            if (fields && self->queue) n = queue_free_slots(self->queue, n);
+            end += fields ? stage_rows(staging, pass->values, start, n, staged, -1, shortage) : n;
             if (end == start) break;
             unshared_bytes += n * (ring->stride + fields * SMALL_ROW);
         }
@@ -117,17 +130,19 @@ static inline bool write_pass(Ring *self, struct pass *pass, struct shortage *sh
 }
 
 static inline bool write_on(struct write *write, struct shortage *shortage) {
-    while (write->passes < write->end && write_pass(write->ring, write->passes, shortage))
+    while (write->passes < write->end &&
+           write_pass(write->ring, write->staging, write->passes, shortage))
         write->passes++;
     return write->passes == write->end;
 }
 
-/* In py_write.c. Python waits, and calls back to go on. */
-bool write_patiently(struct write write, bool ask_limiter);
+/* In py_write.c. Both are false with an error set, whose `stored` counts the rows that were. */
+bool write_patiently(struct write write, bool ask_limiter); /* Python waits, and calls back */
+bool write_with_stores(struct write write);
 
-/* False with an error set, and perhaps with some rows written. */
 static inline bool write_all(struct write write) {
     if (!may_write(&write.ring->base)) return false;
+    if (write.ring->ring.stored.fields) return write_with_stores(write);
     bool allowed = !write.limited || ring_may_add(&write.ring->ring, (i64)write.limited);
     return (allowed && write_on(&write, &(struct shortage){0})) || write_patiently(write, !allowed);
 }

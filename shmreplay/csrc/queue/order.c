@@ -40,18 +40,21 @@ u64 order_size(const struct queue *queue) {
 
 bool order_has(const struct queue *queue, u64 id, u64 slot) {
     return id - order_first(queue) < queue->ring->capacity &&
-           atomic_load(entry_at(queue, id)) == entry_of(id >> queue->bits, slot);
+           (atomic_load(entry_at(queue, id)) & ~(u64)PUT_BACK) == entry_of(id >> queue->bits, slot);
 }
 
 /* The row gets its id before each try, so that recovery can look up whether the try succeeded. */
-bool order_append(struct queue *queue, u64 slot) {
+bool order_append(struct queue *queue, u64 slot, i64 first_id) {
+    u64 flag = first_id >= 0 && queue->first_ids ? PUT_BACK : 0;
+    if (flag) store_relaxed(&queue->first_ids[slot], first_id);
     for (u64 first, id = near_end(queue, &first);;) {
         u64 entry = load_acquire(entry_at(queue, id));
         u32 ahead = laps_ahead(queue, entry, id);
         if (!ahead) {
             store_relaxed(&row_at(queue->ring, slot)->id, (i64)id);
             FAULT("append: id chosen");
-            if (!compare_swap(entry_at(queue, id), &entry, entry_of(id >> queue->bits, slot)))
+            if (!compare_swap(entry_at(queue, id), &entry,
+                              entry_of(id >> queue->bits, slot) | flag))
                 continue;
             FAULT("append: entered");
             store_release(&queue->head->end, id + 1);
@@ -64,16 +67,18 @@ bool order_append(struct queue *queue, u64 slot) {
     }
 }
 
-size_t order_peek(const struct queue *queue, size_t n, u64 *first, u32 *slots) {
-    for (;;) {
+size_t order_peek(const struct queue *queue, size_t n, u64 *start, u32 *slots, i64 *ids) {
+    for (u64 first = order_first(queue);;) {
         size_t found = 0;
-        for (*first = order_first(queue); found < n; found++) {
-            u64 entry = atomic_load(entry_at(queue, *first + found));
-            if (laps_ahead(queue, entry, *first + found) != 1) break;
-            if ((slots[found] = (u32)entry) >= queue->ring->capacity) break;
+        for (*start = *start > first ? *start : first; found < n; found++) {
+            u64 id = *start + found, entry = atomic_load(entry_at(queue, id));
+            if (laps_ahead(queue, entry, id) != 1) break;
+            if ((slots[found] = (u32)entry & ~PUT_BACK) >= queue->ring->capacity) break;
+            bool was_put_back = entry & PUT_BACK && queue->first_ids;
+            ids[found] = was_put_back ? load_relaxed(&queue->first_ids[slots[found]]) : (i64)id;
         }
         FAULT("take: peeked");
-        if (order_first(queue) == *first) return found;
+        if ((first = order_first(queue)) <= *start) return found;
     }
 }
 

@@ -13,7 +13,9 @@ struct queue {
     struct ring *ring; /* the slots, and their stamps */
     struct queue_head *head;
     _Atomic u64 *entries;
-    u32 bits; /* there are 2 ** bits entries */
+    _Atomic i64 *first_ids; /* by slot; NULL in an older segment, where such a row gets a new id */
+    u32 bits;               /* there are 2 ** bits entries */
+    u64 short_at; /* when this handle last found a store that could not grow: see room.c */
 };
 
 size_t order_place(struct queue *queue, u64 capacity, char *at); /* returns its bytes */
@@ -24,8 +26,9 @@ static inline u64 order_first(const struct queue *queue) {
 u64 order_size(const struct queue *queue);
 bool order_has(const struct queue *queue, u64 id, u64 slot); /* and has not delivered it */
 
-/* Sets the row's id. False only if the entries are damaged. */
-bool order_append(struct queue *queue, u64 slot);
-/* The slots of up to n rows from `*first` on. They stay those rows' for as long as it is first. */
-size_t order_peek(const struct queue *queue, size_t n, u64 *first, u32 *slots);
+/* Sets the row's id. `first_id` is -1 for a new row. False only if the entries are damaged. */
+bool order_append(struct queue *queue, u64 slot, i64 first_id);
+/* The slots and ids of up to n rows, from `*start` on or else from the first, which it then names.
+ * The slots stay those rows' for as long as no row from there on is removed. */
+size_t order_peek(const struct queue *queue, size_t n, u64 *start, u32 *slots, i64 *ids);
 bool order_remove(struct queue *queue, u64 first, size_t n); /* false if a rival was quicker */

@@ -28,12 +28,23 @@ static inline bool is_free(const struct ring *ring, u64 slot, u64 first, u64 *st
            (state_of(*stamp) == READY && (u64)load_relaxed(&row->id) < first);
 }
 
-static bool looks_full(const struct queue *queue) {
+u64 queue_held(const struct queue *queue) {
     const struct seats *seats = queue->ring->seats;
-    u64 used = order_size(queue);
+    u64 held = 0;
     for (u32 number = 0, count = seats_used(seats); number < count; number++)
-        used += load_acquire(&seats->all[number].held);
-    return used >= queue->ring->capacity;
+        held += load_acquire(&seats->all[number].held);
+    return held;
+}
+
+static u64 slots_left(const struct queue *queue) {
+    u64 used = order_size(queue) + queue_held(queue);
+    return used < queue->ring->capacity ? queue->ring->capacity - used : 0;
+}
+
+size_t queue_free_slots(struct queue *queue, size_t most) {
+    u64 left = slots_left(queue);
+    if (!left && seats_patrol(queue->ring->seats, MID_CALL)) left = slots_left(queue);
+    return left < most ? left : most;
 }
 
 static u64 start_of_run(const struct ring *ring, u64 slot, u64 first) {
@@ -49,7 +60,7 @@ static bool search(const struct queue *queue, u64 *slot) {
     u64 first = order_first(queue), behind = *slot, stamp;
     for (u64 steps = 0; steps < ring->capacity; steps++, *slot = after(ring, *slot)) {
         if (is_free(ring, *slot, first, &stamp)) return true;
-        if (steps == HEAD_START && looks_full(queue)) return false;
+        if (steps == HEAD_START && !slots_left(queue)) return false;
         if (steps < HEAD_START || is_taken(stamp)) continue;
         if (!is_free(ring, behind = before(ring, behind), first, &stamp)) continue;
         *slot = start_of_run(ring, behind, first);
@@ -93,19 +104,31 @@ static void empty(struct ring *ring, u64 slot) {
 
 /* Dying before the append leaves a slot that recovery empties; dying after it, a row that
  * consumers can copy already, and whose stamp recovery commits. */
-i64 queue_commit(struct queue *queue, struct claim claim) {
+static i64 append(struct queue *queue, u64 slot, i64 first_id) {
     struct seat *seat = queue->ring->seats->mine;
-    struct row *row = row_at(queue->ring, claim.slot);
     count_up(&seat->held, (u32)-1);
     FAULT("append: copied");
-    if (!order_append(queue, claim.slot)) {
-        empty(queue->ring, claim.slot);
+    if (!order_append(queue, slot, first_id)) {
+        empty(queue->ring, slot);
         return -1;
     }
-    i64 id = load_relaxed(&row->id);
-    count_up(&seat->added, 1);
-    ring_commit_stamp(queue->ring, claim);
+    i64 id = load_relaxed(&row_at(queue->ring, slot)->id);
+    count_up(&seat->added, first_id < 0);
+    ring_commit_stamp(queue->ring, (struct claim){.slot = slot});
     return id;
+}
+
+i64 queue_commit(struct queue *queue, struct claim claim) { return append(queue, claim.slot, -1); }
+
+/* The slot becomes a producer's, with the count that it had, since no byte of the row changes. */
+void queue_put_back(struct queue *queue, u32 slot, i64 id) {
+    struct ring *ring = queue->ring;
+    struct row *row = row_at(ring, slot);
+    ring_begin(ring);
+    store_release(&row->stamp, restamp(load_relaxed(&row->stamp), WRITING, ring->seats->number));
+    append(queue, slot, id);
+    ring_end(ring);
+    bell_ring(ring->seats->control);
 }
 
 static void release_slots(struct ring *ring, size_t n, const u32 *slots) {
@@ -153,22 +176,57 @@ void queue_tidy(struct queue *queue, size_t n, const u32 *slots) {
     bell_ring(ring->seats->control);
 }
 
+bool queue_pause(struct queue *queue, size_t in_order, u32 *slots) {
+    struct ring *ring = queue->ring;
+    size_t got = 0, wanted = ring->capacity - in_order;
+    for (u64 slot = 0, first = order_first(queue), stamp; slot < ring->capacity && got < wanted;
+         slot++)
+        if (is_free(ring, slot, first, &stamp) &&
+            ring_claim_stamp(ring, row_at(ring, slot), stamp, WRITING))
+            slots[got++] = (u32)slot;
+    if (got < wanted) queue_resume(queue, got, slots);
+    return got == wanted;
+}
+
+void queue_resume(struct queue *queue, size_t n, const u32 *slots) {
+    for (size_t i = 0; i < n; i++) empty(queue->ring, slots[i]);
+    bell_ring(queue->ring->seats->control);
+}
+
+/* It changes whenever a row comes or goes. */
 static u64 traffic_mark(const struct queue *queue) {
     return 2 * order_first(queue) + order_size(queue) + 1;
 }
 
-void queue_make_do(struct queue *queue) {
+void queue_note_shortage(struct queue *queue) {
     u64 mark = traffic_mark(queue);
-    if (atomic_exchange(&queue->head->short_at, mark) == mark)
+    if (atomic_exchange(&queue->head->short_at, mark) != mark)
+        bell_ring(queue->ring->seats->control); /* a consumer may have stale rows to drop */
+}
+
+static u64 room_of_waiting_rows(const struct queue *queue, const struct store *store) {
+    u64 room = 0;
+    for (u64 slot = 0, first = order_first(queue), stamp; slot < queue->ring->capacity; slot++)
+        if (!is_free(queue->ring, slot, first, &stamp))
+            room += stored_room(queue->ring, slot, store);
+    return room;
+}
+
+/* Up to a sixteenth of each page may be free and not yet searched. */
+void queue_make_do(struct queue *queue, struct store *store, u64 row_bytes) {
+    u64 mark = traffic_mark(queue), size = store_size(store);
+    if (queue->short_at == mark && room_of_waiting_rows(queue, store) + row_bytes > size - size / 8)
         atomic_store(&queue->head->stuck_at, mark);
+    queue->short_at = mark;
     queue_tidy(queue, queue->ring->capacity, NULL);
 }
 
+bool queue_is_short(const struct queue *queue) {
+    return atomic_load(&queue->head->short_at) == traffic_mark(queue);
+}
+
+/* A view will give room back. */
 bool queue_is_stuck(const struct queue *queue) {
-    const struct seats *seats = queue->ring->seats;
-    if (!queue->ring->stored.fields || atomic_load(&queue->head->stuck_at) != traffic_mark(queue))
-        return false;
-    for (u32 number = 0; number < seats_used(seats); number++)
-        if (load_acquire(&seats->all[number].held)) return false; /* a view will give room back */
-    return true;
+    return queue->ring->stored.fields &&
+           atomic_load(&queue->head->stuck_at) == traffic_mark(queue) && !queue_held(queue);
 }

@@ -66,7 +66,9 @@ static bool hold_neighbours(struct ring *ring, struct grid *grid, u64 *random) {
  * exactly once. The spacing is nearly the widest, so that the block is nearly the whole stretch. It
  * is a prime, since environments write in turn, and a common factor would pick only some of them.
  *
- * The choice looks at nothing that is in the way, or the rows beside that would come more often. */
+ * The slots beside the block get their due in a copy now and then, where they replace a quarter of
+ * a grid's. The choice looks at nothing that is in the way, or the rows beside that would come more
+ * often. */
 
 enum { PATIENCE = MILLISECOND, SPINS = 2000, SPACINGS = 4 };
 enum {
@@ -93,7 +95,8 @@ static size_t spacings(u64 length, u64 n, u64 found[SPACINGS]) {
 
 /* After a clear, the stored rows may wrap round the ring's end, which no grid can. Each side is
  * then chosen by its length, so both must have a grid. */
-bool spread_choose(const struct ring *ring, struct grid *grid, u64 *random) {
+bool spread_choose(const struct ring *ring, struct grid *grid, struct leftover *leftover,
+                   u64 *random) {
     i64 first;
     u64 span = ring_span(ring, &first), start = span < ring->capacity ? slot_of(ring, first) : 0;
     u64 wrapped = start + span > ring->capacity ? start + span - ring->capacity : 0;
@@ -102,9 +105,24 @@ bool spread_choose(const struct ring *ring, struct grid *grid, u64 *random) {
     if (!counts[0] || (wrapped && !counts[1])) return false;
     bool side = random_below(random, span) < wrapped;
     grid->step = steps[side][random_below(random, counts[side])];
-    u64 block = (side ? 0 : start) + random_below(random, lengths[side] - n * grid->step + 1);
-    grid->first = block + random_below(random, grid->step);
+    u64 omitted = lengths[side] - n * grid->step, before = random_below(random, omitted + 1);
+    *leftover = (struct leftover){side ? 0 : start, before, omitted, 0};
+    grid->first = leftover->start + before + random_below(random, grid->step);
+    /* Each row is due n / length times a view, and such a copy has `taken` of the omitted ones. */
+    u64 taken = (n + 3) / 4 < omitted ? (n + 3) / 4 : omitted;
+    if (taken && random_below(random, lengths[side] * taken) < n * omitted) leftover->taken = taken;
     return true;
+}
+
+void spread_slots(struct grid grid, struct leftover leftover, i64 *slots, u64 *random) {
+    for (u64 i = 0; i < grid.n; i++) slots[i] = (i64)(grid.first + i * grid.step);
+    if (!leftover.taken) return;
+    u64 replaced = random_below(random, grid.n), chosen = random_below(random, leftover.slots);
+    for (u64 i = 0; i < leftover.taken; i++) {
+        u64 at = (chosen + i * leftover.slots / leftover.taken) % leftover.slots;
+        slots[(replaced + i * grid.n / leftover.taken) % grid.n] =
+            (i64)(leftover.start + at + (at < leftover.before ? 0 : grid.n * grid.step));
+    }
 }
 
 /* A running writer's chunk is in the way of most grids, and only for a moment. */

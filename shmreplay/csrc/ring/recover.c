@@ -106,6 +106,10 @@ static const char *check_slot(const struct ring *ring, u64 slot, i64 floor, i64 
     *size += counted;
     if (id >= 0 && slot_of(ring, id) != slot) return "a row is in the slot that its id names";
     if (id >= atomic_load(&ring->head->cursor)) return "every id is below the cursor";
+    i64 first;
+    u64 span = ring_span(ring, &first);
+    if (id >= 0 && (slot + ring->capacity - slot_of(ring, first)) % ring->capacity >= span)
+        return "every row is in a slot that readers look at";
     const char *broken = ring->tree.leaves ? check_leaf(ring, slot, id, counted) : NULL;
     return broken || id < 0 || !ring->episodes ? broken : check_links(ring, slot, id, floor);
 }

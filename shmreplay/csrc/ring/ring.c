@@ -26,7 +26,9 @@ void ring_seek(struct ring *ring, i64 id) {
 
 u64 ring_span(const struct ring *ring, i64 *first) {
     i64 floor = ring_floor(ring), cursor = atomic_load(&ring->head->cursor);
-    u64 span = cursor > floor ? (u64)(cursor - floor) : 0;
+    i64 emptied = load_acquire(&ring->head->emptied);
+    if (emptied > floor) floor = emptied < cursor ? emptied : cursor;
+    u64 span = cursor > floor ? (u64)cursor - (u64)floor : 0;
     if (span > ring->capacity) span = ring->capacity;
     *first = span ? cursor - (i64)span : floor;
     return span;

@@ -34,6 +34,17 @@ void stored_discard(struct ring *ring, struct reference *staged, size_t rows) {
             store_pass(store_of(ring, field), staged++->first, mark_of_seat(ring->seats), 0);
 }
 
+u64 stored_room(const struct ring *ring, u64 slot, const struct store *store) {
+    u64 room = 0;
+    for (u32 field = 0; field < ring->stored.fields; field++) {
+        if (store_of(ring, field) != store) continue;
+        struct reference reference = references_at(ring, slot)[field];
+        i64 bytes = store_copy(store_of(ring, field), reference, NULL, reference.length);
+        if (bytes > 0) room += (u64)bytes + MOST_WASTED;
+    }
+    return room;
+}
+
 void stored_forget(struct ring *ring, u64 slot) {
     memset(references_at(ring, slot), 0, ring->stored.fields * sizeof(struct reference));
 }

@@ -12,6 +12,9 @@ void stored_adopt(struct ring *ring, u64 slot, struct reference *staged);
 void stored_free(struct ring *ring, u64 slot);
 void stored_discard(struct ring *ring, struct reference *staged, size_t rows); /* unless adopted */
 
+/* No less than the room that a slot's values take in this store, with the holes beside them. */
+u64 stored_room(const struct ring *ring, u64 slot, const struct store *store);
+
 /* For recovery: first each slot that the seat was writing, whose chains may be half freed. */
 void stored_forget(struct ring *ring, u64 slot);
 void stored_mend(struct ring *ring, struct seat *seat);

@@ -119,6 +119,7 @@ INLINED size_t commit_each(struct ring *shared, const struct claim *claims, size
     _Atomic u64 *leaves = shared->tree.leaves;
     struct seat *mine = ring.seats->mine;
     i64 floor = count_under_floor(shared, mine);
+    i64 longest_link = rows.chains ? load_relaxed(&shared->head->longest_link) : 0;
     size_t counted_rows = 0;
     for (size_t at = first; at < first + n; at++) {
         FAULT("commit: copied");
@@ -128,6 +129,8 @@ INLINED size_t commit_each(struct ring *shared, const struct claim *claims, size
         if (rows.indexes) chain->index = rows.indexes[at];
         bool counted = !chain || chain->index >= 0;
         i64 previous = chain ? chain->tail : -1;
+        if (previous >= 0 && claim.id - previous > longest_link)
+            raise_to(&shared->head->longest_link, longest_link = claim.id - previous);
         if (chain) join_chain((struct step *)row, claim.id, counted, chain);
         if (leaves) {
             if (claim.slot % 8 == 0 && claim.slot + 2 * WRITE_AHEAD < ring.capacity)

@@ -1,6 +1,5 @@
 #include "store/store.h"
 
-#include <errno.h>
 #include <string.h>
 
 #include "base/faults.h"
@@ -8,8 +7,9 @@
 
 enum {
     HEAD = sizeof(struct extent),
-    LEAST_PIECE = 64,    /* a value is not split to use a smaller hole */
-    WORTH_A_SEARCH = 16, /* a page is searched again once this part of it has been freed */
+    LEAST_PIECE = 64,        /* a value is not split to use a smaller hole */
+    MOST_SPARED = 256 << 20, /* of the address space, after a region has been mapped */
+    WORTH_A_SEARCH = 16,     /* a page is searched again once this part of it has been freed */
 };
 
 /* Pages */
@@ -31,9 +31,11 @@ void store_use_pages(struct store *store, char *start, u64 size) {
     store->full_bits = full_bits_for(size / store->page_bytes);
 }
 
-static bool map_region(struct store *store, u32 region) {
+static bool map_region(struct store *store, u32 region, bool sparing) {
     uintptr_t none = 0;
     u64 start = region_start(region), bytes = region_bytes(region);
+    if (sparing && !has_address_space(bytes + (bytes < MOST_SPARED ? bytes : MOST_SPARED)))
+        return false;
     char *base = memory_map(store->seats->probe_fd, store->file_at + start, bytes);
     if (base && !compare_swap(&store->regions[region], &none, (uintptr_t)base - start))
         memory_unmap(base, bytes); /* another thread was quicker */
@@ -41,19 +43,29 @@ static bool map_region(struct store *store, u32 region) {
 }
 
 /* A region reaches beyond the file's end, which is harmless while nothing there is touched. */
+u64 store_map(struct store *store, u64 size, bool sparing) {
+    u32 region = 0;
+    while (region < REGIONS && region_start(region) < size &&
+           (load_relaxed(&store->regions[region]) || map_region(store, region, sparing)))
+        region++;
+    if (region_start(region) < size) return region_start(region);
+    store_relaxed(&store->next_mapping, 0);
+    return size;
+}
+
 u64 store_size(struct store *store) {
     u64 known = load_acquire(&store->size);
     u64 pages = store->file_at ? load_acquire(&store->head->pages) : 0;
-    if (pages <= known / LARGEST_PAGE) return known;
+    if (pages <= known / LARGEST_PAGE || clock_now() < load_relaxed(&store->next_mapping))
+        return known;
     u64 size = pages * LARGEST_PAGE;
-    int trouble = pages > region_start(REGIONS) / LARGEST_PAGE ||
-                          (i64)(store->file_at + size) > file_size(store->seats->probe_fd)
-                      ? ENODATA
-                      : 0;
-    for (u32 region = 0; !trouble && region_start(region) < size; region++)
-        if (!load_relaxed(&store->regions[region]) && !map_region(store, region)) trouble = errno;
-    store_relaxed(&store->trouble, trouble);
-    while (!trouble && known < size && !compare_swap(&store->size, &known, size)) {}
+    bool is_cut_short = pages > region_start(REGIONS) / LARGEST_PAGE ||
+                        (i64)(store->file_at + size) > file_size(store->seats->probe_fd);
+    store_relaxed(&store->is_cut_short, is_cut_short);
+    if (is_cut_short) return known;
+    u64 mapped = store_map(store, size, true);
+    if (mapped < size) store_relaxed(&store->next_mapping, clock_now() + 1000 * MILLISECOND);
+    while (known < mapped && !compare_swap(&store->size, &known, mapped)) {}
     return load_acquire(&store->size);
 }
 
@@ -120,13 +132,35 @@ static u32 span_at(const struct store *store, struct page *page, u32 at) {
     return span && span <= store->page_bytes - at ? span : store->page_bytes - at;
 }
 
+static bool may_start_at(const struct store *store, u64 at) {
+    return at % HEAD == 0 && (at & (store->page_bytes - 1)) >= sizeof(struct page);
+}
+
+static bool fits_its_page(const struct store *store, u64 at, u64 shape) {
+    return bytes_in(shape) > HEAD &&
+           bytes_in(shape) <= store->page_bytes - (at & (store->page_bytes - 1));
+}
+
 /* NULL unless a whole extent with some of a value lies there. Its shape is read only here. */
 static struct extent *extent_at(struct store *store, u64 at, u64 *shape) {
-    u32 in_page = at & (store->page_bytes - 1);
-    if (at % HEAD || in_page < sizeof(struct page)) return NULL;
-    struct extent *extent = (struct extent *)store_at(store, at);
-    u32 bytes = extent ? bytes_in(*shape = load_relaxed(&extent->shape)) : 0;
-    return bytes > HEAD && bytes <= store->page_bytes - in_page ? extent : NULL;
+    struct extent *extent = may_start_at(store, at) ? (struct extent *)store_at(store, at) : NULL;
+    return extent && fits_its_page(store, at, *shape = load_relaxed(&extent->shape)) ? extent
+                                                                                     : NULL;
+}
+
+/* For readers. An extent that this process could not map is read from the file. */
+struct sighting {
+    u64 owner, shape;
+    const char *bytes; /* or NULL, if they are not mapped */
+};
+
+static inline bool look_at(struct store *store, u64 at, struct sighting *seen) {
+    const struct extent *extent = extent_at(store, at, &seen->shape);
+    seen->bytes = extent ? (const char *)(extent + 1) : NULL;
+    if (extent) return seen->owner = load_relaxed(&extent->owner), true;
+    return store->file_at && may_start_at(store, at) && at < store_whole_size(store) &&
+           file_read(store->seats->probe_fd, store->file_at + at, seen, HEAD) &&
+           fits_its_page(store, at, seen->shape);
 }
 
 static bool is_void(const struct store *store, u64 mark) {
@@ -282,25 +316,29 @@ void store_pass(struct store *store, u64 at, u64 from, u64 to) {
         FAULT("store: extent passed on");
         if (!to) note_freed(store, at, padded(bytes_in(shape)));
     }
+    if (at && at >= load_acquire(&store->size) && at < store_whole_size(store))
+        store_audit_later(store); /* for someone who can map the rest */
 }
 
 i64 store_copy(struct store *store, struct reference reference, char *to, size_t most) {
     size_t done = 0;
-    for (u64 at = reference.first, shape; at; at = next_after(shape)) {
-        const struct extent *extent = extent_at(store, at, &shape);
-        if (!extent || (u32)load_relaxed(&extent->owner) != reference.version) return -1;
-        size_t piece = bytes_in(shape) - HEAD;
+    struct sighting seen;
+    for (u64 at = reference.first; at; at = next_after(seen.shape)) {
+        if (!look_at(store, at, &seen) || (u32)seen.owner != reference.version) return -1;
+        size_t piece = bytes_in(seen.shape) - HEAD;
         if (piece > most - done) return -1;
-        if (to) memcpy(to + done, extent + 1, piece);
+        if (to && seen.bytes) memcpy(to + done, seen.bytes, piece);
+        else if (to &&
+                 !file_read(store->seats->probe_fd, store->file_at + at + HEAD, to + done, piece))
+            return -1;
         done += piece;
     }
     return (i64)done;
 }
 
 u64 store_slot_of(struct store *store, struct reference reference) {
-    u64 shape;
-    const struct extent *extent = extent_at(store, reference.first, &shape);
-    return (extent ? load_relaxed(&extent->owner) >> 32 : 0) - 1;
+    struct sighting seen;
+    return (look_at(store, reference.first, &seen) ? seen.owner >> 32 : 0) - 1;
 }
 
 /* Recovery */

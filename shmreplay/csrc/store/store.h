@@ -19,6 +19,7 @@
 enum {
     LONGEST_VALUE = 1 << 30,
     LARGEST_PAGE = 64 << 10,
+    MOST_WASTED = 112,   /* beside an extent: its head, its padding, and a hole too small to use */
     FULL_BITS = 1 << 17, /* at most, in a store's head */
     FIRST_REGION_BITS = 21,
     REGIONS = 24, /* each as large as those before it together, up to 16 TiB */
@@ -37,14 +38,22 @@ struct store {
     _Atomic u64 size;                   /* the bytes that are mapped, and known to exist */
     _Atomic uintptr_t regions[REGIONS]; /* each one's address, less its offset */
     _Atomic u64 page;                   /* where this handle last found room */
-    _Atomic int trouble;                /* the errno that keeps `size` behind the head, or 0 */
+    _Atomic bool is_cut_short;          /* the file lacks pages that the head counts */
+    _Atomic i64 next_mapping;           /* on the clock: when to try again after a failure */
     i64 evicts_until;                   /* on the clock: it has been told that it cannot grow */
 };
 
 size_t store_head_bytes(u64 pages);
 void store_use_pages(struct store *store, char *start, u64 size); /* for one that does not grow */
 void store_grow(struct store *store, u64 size); /* the file must have those bytes allocated */
-u64 store_size(struct store *store);            /* maps what others have added */
+/* Maps up to so many bytes, whether the file has them yet or not, and returns how many are. To be
+ * `sparing` is to leave address space for batches, where that is limited. */
+u64 store_map(struct store *store, u64 size, bool sparing);
+/* Maps what others have added, as far as it can. The rest can still be read, but not changed. */
+u64 store_size(struct store *store);
+static inline u64 store_whole_size(const struct store *store) {
+    return store->file_at ? load_acquire(&store->head->pages) * LARGEST_PAGE : store->size;
+}
 void store_close(struct store *store);
 
 static inline u32 region_of(u64 at) {

@@ -1,9 +1,9 @@
-"""The three slots that hold versions of the weights, and who may write which.
+"""Bytes that any process may replace as a whole, such as weights: three slots hold their versions.
 
-The body has a `current` word (version and slot), then for each slot an `owner` token, a `stamp` and
-a `pin`, then the slots' bytes. A publisher takes a slot that is not current, voids its stamp, fills
-it, stamps it, and swaps `current`. Dying before that swap leaves the version before, and a slot
-that the next publisher takes over. A reader's copy is good if the stamp outlasted it.
+The place has a `current` word (version and slot), then for each slot an `owner` token, a `stamp`
+and a `pin`, then the slots' bytes. A publisher takes a slot that is not current, voids its stamp,
+fills it, stamps it, and swaps `current`. Dying before that swap leaves the version before, and a
+slot that the next publisher takes over. A reader's copy is good if the stamp outlasted it.
 
 So that it does, a reader pins its slot, and publishers spare the oldest slot that is pinned. That
 leaves them two. A pin lapses unless it is renewed, so a reader that stops or dies costs nothing for
@@ -14,16 +14,16 @@ import time
 from collections.abc import Callable, Iterable
 
 from .._errors import FormatError
-from .._shm.segment import Segment
-from .._shm.waiting import Deadline, wait
 from .._values.types import Array
-from .layout import SLOTS, WORDS_BYTES
+from .segment import Segment
+from .waiting import Deadline, wait
 
+SLOTS, WORDS_BYTES = 3, 128
 _OWNERS, _STAMPS, _PINS = (8 + 8 * SLOTS * i for i in range(3))
 _READERS = 1 << 16  # a pin is the millisecond at which it lapses, times this, plus its readers
 _LEASE, _LONGEST_LEASE = 100, 3_600_000  # milliseconds
 _BYTES_A_MILLISECOND = 200_000  # at the least
-_WORTH_A_PIN = 1 << 20  # bytes; smaller weights are pinned only on a second try
+_WORTH_A_PIN = 1 << 20  # bytes; smaller slots are pinned only on a second try
 
 # Copies from a slot's bytes. Before each part of that, it yields how many bytes the part has.
 Reading = Callable[[Array], Iterable[int]]
@@ -44,9 +44,9 @@ def glance_at_version(segment: Segment) -> int:
 
 
 class Slots:
-    def __init__(self, segment: Segment, slot_bytes: int) -> None:
+    def __init__(self, segment: Segment, at: int, slot_bytes: int) -> None:
         self._segment, self._core, self._slot_bytes = segment, segment.core, slot_bytes
-        self._current = segment.header.body_at
+        self._current = at
 
     def version(self) -> int:
         return self._core.load(self._current) // SLOTS
@@ -59,11 +59,17 @@ class Slots:
         self._core.compare_swap(word, self._core.load(word), value)
 
     def _data(self, slot: int) -> Array:
-        start = WORDS_BYTES + slot * self._slot_bytes
-        return self._segment.body()[start : start + self._slot_bytes]
+        start = self._current + WORDS_BYTES + slot * self._slot_bytes
+        return self._segment.bytes_at(start, self._slot_bytes)
 
-    def publish(self, fill: Callable[[Array], None], deadline: Deadline, least: int) -> int:
-        """Returns the new version, which is at least `least`."""
+    def publish(
+        self,
+        fill: Callable[[Array], None],
+        deadline: Deadline,
+        least: int,
+        only_after: int | None = None,
+    ) -> int:
+        """Returns the new version, which is at least `least`; or 0 if `only_after` is outdated."""
         core, slot = self._core, -1
         token = core.token(0)
 
@@ -73,7 +79,6 @@ class Slots:
             return slot >= 0
 
         try:
-            core.require_writable()
             if not take_a_slot():
                 wait(core, take_a_slot, deadline, "other publishers to finish")
             self._set(_STAMPS, slot, 0)
@@ -81,9 +86,10 @@ class Slots:
             fill(self._data(slot))
             while True:
                 current = core.load(self._current)
+                if only_after is not None and only_after != current // SLOTS:
+                    return 0
                 self._set(_STAMPS, slot, version := max(current // SLOTS + 1, least))
                 if core.compare_swap(self._current, current, version * SLOTS + slot):
-                    core.count(1, 0)
                     return version
         finally:
             if slot >= 0:
@@ -125,7 +131,6 @@ class Slots:
             if core.load(stamp) == version:
                 if pinned:
                     self._pin(slot, -1, 0)
-                core.count(0, 1)
                 return version
             slowness = min(2 * slowness, 16)
 

@@ -1,0 +1,76 @@
+#include "ring/unreadable.h"
+
+enum { BLOCK = 256, AHEAD = 16 };
+
+size_t unreadable_notes(const struct ring *ring) { return ring->capacity / BLOCK + 2; }
+
+struct scan {
+    const struct ring *ring;
+    i64 floor;
+    u32 stack;
+    i64 steps;          /* that cannot be read */
+    i64 least_previous; /* in this block; -1 if it must be looked at each time */
+};
+
+/* The row with this id, or NULL. `near` is a slot that holds `near_id`, and saves a division. */
+static const struct step *stored(const struct scan *scan, i64 id, u64 near, i64 near_id) {
+    u64 slot = near + ((u64)id - (u64)near_id), stamp;
+    if (slot >= scan->ring->capacity) slot = slot_of(scan->ring, id);
+    bool is_there = id >= 0 && ring_id_at(scan->ring, slot, scan->floor, &stamp) == id;
+    return is_there ? (const struct step *)row_at(scan->ring, slot) : NULL;
+}
+
+/* From a row that has none before it. Returns whether a whole stack of opening frames starts it. */
+static bool count_from(struct scan *scan, const struct step *step, u64 slot, i64 id) {
+    u32 frames = 0;
+    for (u32 rows = 0; step && rows < scan->stack; rows++) {
+        bool is_step = load_relaxed(&step->row.stamp) & COUNTED;
+        scan->steps += is_step, frames += !is_step;
+        i64 next = load_acquire(&step->next) & ~LINK_CUT;
+        step = next > id ? stored(scan, next, slot, id) : NULL;
+    }
+    return frames == scan->stack;
+}
+
+static void scan_block(struct scan *scan, i64 start, i64 end) {
+    const struct ring *ring = scan->ring;
+    scan->least_previous = INT64_MAX;
+    for (u64 slot = slot_of(ring, start), stamp; start < end;
+         start++, slot = slot + 1 < ring->capacity ? slot + 1 : 0) {
+        if (slot + AHEAD < ring->capacity) __builtin_prefetch(row_at(ring, slot + AHEAD));
+        i64 id = ring_id_at(ring, slot, scan->floor, &stamp);
+        if (id != start) scan->least_previous = -1;
+        if (id < 0) continue;
+        const struct step *step = (const struct step *)row_at(ring, slot);
+        i64 previous = load_relaxed(&step->previous);
+        if (!stored(scan, previous, slot, id))
+            previous = count_from(scan, step, slot, id) ? INT64_MAX : -1;
+        if (previous < scan->least_previous) scan->least_previous = previous;
+    }
+}
+
+i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stack) {
+    i64 first;
+    u64 span = ring_span(ring, &first), recovered = 0;
+    i64 evicted = load_acquire(&ring->head->evicted), oldest = evicted > first ? evicted : first;
+    i64 gaps_end = load_acquire(&ring->head->gaps_end),
+        last = gaps_end > oldest ? gaps_end : oldest;
+    if (!last) return 0;
+    u64 reach = (u64)(last - first) + (u64)load_acquire(&ring->head->longest_link) + 1;
+    for (u32 number = 0, used = seats_used(ring->seats); number < used; number++)
+        recovered += load_acquire(&ring->seats->all[number].recovered);
+    struct scan scan = {ring, ring_floor(ring), .stack = stack};
+    size_t count = unreadable_notes(ring), place = (u64)first / BLOCK % count;
+    for (i64 start = first, end = first + (i64)(reach < span ? reach : span), stop; start < end;
+         start = stop, place = place + 1 < count ? place + 1 : 0) {
+        i64 block = start / BLOCK + 1;
+        stop = end - start < BLOCK - start % BLOCK ? end : start - start % BLOCK + BLOCK;
+        struct block_note *note = &notes[place];
+        if (note->block == block && note->recovered == recovered && start >= oldest &&
+            note->least_previous >= oldest)
+            continue;
+        scan_block(&scan, start, stop);
+        if (stop % BLOCK == 0) *note = (struct block_note){block, scan.least_previous, recovered};
+    }
+    return scan.steps;
+}
