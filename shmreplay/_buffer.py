@@ -1,8 +1,8 @@
 """What `ReplayBuffer` and `TrajectoryBuffer` have in common."""
 
+import functools
 import inspect
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self, TypedDict, Unpack, overload
 
@@ -13,7 +13,7 @@ from ._arguments import FilePath, file_path, flag, integer, suggestion
 from ._config.config import Config
 from ._ring.layout import RingLayout
 from ._ring.limiter import RateLimiter, current, replace_limiter, wait_to_sample
-from ._ring.priorities import checked_priorities
+from ._ring.priorities import checked_priorities, encode_priorities, one_each
 from ._ring.ring import RingHandle
 from ._sampling.epoch import Epoch
 from ._sampling.loader import Loader
@@ -24,7 +24,7 @@ from ._sampling.window import Window
 from ._shm.creating import Lifetime
 from ._shm.exiting import file_work
 from ._shm.header import HISTORY
-from ._shm.interrupts import interrupted_safely, opens, uninterrupted
+from ._shm.interrupts import interrupted_safely, opens
 from ._shm.waiting import Deadline, wait
 from ._storage import loading
 from ._storage.fitting import naming_remedies
@@ -35,7 +35,7 @@ from ._storage.sources import open_source
 from ._storage.upgrade import upgrade
 from ._values.batch import Batch, Pair, ids_in
 from ._values.convert import as_id_array, one_row_each
-from ._values.types import Array, Device, FileKeys, Numbers
+from ._values.types import Array, Device, FileKeys, Ids, Numbers
 
 _DRAWING = ("beta", "replace", "partial", "newest", "batches")
 
@@ -81,12 +81,25 @@ class Access:
         self.ring.core.count(max(0, added - self.ring.segment.totals()["added"]), 0)
         self.ring.core.start_limiter(0)
 
+    @interrupted_safely
+    def replace_rows(self, source: FilePath) -> None:
+        """`clear` and `restore` in one, so that a file that cannot be loaded costs no rows."""
+        with file_work():
+            loading.restore(self.ring, source, None, False, clear=True)
+
     def wait_to_sample(self, rows: int, deadline: Deadline) -> None:
         wait_to_sample(self.ring.core, rows, deadline)
 
     def checked_priorities(self, priorities: Numbers, rows: int) -> Array:
         """A priority for each row, all of which `update_priorities` will take."""
         return checked_priorities(self.ring.core, priorities, rows)
+
+    def priority_update(self, ids: Ids, priorities: Numbers, own: Array) -> Callable[[], int]:
+        """Checks all, and returns a call into the core that updates the `own` and cannot fail."""
+        core = self.ring.core
+        core.require_writable()
+        values = one_each(encode_priorities(core, priorities, len(ids)), len(ids))
+        return functools.partial(core.set_leaf_values, ids[own], values[own])
 
 
 class RingBuffer(RingHandle):
@@ -178,11 +191,12 @@ class RingBuffer(RingHandle):
     @classmethod
     def _from_settings(cls, config: Config) -> Self:
         from ._config.resuming import options_for
-        from ._config.services import start_services
+        from ._config.services import require_log_place, start_services
 
         kind = cls._layout_type
         with config.blamed():
             config.require_suitable(kind)
+            require_log_place(config)
             options = options_for(config)
             if (file := config.file_to_load()) is None:
                 self: Self = cls.create(**options)  # type: ignore[attr-defined]
@@ -375,9 +389,6 @@ class RingBuffer(RingHandle):
         size, core = integer("size", size, 0, self.capacity), self._core
         wait(core, lambda: core.size() >= size or core.is_full(), Deadline(timeout), f"{size} rows")
 
-    @uninterrupted
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""
-        self._core.require_writable()
-        HISTORY.write(self._segment.attachment.fd, os.urandom(HISTORY.size))
-        self._core.clear()
+        self._ring.clear()

@@ -390,6 +390,8 @@ class Ring(Seats):
         """Leaf values, or the index of the first priority that is refused."""
     def update_priorities(self, ids: Any, priorities: Any, /) -> Any:
         """How many were applied; None, with none applied, if they need converting or refusing."""
+    def set_leaf_values(self, ids: _Int64, values: _UInt32, /) -> int:
+        """The same for encoded priorities. It allocates nothing."""
     def clear(self) -> None: ...
     def seek(self, id: int, /) -> None:
         """Moves the cursor on, in a ring that nobody else can attach yet."""

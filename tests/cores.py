@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from support import ROOT
 
-FAULTS = ROOT / "tests" / "faults"
+FAULTS, FAILING = ROOT / "tests" / "faults", ROOT / "tests" / "failing"
 # The fault driver and `shmreplay stress` end at a hang by themselves, within a minute. How long all
 # their work takes depends on the host and on the test beside them, so this is only a backstop.
 LONG_RUN = 3500
@@ -27,7 +27,7 @@ COMPILER = [
 ]
 
 
-def build(directory, *flags, extra_sources=(), edits=()):
+def build(directory, *flags, extra_sources=(), edits=(), link_flags=()):
     """Returns the environment in which `import shmreplay` finds the copy."""
     package = directory / "shmreplay"
     shutil.copytree(ROOT / "shmreplay", package, ignore=shutil.ignore_patterns("*.so"))
@@ -39,7 +39,9 @@ def build(directory, *flags, extra_sources=(), edits=()):
     objects = [compiled(source, package / "csrc", flags, directory.parent) for source in sources]
     library = package / f"_core{sysconfig.get_config_var('EXT_SUFFIX')}"
     subprocess.run(
-        ["cc", "-shared", *flags, *objects, "-lm", "-ldl", "-o", library], check=True, timeout=60
+        ["cc", "-shared", *flags, *link_flags, *objects, "-lm", "-ldl", "-o", library],
+        check=True,
+        timeout=60,
     )
     # A safe path keeps the working directory, and the real package in it, from coming first.
     return {**os.environ, "PYTHONPATH": str(directory), "PYTHONSAFEPATH": "1"}
@@ -79,3 +81,14 @@ def drive(env, mode, shares=2):
         stderr="".join(result.stderr for result in results),
         points={point for result in results for point in json.loads(result.stdout or "[]")},
     )
+
+
+def with_failures(directory, edits=()):
+    """A copy in which failing/sweep.py can make allocations and system calls fail."""
+    wrapped = "malloc", "calloc", "realloc", "PyMem_Malloc", "PyMem_Calloc", "mmap", "mmap64"
+    env = build(directory, edits=edits, link_flags=[f"-Wl,--wrap={name}" for name in wrapped])
+    source, library = FAILING / "failures.c", directory / "failures.so"
+    command = ["cc", "-shared", "-fPIC", "-O1", "-Wall", "-Werror", source, "-ldl", "-o", library]
+    subprocess.run(command, check=True, timeout=60)
+    path = f"{env['PYTHONPATH']}:{FAILING}:{ROOT / 'tests'}"
+    return {**env, "PYTHONPATH": path, "LD_PRELOAD": str(library)}

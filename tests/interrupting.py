@@ -1,34 +1,47 @@
 """Sending a real SIGINT at each place where Python would run its handler."""
 
+import _signal
 import itertools
 import signal
 import sys
+
+from shmreplay._shm.interrupts import safe_point
 
 # Frames in which an interrupt could strand something of ours.
 WATCHED = ("/shmreplay/", "/contextlib.py", "/threading.py", "/weakref.py")
 
 
-def interrupt_at(nth, call):
+def interrupt_at(nth, call, *, only_where_it_matters=False):
     """Runs `call`, with a SIGINT at its nth distinct point. False if it has fewer.
 
     Python looks for signals on entering a function, after a call into C, and at the end of a loop.
+    While a call holds them back, all that matters is which safe point comes next.
     """
-    seen, last = set(), {}
+    seen, last, was_held_back = set(), {}, False
 
-    def reach(frame, event):
-        caller = frame.f_back
+    def reach(frame, point):
         if len(seen) < nth and any(part in frame.f_code.co_filename for part in WATCHED):
-            seen.add((event, frame.f_code, frame.f_lasti, caller.f_code, caller.f_lasti))
+            seen.add(point)
             if len(seen) == nth:
                 signal.raise_signal(signal.SIGINT)
 
-    def profile(frame, event, _):
-        if event in ("call", "c_return"):
-            reach(frame, event)
+    def reach_place(frame, event):
+        nonlocal was_held_back
+        is_held_back = _signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+        if not (only_where_it_matters and is_held_back and was_held_back):
+            caller = frame.f_back
+            reach(frame, (event, frame.f_code, frame.f_lasti, caller.f_code, caller.f_lasti))
+        was_held_back = is_held_back
+
+    def profile(frame, event, function):
+        if only_where_it_matters and event == "c_return" and function is safe_point:
+            reach(frame, len(seen))
+        elif event in ("call", "c_return"):
+            reach_place(frame, event)
 
     def trace(frame, event, _):
         if event == "line" and frame.f_lasti <= last.get(id(frame), -1):
-            reach(frame, "loop")
+            reach_place(frame, "loop")
         last[id(frame)] = frame.f_lasti if event == "line" else -1
         return trace if any(part in frame.f_code.co_filename for part in WATCHED) else None
 

@@ -84,7 +84,8 @@ class InferenceChannel(Handle):
                 f"lanes: asked for {count:,}, and {len(tenancy.places):,} of {self.lanes:,} are "
                 "free; close other clients, or give create() more lanes"
             )
-        return Client(self, tenancy, lanes is not None)
+        with tenancy.released_on_error():
+            return Client(self, tenancy, lanes is not None)
 
     @opens
     def requests(
@@ -109,7 +110,8 @@ class InferenceChannel(Handle):
                 f"the channel has its {self._layout.servers} servers; close one, or give create() "
                 "more servers"
             )
-        return Requests(self, tenancy, size, *options)
+        with tenancy.released_on_error():
+            return Requests(self, tenancy, size, *options)
 
     def _fill(self) -> str:
         return f"{self._core.glance():,} / {self.lanes:,} lanes waiting"

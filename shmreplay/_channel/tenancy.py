@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
@@ -29,7 +30,10 @@ class Tenancy:
         )
         self._attachment, self._owners = segment.attachment, owners
         self._token = self.core.token(next(_serials))
-        self.places = np.array(owners.claim(range(total), count, self._token), np.int64)
+        places = np.empty(min(count, total), np.int64)  # first, since this may fail
+        for i, place in enumerate(claimed := owners.claim(range(total), count, self._token)):
+            places[i] = place
+        self.places = places[: len(claimed)]
         if len(self.places) == count:
             self._forks = self._attachment.forks
 
@@ -39,6 +43,14 @@ class Tenancy:
     def require_held(self, what: str) -> None:
         if self._forks != self._attachment.forks:
             raise ClosedError(f"this {what} is closed, or belongs to the process that made it")
+
+    @contextlib.contextmanager
+    def released_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.release()
+            raise
 
     @uninterrupted
     def release(self) -> None:

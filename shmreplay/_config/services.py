@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -33,6 +34,15 @@ class Served(Protocol):
     def save(self, path: str, *, compression: str | None) -> None: ...
 
     def record(self, path: str, *, limit: int | None) -> AbstractContextManager[object]: ...
+
+
+def require_log_place(config: Config) -> None:
+    """Asked before the buffer is made, since that may replace rows."""
+    if config.record:
+        with tempfile.TemporaryFile(
+            buffering=0, dir=os.path.dirname(config.record["path"])
+        ) as file:
+            file.write(b"\0")
 
 
 def start_services(buffer: Served, config: Config, segment: Segment) -> None:

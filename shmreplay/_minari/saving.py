@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from pathlib import Path
 from typing import Any
 
 import minari
@@ -15,15 +16,17 @@ from .. import _core
 from .._arguments import brief, warn_the_caller
 from .._errors import EmptyError
 from .._shm.exiting import file_work
+from .._shm.room import free_space, no_space
 from .._trajectory.buffer import TrajectoryBuffer
 from .._values.batch import Batch
 from .._values.field import Field
-from .._values.nesting import map_tree
+from .._values.nesting import flatten_tree, map_tree
 from .._values.ragged import is_text
 from .._values.schema import Schema, label
 from .._values.types import Array
 
 _NOT_EXTRAS = ("obs", "action", "reward", "terminated", "truncated")
+_SLACK = 4 << 20  # bytes, for what HDF5 has yet to write and for its own tables
 
 
 def save(buffer: TrajectoryBuffer, dataset_id: str, **metadata: Any) -> minari.MinariDataset:
@@ -46,7 +49,10 @@ def save(buffer: TrajectoryBuffer, dataset_id: str, **metadata: Any) -> minari.M
     stored, episodes = len(buffer), buffer.episodes()
     if (first := next(episodes, None)) is None:
         raise EmptyError("the buffer has no finished episode that is stored whole")
-    converted: Any = map(_for_minari, itertools.chain([first], episodes))
+    converted: Any = (
+        _for_minari(_with_room(episode, folder)) for episode in itertools.chain([first], episodes)
+    )
+    _with_room(first, folder)
     try:
         with file_work():
             dataset: minari.MinariDataset = minari.create_dataset_from_buffers(
@@ -59,6 +65,16 @@ def save(buffer: TrajectoryBuffer, dataset_id: str, **metadata: Any) -> minari.M
     if (left := stored - dataset.total_steps) > 0:
         warn_the_caller(f"left out {left:,} steps of episodes that are open or partly evicted")
     return dataset
+
+
+def _with_room(episode: Batch, folder: Path) -> Batch:
+    """Asked before each is written, since Minari's HDF5 writer crashes on a full disk."""
+    entries = flatten_tree(dict(episode))
+    size = _SLACK + sum(4 * sum(map(len, e.flat)) if is_text(e) else e.nbytes for e in entries)
+    there = str(next(parent for parent in folder.parents if parent.exists()))
+    if size > free_space(there):
+        raise no_space(f"the next episode of {str(folder)!r}", size, there, "free some space there")
+    return episode
 
 
 def _space(fields: Any) -> spaces.Space[Any]:

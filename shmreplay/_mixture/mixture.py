@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 from collections.abc import Iterable
 from typing import Any, Literal, Unpack, overload
 
@@ -264,14 +265,12 @@ class Mixture:
         ids, axes = as_id_array(given, lambda: max(b._access.end() for b in self._buffers))
         source, _ = as_id_array(sources)
         priorities = one_row_each(priorities, axes, ())
-        buffers = {i: b for i, b in enumerate(self._buffers) if b._access.prioritized}
-        checked = {
-            i: b._access.checked_priorities(priorities, len(ids)) for i, b in buffers.items()
-        }
-        return sum(
-            buffer.update_priorities(ids[source == i], checked[i][source == i])
-            for i, buffer in buffers.items()
-        )
+        updates = [
+            buffer._access.priority_update(ids, priorities, source == i)
+            for i, buffer in enumerate(self._buffers)
+            if buffer._access.prioritized
+        ]
+        return sum(map(operator.call, updates))  # all in C, so Ctrl-C cannot come in between
 
     @overload
     def loader(

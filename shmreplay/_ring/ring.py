@@ -1,5 +1,6 @@
 """`Ring`: one handle's view of a ring; and `RingHandle`, the base of each public class over one."""
 
+import os
 import threading
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from .. import _core
 from .._arguments import require_memory
 from .._errors import FormatError, InvariantError
 from .._shm.handle import Handle
+from .._shm.header import HISTORY
+from .._shm.interrupts import uninterrupted
 from .._shm.segment import Segment
 from .._shm.waiting import attempts
 from .._values.types import Ids
@@ -51,6 +54,11 @@ class Ring:
 
     def end(self) -> int:
         return self.span().end
+
+    @uninterrupted
+    def clear(self) -> None:
+        self.core.clear()
+        HISTORY.write(self.segment.attachment.fd, os.urandom(HISTORY.size))
 
     def stored_ids(self) -> Ids:
         """Oldest first. It costs a pass over the ring."""

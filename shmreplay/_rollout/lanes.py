@@ -47,6 +47,9 @@ class Lanes:
         _core.fence()
         return finished
 
+    def is_finished(self, lane: int, round_: int) -> bool:
+        return self.core.load(self._finished + 8 * lane) == round_ + 1
+
     def valid_steps(self) -> int:
         """In finished lanes. Needs no seat."""
         body = self.segment.body()
@@ -88,7 +91,7 @@ class Lanes:
             if (owner := self.owners.of(lane)) not in gone:
                 gone[owner] = self.owners.is_gone(owner)
             # It may have finished between our first look and its going.
-            unfinished = gone[owner] and self.core.load(self._finished + 8 * lane) != round_ + 1
+            unfinished = gone[owner] and not self.is_finished(lane, round_)
             if unfinished and self.owners.swap(lane, owner, VACANT):
                 orphans.append(lane)
         return orphans

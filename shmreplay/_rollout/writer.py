@@ -82,7 +82,7 @@ class RolloutWriter(StaysInProcess):
         self._round, self._steps = shared.round(), 0
         # Lanes that our predecessor finished may be in training now. If one of ours is unfinished
         # they cannot be, and we fill them all again.
-        self._finished = bool(shared.finished(self._round)[self._lanes].all())
+        self._finished = all(shared.is_finished(lane, self._round) for lane in self._lanes.tolist())
         if not self._finished:
             shared.mark(self._lanes.tolist(), -1)
 
@@ -202,9 +202,9 @@ class RolloutWriter(StaysInProcess):
         block["valid"][:steps, lanes] = valid
         for column in self._columns:
             column[steps:, lanes] = 0
-        self._finished = True
         self._shared.core.count(int(valid.sum()), 0)
         self._shared.mark(self._lanes.tolist(), self._round)
+        self._finished = True
 
     def wait_reset(self, timeout: float | None = None) -> None:
         """Sleep until the lanes are to be filled again. Pull new weights after this.

@@ -162,10 +162,12 @@ class Attachment:
             self.inherited = False
             self.before_close.close()
         finally:
-            self._close()
-            self._let_the_old_go()
-            if self.companion:
-                self.companion.close()
+            try:
+                self._close()
+            finally:
+                self._let_the_old_go()
+                if self.companion:
+                    self.companion.close()
 
     def _close(self) -> None:
         while self.core is not None and not self.core.close():
@@ -180,7 +182,7 @@ class Attachment:
                 if self.removes:
                     with contextlib.suppress(OSError):
                         self._remove_if_last()
-                if self.companion and not is_in_use(self.fd):
+                if self.companion and not self._draft and not is_in_use(self.fd):
                     self._make_durable()
             finally:
                 _open.remove(self)

@@ -27,9 +27,14 @@ class Draft:
     def exists(self) -> bool:
         return not self._is_named or os.path.exists(self._temporary)
 
-    def replace(self) -> None:
+    def name(self) -> None:
+        """The last step that needs room."""
         if not self._is_named:
             link(self.fd, self._temporary)
+            self._is_named = True
+
+    def replace(self) -> None:
+        self.name()
         os.replace(self._temporary, self._path)
 
     def discard(self) -> None:

@@ -163,7 +163,8 @@ class Handle(Closing):
                 cls._upgrade(file := Place(named.blueprint.path), False)
                 segment = attach(file, cls._parsers, 0, only)
                 segment.attachment.companion = named.attachment
-        return cls._over(segment, place)
+        with closed_on_error(segment.attachment):
+            return cls._over(segment, place)
 
     @property
     def name(self) -> str:

@@ -9,13 +9,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._shm.drafts import Draft
-from .._shm.interrupts import safe_point
 
 
 class DraftFile(io.FileIO):
     """A file whose writes do not raise, since HDF5 could not close it afterwards; see `check`."""
 
     error: OSError | None = None
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft.fd, "r+")
+        self._draft, self._is_finished = draft, False
+
+    def finish(self) -> None:
+        """Does all that can fail before it takes its place."""
+        if not self._is_finished:
+            self.check()
+            os.fsync(self.fileno())
+            self._draft.name()
+            self._is_finished = True
 
     def write(self, data: Any) -> int:
         rest = whole = memoryview(data).cast("B")
@@ -60,13 +71,11 @@ def replacing(path: str) -> Iterator[DraftFile]:
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, directory := os.open(os.path.dirname(path), os.O_RDONLY))
             stack.callback((draft := Draft(path, 0o666)).discard)
-            file = stack.enter_context(DraftFile(draft.fd, "r+"))
+            file = stack.enter_context(DraftFile(draft))
             if mode is not None:
                 os.fchmod(draft.fd, stat.S_IMODE(mode))
             yield file
-            file.check()
-            os.fsync(draft.fd)
-            safe_point()
+            file.finish()
             draft.replace()
             os.fsync(directory)
     except OSError as error:

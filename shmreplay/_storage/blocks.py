@@ -65,9 +65,9 @@ def block_rows(layout: RingLayout) -> int:
     return max(1, BLOCK_BYTES // row_bytes(layout))
 
 
-def cut_by_size(ids: Ids, sizes: Array) -> list[Ids]:
-    """Values may be far larger than their average, from which a block's rows are reckoned."""
-    before = (np.cumsum(sizes) - sizes) // (2 * BLOCK_BYTES)
+def cut_by_size(ids: Ids, sizes: Array, most: int) -> list[Ids]:
+    """Into parts of about so many bytes. Each has at least one row."""
+    before = (np.cumsum(sizes) - sizes) // most
     return np.split(ids, np.flatnonzero(np.diff(before)) + 1)
 
 

@@ -43,12 +43,12 @@ class BlockReader:
         return max(1, blocks.BLOCK_BYTES // self.row_bytes())
 
     def in_blocks(self, ids: Ids) -> list[Ids]:
-        """Up to `block_rows` ids, cut so that what their slots hold makes no large block."""
+        """Cuts up to `block_rows` ids further, where their slots' values are above the average."""
         if self._references is None:
             return [ids]
         arrays = self._ring.read(self._references, ids, any_lap=True)
         sizes = np.sum([length_in(words) for words in arrays.outputs], 0)
-        return blocks.cut_by_size(ids, np.where(arrays.ids >= 0, sizes, 0))
+        return blocks.cut_by_size(ids, np.where(arrays.ids >= 0, sizes, 0), 2 * blocks.BLOCK_BYTES)
 
     def read(self, ids: Ids, *, any_lap: bool = False) -> Block:
         """Those of these rows that are stored; with `any_lap`, whatever their slots hold."""

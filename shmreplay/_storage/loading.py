@@ -119,7 +119,7 @@ class Load:
         return max(-limiter.tolerance, min(due, limiter.tolerance))
 
 
-def restore(ring: Ring, path: FilePath, keys: Any, progress: bool) -> int:
+def restore(ring: Ring, path: FilePath, keys: Any, progress: bool, clear: bool = False) -> int:
     ring.core.require_writable()
     with open_source(path, type(ring.layout), keys) as source:
         _adopt_stacks(source, ring.layout)
@@ -130,6 +130,8 @@ def restore(ring: Ring, path: FilePath, keys: Any, progress: bool) -> int:
                 importer.verify(run)
                 advance(len(run))
             safe_point()
+            if clear:
+                ring.clear()
             _append(ring, order, importer, advance)
         return importer.steps
 

@@ -63,8 +63,8 @@ def save(ring: Ring, path: FilePath, compression: str | None, progress: bool) ->
     raise OverrunError(
         missed,
         f"writers replaced rows faster than they could be copied, {_COPIES} times, so rows would "
-        f"be missing or episodes in pieces; {path!r} is as it was. Save while the writers pause, or "
-        "give the buffer a rate limiter",
+        f"be missing or episodes in pieces; {path!r} is as it was. Save while the writers pause, "
+        "or give the buffer a rate limiter",
     )
 
 

@@ -11,6 +11,7 @@ from .._ring.plan import Arrays, Plan
 from .._ring.priorities import masses_of
 from .._ring.ring import Ring
 from .._ring.steps import StepLayout
+from .._storage.blocks import cut_by_size
 from .._values.nesting import Key, Path, as_keys, chosen, with_paths
 from .._values.types import Array, Ids
 from .description import Description
@@ -78,7 +79,8 @@ class _FieldSurvey:
         if self._store is None:
             self._add_values(slots, np.full(len(slots), self._values.position_bytes))
             return
-        for part in _in_parts(slots, np.full(len(slots), self._places.position_bytes)):
+        sizes = np.full(len(slots), self._places.position_bytes)
+        for part in cut_by_size(slots, sizes, _BYTES_AT_ONCE):
             _, references, *lengths = (places := self._read(self._places, part)).outputs
             self._bytes += self._ring.core.stored_bytes(self._store, references)
             sizes = np.full(len(references), self._values.position_bytes)
@@ -90,7 +92,7 @@ class _FieldSurvey:
                 self._add_values(places.ids, sizes)
 
     def _add_values(self, slots: Ids, sizes: Array) -> None:
-        for part in _in_parts(slots, sizes):
+        for part in cut_by_size(slots, sizes, _BYTES_AT_ONCE):
             _, values = self._read(self._values, part).outputs
             self._numbers.add(values.values if self._column.is_variable else values)
             self._bytes += 0 if self._column.in_store else len(values) * self._column.nbytes
@@ -104,11 +106,6 @@ class _FieldSurvey:
     def figures(self) -> dict[str, Any]:
         figures = ({} if self._is_text else self._numbers.figures()) | {"bytes": self._bytes}
         return figures | ({"length": self._lengths.figures()} if self._column.is_variable else {})
-
-
-def _in_parts(slots: Ids, sizes: Array) -> list[Ids]:
-    """A value that ends in another few megabytes starts another part."""
-    return np.split(slots, np.flatnonzero(np.diff(sizes.cumsum() // _BYTES_AT_ONCE)) + 1)
 
 
 class _PrioritySurvey:

@@ -5,6 +5,7 @@ Loading replaces a buffer's rows, and returns the write count.
 """
 
 import json
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 from .._arguments import FilePath, brief, file_path
 from .._errors import FormatError
 from .._replay.buffer import ReplayBuffer
+from .._shm.interrupts import interrupted_safely
 from .._storage.atomic import replacing
 from .._storage.formats import require_version
 
@@ -23,13 +25,24 @@ VERSION = 1
 ROWS, HEADER = "rows.h5", "shmreplay.json"
 
 
+@interrupted_safely
 def save_directory(buffer: ReplayBuffer, write_count: int, path: FilePath) -> None:
-    """Dying between the two files leaves the new rows with the old count, which still loads."""
+    """Both files are written before either replaces its old one.
+
+    Dying between those two steps leaves the new rows with the old count, which still loads.
+    """
     directory = Path(file_path("path", path))
+    is_new = not directory.exists()
     directory.mkdir(parents=True, exist_ok=True)
-    buffer.save(directory / ROWS)
-    with replacing(str(directory / HEADER)) as draft:
-        draft.write(json.dumps(_header(write_count)).encode())
+    try:
+        with replacing(str(directory / HEADER)) as header:
+            header.write(json.dumps(_header(write_count)).encode())
+            header.finish()
+            buffer.save(directory / ROWS)
+    except BaseException:
+        if is_new:
+            shutil.rmtree(directory, ignore_errors=True)
+        raise
 
 
 def load_directory(buffer: ReplayBuffer, path: FilePath) -> int:
@@ -42,7 +55,7 @@ def load_directory(buffer: ReplayBuffer, path: FilePath) -> int:
     except ValueError as error:
         raise FormatError(f"{str(file)!r} is damaged: {error}") from None
     write_count = _write_count_in(header, repr(str(file)))
-    _replace_rows(buffer, directory / ROWS)
+    buffer._access.replace_rows(directory / ROWS)
     return write_count
 
 
@@ -59,7 +72,7 @@ def load_state(buffer: ReplayBuffer, state: Mapping[str, Any]) -> int:
         raise FormatError(f"{what} is damaged: expected uint8 'rows', got {brief(rows)}")
     with tempfile.TemporaryDirectory() as directory:
         rows.numpy(force=True).tofile(file := Path(directory, ROWS))
-        _replace_rows(buffer, file)
+        buffer._access.replace_rows(file)
     return write_count
 
 
@@ -82,12 +95,3 @@ def _foreign(what: str, lacking: str) -> FormatError:
         f"{what} has no {lacking}, so no SharedReplayBuffer saved it; if a buffer of TorchRL's "
         "did, load it into one, and call extend(that[:])"
     )
-
-
-def _replace_rows(buffer: ReplayBuffer, file: Path) -> None:
-    if len(buffer):  # a trial run, so that a file that is damaged or does not fit costs no rows
-        alpha = 1 if buffer._access.prioritized else None
-        with ReplayBuffer.create(buffer.fields, 1, alpha=alpha) as trial:
-            trial.restore(file)
-        buffer.clear()
-    buffer.restore(file)

@@ -9,7 +9,7 @@ from support import PATIENCE, assert_same, blocked, numbers, picture, python, wi
 
 from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
 from shmreplay._shm import creating
-from shmreplay._storage import blocks, loading
+from shmreplay._storage import blocks, importing
 
 
 def stacks(first, count):
@@ -78,12 +78,12 @@ def test_what_will_not_fit_is_refused_before_it_starts_with_the_remedies(tmp_pat
     code = """
         import os, sys, warnings
         from shmreplay import ReplayBuffer
-        from shmreplay._storage import loading
+        from shmreplay._storage import importing
 
         os.chdir(sys.argv[1])
         warnings.simplefilter("ignore")
-        write, writes = loading._Importer.write, []
-        loading._Importer.write = lambda *arguments: (writes.append(1), write(*arguments))
+        write, writes = importing.Importer.write, []
+        importing.Importer.write = lambda *arguments: (writes.append(1), write(*arguments))
         cases = ("images", None), ("images", "lz4"), ("texts", None), ("images", "jpeg")
         for name, compress in cases:
             try:
@@ -97,13 +97,13 @@ def test_what_will_not_fit_is_refused_before_it_starts_with_the_remedies(tmp_pat
 
 
 def test_other_ranks_wait_for_as_long_as_a_load_goes_on(tmp_path, name, monkeypatch):
-    def write_slowly(importer, block, write=loading._Importer.write):
+    def write_slowly(importer, block, write=importing.Importer.write):
         time.sleep(0.05)
         write(importer, block)
 
     monkeypatch.setattr(creating, "CREATOR_PATIENCE", 1.0)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 16)
-    monkeypatch.setattr(loading._Importer, "write", write_slowly)
+    monkeypatch.setattr(importing.Importer, "write", write_slowly)
     path = write(tmp_path / "d.npz", {"x": np.arange(40)})
     first = blocked(ReplayBuffer.load, path, name=name, exist_ok=True)
     with ReplayBuffer.load(path, name=name, exist_ok=True) as second, first.result(PATIENCE):

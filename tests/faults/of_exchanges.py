@@ -29,7 +29,7 @@ class Queue(Scenario):
         )
         self.width, self.written, self.got = width, 0, []
         self.acknowledged, self.taken = np.frombuffer(mmap.mmap(-1, 48), np.int64).reshape(2, 3)
-        self.may_lose = action in (Queue.take, Queue.view)
+        self.may_lose = action in (Queue.take, Queue.take_beside_rivals, Queue.view)
         self.write(self.SLOTS)
         self.read(self.SLOTS)
         self.write(4)
@@ -84,6 +84,11 @@ class Queue(Scenario):
     def take(self):
         self.taken[:2] = self.values(self.shared.take(2, timeout=0))
 
+    def take_beside_rivals(self):
+        for _ in range(3):
+            self.shared._consumer.note_loss()
+        self.take()
+
     def view(self):
         with self.shared.view(2, timeout=0) as batch:
             # This changes nothing, and is a fault point inside the block.
@@ -104,6 +109,48 @@ class QueueOfAnyLength(Queue):
 
     def take_by_budget(self):
         self.taken[:2] = self.values(self.shared.take(2, budget={"x": 10}, timeout=0))
+
+
+class PuttingBack(Scenario):
+    """The victim moves rows 1 and 3 to the queue's end, and may drop 0 and 2. Each id is its x."""
+
+    def __init__(self, action):
+        super().__init__(action)
+        self.shared = SharedQueue.create({"x": Field((), "int64"), "y": Field((None,))}, 6)
+        self.shared.extend(range(4), [[x] * 9 for x in range(4)])
+        self.got, self.added = [], []
+
+    def _offer(self):
+        (offer := self.shared._core.offer(0, 4, 0)).choose(np.array([1, 3]), 4)
+        return offer
+
+    def give_up(self):
+        (offer := self._offer()).reserve()
+        offer.close()
+
+    def drop_stale_rows(self):
+        self._offer().drop_others()
+
+    def read(self):
+        for row_id, row in zip(
+            (batch := self.shared.take(6, partial=True)).ids, batch.rows(), strict=True
+        ):
+            assert (row.y == row.x).all() and (row.x == row_id or row.x > 3)
+            self.got.append(int(row.x))
+
+    def carry_on(self, order):
+        for x in range(10, 10 + 4 * order):
+            with contextlib.suppress(TimeoutError):  # a stopped victim may have every slot
+                self.shared.add(x, [x], timeout=0)
+                self.added.append(x)
+            self.read()
+
+    def verify(self):
+        self.shared.check()
+        self.read()
+        assert len(set(self.got)) == len(self.got) and set(self.added) <= set(self.got)
+        self.shared.extend(range(6), [[]] * 6, timeout=0)
+        self.shared.check()
 
 
 class Channel(Scenario):

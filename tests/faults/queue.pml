@@ -1,7 +1,7 @@
 /* Append, take, view and recover, on a queue of two slots and two entries, with death at any step.
  *
- * Two producers write three rows between them. One consumer copies rows and another views one. A
- * fifth process recovers the dead. Any may die, twice in all, or stand still for as long as the others
+ * Two producers write three rows between them. One consumer copies rows, and another reserves one,
+ * to view it or to put it back. A fifth process recovers the dead. Any may die, twice in all, or stand still for as long as the others
  * run. No step waits, so nobody can be held up; a process that finds no room or no row gives up.
  * Memory is taken to be sequentially consistent. Each -D option below removes a safeguard, and must
  * make an assertion fail.
@@ -18,7 +18,7 @@ Entry entry[SLOTS];
 bool locked[SEATS] = true, dirty[SEATS] = true;
 byte first, deaths, ended;
 /* For the assertions, by a row's value: 1 and 2 are one producer's, and 3 is the other's. */
-bool acknowledged[4], excused[4];
+bool acknowledged[4], excused[4], put_back;
 byte delivered[4];
 
 #define STEP(action) if :: atomic { action } :: atomic { deaths < DEATHS -> deaths++; goto dead } fi
@@ -73,7 +73,7 @@ proctype taker(byte me) {
              found = true;
 #endif
              if
-             :: found -> assert(a == b && a && !(later && a == 1)); /* whole, and in order */
+             :: found -> assert(a == b && a && (put_back || !(later && a == 1))); /* whole, and in order */
                          later = later || a == 2; delivered[a]++
              :: else
              fi;
@@ -94,6 +94,26 @@ proctype viewer(byte me) {
 #ifdef HOLD_AFTER_REMOVAL
     STEP(held = held && row[s].state == READY; if :: held -> row[s].state = HELD; row[s].seat = me :: else fi);
 #endif
+    if
+    :: skip
+    :: value && held -> /* the slot becomes a producer's, and the row is appended again */
+#ifdef PUT_BACK_WHILE_HELD
+       STEP(id = first);
+#else
+       STEP(row[s].state = WRITING; id = first);
+#endif
+       do
+       :: STEP(held = entry[id % SLOTS].laps == id / SLOTS; if :: held -> row[s].id = id :: else fi);
+          STEP(held = held && entry[id % SLOTS].laps == id / SLOTS;
+               if
+               :: held -> assert(id < first + SLOTS);
+                          entry[id % SLOTS].laps++; entry[id % SLOTS].slot = s;
+                          excused[value] = false; put_back = true; value = 0
+               :: else -> id++
+               fi);
+          if :: held -> break :: else fi
+       od
+    fi;
     STEP(if
          :: value && held -> assert(row[s].a == value && row[s].b == value); /* it stands still */
                      delivered[value]++; excused[value] = false

@@ -3,7 +3,7 @@
 from functools import partial
 
 from of_buffers import ClearedMeanwhile, Episodes, Growing, Lanes, Limiters, Rows, Stored
-from of_exchanges import Channel, Queue, QueueOfAnyLength, Rollouts, Weights
+from of_exchanges import Channel, PuttingBack, Queue, QueueOfAnyLength, Rollouts, Weights
 
 SCENARIOS = [
     partial(Rows, Rows.add),
@@ -22,6 +22,9 @@ SCENARIOS = [
     partial(Stored, Stored.update, ratio=4),
     partial(Stored, Stored.overflow, ratio=4),
     partial(Stored, Stored.audit),
+    partial(Stored, Stored.evict_past_an_unused_id, ratio=4),
+    partial(PuttingBack, PuttingBack.give_up),
+    partial(PuttingBack, PuttingBack.drop_stale_rows),
     partial(Growing, Growing.add),
     partial(Queue, Queue.add, width=9, compress="lz4"),
     partial(Queue, Queue.take, width=9, compress="lz4"),
@@ -36,7 +39,7 @@ SCENARIOS = [
     partial(Queue, Queue.add),
     partial(Queue, Queue.extend),
     partial(Queue, Queue.take),
-    partial(Queue, Queue.take, width=2**14),  # long enough to be kept first
+    partial(Queue, Queue.take_beside_rivals),
     partial(Queue, Queue.view),
     partial(Weights, Weights.publish),
     partial(Rollouts, Rollouts.fill),

@@ -81,8 +81,10 @@ def test_stale_rows_never_block_the_producers():
         waiting = blocked(queue.take, 2, minimum={"info.version": 5})
         for version in [0] * 200 + [5, 0, 0, 0]:
             add(queue, 3, version)
-        assert waiting.result(PATIENCE).ids.tolist() == [200]  # short, as the queue was full
-        assert queue.stats()["dropped"] == 203
+        for version in [0] * 50 + [5]:
+            add(queue, 3, version)
+        assert waiting.result(PATIENCE).ids.tolist()[0] == 200 and waiting.result().size == 2
+        assert queue.stats()["dropped"] == 253
 
 
 def test_a_loader_asks_for_the_minimum_each_time_and_ends_at_a_shutdown():

@@ -17,8 +17,8 @@ def view_of(buffer, n):
         return view.ids.copy(), np.shares_memory(view["x"], buffer._segment.body())
 
 
-def assert_even(buffer, n, edges=(), beside=contextlib.nullcontext):
-    """Every stored row is as likely, unless it is near an edge. Returns the share in place."""
+def assert_even(buffer, n, beside=contextlib.nullcontext):
+    """Every stored row is as likely. Returns the share in place."""
     views, stored = [], buffer[:].ids
     for _ in range(3000):
         with beside():
@@ -26,26 +26,31 @@ def assert_even(buffer, n, edges=(), beside=contextlib.nullcontext):
     ids, in_place = zip(*views, strict=True)
     # One row of each view, since those of one view are not independent.
     single = np.array(ids)[np.arange(3000), np.random.default_rng(0).integers(n, size=3000)]
-    for edge in edges:
-        stored = stored[abs(stored % buffer.capacity - edge) > len(buffer) // 16]
-    places = np.searchsorted(stored, single[np.isin(single, stored)])
+    places = np.searchsorted(stored, single)
     for bins in np.arange(len(stored)) % 31, np.arange(len(stored)) * 20 // len(stored):
         assert_distributed(bins[places], np.bincount(bins))
     return np.mean(in_place)
 
 
 @pytest.mark.parametrize(("added", "n"), [(5000, 16), (3001, 16), (12_345, 32)])
-def test_rows_are_evenly_spaced_in_place_and_equally_likely_but_at_the_ends(added, n):
+def test_rows_are_equally_likely_and_mostly_in_place_with_even_spacing(added, n):
     with numbers(5000, added, seed=0) as buffer:
-        assert assert_even(buffer, n, edges=(0, len(buffer))) == 1
-        steps = np.diff([view_of(buffer, n)[0] % 5000 for _ in range(50)])
+        assert assert_even(buffer, n) > 0.75
+        views = [view_of(buffer, n) for _ in range(50)]
+        steps = np.diff([ids % 5000 for ids, in_place in views if in_place])
         assert (steps == steps[:, :1]).all() and len(np.unique(steps)) > 1
         assert n * steps.min() >= len(buffer) * 15 / 16
 
 
-def test_the_rows_at_the_very_ends_are_drawn_too():
-    with numbers(203, 203, seed=0) as buffer:
-        assert {slot for _ in range(3000) for slot in view_of(buffer, 5)[0]} == {*range(203)}
+@pytest.mark.parametrize(("stored", "n"), [(203, 5), (1000, 32)])
+def test_the_rows_at_the_very_ends_come_as_often_as_the_others(stored, n):
+    counts, views = np.zeros(stored), 8000
+    with numbers(stored, stored, seed=0) as buffer:
+        for _ in range(views):
+            with buffer.view(n, spread=True) as view:
+                counts[view.ids] += 1
+    due = views * n / stored
+    assert np.abs(counts - due).max() < 4.5 * due**0.5
 
 
 @pytest.mark.parametrize(("stored", "n"), [(700, 64), (100, 64), (64, 16)])
@@ -59,27 +64,27 @@ def test_where_no_spacing_is_fair_they_are_a_copy_and_all_equally_likely(stored,
 def test_no_spacing_is_in_step_with_the_lanes():
     with numbers(16_384, 16_384, seed=0) as buffer:
         for n in 16, 32, 64, 128, 256:
-            views = [view_of(buffer, n)[0] for _ in range(20)]
+            views = [view_of(buffer, n) for _ in range(20)]
             for lanes in (*range(2, 17), 24, 30, 32, 48, 64, 100, 128, 256):
-                seen = [len(set(ids % lanes)) for ids in views]
-                assert min(seen) == min(n, lanes), (n, lanes)
+                for ids, in_place in views:  # a quarter of a copy comes from beside the grid
+                    assert len(set(ids % lanes)) >= min(n if in_place else n * 3 // 4, lanes)
 
 
 @pytest.mark.parametrize("spread", [False, True])
 def test_another_view_changes_no_rows_odds(spread):
     with numbers(5000, 5000, seed=0) as buffer:
         beside = functools.partial(buffer.view, 100 if spread else 1500, spread=spread)
-        assert assert_even(buffer, 16, edges=(0, 5000), beside=beside) < 1
+        assert assert_even(buffer, 16, beside=beside) < 1
         buffer.check()
 
 
-@pytest.mark.parametrize(("wrapped", "in_place"), [(2000, 1), (9, 0)])
+@pytest.mark.parametrize(("wrapped", "in_place"), [(2000, True), (9, False)])
 def test_nor_does_wrapping_after_a_clear(wrapped, in_place):
     with numbers(5000, 3000, seed=0) as buffer:
         buffer.clear()
         buffer.extend(range(2000 + wrapped))
-        edges = (0, wrapped, 3000, 5000) * in_place
-        assert assert_even(buffer, 10, edges) == in_place
+        share = assert_even(buffer, 10)
+        assert share > 0.75 if in_place else share == 0
 
 
 def test_nor_do_the_gaps_of_a_checkpoint_in_a_larger_ring(tmp_path):
@@ -88,7 +93,7 @@ def test_nor_do_the_gaps_of_a_checkpoint_in_a_larger_ring(tmp_path):
         buffer.save(tmp_path / "a.h5")
     with ReplayBuffer.load(tmp_path / "a.h5", capacity=9999, seed=0) as larger:
         ids = larger[:].ids
-        assert np.ptp(ids) > 2000 and assert_even(larger, 8, edges=ids[[0, -1]]) == 0
+        assert np.ptp(ids) > 2000 and assert_even(larger, 8) == 0
 
 
 def test_under_running_writers_views_stand_still_and_cover_the_ring(start, closing):

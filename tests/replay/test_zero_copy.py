@@ -94,11 +94,11 @@ def test_an_update_does_not_wait_for_the_view_of_a_killed_process(start):
 
 
 def test_an_update_does_not_wait_for_ever_for_its_own_threads_view(monkeypatch):
-    monkeypatch.setattr("shmreplay._ring.update._BESIDE_OWN_VIEW", 0.01)
+    monkeypatch.setattr("shmreplay._ring.update._PATIENCE", 0.01)
     with numbers(16, 16) as buffer, buffer.view(5):
-        with pytest.raises(TimeoutError, match="leave this thread's view") as caught:
-            buffer.update(range(16), x=range(16))
-        assert caught.value.__notes__ == ["11 rows were changed, and 5 were not"]
+        with pytest.raises(TimeoutError, match="leave this thread's view"):
+            buffer.update(range(16), x=range(100, 116))
+        assert buffer[:]["x"].tolist() == list(range(16))
 
 
 def test_views_are_neighbours_from_every_place():

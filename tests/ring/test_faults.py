@@ -93,6 +93,14 @@ MODES = {
     "trajectories": ["--trajectories", "--capacity", "500"],
     "growing": ["--compress", "--capacity", "2000", "--row-bytes", "4000"],
     "out of memory": ["--compress", "--capacity", "2000", "--row-bytes", "4000", "--memory", "1e6"],
+    "episodes out of memory": [
+        "--trajectories",
+        "--ragged",
+        "--row-bytes",
+        "9000",
+        "--memory",
+        "2e6",
+    ],
     "missing its ratio": ["--compress", "--row-bytes", "4000", "--ratio", "999"],
     "fitting its ratio": ["--compress", "--capacity", "500", "--row-bytes", "1024", "--ratio", "8"],
     "compressed episodes": ["--trajectories", "--compress", "--capacity", "2000"],
@@ -114,7 +122,8 @@ def test_a_soak_of_random_kills_and_stops(mode, faults):
     assert report["kills"] + report["stops"] == faults
     assert report["audited"] == report["acknowledged"] > 0 and report["sampled"] > 0
     assert report["checkpoints"] > 0 and report["updated"] > 0
-    assert bool(report.get("evicted_early")) == (mode in ("out of memory", "missing its ratio"))
+    assert bool(report.get("evicted_early")) == ("memory" in mode or mode == "missing its ratio")
+    assert bool(report["loaded"]) == ("memory" in mode)
 
 
 QUEUES = {
@@ -195,13 +204,20 @@ def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
         ),
         (
             (
-                "csrc/python/py_store.c",
+                "csrc/python/py_staging.c",
                 "== piece.bytes) return true;",
                 "== piece.bytes) return done % 7 || ring_evict_oldest(&self->ring, -1) | 1;",
             ),
             "lost",
         ),
-        (("_storage/saving.py", "yield block\n", "yield block[1:]\n"), "checkpoint"),
+        (
+            (
+                "_storage/saving.py",
+                "block\n                    adv",
+                "block[1:]\n                    adv",
+            ),
+            "checkpoint",
+        ),
     ],
     ids=["stale bytes", "needless eviction", "a short checkpoint"],
 )
@@ -212,6 +228,13 @@ def test_stress_catches_broken_updates_and_checkpoints(edit, violation, tmp_path
     assert_caught(
         violation, *MODES["fitting its ratio"], *extent, env=build(tmp_path, edits=[edit])
     )
+
+
+@pytest.mark.slow
+def test_stress_catches_a_save_that_falls_behind_early_eviction(tmp_path):
+    edit = "_storage/saving.py", "return min(self._evicted, ", "return min(0, "
+    env = build(tmp_path, edits=[edit])
+    assert_caught("fewer rows", *MODES["out of memory"], "--seconds", "2", *FAST_FAULTS, env=env)
 
 
 @pytest.mark.slow

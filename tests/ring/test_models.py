@@ -10,7 +10,13 @@ from support import PATIENCE, exhaustive, slow
 
 SAFEGUARDS = {
     "ring": ["NO_STAMP_CHECK", "NO_JOURNAL", "NEVER_JOURNAL", "RECOVER_THE_LIVING"],
-    "queue": ["UNCHECKED_REMOVAL", "HOLD_AFTER_REMOVAL", "NO_LOOKUP", "LATE_ID"],
+    "queue": [
+        "UNCHECKED_REMOVAL",
+        "HOLD_AFTER_REMOVAL",
+        "NO_LOOKUP",
+        "LATE_ID",
+        "PUT_BACK_WHILE_HELD",
+    ],
     "store": ["AUDIT_WITHOUT_SWAP", "MARK_BEFORE_REFERENCE", "AUDIT_TOO_EARLY", "NO_VOIDING"],
     "channel": ["ANY_CALL", "ONE_DESK", "NO_WITHDRAWAL", "NO_CONFIRMATION"],
 }

@@ -35,6 +35,7 @@ from shmreplay import (
     RolloutBuffer,
     SharedWeights,
     TrajectoryBuffer,
+    _core,
 )
 from shmreplay._cli import main
 
@@ -423,14 +424,14 @@ def test_a_name_that_was_removed_on_purpose_is_no_surprise():
 def test_memory_is_reserved_under_a_kernel_that_signals_make_start_again(
     in_file, tmp_path, monkeypatch
 ):
-    allocate, reserved = os.posix_fallocate, []
+    allocate, reserved = _core.allocate, []
 
     def interrupted_if_long(fd, start, length):
         assert length <= 8 << 20, "under a profiler's timer, this call would never end"
         reserved.append(length)
-        allocate(fd, start, length)
+        return allocate(fd, start, length)
 
-    monkeypatch.setattr(os, "posix_fallocate", interrupted_if_long)
+    monkeypatch.setattr(_core, "allocate", interrupted_if_long)
     path = tmp_path / "ring" if in_file else None
     with ReplayBuffer.create({"x": Field(1000)}, 5000, path=path) as buffer:
         assert sum(reserved) >= buffer.stats()["nbytes"] > 20e6

@@ -36,7 +36,7 @@ def test_and_within_the_machines_memory_however_large_dev_shm_is():
     code = """
         import os, shmreplay
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        os.ftruncate = os.posix_fallocate = None  # so that a failure of this test is harmless
+        os.ftruncate = shmreplay._core.allocate = None  # so that a failure of this test is harmless
         shmreplay.ReplayBuffer.create({"x": shmreplay.Field(memory // 100)}, 1000)
     """
     errors = python(code, before=with_tmpfs("/dev/shm", "900t"), check=False).stderr

@@ -172,7 +172,13 @@ def test_episodes_keep_their_links_and_open_ones_load_as_truncated(compress, fil
     ):
         assert_same_rows(windows(loaded), windows(buffer))
         assert_same(tuple(loaded.episodes()), tuple(buffer.episodes()))
-        assert roomy.restore(file) == len(buffer) == len(loaded)
+        assert roomy.restore(file) == buffer.describe()["rows"]
+        assert (
+            len(buffer)
+            == len(loaded)
+            == len(roomy) / 2
+            == buffer.get(range(999), partial=True).size
+        )
         assert_same(tuple(roomy.episodes()), tuple(buffer.episodes()) * 2)
         loaded.check()
         roomy.check()

@@ -20,7 +20,8 @@ FILES = [f"{kind}-v{version}" for kind in ("frames", "frames-and-extras") for ve
 def assert_whole(buffer, name):
     """Beside each file lies what `get` gave in the release that wrote it."""
     expected = dict(np.load(DATA / f"{name}.npz"))
-    assert (len(buffer), buffer.stats()["added"]) == (expected.pop("size"), expected.pop("added"))
+    counts = buffer.describe()["rows"], buffer.stats()["added"]
+    assert counts == (expected.pop("size"), expected.pop("added"))
     batch = buffer.get(np.arange(200), n_step=2, partial=True)
     found = {".".join(path): array for path, array in with_paths(dict(batch))}
     found |= {"ids": batch.ids, "probabilities": batch.probabilities}

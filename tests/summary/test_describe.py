@@ -169,7 +169,7 @@ def test_episodes_have_lengths_and_returns_and_openings_hold_only_frames(capacit
     options = {"frame_stack": 2, "reward": Field(reward)}
     with TrajectoryBuffer.create(Field(2), Field(), capacity, **options) as buffer:
         finished, _writers = interleaved(buffer, 500, reward)
-        found, span, size = buffer.describe(), buffer._ring.span(), len(buffer)
+        found, span, size = buffer.describe(), buffer._ring.span(), buffer._core.size()
     whole = [np.array(rewards) for ids, rewards in finished if ids[0] >= span.first]
     assert_figures(found["episodes"]["length"], list(map(len, whole)))
     returns = np.array([rewards.sum(0, float) for rewards in whole])

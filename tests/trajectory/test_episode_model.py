@@ -64,6 +64,10 @@ def compare_offsets(buffer, model, n, rng):
 
 def assert_epoch(buffer, expected, **options):
     """Two ranks see each window once between them."""
+    if len(expected) == 1:
+        with pytest.raises(EmptyError, match="none empty"):
+            buffer.epoch(7, seed=1, world_size=2, **options)
+        return
     ranks = [buffer.epoch(7, seed=1, rank=rank, world_size=2, **options) for rank in range(2)]
     assert len(ranks[0]) == len(ranks[1]) == -(-len(expected) // 14)
     batches = [*ranks[0], *ranks[1]]
@@ -116,9 +120,7 @@ def compare_distributions(buffer, model, rng):
 
 def compare(buffer, model, n, burn_in, stride, flag):
     buffer.check()
-    assert len(buffer) == sum(
-        e.steps[t][0] >= model.rows - model.capacity for e, t in model.all_steps()
-    )
+    assert len(buffer) == sum(model.stored(e, t) for e, t in model.all_steps())
     expected = model.transitions(n, 0.5)
     assert_windows(buffer.sample(EVERYTHING, n_step=n, gamma=0.5, **CERTAIN), expected)
     assert_windows(buffer.get(range(model.rows), n_step=n, gamma=0.5, partial=True), expected)

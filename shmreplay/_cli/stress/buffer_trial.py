@@ -12,10 +12,11 @@ import numpy as np
 from ..._errors import EmptyError, FormatError, InvariantError, OverrunError
 from ..._values.types import Array
 from .ledger import Ledger, Updates
-from .trial import Actor, Settings, Trial
+from .trial import Actor, Settings, Trial, memory_limit
 from .workloads import ROUND, RowWorkload, StepWorkload
 
 MAX_SAVED_BYTES = 128 << 20  # a larger buffer gets no checkpoints, which might fill the disk
+_ENOUGH = 0.8  # of a buffer's rows, for its checkpoint: rows differ in size, so their number varies
 
 
 def write(workload: RowWorkload, ledger: Ledger, life: int, rng: random.Random) -> Iterator[None]:
@@ -55,15 +56,27 @@ def learn(
 
 
 def save(
-    path: str, workload: RowWorkload, ledger: Ledger, life: int, rng: random.Random
+    path: str,
+    largest_file: int | None,
+    workload: RowWorkload,
+    ledger: Ledger,
+    life: int,
+    rng: random.Random,
 ) -> Iterator[None]:
     """Looks at the file first, since that is what a predecessor's death must not have spoiled."""
+    buffer = workload.buffer
     while True:
         if os.path.exists(path):
             ledger.torn += workload.torn_in_file(path)
         with contextlib.suppress(OverrunError):
-            workload.buffer.save(path, compression=rng.choice([None, "lzf"]))
+            before = len(buffer)
+            buffer.save(path, compression=rng.choice([None, "lzf"]))
+            due = _ENOUGH * min(before, len(buffer))
             ledger.checkpoints += 1
+            if largest_file:
+                with memory_limit(largest_file), type(buffer).load(path) as loaded:
+                    ledger.short_checkpoints += len(loaded) < due - ROUND
+                ledger.loaded += 1
         yield
         time.sleep(0.01)
 
@@ -88,9 +101,9 @@ class BufferTrial(Trial):
         self._saves = settings.capacity * (8 * workload.words + 64) <= MAX_SAVED_BYTES
         if self._saves:
             self.shared.save(self._checkpoint)  # and so imports once what savers need
-            savers = [
-                Actor("saver", functools.partial(save, self._checkpoint, workload), Ledger(1))
-            ]
+            limit = settings.memory and self.shared.stats()["nbytes"] + settings.memory
+            role = functools.partial(save, self._checkpoint, limit, workload)
+            savers = [Actor("saver", role, Ledger(1))]
         super().__init__(writers, learners, savers)  # a saver waits a second for a stopped writer
         self._second_look = Ledger(1)
 
@@ -121,10 +134,12 @@ class BufferTrial(Trial):
                     violations.append(f"{changed} rows did not come back from a checkpoint")
         except (InvariantError, FormatError) as error:
             violations.append(str(error))
+        if short := self.total("short_checkpoints"):
+            violations.append(f"{short} checkpoints loaded with far fewer rows than were stored")
         return violations
 
     def counts(self) -> dict[str, int]:
-        return {name: self.total(name) for name in ("updated", "checkpoints")}
+        return {name: self.total(name) for name in ("updated", "checkpoints", "loaded")}
 
     def faulty_rows(self) -> dict[str, int]:
         return {

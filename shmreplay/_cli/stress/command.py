@@ -39,7 +39,12 @@ def add_commands(commands: Any) -> None:
     add("--ragged", action="store_true", help="payloads of any length, from 0 to --row-bytes")
     add("--compress", action="store_true", help="store the payload with LZ4")
     add("--ratio", type=float, help="with --compress, a fixed budget; without it, the store grows")
-    add("--memory", type=float, help="the bytes after which a store's growth fails")
+    add(
+        "--memory",
+        type=float,
+        help="run out of memory after so many bytes of --ragged or --compress values, and load "
+        "each checkpoint into as few",
+    )
     add("--seed", type=int, help="for the choice of faults and rows")
     add("--json", action="store_true", help="print the results as JSON")
     parser.set_defaults(run=_stress)
@@ -53,6 +58,8 @@ def _settings(options: argparse.Namespace) -> Settings:
         raise ValueError("pass only one of --queue, --channel and --trajectories")
     if (options.queue or options.channel) and min(writers, options.learners) < 2:
         raise ValueError("this needs 2 writers and 2 learners, so that one of each always runs")
+    if options.memory and (options.ratio or not (options.ragged or options.compress)):
+        raise ValueError("--memory needs values that grow: --ragged, or --compress with no --ratio")
     # In a smaller ring, writers may leave nothing whole to read, which would look like a hang.
     least = 16 * writers if options.trajectories else 8
     return Settings(

@@ -28,6 +28,8 @@ class Ledger:
     torn: int
     updated: int
     checkpoints: int
+    loaded: int  # of those, into as little memory as the buffer has
+    short_checkpoints: int
     timed: int
     # For a queue:
     begun: int  # rows that a producer has numbered

@@ -1,5 +1,6 @@
 """What the supervisor runs: some workers around one shared object, and their accounts."""
 
+import contextlib
 import math
 import multiprocessing
 import os
@@ -97,6 +98,17 @@ def unequal(ours: Any, theirs: Any) -> Array:
     return np.array([not np.array_equal(*pair) for pair in pairs], bool).reshape(ours.lengths.shape)
 
 
+@contextlib.contextmanager
+def memory_limit(largest_file: int | None) -> Iterator[None]:
+    """Makes a store's growth fail beyond this, as it does on a full /dev/shm."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file or soft, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+
 class Actor:
     def __init__(self, title: str, role: Role, ledger: Ledger) -> None:
         self.title, self.role, self.ledger = title, role, ledger
@@ -111,12 +123,11 @@ class Actor:
     def _run(self, life: int, seed: int, largest_file: int | None, parent: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         warnings.filterwarnings("ignore", ".* evicts rows before it is full")
-        if largest_file and self.title != "saver":  # so that growth fails, as on a full /dev/shm
-            resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-        for outcome in self.role(self.ledger, life, random.Random(seed)):
-            self.ledger.beats += outcome != IDLE
-            if os.getppid() != parent:
-                return
+        with memory_limit(None if self.title == "saver" else largest_file):
+            for outcome in self.role(self.ledger, life, random.Random(seed)):
+                self.ledger.beats += outcome != IDLE
+                if os.getppid() != parent:
+                    return
 
     def kill(self) -> None:
         if self.process is not None:

@@ -31,6 +31,7 @@ PyObject *py_leaf_values(Ring *self, PyObject *id_array);
 PyObject *py_total_mass(Ring *self, PyObject *args);
 PyObject *py_encode_priorities(Ring *self, PyObject *priority_array);
 PyObject *py_update_priorities(Ring *self, PyObject *args);
+PyObject *py_set_leaf_values(Ring *self, PyObject *args);
 PyObject *py_default_leaf_value(Ring *self, PyObject *unused);
 
 /* py_ragged_in.c: the next two of the values' sources, or false with no error set. */

@@ -86,6 +86,18 @@ PyObject *py_update_priorities(Ring *self, PyObject *args) {
     return result;
 }
 
+PyObject *py_set_leaf_values(Ring *self, PyObject *args) {
+    PyObject *id_array, *value_array;
+    npy_intp n = -1;
+    const i64 *ids;
+    const u32 *values;
+    if (!PyArg_ParseTuple(args, "OO", &id_array, &value_array) || !prioritized(self) ||
+        !(ids = array_data(id_array, NPY_INT64, &n, false)) ||
+        !(values = array_data(value_array, NPY_UINT32, &n, false)) || !may_write(&self->base))
+        return NULL;
+    return PyLong_FromSize_t(priority_update(&self->ring, (size_t)n, ids, values));
+}
+
 PyObject *py_default_leaf_value(Ring *self, PyObject *unused) {
     return seated(&self->base) ? PyLong_FromUnsignedLong(priority_default(&self->ring)) : NULL;
 }

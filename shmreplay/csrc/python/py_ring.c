@@ -312,6 +312,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("total_mass", py_total_mass, METH_VARARGS),
     METHOD("encode_priorities", py_encode_priorities, METH_O),
     METHOD("update_priorities", py_update_priorities, METH_VARARGS),
+    METHOD("set_leaf_values", py_set_leaf_values, METH_VARARGS),
     METHOD("clear", py_clear, METH_NOARGS),
     METHOD("seek", py_seek, METH_VARARGS),
     METHOD("remove", py_remove, METH_VARARGS),

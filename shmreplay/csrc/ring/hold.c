@@ -118,9 +118,11 @@ void spread_slots(struct grid grid, struct leftover leftover, i64 *slots, u64 *r
     for (u64 i = 0; i < grid.n; i++) slots[i] = (i64)(grid.first + i * grid.step);
     if (!leftover.taken) return;
     u64 replaced = random_below(random, grid.n), chosen = random_below(random, leftover.slots);
+    u64 step = leftover.slots / leftover.taken;
+    while (step > 1 && !is_prime(step)) step--;
     for (u64 i = 0; i < leftover.taken; i++) {
-        u64 at = (chosen + i * leftover.slots / leftover.taken) % leftover.slots;
-        slots[(replaced + i * grid.n / leftover.taken) % grid.n] =
+        u64 at = (chosen + i * step) % leftover.slots;
+        slots[(replaced + i) % grid.n] =
             (i64)(leftover.start + at + (at < leftover.before ? 0 : grid.n * grid.step));
     }
 }
