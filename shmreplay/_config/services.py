@@ -110,7 +110,7 @@ def _autosaving(buffer: Served, plan: Autosave, segment: Segment) -> Iterator[No
         if os.getpid() == owner:
             stop.set()
             thread.join()
-            if plan.at_exit:
+            if plan.at_exit and not segment.attachment.is_given_up:
                 _save_last(save, segment.attachment.rescue)
 
 

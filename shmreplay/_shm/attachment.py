@@ -42,6 +42,7 @@ class Attachment:
     def __init__(self, place: Place, *, new: bool, replacing: "Attachment | None" = None) -> None:
         """A new one that is `replacing` another is only a draft until `take_place`."""
         self.place, self.replacing, self.has_replaced = place, replacing, False
+        self.is_given_up = False  # the call that opened it has failed, so it should leave nothing
         self._draft: Draft | None = None
         self.core: _core.Seats | None = None
         self.mapping: _core.Mapping | None = None

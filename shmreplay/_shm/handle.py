@@ -186,6 +186,7 @@ class Handle(Closing):
 
     def _give_up(self) -> None:
         attachment = self._segment.attachment
+        attachment.is_given_up = True
         attachment.inherited |= attachment.has_replaced  # it has the only rows that are left
         attachment.hand_back()
         self.close()

@@ -1,5 +1,6 @@
 """`Recording`: a thread that follows the cursor and copies new rows to a log."""
 
+import contextlib
 import errno
 import os
 import threading
@@ -13,7 +14,7 @@ from .._errors import OverrunError
 from .._ring.follower import Follower
 from .._ring.limiter import current
 from .._ring.ring import Ring
-from .._shm.interrupts import enters, uninterrupted
+from .._shm.interrupts import opens, uninterrupted
 from .._shm.room import naming_a_full_disk
 from .._values.types import Ids
 from . import log
@@ -42,37 +43,37 @@ class Recording:
         self._evicted = 0  # rows that the follower saw, and that were gone when we read them
         self.rows = self.missed = 0
 
-    @enters
+    @opens
     def __enter__(self) -> Self:
         self._follower = Follower(self._ring)
         self._file = open(self._path, "ab", buffering=0)
-        try:
-            if self._file.tell():
-                raise FileExistsError(
-                    errno.EEXIST, "a log is never overwritten; remove it first", self._path
-                )
-            self._write_header()
-        except BaseException:
+        if self._file.tell():
             self._file.close()
-            raise
-        self._pid, self._thread = (
-            os.getpid(),
-            threading.Thread(target=self._follow, name="shmreplay log", daemon=True),
-        )
-        self._ring.segment.attachment.count_logs(1)
-        self._thread.start()
+            raise FileExistsError(
+                errno.EEXIST, "a log is never overwritten; remove it first", self._path
+            )
+        attachment, layout = self._ring.segment.attachment, self._ring.layout
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._follow, name="shmreplay log", daemon=True)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._remove_file)
+            undo.enter_context(self._file)
+            with self._naming_a_full_disk():
+                log.write_header(self._file, layout.changed(limiter=current(self._ring.core)))
+            attachment.count_logs(1)
+            undo.callback(attachment.count_logs, -1)
+            self._thread.start()
+            undo.pop_all()
         return self
 
-    def _write_header(self) -> None:
-        try:
-            with self._naming_a_full_disk():
-                log.write_header(
-                    self._file, self._ring.layout.changed(limiter=current(self._ring.core))
-                )
-        except OSError:
-            if os.path.isfile(self._path):  # a part of a header is no log, and would be in the way
-                os.unlink(self._path)
-            raise
+    def _remove_file(self) -> None:
+        """Of a recording that never began. It would be in the next one's way."""
+        if os.path.isfile(self._path):
+            os.unlink(self._path)
+
+    def _give_up(self) -> None:
+        self.__exit__(KeyboardInterrupt)
+        self._remove_file()
 
     def _naming_a_full_disk(self) -> AbstractContextManager[None]:
         what = f"the next part of the log {self._path!r}"
@@ -84,7 +85,9 @@ class Recording:
             return
         self._stop.set()
         self._thread.join()
-        if kind is None and (self._error or self.missed):
+        if self._ring.segment.attachment.is_given_up:
+            self._remove_file()
+        elif kind is None and (self._error or self.missed):
             raise self._error or OverrunError(self.missed)
 
     def _follow(self) -> None:

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from support import assert_same, python
+from support import assert_same, python, with_tmpfs
 
 from shmreplay import EmptyError, Field, FormatError, ReplayBuffer, TrajectoryBuffer
 from shmreplay._values.nesting import map_tree
@@ -167,3 +167,19 @@ def test_text_goes_there_and_back_and_other_lengths_are_refused(ours):
         pytest.raises(TypeError, match="'obs': Minari takes fixed shapes"),
     ):
         ours.save(buffer, "lengths-v0")
+
+
+def test_a_full_disk_is_an_error_and_leaves_no_dataset(tmp_path):
+    code = """
+        import os, sys, numpy as np, shmreplay.minari
+        os.environ["MINARI_DATASETS_PATH"] = sys.argv[1]
+        buffer = shmreplay.TrajectoryBuffer.create(shmreplay.Field(99_999), shmreplay.Field(), 99)
+        for _ in range(30):
+            buffer.add_episode(np.ones((2, 99_999)), [0], [0], terminated=True)
+        try:
+            shmreplay.minari.save(buffer, "large-v0")
+        except OSError as error:
+            print(error, os.listdir(sys.argv[1]))
+    """
+    output = python(code, tmp_path, before=with_tmpfs(tmp_path, "10m")).stdout
+    assert "the next episode" in output and output.endswith("[]\n")

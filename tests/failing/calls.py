@@ -3,6 +3,7 @@
 A case sets a world up, and returns the call to make in it.
 """
 
+import contextlib
 import functools
 import os
 from typing import NamedTuple
@@ -406,7 +407,11 @@ def _kept(world, make, *arguments, **options):
     def call():
         world.handle = make(*arguments, **options)
 
-    world.callback(lambda: hasattr(world, "handle") and world.handle.close())
+    def close():
+        with contextlib.suppress(AttributeError, MemoryError, OSError):  # what a log's thread met
+            world.handle.close()
+
+    world.callback(close)
     return call
 
 
@@ -460,7 +465,7 @@ def record(world, make):
 
     def call():
         with buffer.record(world.folder / "run.log"):
-            pass
+            world.got = "the block has begun"
 
     return call
 

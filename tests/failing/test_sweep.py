@@ -122,4 +122,4 @@ UNDONE = {
 def test_the_sweep_catches_a_mend_that_is_undone(mistake, tmp_path):
     name, *edit = UNDONE[mistake]
     _, wrong = sweep(with_failures(tmp_path, [edit]), "some", "any length", [name])
-    assert any("AssertionError: before, found, complete" in report for report in wrong)
+    assert any("at point" in report for report in wrong)

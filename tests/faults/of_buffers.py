@@ -167,8 +167,8 @@ class Stored(Scenario):
         self.shared = ReplayBuffer.create(fields, CAPACITY, alpha=1)
         self.write([1, 2] * CAPACITY)
         self.shared.update(range(17, 32, 2), a=[0] * 8, b=[self.ROWS[0]] * 8)
-        if action is Stored.evict_past_an_unused_id:
-            die_at(b"claim: ids taken", self.add)
+        if action is Stored.overflow:  # an id that was taken and never used, for it to pass
+            self.shared._core.seek(self.shared._ring.end() + 1)
         if action is Stored.audit:  # a predecessor has left extents, for the victim to find
             die_at(b"store: extent filled", self.add)
             self.recover()
@@ -206,9 +206,6 @@ class Stored(Scenario):
     def overflow(self):
         """It needs more room than there is."""
         self.shared.extend([200] * 9, [self.ROWS[200]] * 9)
-
-    def evict_past_an_unused_id(self):
-        self.overflow()
 
 
 class Growing(Scenario):

@@ -121,7 +121,8 @@ class PuttingBack(Scenario):
         self.got, self.added = [], []
 
     def _offer(self):
-        (offer := self.shared._core.offer(0, 4, 0)).choose(np.array([1, 3]), 4)
+        if (offer := self.shared._core.offer(0, 4, 0)).start == 0:  # or we came after the others
+            offer.choose(np.array([1, 3]), 4)
         return offer
 
     def give_up(self):

@@ -22,7 +22,6 @@ SCENARIOS = [
     partial(Stored, Stored.update, ratio=4),
     partial(Stored, Stored.overflow, ratio=4),
     partial(Stored, Stored.audit),
-    partial(Stored, Stored.evict_past_an_unused_id, ratio=4),
     partial(PuttingBack, PuttingBack.give_up),
     partial(PuttingBack, PuttingBack.drop_stale_rows),
     partial(Growing, Growing.add),

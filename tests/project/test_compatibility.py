@@ -7,13 +7,14 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import DATA, assert_of_any_length, assert_same, picture, unzipped
+from support import DATA, assert_of_any_length, assert_same, path_of, picture, unzipped
 
 from shmreplay import (
     Field,
     FormatError,
     RateLimiter,
     ReplayBuffer,
+    SharedQueue,
     TrajectoryBuffer,
     _core,
     read_log,
@@ -22,11 +23,12 @@ from shmreplay._ring.layout import RingLayout
 from shmreplay._shm.segment import EVERY_KIND, parse_description
 
 LAYOUTS = {
-    version: json.loads((DATA / f"layouts-v{version}.json").read_text()) for version in (1, 2, 3)
+    version: json.loads((DATA / f"layouts-v{version}.json").read_text()) for version in (1, 2, 3, 4)
 }
-# Later versions differ only for compressed fields, so the other cases hold for them too.
+# Later versions differ only for compressed fields and queues, so the other cases hold for them too.
 LAYOUTS[2] = LAYOUTS[1] | LAYOUTS[2]
 LAYOUTS[3] = LAYOUTS[2] | LAYOUTS[3]
+LAYOUTS[4] = LAYOUTS[3] | LAYOUTS[4]
 ROW_FIELDS = {
     "x": Field((), "int64", store_as="int16"),
     "image": Field((40,), "uint8", compress="lz4"),
@@ -38,7 +40,7 @@ def test_files_of_each_format_version_still_open(tmp_path):
     for buffer in (
         ReplayBuffer.load(DATA / "rows-v1.h5"),
         ReplayBuffer.load(DATA / "rows-v1.log"),
-        *(ReplayBuffer.open(unzipped(f"rows-v{version}", tmp_path)) for version in (1, 2, 3)),
+        *(ReplayBuffer.open(unzipped(f"rows-v{version}", tmp_path)) for version in (1, 2, 3, 4)),
     ):
         with buffer:
             buffer.check()
@@ -61,6 +63,7 @@ def test_files_of_each_format_version_still_open(tmp_path):
 def test_values_of_any_length_still_open(tmp_path):
     for buffer in (
         ReplayBuffer.load(DATA / "lengths-v2.h5"),
+        ReplayBuffer.load(DATA / "lengths-v3.h5"),
         ReplayBuffer.load(DATA / "lengths-v2.log"),
         ReplayBuffer.open(unzipped("lengths-v3", tmp_path)),
     ):
@@ -68,6 +71,17 @@ def test_values_of_any_length_still_open(tmp_path):
             buffer.check()
             assert buffer[:]["x"].tolist() == list(range(6))
             assert_of_any_length(buffer[:])
+
+
+@pytest.mark.parametrize(("version", "ids"), [(3, [3, 4, 5, 6]), (4, [3, 4, 5, 2])])
+def test_a_queue_of_each_version_still_opens_and_can_put_rows_back(version, ids, name, tmp_path):
+    path_of(name).write_bytes(unzipped(f"queue-v{version}", tmp_path).read_bytes())
+    with SharedQueue.attach(name) as queue:
+        queue.unlink()
+        (offer := queue._core.offer(0, 1, 1)).reserve(), offer.close()
+        queue.check()
+        assert_of_any_length(batch := queue.take(4, timeout=0))
+        assert batch["x"].tolist() == [3, 4, 5, 2] and batch.ids.tolist() == ids
 
 
 def test_jpegs_and_joined_stacks_still_open(tmp_path):

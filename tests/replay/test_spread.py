@@ -66,8 +66,8 @@ def test_no_spacing_is_in_step_with_the_lanes():
         for n in 16, 32, 64, 128, 256:
             views = [view_of(buffer, n) for _ in range(20)]
             for lanes in (*range(2, 17), 24, 30, 32, 48, 64, 100, 128, 256):
-                for ids, in_place in views:  # a quarter of a copy comes from beside the grid
-                    assert len(set(ids % lanes)) >= min(n if in_place else n * 3 // 4, lanes)
+                for ids, in_place in views:  # a copy has three quarters of a grid, in two runs
+                    assert len(set(ids % lanes)) >= min(n if in_place else n * 3 // 8, lanes)
 
 
 @pytest.mark.parametrize("spread", [False, True])

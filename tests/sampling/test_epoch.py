@@ -1,15 +1,30 @@
 """`epoch`: each row once. The episode model checks its windows."""
 
+import functools
+import itertools
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_distributed, dead, die, numbers, on_loopback
+from support import (
+    PATIENCE,
+    assert_distributed,
+    dead,
+    die,
+    finish,
+    numbers,
+    on_loopback,
+    slow,
+    strike_at_line,
+    unzipped,
+)
 
-from shmreplay import Field, RateLimiter, TrajectoryBuffer
+from shmreplay import EmptyError, Field, RateLimiter, ReplayBuffer, TrajectoryBuffer
 
 
 def seen(epoch):
@@ -20,8 +35,13 @@ def flat(parts):
     return [item for part in parts for item in part]
 
 
-def lists():
-    return [name for name in os.listdir("/dev/shm") if "epoch" in name]
+def of_rank(buffer, rank, size=10, seed=0, ranks=2):
+    return buffer.epoch(size, seed=seed, rank=rank, world_size=ranks)
+
+
+def assert_shared_out(parts, rows):
+    assert len({len(part) for part in parts}) == 1 and all(flat(parts))
+    assert sorted(flat(flat(parts))) == list(rows)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -50,7 +70,7 @@ def test_ranks_get_disjoint_parts_and_equally_many_batches_with_none_empty(rows)
     assert {len(part) for part in parts} == {-(-rows // 12)}
     batches = flat(parts)
     assert all(0 < len(batch) <= 4 for batch in batches)
-    assert sorted(flat(batches)) == list(range(rows)) and not lists()
+    assert sorted(flat(batches)) == list(range(rows))
 
 
 def test_they_do_though_the_buffer_changes_between_their_calls():
@@ -60,7 +80,7 @@ def test_they_do_though_the_buffer_changes_between_their_calls():
             buffer.extend(np.arange(added, added + 30))
             second = buffer.epoch(10, seed=0, rank=1, world_size=2)
             pairs = [(next(first)["x"], next(second)["x"]) for _ in range(len(first))]
-            assert len(second) == len(first) and not lists()
+            assert len(second) == len(first)
             assert sorted(np.concatenate(flat(pairs))) == list(range(added))
 
 
@@ -70,7 +90,85 @@ def test_a_killed_ranks_list_is_not_used_again(start):
         buffer.extend(np.arange(100))
         with buffer.epoch(10, seed=0, world_size=2) as epoch:
             assert len(epoch) == 10
-    assert not lists()
+
+
+@pytest.mark.parametrize("seeds", [(0, 0, 0), (0, 1, 2)])
+def test_a_rank_may_come_whole_epochs_after_another_has_gone(seeds, start, closing):
+    def go_through(rank):
+        for seed in seeds:
+            batches = seen(of_rank(buffer, rank, seed=seed))
+            results.put(batches)
+            buffer.extend(np.arange(len(buffer), len(buffer) + 30))
+
+    buffer, results = closing(numbers(1000, 100)), multiprocessing.SimpleQueue()
+    for rank in range(2):
+        finish(start(go_through, rank))
+    parts = [results.get() for _ in range(6)]
+    for turn in range(3):
+        assert_shared_out([parts[turn], parts[3 + turn]], range(100 + 30 * turn))
+
+
+def test_epochs_that_are_left_early_do_not_keep_their_list():
+    with numbers(1000, 0) as buffer:
+        for rows in 100, 200, 300:
+            buffer.extend(np.arange(100))
+            epochs = [of_rank(buffer, rank) for rank in (rows // 100 % 2, 1 - rows // 100 % 2)]
+            assert [(len(epoch), next(epoch).size) for epoch in epochs] == [(rows // 20, 10)] * 2
+
+
+def test_a_rank_that_only_looked_does_not_put_the_others_an_epoch_behind():
+    with numbers(1000, 100) as buffer:
+        next(of_rank(buffer, 0))
+        for rows in 200, 300:
+            buffer.extend(np.arange(rows - 100, rows))
+            assert_shared_out([seen(of_rank(buffer, rank)) for rank in range(2)], range(rows))
+
+
+def test_no_rank_gets_an_empty_batch_when_writers_replace_all_of_its_rows():
+    with numbers(200, 200) as buffer:
+        first = buffer.epoch(10, seed=0, world_size=2, prefetch=1)
+        parts = [[next(first)["x"].tolist()]]
+        buffer.extend(np.arange(200, 500))
+        parts = [parts[0] + seen(first), seen(of_rank(buffer, 1))]
+    assert len(parts[0]) == len(parts[1]) == 10 and all(flat(parts))
+    assert len(set(rows := flat(flat(parts)))) == len(rows) > 150
+
+
+def test_too_few_rows_for_each_ranks_batches_are_refused():
+    with numbers(8, 5) as buffer:
+        with pytest.raises(EmptyError, match="drop_last=True, or a larger batch_size"):
+            of_rank(buffer, 0, size=1)
+        assert len(buffer.epoch(1, seed=0, world_size=2, drop_last=True)) == 2
+
+
+def test_the_most_ranks_agree_too():
+    with numbers(20_000, 8192) as buffer:
+        first = seen(of_rank(buffer, 4095, size=1, ranks=4096))
+        buffer.extend(np.arange(9000))
+        assert len(first) == len(seen(of_rank(buffer, 0, size=1, ranks=4096))) == 2
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGSTOP, slow(signal.SIGKILL)])
+def test_a_rank_that_is_struck_at_any_line_holds_no_other_up(signal_number, closing):
+    buffer, modules = closing(numbers(10_000, 40)), ("_shm/notices", "_shm/slots")
+    for nth in itertools.count(1):
+        first = functools.partial(of_rank, buffer, 0, 10_000, nth)
+        if not (pid := strike_at_line(first, nth, signal_number, modules)):
+            break
+        try:
+            assert len(seen(buffer.epoch(10, seed=nth, rank=1, world_size=2, timeout=0))) == 2
+        finally:
+            if signal_number == signal.SIGSTOP:
+                os.kill(pid, signal.SIGKILL), os.waitpid(pid, 0)
+    assert nth > 20
+
+
+def test_ranks_agree_in_a_file_of_an_earlier_release(tmp_path):
+    with ReplayBuffer.open(unzipped("rows-v3", tmp_path)) as buffer:
+        first = seen(of_rank(buffer, 0))
+        assert_shared_out([first, seen(of_rank(buffer, 1))], range(2, 6))
+        with pytest.raises(OSError, match="save it, and load that"):
+            of_rank(buffer, 0, ranks=4096)
 
 
 def test_what_is_evicted_meanwhile_is_left_out():
@@ -119,7 +217,6 @@ def test_pairs_have_each_first_step_once_and_any_gap_that_it_can():
 def test_mistakes(options, message):
     with numbers(8, 8) as buffer, pytest.raises((TypeError, ValueError), match=message):
         buffer.epoch(4, **options)
-    assert not lists()
 
 
 DDP = """

@@ -65,3 +65,18 @@ def test_a_place_that_is_quite_full_is_named_and_nothing_is_left_there():
     assert len(messages) == 4
     for message in messages:
         assert "needs" in message and "/dev/shm has 0 bytes free" in message and message[-1] == "2"
+
+
+def test_the_lower_of_a_cgroups_two_limits_counts(tmp_path, monkeypatch):
+    files = {
+        "membership": "0::/",
+        "memory.max": 64 * MB,
+        "memory.high": 20 * MB,
+        "memory.current": 0,
+    }
+    for file, text in files.items():
+        (tmp_path / file).write_text(f"{text}\n")
+    monkeypatch.setattr("shmreplay._shm.room._CGROUPS", tmp_path)
+    monkeypatch.setattr("shmreplay._shm.room._MEMBERSHIP", tmp_path / "membership")
+    with pytest.raises(OSError, match="memory.high, 20,000,000 bytes"):
+        ReplayBuffer.create({"x": Field(MB, "uint8")}, 21)

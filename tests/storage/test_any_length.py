@@ -10,6 +10,7 @@ from support import assert_of_any_length, assert_same, of_any_length, of_any_len
 
 from shmreplay import Batch, Field, FormatError, ReplayBuffer, TrajectoryBuffer, read_log
 from shmreplay._storage import blocks, checkpoint, log
+from shmreplay._storage.sources import open_source
 
 
 @pytest.fixture
@@ -137,3 +138,18 @@ def test_so_do_any_in_a_log(tmp_path, forged):
         path.write_bytes(data)
         refused += is_refused(path, forged)
     assert refused > 100
+
+
+@pytest.mark.parametrize("compress", [None, "lz4"])
+def test_blocks_stay_small_however_uneven_the_values_are(compress, tmp_path, monkeypatch):
+    monkeypatch.setattr("shmreplay._storage.blocks.BLOCK_BYTES", 10_000)
+    rows = [np.ones(1, np.uint8)] * 2000 + [np.zeros(5000, np.uint8)] * 100
+    with ReplayBuffer.create({"x": Field((None,), "uint8", compress=compress)}, 3000) as buffer:
+        with buffer.record(tmp_path / "a.log"):
+            buffer.extend(rows)
+        buffer.save(tmp_path / "a.h5")
+    for file in "a.log", "a.h5":
+        with open_source(tmp_path / file) as source:
+            blocks = [source.read(i).fields[0] for i in range(len(source.bounds) - 1)]
+        assert max(block.values.nbytes for block in blocks) <= 50_000 and len(blocks) < 100
+        assert [len(row) for block in blocks for row in block] == list(map(len, rows))

@@ -1,6 +1,8 @@
 import errno
 import json
+import os
 import random
+import resource
 import signal
 
 import h5py
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 from support import (
     assert_same,
+    finish,
     numbers,
     path_of,
     python,
@@ -383,3 +386,37 @@ def test_load_takes_path_only_as_the_place_of_the_new_buffer(tmp_path):
             with pytest.raises(TypeError, match="path|source"):
                 call(path=file)
         assert buffer.restore(source=file) == 4
+
+
+@pytest.mark.parametrize("spare", range(4))
+def test_a_good_file_is_not_called_damaged_when_descriptors_run_out(spare, file, start):
+    def load():
+        highest = max(map(int, os.listdir("/proc/self/fd")))
+        while os.open("/dev/null", os.O_RDONLY) < highest:
+            pass
+        resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 1 + spare,) * 2)
+        with pytest.raises(OSError, match="Too many open files|files open"):
+            ReplayBuffer.load(file)
+
+    with numbers(4, 4) as buffer:
+        buffer.save(file)
+    ReplayBuffer.load(file).close()
+    finish(start(load))
+
+
+def test_a_second_ctrl_c_stops_a_restore_which_then_says_how_far_it_got(
+    file, small_blocks, monkeypatch
+):
+    def interrupt(importer, prepared):
+        if signals and len(buffer):
+            signal.raise_signal(signals.pop())
+
+    with numbers(1000, 500) as buffer:
+        buffer.save(file)
+        monkeypatch.setattr("shmreplay._storage.importing.Importer.note_written", interrupt)
+        for count in 1, 2:
+            signals = [signal.SIGINT] * count
+            buffer.clear()
+            with pytest.raises(KeyboardInterrupt) as caught:
+                buffer.restore(file)
+            assert len(buffer) == 500 if count == 1 else caught.value.stored == len(buffer) < 500

@@ -1,6 +1,12 @@
 """What is far too large is refused before memory is touched for it."""
 
+import os
+
+import numpy as np
+import pytest
 from support import python
+
+from shmreplay import Field, ReplayBuffer
 
 PROGRAM = """
     import resource, numpy as np, shmreplay
@@ -44,3 +50,15 @@ PROGRAM = """
 
 def test_it_is_refused_before_it_is_allocated():
     assert python(PROGRAM).stderr == ""
+
+
+def test_values_of_any_length_above_the_machines_memory_are_refused_at_once():
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    value, field = np.ones(4 << 20, np.uint8), Field((None,), "uint8")
+    with ReplayBuffer.create({"a": field, "b": field}, 2) as buffer:
+        buffer.add(value, value)
+        rows = int(0.6 * memory / len(value))  # which each field alone would have room for
+        with pytest.raises(ValueError, match="more than this machine's memory"):
+            buffer.sample(rows)
+        with pytest.raises(ValueError, match="more than this machine's memory"):
+            buffer.extend(*[[value.view(bool)] * 2 * rows] * 2)
