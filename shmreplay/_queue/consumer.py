@@ -66,7 +66,7 @@ class _Copy:
         fetched = plan.nothing_fetched()
         if not self.offer.copy(plan.core, arrays, fetched):
             raise _LostRace
-        return plan.completed(arrays, fetched)
+        return arrays if plan.is_direct else plan.completed(arrays, fetched)
 
 
 @dataclass(slots=True)
@@ -124,25 +124,27 @@ class Consumer:
         if budget is not None or minimum is not None:
             chooser = Chooser(self.core, self._layout, budget, minimum)
         if at_least is not None:
-            least = self._awaitable(integer("at_least", at_least, 1, n))
+            least = integer("at_least", at_least, 1, n)
         else:
-            least = 0 if partial else min(n, self._capacity) if budget else self._awaitable(n)
+            least = 0 if partial else min(n, self._capacity) if budget else n
+        if least > self._capacity:
+            raise self._too_many(least)
         window = self._windows(fields)
         destination = self._destinations.choose(window, n, usable_device(device), out)
         return Wish(window, destination, n, least, chooser)
 
-    def _awaitable(self, n: int) -> int:
-        if n > self._capacity:
-            raise ValueError(f"n: expected at most the capacity, {self._capacity:,}, got {n:,}")
-        return n
+    def _too_many(self, n: int) -> ValueError:
+        return ValueError(f"n: expected at most the capacity, {self._capacity:,}, got {n:,}")
 
     def take(self, wish: Wish, deadline: Deadline) -> Batch:
         while True:
             offer = self.await_offer(wish, deadline)
             try:
                 batch = self.copy(wish, offer, may_reserve=True)
-                if batch is not None and self.accept(offer):
-                    return batch
+                if batch is not None:
+                    if as_last_step(offer.accept):  # so no call may follow
+                        return batch
+                    self.note_loss()
             except BaseException:
                 offer.close()
                 raise
@@ -192,13 +194,6 @@ class Consumer:
             self.note_loss()
             return None
 
-    def accept(self, offer: _core.Offer) -> bool:
-        """If this is true, the caller must return the batch with no further call."""
-        if as_last_step(offer.accept):
-            return True
-        self.note_loss()
-        return False
-
     def note_loss(self) -> None:
         self._losses = min(self._losses + _MEMORY_OF_A_LOSS + 1, 4 * _MEMORY_OF_A_LOSS)
 
@@ -220,7 +215,9 @@ class Consumer:
         self, n: int, fields: Keys, device: Any, timeout: float | None, held: list[Any]
     ) -> Batch:
         """Appends to `held` the offer that keeps the batch's slots."""
-        n, deadline = self._awaitable(integer("n", n, 1)), Deadline(timeout)
+        n, deadline = integer("n", n, 1), Deadline(timeout)
+        if n > self._capacity:
+            raise self._too_many(n)
         destination = _AsView(self._viewed(fields), usable_device(device))
         wish = Wish(self._windows(None), destination, n, n)
         offer = self.await_offer(wish, deadline)

@@ -11,7 +11,7 @@ from .._ring.write import RowWriter, none_stored
 from .._sampling.loader import Loader
 from .._shm.creating import Lifetime
 from .._shm.interrupts import opens
-from .._shm.waiting import Deadline
+from .._shm.waiting import FOREVER, Deadline
 from .._summary.description import Description
 from .._summary.rows import describe_ring
 from .._values.batch import Batch
@@ -125,7 +125,7 @@ class SharedQueue(RingHandle, _core.QueueAdder):
         After `shutdown` it gives what is left, the last batch short, and then raises `ClosedError`.
         The other keywords are `ReplayBuffer.sample`'s. A call that raises has taken no row.
         """
-        deadline, keys = Deadline(timeout), as_keys(fields)
+        deadline, keys = FOREVER if timeout is None else Deadline(timeout), as_keys(fields)
         wish = self._consumer.wish(n, at_least, budget, minimum, partial, keys, device, out)
         return self._consumer.take(wish, deadline)
 

@@ -28,7 +28,7 @@ from .._sampling.options import BatchOptions
 from .._sampling.window import weights_of
 from .._shm.handle import Closing, refuse_torch_save
 from .._shm.supervision import check_collectors
-from .._shm.waiting import Deadline
+from .._shm.waiting import FOREVER, Deadline
 from .._storage.sources import holds_episodes
 from .._trajectory.buffer import TrajectoryBuffer
 from .._values.batch import Batch, SequenceBatch, first_rows, ids_in, map_batches
@@ -366,7 +366,7 @@ class ShardedBuffer(Closing):
             )
 
     def _require_saved(self, number: int, call: Any) -> None:
-        if not self._calls.answer(number, call, Deadline(None)) and number not in self._calls.lost:
+        if not self._calls.answer(number, call, FOREVER) and number not in self._calls.lost:
             raise OSError(f"the shard on node {self._nodes[number]} was not saved; try again")
 
     def shutdown(self) -> None:

@@ -11,6 +11,8 @@ import numpy as np
 from .._values.types import Array, Ids
 from .ring import BEING_WRITTEN, Ring
 
+Position = tuple[int, int, Ids, Array]
+
 
 class Follower:
     def __init__(self, ring: Ring, *, from_oldest: bool = False) -> None:
@@ -42,6 +44,13 @@ class Follower:
             self._await(ids, ~arrived & ~expired, ~arrived & expired)
         found: Ids = ids[arrived]
         return found
+
+    def position(self) -> Position:
+        """It changes no array that it has, so none need be copied."""
+        return self.next, self.missed, self._awaited, self._since
+
+    def go_back_to(self, position: Position) -> None:
+        self.next, self.missed, self._awaited, self._since = position
 
     def skip_half(self) -> None:
         """Gives up the older half of what it has not seen."""

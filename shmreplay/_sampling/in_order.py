@@ -108,13 +108,13 @@ class BaseReader:
         return count
 
     def _group_arrivals_or_nothing(self, plan: Plan, end: int, wanted: int) -> None:
-        """Neither object changes an array that it has, so their attributes are all their state."""
-        ours, followers = vars(self).copy(), vars(self._follower).copy()
+        ours = self._groups, self._incomplete, self._evicted, self._has_looked
+        position = self._follower.position()
         try:
             self._group_arrivals(plan, end, wanted)
         except BaseException:
-            vars(self).update(ours)
-            vars(self._follower).update(followers)
+            self._groups, self._incomplete, self._evicted, self._has_looked = ours
+            self._follower.go_back_to(position)
             raise
 
     def _group_arrivals(self, plan: Plan, end: int, wanted: int) -> None:

@@ -12,7 +12,7 @@ from .._ring.plan import Arrays
 from .._ring.priorities import masses_of
 from .._ring.ring import Ring
 from .._shm.supervision import check_collectors, failed
-from .._shm.waiting import Deadline
+from .._shm.waiting import FOREVER, Deadline
 from .._values.convert import as_id_array
 from .._values.types import Device
 from .destinations import Destinations
@@ -72,7 +72,7 @@ class Sampler:
         if newest is not None:
             newest = integer("newest", newest, 1, 2**62)
         if core.limiter():
-            wait_to_sample(core, size, deadline or Deadline(None))
+            wait_to_sample(core, size, deadline or FOREVER)
         among = None if newest is None else core.newest(newest)
         request = Request(core, window, size, beta, replace, partial, among)
         # Asked before drawing, so that `out` is left alone and no list is wasted.

@@ -35,6 +35,9 @@ class Deadline:
         return TimeoutError("\n".join([f"waited {self.timeout:g} s for {what}", *stacks]))
 
 
+FOREVER = Deadline(None)
+
+
 def wait(
     core: _core.Seats,
     ready: Callable[[], Result | None],
@@ -100,7 +103,7 @@ def wait_in_core(
         return (result := result or attempt(seconds))
 
     try:
-        wait(core, try_for, deadline or Deadline(None), what, try_for)
+        wait(core, try_for, deadline or FOREVER, what, try_for)
     except ClosedError:
         if not result:
             raise

@@ -11,7 +11,7 @@ from .._shm.creating import Lifetime
 from .._shm.handle import Handle
 from .._shm.interrupts import interrupted_safely, opens
 from .._shm.slots import Slots, glance_at_version
-from .._shm.waiting import Deadline, wait
+from .._shm.waiting import FOREVER, Deadline, wait
 from .._values.types import Array, DType, Model
 from .layout import WeightsLayout
 from .models import ModelState
@@ -49,7 +49,7 @@ class SharedWeights(Handle):
         layout, version = ModelState(model).layout(store_as), integer("version", version, 1, 2**60)
         with cls._creating(layout, Lifetime(name, persist, exist_ok)) as self:
             if self.version < version:
-                self._publish(model, Deadline(None), least=version)
+                self._publish(model, FOREVER, least=version)
             return self
 
     def _open(self) -> None:

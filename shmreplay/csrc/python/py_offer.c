@@ -100,8 +100,8 @@ static PyObject *offer_copy(Offer *self, PyObject *const *args, Py_ssize_t nargs
     if (to.n != self->size) return PyErr_Format(PyExc_ValueError, "expected a row for each");
     if (!still_stands(self)) Py_RETURN_FALSE;
     size_t n = (size_t)self->size;
-    for (size_t i = 0; i < n; i++)
-        to.ids[i] = self->ids[i], to.weights[i] = to.probabilities[i] = 1;
+    memcpy(to.ids, self->ids, n * sizeof *to.ids);
+    for (size_t i = 0; i < n; i++) to.weights[i] = to.probabilities[i] = 1;
     struct unpacker unpacker;
     unpacker_open(&unpacker, &ring->ring, 0);
     PyThreadState *state = leave_gil(&ring->base, n * plan->plan.bytes);

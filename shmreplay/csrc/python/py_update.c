@@ -38,7 +38,7 @@ static enum outcome update_row(struct write *write, size_t row, struct shortage 
         return stamp_to_update(ring, update, id) ? TAKEN : PASSED_OVER;
     }
     copy_in(self, values, row, staged, &claim, 1);
-    ring_commit_stamp(ring, claim);
+    ring_commit_stamp(ring, claim.slot);
     return CHANGED;
 }
 

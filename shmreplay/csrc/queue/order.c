@@ -67,13 +67,14 @@ bool order_append(struct queue *queue, u64 slot, i64 first_id) {
     }
 }
 
-size_t order_peek(const struct queue *queue, size_t n, u64 *start, u32 *slots, i64 *ids) {
-    for (u64 first = order_first(queue);;) {
+size_t order_peek(const struct queue *shared, size_t n, u64 *start, u32 *slots, i64 *ids) {
+    const struct queue copy = *shared, *queue = &copy; /* which then stays in registers */
+    for (u64 first = order_first(queue), capacity = queue->ring->capacity;;) {
         size_t found = 0;
-        for (*start = *start > first ? *start : first; found < n; found++) {
-            u64 id = *start + found, entry = atomic_load(entry_at(queue, id));
+        for (u64 id = *start = *start > first ? *start : first; found < n; found++, id++) {
+            u64 entry = atomic_load(entry_at(queue, id));
             if (laps_ahead(queue, entry, id) != 1) break;
-            if ((slots[found] = (u32)entry & ~PUT_BACK) >= queue->ring->capacity) break;
+            if ((slots[found] = (u32)entry & ~PUT_BACK) >= capacity) break;
             bool was_put_back = entry & PUT_BACK && queue->first_ids;
             ids[found] = was_put_back ? load_relaxed(&queue->first_ids[slots[found]]) : (i64)id;
         }

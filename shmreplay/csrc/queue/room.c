@@ -114,7 +114,7 @@ static i64 append(struct queue *queue, u64 slot, i64 first_id) {
     }
     i64 id = load_relaxed(&row_at(queue->ring, slot)->id);
     count_up(&seat->added, first_id < 0);
-    ring_commit_stamp(queue->ring, (struct claim){.slot = slot});
+    ring_commit_stamp(queue->ring, slot);
     return id;
 }
 

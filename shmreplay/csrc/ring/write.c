@@ -4,8 +4,8 @@
 #include "base/vectors.h"
 #include "ring/priority.h"
 
-void ring_commit_stamp(struct ring *ring, struct claim claim) {
-    struct row *row = row_at(ring, claim.slot);
+void ring_commit_stamp(struct ring *ring, u64 slot) {
+    struct row *row = row_at(ring, slot);
     FAULT("commit: only the stamp is left");
     store_release(&row->stamp, restamp(load_relaxed(&row->stamp), READY, 0));
 }

@@ -27,7 +27,7 @@ struct rows {
 size_t ring_commit(struct ring *ring, const struct claim *claims, size_t n, const struct rows *rows,
                    size_t first);
 void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted);
-void ring_commit_stamp(struct ring *ring, struct claim claim);    /* if no count or link changes */
+void ring_commit_stamp(struct ring *ring, u64 slot);              /* if no count or link changes */
 void ring_erase(struct ring *ring, struct seat *owner, u64 slot); /* a slot that owner claimed */
 void ring_finish_commit(struct ring *ring, struct seat *owner);
 void ring_end_chain(struct ring *ring, struct chain *chain, bool deferring);
