@@ -169,6 +169,7 @@ class Stored(Scenario):
         self.shared.update(range(17, 32, 2), a=[0] * 8, b=[self.ROWS[0]] * 8)
         if action is Stored.overflow:  # an id that was taken and never used, for it to pass
             self.shared._core.seek(self.shared._ring.end() + 1)
+            self.write([200] * 10)
         if action is Stored.audit:  # a predecessor has left extents, for the victim to find
             die_at(b"store: extent filled", self.add)
             self.recover()
@@ -205,7 +206,7 @@ class Stored(Scenario):
 
     def overflow(self):
         """It needs more room than there is."""
-        self.shared.extend([200] * 9, [self.ROWS[200]] * 9)
+        self.shared.extend([200] * 3, [self.ROWS[200]] * 3)
 
 
 class Growing(Scenario):

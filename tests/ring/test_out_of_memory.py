@@ -19,6 +19,7 @@ from support import (
 )
 
 from shmreplay import Field, OverrunError, ReplayBuffer, SharedQueue, TrajectoryBuffer, read_log
+from shmreplay._ring.plan import Plan
 from shmreplay._shm.names import Name
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* evicts rows before it is full")
@@ -118,6 +119,18 @@ def test_readers_look_only_where_rows_are_left_and_every_row_keeps_its_odds(limi
         span = buffer._ring.span()
         assert span.end - span.first == len(buffer) and stored(buffer)[0] > 200
         buffer.check()
+
+
+def test_a_value_is_never_that_of_a_newer_row_which_took_its_room(limit):
+    """In their first lap, rows of one size differ in nothing but their slots."""
+    with ReplayBuffer.create(FIELDS, 100_000) as buffer:
+        fill(buffer, range(1000), 1000)
+        core, plan = buffer._core, Plan.of_rows(buffer._layout)
+        arrays, fetched = plan.allocate(1000), plan.nothing_fetched()
+        core.read(plan.core, arrays, np.arange(1000), False, None)
+        assert (arrays.ids >= 0).all()
+        fill(buffer, range(1000, 2100), 1000)
+        assert not core.fetch(plan.core, arrays, fetched) and (arrays.ids < 0).all()
 
 
 def add_rows(buffer):

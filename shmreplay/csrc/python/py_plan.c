@@ -91,6 +91,7 @@ static bool parse_variable(Plan *self, PyObject *spec, struct variable *variable
         outputs[variable->references].type != I64 || outputs[variable->references].count != 2)
         return PyErr_Format(PyExc_ValueError, "not a value of any length: %R", spec);
     variable->offset = outputs[variable->references].offset;
+    self->plan.output[variable->references].for_later = true;
     return true;
 }
 

@@ -1,8 +1,9 @@
 /* Copying values of any length out of the stores, end to end.
  *
- * A read first copies only their lengths and references, as it does any column. With those, each
- * array is made at its exact size, and filled. If a row has changed in between, its window is given
- * up, and the caller fills that position again. What was copied for the others is kept for then. */
+ * A read first copies only their lengths, and notes of their references (read/unpack.h). With
+ * those, each array is made at its exact size, and filled. If a row has changed in between, its
+ * window is given up, and the caller fills that position again. What was copied for the others is
+ * kept for then. */
 #include "python/exports.h"
 
 #include "python/py_arrays.h"
@@ -13,7 +14,7 @@
 /* In a reference's length: `first` is now an offset in the array that was fetched before. */
 #define FETCHED 0x80000000u
 
-/* One output's values: a reference for each, with the lengths of its parts. */
+/* One output's values: a note for each, with the lengths of its parts. */
 struct fetch {
     const struct variable *variable;
     struct reference *references;
@@ -49,7 +50,9 @@ static bool copy_values(const struct fetch *fetch, struct unpacker *unpacker, co
         struct reference *reference = &fetch->references[i];
         size_t start = (size_t)offsets[i * fetch->parts] * item_bytes;
         size_t bytes = (size_t)offsets[(i + 1) * fetch->parts] * item_bytes - start;
-        if (i + 1 < fetch->count) unpack_soon(unpacker, variable->offset, reference[1]);
+        if (i + 1 < fetch->count)
+            unpack_soon(unpacker, variable->offset,
+                        noted_reference(unpacker->ring, variable->offset, reference[1]));
         bool is_kept = reference->length & FETCHED && bytes <= before_bytes &&
                        reference->first <= before_bytes - bytes;
         if (bytes && is_kept) {

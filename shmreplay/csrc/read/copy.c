@@ -47,6 +47,8 @@ static inline void moves_finish(struct moves *moves) {
     moves->n = 0;
     if (output->in_store) {
         unpack_moves(moves, n);
+    } else if (output->for_later) {
+        EACH_MOVE(note_for_later(moves->unpacker->ring, from, to))
     } else if (output->stored != output->type) {
         EACH_MOVE(cast(to, output->type, from, output->stored, output->count))
     } else {

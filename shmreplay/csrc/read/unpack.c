@@ -69,15 +69,23 @@ bool unpack(struct unpacker *unpacker, const struct output *output, const char *
     return true;
 }
 
+struct reference noted_reference(const struct ring *ring, size_t offset, struct reference note) {
+    struct reference reference = {0};
+    if (note.first < ring->capacity)
+        memcpy(&reference, (const char *)row_at(ring, note.first) + offset, sizeof reference);
+    atomic_signal_fence(memory_order_seq_cst); /* or the compiler might read the row again */
+    return reference;
+}
+
 /* A queue's row is whole once it is in the order, though its producer may still have the slot. */
-bool unpack_later(struct unpacker *unpacker, size_t offset, struct reference reference,
-                  enum type stored, enum type type, char *to) {
-    struct store *store = store_for(unpacker, offset);
-    u64 slot = store_slot_of(store, reference);
-    if (slot >= unpacker->ring->capacity) return false;
-    const struct row *row = row_at(unpacker->ring, slot);
+bool unpack_later(struct unpacker *unpacker, size_t offset, struct reference note, enum type stored,
+                  enum type type, char *to) {
+    if (note.first >= unpacker->ring->capacity) return false;
+    const struct row *row = row_at(unpacker->ring, note.first);
     u64 stamp = load_acquire(&row->stamp);
-    return (is_readable(stamp) || (u32)(stamp >> COUNT_SHIFT) == reference.version) &&
-           !memcmp((const char *)row + offset, &reference, sizeof reference) &&
-           decode(unpacker, store, reference, stored, type, to) && row_unchanged(row, stamp);
+    struct reference reference = noted_reference(unpacker->ring, offset, note);
+    return (is_readable(stamp) || (u32)(stamp >> COUNT_SHIFT) == note.version) &&
+           reference.version == note.version && reference.length == note.length &&
+           decode(unpacker, store_for(unpacker, offset), reference, stored, type, to) &&
+           row_unchanged(row, stamp);
 }

@@ -33,6 +33,17 @@ void unpack_soon(const struct unpacker *unpacker, size_t offset, struct referenc
 /* From the reference at this address in a row. False if the value has gone. If true it may have
  * too, so the caller validates its row. */
 bool unpack(struct unpacker *unpacker, const struct output *output, const char *from, char *to);
-/* From a reference that was read whole some time ago. False unless its row still has it. */
-bool unpack_later(struct unpacker *unpacker, size_t offset, struct reference reference,
-                  enum type stored, enum type type, char *to);
+
+/* Copies a reference out of a row, with that row's slot for its `first`. The value's place would
+ * not do: a row in another slot may get it, with the same length and version. */
+static inline void note_for_later(const struct ring *ring, const char *from, char *to) {
+    struct reference note;
+    memcpy(&note, from, sizeof note);
+    note.first = (u64)(from - (const char *)row_at(ring, 0)) / ring->stride;
+    memcpy(to, &note, sizeof note);
+}
+/* What the note's slot has now, if it names one. */
+struct reference noted_reference(const struct ring *ring, size_t offset, struct reference note);
+/* From a note that was made of a whole row some time ago. False unless the row still has it. */
+bool unpack_later(struct unpacker *unpacker, size_t offset, struct reference note, enum type stored,
+                  enum type type, char *to);

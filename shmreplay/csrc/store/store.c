@@ -336,11 +336,6 @@ i64 store_copy(struct store *store, struct reference reference, char *to, size_t
     return (i64)done;
 }
 
-u64 store_slot_of(struct store *store, struct reference reference) {
-    struct sighting seen;
-    return (look_at(store, reference.first, &seen) ? seen.owner >> 32 : 0) - 1;
-}
-
 /* Recovery */
 
 void store_audit_later(struct store *store) {

@@ -83,7 +83,6 @@ void store_pass(struct store *store, u64 first, u64 from, u64 to);
 /* A chain's bytes, up to `most`, or -1 if it is not that reference's. With `to` NULL it copies
  * nothing. The row may change meanwhile, so the caller validates. */
 i64 store_copy(struct store *store, struct reference reference, char *to, size_t most);
-u64 store_slot_of(struct store *store, struct reference reference); /* by its mark; unchecked */
 
 void store_audit_later(struct store *store); /* after the dead one's marks and rows are gone */
 /* The bytes in a quiet store's chains, or -1 if it hides room from writers. */

@@ -35,6 +35,7 @@ struct output {
     u32 frames;           /* for BEFORE and AFTER: it takes the newest so many of the stack */
     bool of_partner;      /* from the second window of a pair, or the future step */
     bool in_store;        /* the row has only a reference to it */
+    bool for_later;       /* it is such a reference, for unpack_later */
     bool once;            /* for BEFORE and AFTER on a timeline: only the first step's */
     /* Or NULL. Off a timeline, it is read at each of these distances from where its role says, or
      * at the nearest place in the episode. */
