@@ -24,7 +24,7 @@ from ._sampling.window import Window
 from ._shm.creating import Lifetime
 from ._shm.exiting import file_work
 from ._shm.header import HISTORY
-from ._shm.interrupts import interrupted_safely, opens
+from ._shm.interrupts import counted, interrupted_safely, opens
 from ._shm.waiting import Deadline, wait
 from ._storage import loading
 from ._storage.fitting import naming_remedies
@@ -228,6 +228,7 @@ class RingBuffer(RingHandle):
 
             save(self._ring, path, compression, flag("progress", progress))
 
+    @counted
     @interrupted_safely
     def restore(
         self,

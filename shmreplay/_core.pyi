@@ -120,6 +120,15 @@ def set_main_thread(ident: int, /) -> None: ...
 def safe_point() -> None:
     """Runs the signal handlers that a `Shielded` call has held back, if it `answers` them."""
 
+def note_stored(rows: int, /) -> None:
+    """Sets the count of the `Counted` call that this thread is in, as each write does."""
+
+class Counted:
+    """Calls `function`, and gives any error `stored`: the rows that its last write stored."""
+
+    def __new__(cls, function: Callable[..., Any]) -> Self: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
 class Shielded:
     """Calls `function` with signal handlers held back. If one raises after the function has
     returned, `undo` is called with the result and the tuple of arguments."""

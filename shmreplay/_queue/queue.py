@@ -7,10 +7,10 @@ from typing import Any, Self
 from .. import _core
 from .._ring.layout import RingLayout
 from .._ring.ring import RingHandle
-from .._ring.write import RowWriter, none_stored
+from .._ring.write import RowWriter
 from .._sampling.loader import Loader
 from .._shm.creating import Lifetime
-from .._shm.interrupts import opens
+from .._shm.interrupts import counted, opens
 from .._shm.waiting import FOREVER, Deadline
 from .._summary.description import Description
 from .._summary.rows import describe_ring
@@ -89,17 +89,14 @@ class SharedQueue(RingHandle, _core.QueueAdder):
         """`add` is in the core, which calls this to convert the values or to refuse them."""
         return int(self._writer.write(values, named, False, None, timeout, unusual=True))
 
+    @counted
     def extend(self, /, *values: Value, timeout: float | None = None, **named: Value) -> Ids:
         """Append several rows, given with a leading axis, and return their ids.
 
         They go in as room is made, so they may be more than the capacity. If it fails, the error's
         `stored` is the number of rows, from the first on, that went in.
         """
-        try:
-            ids: Ids = self._writer.write(values, named, True, None, timeout)
-        except Exception as error:
-            none_stored(error)
-            raise
+        ids: Ids = self._writer.write(values, named, True, None, timeout)
         return ids
 
     def take(

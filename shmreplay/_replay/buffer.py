@@ -15,10 +15,10 @@ from .._ring.limiter import RateLimiter, same_limiter
 from .._ring.priorities import encode_priorities
 from .._ring.update import update_rows
 from .._ring.views import View
-from .._ring.write import RowWriter, none_stored
+from .._ring.write import RowWriter
 from .._sampling.window import Window, row_windows
 from .._shm.creating import Lifetime
-from .._shm.interrupts import opens
+from .._shm.interrupts import counted, opens
 from .._summary.description import Description
 from .._summary.rows import describe_ring
 from .._values.batch import Batch
@@ -97,6 +97,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         leaf_value = None if priority is None else encode_priorities(self._core, priority, 1)
         return int(self._writer.write(values, named, False, leaf_value, timeout, unusual=True))
 
+    @counted
     def extend(
         self,
         /,
@@ -110,12 +111,8 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         `priority` has a number for each row, or is one number for all. If it fails, the error's
         `stored` is the number of rows, from the first on, that went in.
         """
-        try:
-            leaf_values = None if priority is None else encode_priorities(self._core, priority)
-            ids: Ids = self._writer.write(values, named, True, leaf_values, timeout)
-        except Exception as error:
-            none_stored(error)
-            raise
+        leaf_values = None if priority is None else encode_priorities(self._core, priority)
+        ids: Ids = self._writer.write(values, named, True, leaf_values, timeout)
         return ids
 
     def sample(
@@ -164,6 +161,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         """Copy rows by age, oldest first. An int gives one row, without the leading axis."""
         return read_by_age(self._sampler, self._rows, key)
 
+    @counted
     def update(self, /, ids: ArrayLike, *, timeout: float | None = None, **values: Value) -> int:
         """Rewrite some fields of stored rows, and return how many rows changed.
 

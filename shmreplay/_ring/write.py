@@ -153,9 +153,3 @@ class RowWriter:
     def named(self, arrays: list[Array]) -> dict[str, Any]:
         """What `Schema.convert` returned, as keywords for the core."""
         return self.schema.nest(self.encoded(arrays))
-
-
-def none_stored(error: Exception) -> None:
-    """For `extend`. The core gives `stored` to the errors that come once it has the rows."""
-    if not hasattr(error, "stored"):
-        error.stored = 0  # type: ignore[attr-defined]

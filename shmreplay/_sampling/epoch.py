@@ -44,14 +44,21 @@ class _StandIns:
         self._lock, self._newest = threading.Lock(), int(listed.max(initial=-1))
         self._left = listed[:0]
 
-    def take(self, n: int, *, anew: bool) -> Ids:
+    def take(self, n: int, batches: int, *, anew: bool) -> Ids:
+        """Up to `n`, and no more than its share of what is left for so many batches.
+
+        With none left, the rank gets one of its rows again.
+        """
         with self._lock:
             if anew or not len(self._left):
-                ids = self._share.own(_drawable_ids(self._ring, self._window))
-                ids = np.concatenate([self._left, ids[ids > self._newest]])
+                own = self._share.own(_drawable_ids(self._ring, self._window))
+                ids = np.concatenate(
+                    [self._left[np.isin(self._left, own)], own[own > self._newest]]
+                )
                 self._newest = int(ids.max(initial=self._newest))
-                ids = ids[self._ring.core.stamps(ids) != 0]
-                self._left = np.random.default_rng(self._ring.core.random()).permutation(ids)
+                random = np.random.default_rng(self._ring.core.random())
+                self._left = random.permutation(ids) if len(ids) else random.permutation(own)[:1]
+            n = min(n, max(1, len(self._left) // batches))
             taken, self._left = self._left[:n], self._left[n:]
             return taken
 
@@ -116,7 +123,7 @@ class Epoch(Loader[Item], Generic[Item]):
             for attempt in range(_TRIES):
                 if not stand_ins or _size_of(batch):
                     break
-                wanted = stand_ins.take(size, anew=attempt > 0)
+                wanted = stand_ins.take(size, count - number, anew=attempt > 0)
                 batch = sampler.get(window, wanted, partial=True, device=device)
             ring.core.count(0, len(wanted))
             return batch
@@ -124,7 +131,7 @@ class Epoch(Loader[Item], Generic[Item]):
         try:
             if ranks > 1:
                 kind = window.plan.walk, window.gap_range
-                self._share = share = Share(ring, sampler.epoch_rounds, kind, seed, rank, ranks)
+                self._share = share = Share(ring, sampler.epoch_turns, kind, seed, rank, ranks)
                 ids = share.join(np.sort(ids, kind="stable"), deadline)
                 rows, stand_ins = share.rows, _StandIns(ring, window, share, ids)
             count = self._count = _batches_for(rows, ranks, size, drop_last)

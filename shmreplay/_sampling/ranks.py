@@ -4,59 +4,129 @@ The seed gives each id a scrambled number, and each rank has a range of those. S
 one row, whatever each finds stored. The first rank to come cuts the ranges so that its rows fall
 into equal parts, and leaves a **deal** in the segment's notices: the cuts, and how many rows there
 were. Each other rank joins that deal once. A rank that comes again starts the next one.
+
+A handle counts its epochs of each kind, so that a late rank finds the deal of its own **turn**. A
+deal that nobody went through gives way to its dealer's next. A late rank then uses that one for all
+its calls up to there, so ranks that are in an epoch together always agree. A deal ends with its
+dealer, unless someone went through it and the dealer's handle was closed, as no kill does.
 """
 
 import collections
+import contextlib
 import hashlib
 import os
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from .._errors import FormatError
 from .._ring.ring import Ring
 from .._shm.notices import change_notices
+from .._shm.segment import Segment
 from .._shm.waiting import Deadline
 from .._values.types import Array, Ids
 
 MAX_RANKS = 4096
-_HEAD = struct.Struct("<16s8sqqqI?")  # as `_Deal`, with the number of ranks before `finished`
+_HEAD = struct.Struct("<16s8sIIqq??I")  # as `_Deal`, and then the number of ranks
 _REMEMBERED = 1024  # kinds of epoch, for each handle
 
-# For one handle: how many epochs of a kind each rank has gone through.
-Rounds = collections.OrderedDict[tuple[bytes, int], int]
+_NOBODY = 0  # as a dealer
+_PATIENCE = 1.0  # seconds, for a handle that is closing
+
+
+class _Turn(NamedTuple):
+    """How far a rank has come with one kind of epoch."""
+
+    round: int = 0  # the epochs that it has gone through
+    call: int = 0  # those that it has begun since
 
 
 @dataclass
 class _Deal:
     kind: bytes  # a digest of the seed, the window and the number of ranks
     serial: bytes
-    round: int  # the epochs of this kind that its dealer had gone through
+    turn: _Turn  # its dealer's
     dealer: int  # a token
     rows: int
-    finished: bool  # some rank has gone through it, so it outlives its dealer
+    finished: bool  # some rank has gone through it
+    adopted: bool  # by a rank that found no dealer, and may therefore belong to a later job
     cuts: Array
     joined: Array  # a flag for each rank
 
     def encoded(self) -> bytes:
-        head = self.kind, self.serial, self.round, self.dealer, self.rows, len(self.joined)
+        head = self.kind, self.serial, *self.turn, self.dealer, self.rows
         arrays = self.cuts.tobytes() + np.packbits(self.joined).tobytes()
-        return _HEAD.pack(*head, self.finished) + arrays
+        return _HEAD.pack(*head, self.finished, self.adopted, len(self.joined)) + arrays
+
+    def is_open_to(self, rank: int, turn: _Turn) -> bool:
+        if self.adopted and not self.finished and turn == _Turn():
+            return True  # the rank that has joined it was the earlier job's
+        return not self.joined[rank] and not (self.finished and self.turn.round < turn.round)
 
 
 def _decoded(text: bytes) -> list[_Deal]:
     deals, at = [], 0
     while at + _HEAD.size <= len(text):
-        kind, serial, round_, dealer, rows, ranks, finished = _HEAD.unpack_from(text, at)
+        head = _HEAD.unpack_from(text, at)
+        kind, serial, round_, call, dealer, rows, finished, adopted, ranks = head
         flags_at = at + _HEAD.size + 4 * (ranks - 1)
         if ranks < 2 or (end := flags_at + -(-ranks // 8)) > len(text):
             break
         cuts = np.frombuffer(text[at + _HEAD.size : flags_at], np.uint32)
         joined = np.unpackbits(np.frombuffer(text[flags_at:end], np.uint8), count=ranks)
-        deals.append(_Deal(kind, serial, round_, dealer, rows, finished, cuts, joined))
+        turn = _Turn(round_, call)
+        deals.append(_Deal(kind, serial, turn, dealer, rows, finished, adopted, cuts, joined))
         at = end
     return deals
+
+
+def _change(segment: Segment, change: Callable[[list[_Deal]], None], deadline: Deadline) -> None:
+    def edit(text: bytes, room: int) -> bytes:
+        change(deals := _decoded(text))
+        parts = [deal.encoded() for deal in deals]
+        while len(parts) > 1 and sum(map(len, parts)) > room:
+            del parts[0]
+        return b"".join(parts)
+
+    change_notices(segment, edit, deadline)
+
+
+def _pass_deals_on(segment: Segment) -> None:
+    """To the ranks that have yet to come, as the handle closes."""
+
+    def pass_on(deals: list[_Deal]) -> None:
+        for deal in deals:
+            if deal.finished and deal.dealer == segment.core.token(0):
+                deal.dealer = _NOBODY
+
+    with contextlib.suppress(OSError, FormatError):
+        _change(segment, pass_on, Deadline(_PATIENCE))
+
+
+class Turns:
+    """One handle's, for each kind of epoch and each rank."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment, self._forks = segment, -1  # the second, as of its last deal
+        self._turns = collections.OrderedDict[tuple[bytes, int], _Turn]()
+
+    def get(self, kind: bytes, rank: int) -> _Turn:
+        return self._turns.get((kind, rank), _Turn())
+
+    def set(self, kind: bytes, rank: int, turn: _Turn) -> None:
+        self._turns[kind, rank] = turn
+        self._turns.move_to_end((kind, rank))
+        if len(self._turns) > _REMEMBERED:
+            self._turns.popitem(last=False)
+
+    def pass_deals_on_at_close(self) -> None:
+        attachment = self._segment.attachment
+        if self._forks != attachment.forks:
+            self._forks = attachment.forks
+            attachment.before_close.callback(_pass_deals_on, self._segment)
 
 
 def _scrambled(ids: Ids, seed: int) -> Array:
@@ -75,12 +145,12 @@ class Share:
     rows: int
 
     def __init__(
-        self, ring: Ring, rounds: Rounds, window: object, seed: int, rank: int, ranks: int
+        self, ring: Ring, turns: Turns, window: object, seed: int, rank: int, ranks: int
     ) -> None:
-        self._ring, self._rounds, self._seed = ring, rounds, seed
+        self._ring, self._turns, self._seed = ring, turns, seed
         self._rank, self._ranks = rank, ranks
         self._kind = hashlib.sha256(repr((window, seed, ranks)).encode()).digest()[:16]
-        self._round, self._serial = rounds.get((self._kind, rank), 0), b""
+        self._turn, self._serial = turns.get(self._kind, rank), b""
 
     def join(self, ids: Ids, deadline: Deadline) -> Ids:
         """From the ids that this rank finds, oldest first, its own.
@@ -91,14 +161,20 @@ class Share:
 
         def join_or_deal(deals: list[_Deal]) -> None:
             nonlocal new
+            deals[:] = filter(self._is_in_force, deals)
             if not (deal := self._deal_to_join(deals)):
                 deal = new = new or self._dealt(numbers)
                 deals[:] = [*filter(self._is_still_needed, deals), deal]
-            deal.joined[self._rank] = True
+            if deal.dealer == _NOBODY:
+                deal.dealer, deal.adopted, deal.finished = self._ring.core.token(0), True, False
+            is_early = deal.turn.round == self._turn.round and deal.turn.call > self._turn.call
+            deal.joined[self._rank] |= not is_early
             self._serial, self.rows = deal.serial, deal.rows
             self._range = np.concatenate([[0], deal.cuts, [2**32]])[self._rank :][:2].tolist()
 
-        self._change(join_or_deal, deadline)
+        self._turns.pass_deals_on_at_close()
+        _change(self._ring.segment, join_or_deal, deadline)
+        self._turns.set(self._kind, self._rank, self._turn._replace(call=self._turn.call + 1))
         return ids[self._is_ours(numbers)][: len(range(self._rank, self.rows, self._ranks))]
 
     def own(self, ids: Ids) -> Ids:
@@ -114,48 +190,39 @@ class Share:
         places = each * (before := np.arange(1, self._ranks)) + np.minimum(before, more)
         cuts = np.append(np.sort(numbers), np.uint32(2**32 - 1))[places]
         token, nobody = self._ring.core.token(0), np.zeros(self._ranks, np.uint8)
-        return _Deal(
-            self._kind, os.urandom(8), self._round, token, len(numbers), False, cuts, nobody
-        )
+        head = self._kind, os.urandom(8), self._turn, token, len(numbers)
+        return _Deal(*head, False, False, cuts, nobody)
+
+    def _is_in_force(self, deal: _Deal) -> bool:
+        """Or else it is left over from a job that failed."""
+        return deal.dealer == _NOBODY or self._ring.core.is_alive(deal.dealer)
 
     def _deal_to_join(self, deals: list[_Deal]) -> _Deal | None:
         """The newest of our round, or else the newest. The older ones were not meant for us."""
-        open_ = [
-            deal
-            for deal in deals
-            if deal.kind == self._kind
-            and not deal.joined[self._rank]
-            and (deal.round >= self._round if deal.finished else self._has_dealer(deal))
-        ]
+        open_ = [d for d in deals if d.kind == self._kind and d.is_open_to(self._rank, self._turn)]
         if not open_:
             return None
-        last = max(range(len(open_)), key=lambda i: (open_[i].round == self._round, i))
+        last = max(range(len(open_)), key=lambda i: (open_[i].turn.round == self._turn.round, i))
         for deal in open_[:last]:
             deal.joined[self._rank] = True
         return open_[last]
 
-    def _has_dealer(self, deal: _Deal) -> bool:
-        """Or else it is left over from a job that failed."""
-        return self._ring.core.is_alive(deal.dealer)
-
     def _is_still_needed(self, deal: _Deal) -> bool:
         """By a late rank. Our new deal replaces one of its kind that nobody went through."""
-        if deal.joined.all():
-            return False
-        return deal.finished or (deal.kind != self._kind and self._has_dealer(deal))
+        if deal.finished:
+            return not deal.joined.all()
+        return deal.kind != self._kind and (deal.adopted or not deal.joined.all())
 
     def finish(self, deadline: Deadline) -> None:
         """As the last batch is taken. It can be repeated."""
 
         def mark(deals: list[_Deal]) -> None:
             for deal in deals:
-                deal.finished |= deal.serial == self._serial and not deal.joined.all()
+                if deal.serial == self._serial:
+                    deal.finished = deal.joined[self._rank] = True
 
-        self._change(mark, deadline)
-        self._rounds[self._kind, self._rank] = self._round + 1
-        self._rounds.move_to_end((self._kind, self._rank))
-        if len(self._rounds) > _REMEMBERED:
-            self._rounds.popitem(last=False)
+        _change(self._ring.segment, mark, deadline)
+        self._turns.set(self._kind, self._rank, _Turn(self._turn.round + 1))
 
     def leave(self, deadline: Deadline) -> None:
         """Undoes `join`, for a caller who never got the epoch and may ask again."""
@@ -166,14 +233,5 @@ class Share:
                     deal.joined[self._rank] = False
             deals[:] = [deal for deal in deals if deal.joined.any()]
 
-        self._change(unmark, deadline)
-
-    def _change(self, change: Callable[[list[_Deal]], None], deadline: Deadline) -> None:
-        def edit(text: bytes, room: int) -> bytes:
-            change(deals := _decoded(text))
-            parts = [deal.encoded() for deal in deals]
-            while len(parts) > 1 and sum(map(len, parts)) > room:
-                del parts[0]
-            return b"".join(parts)
-
-        change_notices(self._ring.segment, edit, deadline)
+        _change(self._ring.segment, unmark, deadline)
+        self._turns.set(self._kind, self._rank, self._turn)

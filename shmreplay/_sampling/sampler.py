@@ -17,7 +17,7 @@ from .._values.convert import as_id_array
 from .._values.types import Device
 from .destinations import Destinations
 from .patience import patiently
-from .ranks import Rounds
+from .ranks import Turns
 from .request import Request, fall_short
 from .window import Folded, Result, Window
 
@@ -26,7 +26,7 @@ class Sampler:
     def __init__(self, ring: Ring) -> None:
         self.ring, self._core, self._layout = ring, ring.core, ring.layout
         self._destinations = Destinations(ring)
-        self.epoch_rounds = Rounds()
+        self.epoch_turns = Turns(ring.segment)
 
     def batch_size(self, given: int | None) -> int:
         if given is None and self._layout.batch_size is None:

@@ -47,6 +47,12 @@ def enters(function: Function) -> Function:
     )
 
 
+def counted(function: Function) -> Function:
+    """Decorates a call that writes rows. Any error, Ctrl-C too, then counts them in `stored`."""
+    wrapper: Any = functools.update_wrapper(_core.Counted(function), function)
+    return cast(Function, wrapper)
+
+
 def as_last_step(step: Callable[[], bool]) -> bool:
     """Calls a function of the core that must not be followed by an exception.
 

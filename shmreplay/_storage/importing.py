@@ -12,6 +12,7 @@ from .._ring.ring import Ring
 from .._ring.steps import WRITER, StepLayout, new_chains
 from .._ring.write import Links, RowWriter
 from .._shm.exiting import file_work
+from .._shm.interrupts import counted
 from .._values.types import Array
 from .blocks import Block
 from .formats import Source
@@ -60,15 +61,17 @@ class Importer:
         steps = int(np.count_nonzero(prepared.steps))
         try:
             with file_work():  # so that an exit does not wait for the rest of the file
-                self._writer.write_arrays(
-                    prepared.arrays, prepared.leaf_values, None, prepared.links
-                )
+                self._write_counted(prepared)
         except BaseException as error:
             self.steps += int(np.count_nonzero(prepared.steps[: getattr(error, "stored", 0)]))
             raise
         self.steps += steps
         if prepared.has_fragments:
             self._core.note_gap()
+
+    @counted
+    def _write_counted(self, prepared: Prepared) -> None:
+        self._writer.write_arrays(prepared.arrays, prepared.leaf_values, None, prepared.links)
 
     def note_written(self, prepared: Prepared) -> None:
         pass

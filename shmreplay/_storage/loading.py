@@ -4,6 +4,7 @@ import errno
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from .. import _core
 from .._arguments import FilePath, suggestion
 from .._ring.layout import RingLayout
 from .._ring.limiter import same_limiter
@@ -148,9 +149,8 @@ def _append(ring: Ring, order: Order, importer: Importer, advance: Callable[[int
             ring.core.start_limiter(0)  # each time, so that running writers are not held up
             advance(len(run))
         _persistently(_renew_default_priority, ring)
-    except BaseException as error:
-        error.stored = importer.steps  # type: ignore[attr-defined]
-        raise
+    finally:
+        _core.note_stored(importer.steps)
 
 
 def _persistently(step: Callable[[Any], Result], argument: Any) -> Result:

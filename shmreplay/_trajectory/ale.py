@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._ring.steps import INDEX, TAIL
+from .._shm.interrupts import counted
 from .._values.autoreset import NEXT_STEP, Autoreset
 from .._values.ragged import take_rows
 from .._values.types import Array, Ids, Numbers, Value, VectorInfo
@@ -22,6 +23,7 @@ class AleVectorWriter(VectorWriter):
         self._not_reset = np.zeros(autoreset.count, bool)  # as of the step being recorded
         self._at_ending: list[Array] = []  # the observations of the last step that had an ending
 
+    @counted
     def step(
         self,
         /,
@@ -36,13 +38,22 @@ class AleVectorWriter(VectorWriter):
         self._not_reset = self._autoreset.not_reset(info)
         if self._mode == NEXT_STEP and self._at_ending:
             self._open_next_lives(keywords.get("timeout"))
-        ids = super().step(action, next_obs, reward, terminated, truncated, info, **keywords)
+        ids = None
+        try:
+            ids = super().step(action, next_obs, reward, terminated, truncated, info, **keywords)
+            self._note_recorded(next_obs)
+        except BaseException as error:
+            if ids is not None or getattr(error, "stored", None):  # so Ctrl-C came too late
+                self._note_recorded(next_obs)
+            raise
+        return ids
+
+    def _note_recorded(self, next_obs: Value) -> None:
         self._autoreset.recorded()
         self._at_ending = []
         if self._mode == NEXT_STEP and np.count_nonzero(self._state[:, INDEX] < 0):
             observations = self._chains.convert_observations(next_obs, True)
             self._at_ending = [take_rows(array, self._lanes) for array in observations]
-        return ids
 
     def _open_next_lives(self, timeout: float | None) -> None:
         self._chains.require_mine()

@@ -14,7 +14,7 @@ from .._ring.update import update_rows
 from .._sampling.hindsight import Hindsight
 from .._sampling.window import Window
 from .._shm.creating import Lifetime
-from .._shm.interrupts import opens
+from .._shm.interrupts import counted, opens
 from .._shm.waiting import Deadline
 from .._summary.description import Description
 from .._summary.rows import describe_ring
@@ -158,6 +158,7 @@ class TrajectoryBuffer(RingBuffer):
         chains = Chains(self._rows, autoreset.count, flag("defer_priority", defer_priority))
         return (AleVectorWriter if autoreset.may_go_on else VectorWriter)(self, chains, autoreset)
 
+    @counted
     def add_episode(
         self,
         /,
@@ -245,6 +246,7 @@ class TrajectoryBuffer(RingBuffer):
         window: Window[Batch] = self._windows.by_id(n_step, gamma, offsets, length, fields, *shape)
         return self._sampler.get(window, ids, partial=partial, device=device)
 
+    @counted
     def update(self, /, ids: ArrayLike, *, timeout: float | None = None, **values: Value) -> int:
         """Rewrite the action, reward or extras of stored steps, and return how many changed.
 

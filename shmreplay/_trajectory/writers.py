@@ -11,7 +11,7 @@ from .._ring.priorities import one_each
 from .._ring.steps import INDEX, TAIL
 from .._ring.write import Links
 from .._shm.handle import StaysInProcess
-from .._shm.interrupts import uninterrupted
+from .._shm.interrupts import counted, uninterrupted
 from .._shm.waiting import Deadline
 from .._values.autoreset import MODES, NEXT_STEP, SAME_STEP, Autoreset, final_observation
 from .._values.convert import fit
@@ -51,6 +51,7 @@ class Writer(_BaseWriter):
         """Start an episode. One that was still open ends as truncated."""
         self._open(obs, False, ONLY_LANE, timeout)
 
+    @counted
     def step(
         self,
         /,
@@ -106,6 +107,7 @@ class VectorWriter(_BaseWriter):
             lanes = lanes[fit(mask, lanes.shape, np.dtype(bool), "mask", batched=False)[0]]
         self._open(obs, True, lanes, timeout)
 
+    @counted
     def step(
         self,
         /,

@@ -31,6 +31,13 @@ class Case(NamedTuple):
     may_stop: bool  # after some rows, which its error counts
     only: tuple[str, ...] | None  # the failures that apply, if not all do
 
+    @property
+    def counts_rows(self):
+        """Whether each of its errors must have `stored`."""
+        kind, _, name = self.calls[0].rpartition(".")
+        writes = name in ("add", "extend", "update", "restore", "add_episode", "step")
+        return writes and kind.startswith(("Replay", "Traject", "SharedQ", "Episode", "Vector"))
+
 
 CASES = {}
 

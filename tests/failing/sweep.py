@@ -110,6 +110,8 @@ def trial(case, kinds, before, complete, fail):
         except BaseException as caught:
             error = caught
         found, has_failed = world.state(), isinstance(error, Exception)
+        if error and case.counts_rows:
+            assert bool(error.stored) == (found != before), f"it claims {error.stored} rows"
         if stored := getattr(error, "stored", 0):
             if case.may_stop and has_stopped_after(stored, found, before, complete):
                 return True

@@ -99,8 +99,8 @@ UNDONE = {
     "an extend does not say how far it got": (
         "extend",
         "csrc/python/py_write.c",
-        "note_stored_rows(write.own->done)",
-        "note_stored_rows(0)",
+        "note_stored(pass.done)",
+        "note_stored(0)",
     ),
     "overwrite removes the old rows first": (
         "create_ReplayBuffer",

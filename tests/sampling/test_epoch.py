@@ -134,6 +134,48 @@ def test_no_rank_gets_an_empty_batch_when_writers_replace_all_of_its_rows():
     assert len(set(rows := flat(flat(parts)))) == len(rows) > 150
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_nor_when_fewer_rows_are_there_than_it_began_with(size):
+    with numbers(200, 200) as buffer:
+        epochs = [buffer.epoch(size, seed=0, rank=r, world_size=2, prefetch=1) for r in range(2)]
+        buffer.clear(), buffer.extend(np.arange(200, 320))
+        parts = [seen(epoch) for epoch in epochs]
+    assert all(flat(parts)) and not set(flat(parts[0])) & set(flat(parts[1]))
+    assert size == 1 or len(set(rows := flat(flat(parts)))) == len(rows)
+
+
+@pytest.mark.parametrize("looks", [1, 3])
+def test_ranks_that_each_look_first_agree_though_one_is_late(looks):
+    def look_and_begin(rank):
+        for _ in range(looks):
+            of_rank(buffer, rank).close()
+            buffer.extend(np.arange(len(buffer), len(buffer) + 50))
+        return of_rank(buffer, rank)
+
+    with numbers(2000, 100) as buffer:
+        for _ in range(2):
+            rows = len(buffer) + 50 * looks
+            epochs = [look_and_begin(rank) for rank in range(2)]
+            assert_shared_out([seen(epoch) for epoch in epochs], range(rows))
+
+
+@pytest.mark.parametrize("was_killed", [True, False])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
+def test_a_restarted_job_agrees_though_one_rank_had_been_ahead(was_killed, order, start, closing):
+    def go_through():
+        seen(of_rank(buffer, 1, ranks=3))
+        if was_killed:
+            die()
+
+    buffer = closing(numbers(1000, 90))
+    (dead if was_killed else finish)(start(go_through))
+    buffer.extend(np.arange(90, 180))
+    epochs = [of_rank(buffer, rank, ranks=3) for rank in order]
+    is_late = not was_killed and order[0] != 1  # for all that it can know
+    assert_shared_out([seen(epoch) for epoch in epochs], range(90 if is_late else 180))
+    assert_shared_out([seen(of_rank(buffer, rank, ranks=3)) for rank in order], range(180))
+
+
 def test_too_few_rows_for_each_ranks_batches_are_refused():
     with numbers(8, 5) as buffer:
         with pytest.raises(EmptyError, match="drop_last=True, or a larger batch_size"):

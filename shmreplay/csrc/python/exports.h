@@ -4,7 +4,14 @@
 #include "python/py_form.h"
 #include "python/py_plan.h"
 
-extern PyTypeObject RingType, QueueType, AdderType, QueueAdderType, ShieldedType, ChannelType;
+extern PyTypeObject RingType, QueueType, AdderType, QueueAdderType, ShieldedType, CountedType,
+    ChannelType;
+
+/* py_counted.c */
+void note_stored(size_t rows); /* for the counted call that this thread is in */
+PyObject *py_note_stored(PyObject *module, PyObject *rows);
+PyObject *counted_result(PyObject *result, size_t rows); /* takes it, or NULL for an error */
+PyObject *call_counted(PyObject *function, PyObject *const *args, size_t nargs, PyObject *keywords);
 
 /* py_write.c, py_update.c and py_step.c */
 PyObject *py_write(Ring *self, PyObject *const *args, Py_ssize_t nargs);
@@ -47,6 +54,10 @@ PyObject *py_channel_bytes(PyObject *module, PyObject *args);
 PyObject *py_order_bytes(PyObject *module, PyObject *args);
 PyObject *py_set_main_thread(PyObject *module, PyObject *ident);
 PyObject *py_safe_point(PyObject *module, PyObject *unused);
+/* These let a type that wraps a function stand for it. */
+PyObject *wrapper_bind(PyObject *self, PyObject *instance, PyObject *type);
+extern PyMethodDef wrapper_methods[];
+extern PyGetSetDef wrapper_attributes[];
 
 /* py_tensors.c: reading a CPU tensor where it lies. */
 bool numbers_of_tensor(PyObject *value, struct numbers *numbers); /* false sets no error */

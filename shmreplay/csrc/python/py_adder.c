@@ -52,17 +52,17 @@ static PyObject *try_add(Ring *ring, const Form *form, PyObject *const *args, Py
     if (!values_take(&values, form, arguments, false, sources)) return unusual();
     bool written = write_all(write);
     values_release(&values);
-    return written ? PyLong_FromLongLong(id) : NULL;
+    return counted_result(written ? PyLong_FromLongLong(id) : NULL, pass.done);
 }
 
 static PyObject *adder_add(Adder *self, PyObject *const *args, Py_ssize_t nargs,
                            PyObject *keywords) {
     if (!self->form) return PyErr_Format(PyExc_TypeError, "this is no open buffer");
-    if (!look_around_now_and_then(&self->ring->base)) return NULL;
+    if (!look_around_now_and_then(&self->ring->base)) return counted_result(NULL, 0);
     PyObject *result = try_add(self->ring, self->form, args, nargs, keywords);
     if (result != Py_None) return result;
     Py_SETREF(result, PyObject_GetAttrString((PyObject *)self, "_add_unusual"));
-    if (result) Py_SETREF(result, PyObject_Vectorcall(result, args, (size_t)nargs, keywords));
+    if (result) Py_SETREF(result, call_counted(result, args, (size_t)nargs, keywords));
     return result;
 }
 

@@ -126,6 +126,7 @@ static PyMethodDef functions[] = {
     METHOD("pulse_into", py_pulse_into, METH_O),
     METHOD("set_main_thread", py_set_main_thread, METH_O),
     METHOD("safe_point", py_safe_point, METH_NOARGS),
+    METHOD("note_stored", py_note_stored, METH_O),
     METHOD("set_exit_status", py_set_exit_status, METH_VARARGS),
     METHOD("load_lz4", py_load_lz4, METH_VARARGS),
     METHOD("store_heads_bytes", py_store_heads_bytes, METH_VARARGS),
@@ -227,7 +228,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = FormatError ? PyModule_Create(&definition) : NULL;
     PyTypeObject *types[] = {&MappingType,    &SeatsType,   &RingType,     &FormType,
                              &PlanType,       &AdderType,   &ShieldedType, &QueueType,
-                             &QueueAdderType, &ChannelType, &OfferType};
+                             &QueueAdderType, &ChannelType, &OfferType,    &CountedType};
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     for (size_t i = 0; module && i < sizeof constants / sizeof *constants; i++)

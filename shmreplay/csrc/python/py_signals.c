@@ -177,17 +177,17 @@ static void shielded_dealloc(Shielded *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyObject *shielded_bind(PyObject *self, PyObject *instance, PyObject *type) {
+PyObject *wrapper_bind(PyObject *self, PyObject *instance, PyObject *type) {
     return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
 /* Pickled by name, as the function would be. */
-static PyObject *shielded_reduce(PyObject *self, PyObject *unused) {
+static PyObject *wrapper_reduce(PyObject *self, PyObject *unused) {
     return PyObject_GetAttrString(self, "__qualname__");
 }
 
-static PyMethodDef shielded_methods[] = {METHOD("__reduce__", shielded_reduce, METH_NOARGS), {0}};
-static PyGetSetDef shielded_attributes[] = {
+PyMethodDef wrapper_methods[] = {METHOD("__reduce__", wrapper_reduce, METH_NOARGS), {0}};
+PyGetSetDef wrapper_attributes[] = {
     {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
     {0},
 };
@@ -199,7 +199,7 @@ PyTypeObject ShieldedType = {
     .tp_new = shielded_new,
     .tp_dealloc = (destructor)shielded_dealloc,
     .tp_call = (ternaryfunc)shielded_call,
-    .tp_descr_get = shielded_bind,
-    .tp_methods = shielded_methods,
-    .tp_getset = shielded_attributes,
+    .tp_descr_get = wrapper_bind,
+    .tp_methods = wrapper_methods,
+    .tp_getset = wrapper_attributes,
 };

@@ -62,12 +62,15 @@ static bool observations_suit(const Ring *self, PyObject *form) {
             PyErr_Format(PyExc_TypeError, "not a form of this ring's observations"));
 }
 
-/* A part of such a write would leave a stack, an episode or some environments behind. */
+/* A part of such a write would leave a stack, an episode or some environments behind. The `own`
+ * pass, if any, has the rows that the caller counts. */
 static bool write_whole(Ring *self, PyObject *timeout, struct pass *passes, size_t count,
                         struct pass *own, size_t limited) {
     struct write write = write_of(self, timeout, limited, passes);
-    write.end = passes + count, write.own = own, write.is_all_or_nothing = true;
-    return write_all(write);
+    write.end = passes + count, write.is_all_or_nothing = true;
+    bool written = write_all(write);
+    if (own) note_stored(own->done);
+    return written;
 }
 
 PyObject *py_open_episodes(Ring *self, PyObject *args) {
@@ -92,7 +95,7 @@ PyObject *py_open_episodes(Ring *self, PyObject *args) {
     bool done = given.rows == count &&
                 gather_openings(&openings, form, gathered, sources, chains, lanes, (size_t)n,
                                 form->stack) &&
-                write_whole(self, timeout, &openings.pass, 1, &openings.pass, 0);
+                write_whole(self, timeout, &openings.pass, 1, NULL, 0);
     PyMem_Free(openings.memory);
     values_release(&given);
     return done ? Py_NewRef(Py_True) : unusual();

@@ -24,7 +24,7 @@ enum outcome { CHANGED, PASSED_OVER, TAKEN, NO_ROOM };
 static enum outcome update_row(struct write *write, size_t row, struct shortage *shortage) {
     Ring *self = write->ring;
     struct ring *ring = &self->ring;
-    const struct update *update = (struct update *)write->own;
+    const struct update *update = (struct update *)write->first;
     const struct values *values = update->pass.values;
     i64 id = update->pass.ids[row];
     u64 stamp = stamp_to_update(ring, update, id);
@@ -46,7 +46,7 @@ static enum outcome update_row(struct write *write, size_t row, struct shortage 
  * bit stands for many ids, which only puts off a few more. */
 static bool update_on(struct write *write, struct shortage *shortage) {
     Ring *self = write->ring;
-    struct pass *pass = write->own;
+    struct pass *pass = write->first;
     u64 put_off[PUT_OFF_BITS / 64];
     bool is_done = true;
     ring_begin(&self->ring);
@@ -95,6 +95,7 @@ static PyObject *update_rows(Ring *self, struct update *update, bool insists, Py
     bool done = write.staging
                     ? write_with_stores(write)
                     : update_on(&write, &(struct shortage){0}) || write_patiently(write, false);
+    note_stored(update->pass.done);
     return done ? PyLong_FromSize_t(update->pass.done) : NULL;
 }
 

@@ -21,16 +21,6 @@ static PyObject *py_go_on(PyObject *capsule, PyObject *unused) {
                          shortage_as_object(write->ring, shortage));
 }
 
-static void note_stored_rows(size_t rows) {
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    PyObject *count = PyLong_FromSize_t(rows);
-    if (!count || PyObject_SetAttrString(error, "stored", count)) PyErr_Clear();
-    Py_XDECREF(count);
-    PyErr_Restore(type, error, traceback);
-}
-
 /* The write lives on our stack, and a traceback may keep the function for longer. */
 bool write_patiently(struct write write, bool ask_limiter) {
     static PyMethodDef method = METHOD("go_on", py_go_on, METH_NOARGS);
@@ -44,7 +34,6 @@ bool write_patiently(struct write write, bool ask_limiter) {
         PyCapsule_SetContext(capsule, NULL);
     }
     Py_DECREF(waiter), Py_XDECREF(capsule), Py_XDECREF(go_on), Py_XDECREF(result);
-    if (!result) note_stored_rows(write.own->done);
     return result;
 }
 
@@ -119,9 +108,11 @@ static PyObject *write_values(Ring *self, const struct values *values, PyObject 
         return unusual();
     size_t limited = args[LIMITED] == Py_True ? pass.n : 0;
     struct write write = write_of(self, args[TIMEOUT], limited, &pass);
-    if (!values->batched) return write_all(write) ? PyLong_FromLongLong(id) : NULL;
-    PyObject *ids = new_vector(values->rows, NPY_INT64, &pass.ids);
-    if (ids && !write_all(write)) Py_CLEAR(ids);
+    PyObject *ids = values->batched ? new_vector(values->rows, NPY_INT64, &pass.ids) : NULL;
+    bool written = (ids || !values->batched) && write_all(write);
+    note_stored(pass.done);
+    if (!written) return Py_XDECREF(ids), NULL;
+    if (!ids) return PyLong_FromLongLong(id);
     return ids;
 }
 

@@ -25,7 +25,6 @@ struct write {
     PyObject *timeout;
     size_t limited;                    /* the rows that a rate limiter is asked about */
     struct pass *first, *passes, *end; /* the second moves on as they are done */
-    struct pass *own; /* the one with the caller's rows, and not the frames that open episodes */
     /* The rest is for a write that is not done at once. */
     struct staging *staging; /* in a ring with stores */
     bool is_all_or_nothing;  /* so no row is written until each is sure to fit */
@@ -34,7 +33,7 @@ struct write {
 
 static inline struct write write_of(Ring *ring, PyObject *timeout, size_t limited,
                                     struct pass *pass) {
-    return (struct write){ring, timeout, limited, pass, pass, pass + 1, .own = pass};
+    return (struct write){ring, timeout, limited, pass, pass, .end = pass + 1};
 }
 
 /* Claimed slots cannot be sampled, so a chunk is a small part of the ring. */
@@ -136,7 +135,7 @@ static inline bool write_on(struct write *write, struct shortage *shortage) {
     return write->passes == write->end;
 }
 
-/* In py_write.c. Both are false with an error set, whose `stored` counts the rows that were. */
+/* In py_write.c. Both are false with an error set. */
 bool write_patiently(struct write write, bool ask_limiter); /* Python waits, and calls back */
 bool write_with_stores(struct write write);
 
