@@ -433,6 +433,8 @@ class Queue(Ring):
     def dropped(self) -> int: ...
     def is_short(self) -> bool:
         """Whether a producer is waiting for room in a store."""
+    def note_hunger(self) -> None:
+        """A consumer waits for more rows, so no producer should hold back for another."""
     def can_spare(self, slots: int, /) -> bool:
         """Whether so many more may be held for long: half stay, and no store has ever run out."""
 

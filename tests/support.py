@@ -144,8 +144,7 @@ def signal_all(pids, number):
             os.kill(pid, number)
 
 
-def blocked(call, *args, **kwargs):
-    """Starts a call in a thread, asserts that it blocks, and returns its future."""
+def in_thread(call, *args, **kwargs):
     future = Future()
 
     def run():
@@ -155,6 +154,12 @@ def blocked(call, *args, **kwargs):
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def blocked(call, *args, **kwargs):
+    """Starts a call in a thread, asserts that it blocks, and returns its future."""
+    future = in_thread(call, *args, **kwargs)
     time.sleep(0.15)
     assert not future.done(), f"it did not block: {future.result()}"
     return future

@@ -168,15 +168,17 @@ class Consumer:
         core, most, least = self.core, wish.most, wish.least
 
         def enough() -> Any:
-            offer = find(at := start(), most, least)
-            is_stuck = not (offer or wish.chooser) and at <= core.first() and core.is_full()
+            if (offer := find(at := start(), most, least)) or at > core.first():
+                return offer
+            core.note_hunger()
+            is_stuck = not wish.chooser and core.is_full()
             if is_stuck and (size := core.glance()) < least and core.is_full():
                 raise OSError(
                     errno.ENOSPC,
                     f"{least:,} rows can never be there at once: their values fill all the room "
                     f"with {size:,}; take fewer, or give them more memory or a lower ratio",
                 )
-            return offer
+            return None
 
         return wait_or_drain(
             core, enough, lambda: find(start(), most, 1), deadline, f"{least} rows"

@@ -17,7 +17,7 @@ from typing import Any
 import posix_ipc
 
 from .. import _core
-from .._arguments import brief
+from .._arguments import brief, byte_size
 from .._errors import FormatError
 from .drafts import Draft
 from .header import REMOVED, Header, mark_removed, read_header
@@ -70,13 +70,14 @@ class Place:
         """For a store that has `size` bytes."""
         return space_to_spare(fd, size)
 
-    def _no_space(self, size: int) -> OSError:
-        return no_space(self, size, os.path.dirname(self.path), self.remedy())
+    def _no_space(self, size: int, freed: int = 0) -> OSError:
+        old = f"the buffer that it would replace has {byte_size(freed)}; " if freed else ""
+        return no_space(self, size, os.path.dirname(self.path), old + self.remedy())
 
     def require_room(self, size: int, freed: int = 0) -> None:
         """`freed` bytes will have been given back by then."""
         if size - freed > free_space(os.path.dirname(self.path)):
-            raise self._no_space(size)
+            raise self._no_space(size, freed)
 
     def reserve(self, fd: int, header: Header) -> None:
         """Allocates every page now: a sparse file would fail later, with SIGBUS."""

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import errno
 import math
+import mmap
 import os
 import re
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from .._shm.exiting import a_file_worker_lives, file_work, finish_file_work
 from .._shm.interrupts import safe_point
 
 _LARGEST_CHUNK = 2**31
+_WORKING_MEMORY = 8 << 20
 _NOT_THE_FILE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO, errno.ESTALE)
 
 
@@ -55,6 +57,8 @@ def reading(what: str) -> Iterator[None]:
 
 def _fault_of_the_system(error: Exception) -> int:
     """Its errno, if it says nothing about the file. h5py often has that only in the message."""
+    if re.search("memory allocation failed|(unable to|can't) allocate", str(error)):
+        return errno.ENOMEM
     mentioned = re.search(r"errno = (\d+)", str(error))
     number = getattr(error, "errno", None) or (int(mentioned[1]) if mentioned else 0)
     return number if number in _NOT_THE_FILE else 0
@@ -66,6 +70,9 @@ def open_for_reading(path: str, what: str, **options: Any) -> Any:
     If this process has the file open already, HDF5 shares it, and insists on the same locking.
     """
     with reading(what):
+        mmap.mmap(
+            -1, _WORKING_MEMORY, mmap.MAP_PRIVATE
+        ).close()  # or HDF5 might crash for lack of it
         for locking in (False, "best-effort"):
             try:
                 return h5py.File(path, "r", locking=locking, **options)

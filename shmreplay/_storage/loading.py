@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from .. import _core
-from .._arguments import FilePath, suggestion
+from .._arguments import FilePath, byte_size, suggestion
 from .._ring.layout import RingLayout
 from .._ring.limiter import same_limiter
 from .._ring.plan import Plan
@@ -101,7 +101,10 @@ class Load:
                 grown, _, evicted = core.store_totals()
                 is_short = evicted and ring.room.could_not_grow
                 if is_short and grown < fitting.enough_for(self._source):
-                    raise OSError(errno.ENOSPC, f"{place} could grow no further")
+                    raise OSError(
+                        errno.ENOSPC,
+                        f"{place} could get only {byte_size(grown)} for values; {place.remedy()}",
+                    )
                 advance(len(run))
         if past := self._source.past:
             core.count(max(0, past.added - importer.steps), past.sampled)

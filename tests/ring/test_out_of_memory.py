@@ -1,6 +1,7 @@
 """A buffer whose store can grow no further keeps the promises of a roomy one."""
 
 import contextlib
+import errno
 import json
 import resource
 import time
@@ -13,6 +14,7 @@ from support import (
     blocked,
     eventually,
     finish,
+    in_thread,
     python,
     unshare,
     with_tmpfs,
@@ -232,6 +234,43 @@ def test_stale_rows_that_fill_a_queues_memory_make_room(limit):
         queue.check()
 
 
+def test_small_rows_do_not_keep_a_large_one_out_of_a_queue(limit):
+    with SharedQueue.create(FIELDS, 1000) as queue:
+
+        def top_up():
+            with pytest.raises(TimeoutError):
+                queue.extend([0] * 200, [value(0)] * 200, timeout=0)
+
+        top_up()
+        adding = blocked(fill, queue, [1], 300 * KB)
+        for _ in range(300):
+            if 1 in queue.take(1)["i"]:
+                break
+            top_up(), time.sleep(0.002)
+        else:
+            pytest.fail("it has starved")
+        adding.result(PATIENCE)
+
+
+def test_room_is_not_saved_for_a_large_row_while_a_consumer_lacks_rows(limit):
+    with SharedQueue.create(FIELDS, 1000) as queue:
+        fill(queue, range(60))
+        large = blocked(fill, queue, [1], 600 * KB)
+        fill(queue, [60]), time.sleep(0.2)
+        small = in_thread(fill, queue, range(61, 80))
+        assert queue.take(80, timeout=PATIENCE)["i"].tolist() == list(range(80))
+        large.result(PATIENCE), small.result(PATIENCE)
+
+
+def test_the_room_that_a_view_had_is_not_taken_for_the_waiting_rows(limit):
+    with SharedQueue.create(FIELDS, 1000) as queue:
+        fill(queue, range(100))
+        with queue.view(70, fields=["i"]), pytest.raises(TimeoutError):
+            queue.extend([0] * 9, [value(0)] * 9, timeout=1.3)
+        with pytest.raises(TimeoutError):
+            queue.take(70, timeout=0)
+
+
 def address_space():
     with open("/proc/self/statm") as sizes:
         return int(sizes.read().split()[0]) * resource.getpagesize()
@@ -269,6 +308,17 @@ def test_a_process_that_cannot_map_what_others_have_stored_still_reads_it(start,
     fill(buffer, range(300), 256 * KB)
     finish(start(with_address_space_for(32, read)))
     assert stored(buffer) == list(range(300))
+
+
+def test_a_good_file_is_not_called_damaged_for_lack_of_address_space(start, closing, tmp_path):
+    def restore():
+        with pytest.raises(OSError, match="cannot be read now") as caught:
+            buffer.restore(tmp_path / "a.h5")
+        assert caught.value.errno == errno.ENOMEM and len(buffer) == 9
+
+    buffer = closing(ReplayBuffer.create(FIELDS, 100))
+    fill(buffer, range(9)), buffer.save(tmp_path / "a.h5")
+    finish(start(with_address_space_for(3, restore)))
 
 
 def test_a_full_store_leaves_room_in_dev_shm_and_a_small_one_can_still_start():

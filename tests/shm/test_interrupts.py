@@ -360,3 +360,66 @@ def test_going_through_an_epoch_with_other_ranks(closing):
             next(epoch)
 
     leaves_nothing(call)
+
+
+@pytest.mark.parametrize("kind", ["list", "tensor"])
+def test_no_interrupt_is_lost_while_the_core_converts_a_value(kind):
+    code = """
+        import contextlib, signal, sys, time
+        from shmreplay import Field, ReplayBuffer
+        value, mode = [1.0] * 500, contextlib.nullcontext()
+        if sys.argv[1] == "tensor":
+            import torch
+            value, mode = torch.ones(500), torch.device("cpu")  # which runs Python for each call
+        buffer, caught = ReplayBuffer.create({"x": Field(500)}, 8), 0
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with mode:
+            for _ in range(50):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.001)
+                    while signal.getitimer(signal.ITIMER_REAL)[0]:
+                        buffer.add(value)
+                    time.sleep(0.05)
+                except KeyboardInterrupt:
+                    caught += 1
+        print(caught)
+    """
+    assert python(code, kind).stdout == "50\n"
+
+
+def test_an_interrupt_that_comes_during_a_write_counts_its_rows(closing):
+    buffer, rows = closing(numbers(2_000_000, 0)), np.zeros(2_000_000, np.int64)
+    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+            for _ in range(100):
+                buffer.extend(rows)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0), signal.signal(signal.SIGVTALRM, handler)
+    assert caught.value.stored == len(buffer) == len(rows)
+
+
+def test_a_life_that_is_lost_at_an_interrupt_still_starts_the_next(closing):
+    buffer = closing(TrajectoryBuffer.create(Field(1), Field(), 16))
+    envs = SimpleNamespace(num_envs=1, autoreset_mode="NextStep", ale=None)
+    writer = closing(buffer.vector_writer(envs))
+
+    def step(n, ends=False):
+        info = {"frame_number": np.array([n]), "episode_frame_number": np.array([n])}
+        writer.step([0], [[n]], [0], [ends], [False], info)
+
+    def prepare():
+        buffer.clear(), writer.reset([[0]]), step(1)
+
+    def go_on():
+        if len(buffer) == 1:
+            step(2, True)
+        step(3)
+        assert buffer.reader(start="oldest").take(9, partial=True)["obs"].tolist() == [
+            [0],
+            [1],
+            [2],
+        ]
+
+    assert at_every_point(lambda: step(2, True), go_on, prepare) > 10

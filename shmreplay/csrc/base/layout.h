@@ -212,6 +212,9 @@ struct queue_head {
     alignas(128) _Atomic u64 end;   /* a hint: ids below have entries; stored by producers */
     _Atomic u64 next_slot;          /* a hint: where to look for room; swapped by producers */
     _Atomic u64 short_at, stuck_at; /* stored by producers: see queue_make_do */
+    _Atomic i64 turn_until;         /* swapped by producers: see queue/turn.h */
+    _Atomic u64 turn_bytes;         /* stored by the one that has the turn */
+    _Atomic u64 turn_suspended_at;  /* `first`, plus one; stored by consumers */
 };
 
 /* An entry: its id's lap among the entries, plus one (32 bits), PUT_BACK (1), and its row's slot

@@ -54,6 +54,8 @@ PyObject *py_channel_bytes(PyObject *module, PyObject *args);
 PyObject *py_order_bytes(PyObject *module, PyObject *args);
 PyObject *py_set_main_thread(PyObject *module, PyObject *ident);
 PyObject *py_safe_point(PyObject *module, PyObject *unused);
+/* As PyErr_Clear, after a call that may have run Python code. A Ctrl-C is only put off. */
+void forget_error(void);
 /* These let a type that wraps a function stand for it. */
 PyObject *wrapper_bind(PyObject *self, PyObject *instance, PyObject *type);
 extern PyMethodDef wrapper_methods[];

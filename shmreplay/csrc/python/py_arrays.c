@@ -125,16 +125,22 @@ static enum type take_scalar(PyObject *value, struct numbers *numbers) {
     return NO_TYPE;
 }
 
-/* A flat list of floats, or of ints. NumPy would round a mixture. */
+/* A flat list of floats, or of ints. NumPy would round a mixture, and run signal handlers. */
 static bool numbers_of_list(PyObject *list, struct numbers *numbers) {
     Py_ssize_t n = PyList_GET_SIZE(list);
     PyTypeObject *kind = n ? Py_TYPE(PyList_GET_ITEM(list, 0)) : NULL;
     if (n > MOST_TO_COPY || (kind != &PyFloat_Type && kind != &PyLong_Type)) return false;
-    for (Py_ssize_t i = 1; i < n; i++)
-        if (!Py_IS_TYPE(PyList_GET_ITEM(list, i), kind)) return false;
-    PyObject *array = PyArray_FROM_OT(list, kind == &PyFloat_Type ? NPY_FLOAT64 : NPY_INT64);
+    void *data;
+    PyObject *array = new_vector(n, kind == &PyFloat_Type ? NPY_FLOAT64 : NPY_INT64, &data);
     if (!array) return PyErr_Clear(), false;
-    bool taken = numbers_of_array((PyArrayObject *)array, numbers);
+    int is_unusual = PyList_GET_SIZE(list) != n; /* a finalizer may have changed it */
+    for (Py_ssize_t i = 0; i < n && !is_unusual; i++) {
+        PyObject *item = PyList_GET_ITEM(list, i);
+        if (!Py_IS_TYPE(item, kind)) is_unusual = true;
+        else if (kind == &PyFloat_Type) ((double *)data)[i] = PyFloat_AS_DOUBLE(item);
+        else ((i64 *)data)[i] = PyLong_AsLongLongAndOverflow(item, &is_unusual);
+    }
+    bool taken = !is_unusual && numbers_of_array((PyArrayObject *)array, numbers);
     Py_DECREF(array);
     return taken;
 }

@@ -5,6 +5,7 @@
 #include "python/py_store.h"
 #include "queue/mend.h"
 #include "queue/room.h"
+#include "queue/turn.h"
 
 typedef struct {
     Ring base;
@@ -67,6 +68,12 @@ static PyObject *py_is_short(Queue *self, PyObject *unused) {
     return is_open(seats_of(self)) ? PyBool_FromLong(queue_is_short(&self->queue)) : NULL;
 }
 
+static PyObject *py_note_hunger(Queue *self, PyObject *unused) {
+    if (!seated(seats_of(self))) return NULL;
+    turn_suspend(&self->queue);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_can_spare(Queue *self, PyObject *args) {
     u64 n;
     if (!PyArg_ParseTuple(args, "K", &n) || !is_open(seats_of(self))) return NULL;
@@ -101,6 +108,7 @@ static PyMethodDef queue_methods[] = {
     METHOD("first", py_first, METH_NOARGS),
     METHOD("dropped", py_dropped, METH_NOARGS),
     METHOD("is_short", py_is_short, METH_NOARGS),
+    METHOD("note_hunger", py_note_hunger, METH_NOARGS),
     METHOD("can_spare", py_can_spare, METH_VARARGS),
     METHOD("size", py_size, METH_NOARGS),
     METHOD("glance", py_glance, METH_NOARGS),

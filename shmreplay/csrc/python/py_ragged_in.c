@@ -173,6 +173,6 @@ bool take_any_length(struct values *values, PyObject *value) {
     for (int axis = 0; axis < column->ndim; axis++) parts.item_bytes *= (size_t)column->shape[axis];
     bool taken = parts.owners && take_rows(values, &parts, value);
     Py_XDECREF(parts.owners);
-    if (!taken) PyErr_Clear();
+    if (!taken) forget_error();
     return taken;
 }

@@ -43,6 +43,15 @@ static PyObject *raise_error(PyObject *error) {
     return NULL;
 }
 
+static int raise_now(void *error) { return raise_error(error), -1; }
+
+void forget_error(void) {
+    if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception) ||
+        PyThread_get_thread_ident() != main_thread)
+        PyErr_Clear();
+    else Py_AddPendingCall(raise_now, take_error(NULL));
+}
+
 /* Changes only Python's table. The kernel keeps its flags, and any handler that C code chained. */
 static void install(int number, PyObject *handler) {
     struct sigaction kept;

@@ -113,6 +113,8 @@ bool staging_allocate(struct staging *staging) {
 }
 
 void staging_end(struct staging *staging) {
+    if (staging->turn.until && !staging->ring->base.closing)
+        turn_end(staging->ring->queue, &staging->turn);
     if (staging->scratch != staging->small) free(staging->scratch);
 }
 
@@ -220,25 +222,55 @@ static bool stage_packed_row(struct attempt *attempt, struct reference *staged) 
     return fits;
 }
 
+static u64 size_of_stores(const Ring *self) {
+    struct store *stores = self->ring.stored.in;
+    return store_whole_size(&stores[BUDGET]) + store_whole_size(&stores[GROWING]);
+}
+
+static bool has_room_for(const Ring *self, u64 bytes) {
+    return stores_used(self) + bytes <= size_of_stores(self);
+}
+
+static u64 bytes_of_row(const struct staging *staging) {
+    return staging->row_bytes[BUDGET] + staging->row_bytes[GROWING];
+}
+
 /* A producer that waits for room would otherwise copy most of its row each time that it looks. */
 static bool is_still_short(const struct staging *staging, struct shortage *shortage) {
     struct store *stores = staging->ring->ring.stored.in;
-    u64 size = store_whole_size(&stores[BUDGET]) + store_whole_size(&stores[GROWING]);
     for (int kind = 0; kind < STORES; kind++) {
         u64 bytes = staging->row_bytes[kind];
-        if (!cannot_grow(&stores[kind]) || stores_used(staging->ring) + bytes <= size) continue;
+        if (!cannot_grow(&stores[kind]) || has_room_for(staging->ring, bytes)) continue;
         *shortage = (struct shortage){&stores[kind], store_size(&stores[kind]), bytes, bytes};
         return true;
     }
     return false;
 }
 
+static bool must_give_way(const struct staging *staging) {
+    Ring *self = staging->ring;
+    u64 saved = self->queue ? turn_room_to_leave(self->queue, &staging->turn) : 0;
+    return saved && !has_room_for(self, saved + bytes_of_row(staging));
+}
+
+/* Up to a sixteenth of each page may be free and not yet searched. */
+static size_t note_progress(struct staging *staging, size_t rows, const struct shortage *shortage) {
+    Ring *self = staging->ring;
+    if (!self->queue || self->base.closing) return rows;
+    if (rows) turn_end(self->queue, &staging->turn);
+    else if (!shortage->store || cannot_grow(shortage->store))
+        turn_ask(self->queue, &staging->turn,
+                 least_size_for(bytes_of_row(staging)) + size_of_stores(self) / 16);
+    return rows;
+}
+
 size_t stage_rows(struct staging *staging, const struct values *values, size_t first, size_t n,
                   struct reference *staged, i64 spared, struct shortage *shortage) {
     Ring *self = staging->ring;
+    if (!n) return 0;
     if (self->queue && staging->values == values && staging->row == first &&
         is_still_short(staging, shortage))
-        return 0;
+        return note_progress(staging, 0, shortage);
     struct attempt attempt = {staging, .spared = spared, .shortage = shortage};
     size_t rows = 0, done = 0;
     for (u64 bytes = 0; rows < n && bytes < STAGED_BYTES; rows++) {
@@ -249,12 +281,13 @@ size_t stage_rows(struct staging *staging, const struct values *values, size_t f
     for (; done < rows; done++, staged += self->ring.stored.fields) {
         attempt.may_evict = !done; /* the earlier rows will free what they replace */
         pack_row(staging, values, first + done);
+        if (must_give_way(staging)) break;
         if (stage_packed_row(&attempt, staged)) continue;
         stored_discard(&self->ring, staged, 1);
         break;
     }
     reenter(&self->base, attempt.state);
-    return done;
+    return note_progress(staging, done, shortage);
 }
 
 PyObject *shortage_as_object(Ring *self, struct shortage shortage) {

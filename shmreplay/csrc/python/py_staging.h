@@ -6,6 +6,7 @@
 
 #include "python/py_form.h"
 #include "python/py_store.h"
+#include "queue/turn.h"
 
 /* Why staging stopped. All zeros: it did not. */
 struct shortage {
@@ -23,6 +24,7 @@ struct staging {
     const struct values *values; /* of the row that lies packed in the scratch, or NULL */
     size_t row;
     u64 row_bytes[STORES];
+    struct turn turn; /* in a queue */
     alignas(16) char small[16 << 10];
 };
 

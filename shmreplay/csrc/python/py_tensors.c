@@ -36,7 +36,7 @@ static void meet_torch(void) {
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     if (found && found->major == 1 && found->export_borrowed) exchange = found;
     Py_XDECREF(capsule); /* the table that it points to lasts as long as the process */
-    PyErr_Clear();
+    forget_error();
 }
 
 static enum type type_of_tensor(const struct dl_tensor *tensor) {
@@ -69,7 +69,7 @@ bool numbers_of_tensor(PyObject *value, struct numbers *numbers) {
     bool plain = negated == Py_False;
     Py_XDECREF(negated);
     struct dl_tensor tensor;
-    if (!plain || exchange->export_borrowed(value, &tensor)) return PyErr_Clear(), false;
+    if (!plain || exchange->export_borrowed(value, &tensor)) return forget_error(), false;
     numbers->type = type_of_tensor(&tensor);
     numbers->data = (const char *)((uintptr_t)tensor.data + tensor.byte_offset);
     numbers->ndim = tensor.ndim;

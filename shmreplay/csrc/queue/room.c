@@ -206,9 +206,11 @@ void queue_note_shortage(struct queue *queue) {
 
 static u64 room_of_waiting_rows(const struct queue *queue, const struct store *store) {
     u64 room = 0;
-    for (u64 slot = 0, first = order_first(queue), stamp; slot < queue->ring->capacity; slot++)
-        if (!is_free(queue->ring, slot, first, &stamp))
+    for (u64 slot = 0, first = order_first(queue); slot < queue->ring->capacity; slot++) {
+        const struct row *row = row_at(queue->ring, slot);
+        if (is_readable(load_acquire(&row->stamp)) && (u64)load_relaxed(&row->id) >= first)
             room += stored_room(queue->ring, slot, store);
+    }
     return room;
 }
 
