@@ -11,16 +11,20 @@ from shmreplay._shm.interrupts import safe_point
 WATCHED = ("/shmreplay/", "/contextlib.py", "/threading.py", "/weakref.py")
 
 
-def interrupt_at(nth, call, *, only_where_it_matters=False):
+def interrupt_at(nth, call, *, only_where_it_matters=False, but_in=()):
     """Runs `call`, with a SIGINT at its nth distinct point. False if it has fewer.
 
     Python looks for signals on entering a function, after a call into C, and at the end of a loop.
-    While a call holds them back, all that matters is which safe point comes next.
+    While a call holds them back, all that matters is which safe point comes next. `but_in` has
+    parts of the names of files to pass over.
     """
     seen, last, was_held_back = set(), {}, False
 
     def reach(frame, point):
-        if len(seen) < nth and any(part in frame.f_code.co_filename for part in WATCHED):
+        file = frame.f_code.co_filename
+        if any(part in file for part in but_in):
+            return
+        if len(seen) < nth and any(part in file for part in WATCHED):
             seen.add(point)
             if len(seen) == nth:
                 signal.raise_signal(signal.SIGINT)

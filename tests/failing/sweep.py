@@ -1,7 +1,8 @@
 """Fails each call at every point in turn, and looks at what it has left. Run in the test build.
 
 Its arguments are "every" or "some", the kinds of field joined by commas, and then the cases. With
-"some", a place in the code that a call passes many times fails only the first and the last time.
+"some", a place in the code that a call passes many times fails only the first and the last time,
+and Ctrl-C spares the modules that only convert values: it lands in their callers.
 It prints, as JSON, how many failures of each kind it has caused, and what was wrong.
 """
 
@@ -23,7 +24,7 @@ import numpy as np
 import simplejpeg
 from calls import CASES
 from interrupting import interrupt_at
-from world import World
+from world import World, mark_automatic_names
 
 from shmreplay._ring import room
 from shmreplay._storage import blocks
@@ -33,6 +34,7 @@ LIBRARY.failure_arm.argtypes = ctypes.c_int, ctypes.c_long, ctypes.c_bool
 LIBRARY.failure_arm.restype = ctypes.c_long
 MEMORY, SPACE, DESCRIPTORS = 1, 2, 3  # `enum kind` in failures.c
 IN_THE_LIBRARY = {"an allocation": MEMORY, "a full disk": SPACE, "no descriptor": DESCRIPTORS}
+PASSED_OVER = [] if sys.argv[1] == "every" else ["/_values/", "/_arguments.py"]
 _DEFAULT_HANDLER = 306  # its place in NumPy's C API
 
 
@@ -81,7 +83,9 @@ def in_the_codec(nth, call):
 FAILURES = {
     **{name: functools.partial(in_the_library, kind) for name, kind in IN_THE_LIBRARY.items()},
     "the codec": in_the_codec,
-    "Ctrl-C": lambda nth, call: interrupt_at(nth, call, only_where_it_matters=True),
+    "Ctrl-C": lambda nth, call: interrupt_at(
+        nth, call, only_where_it_matters=True, but_in=PASSED_OVER
+    ),
 }
 
 
@@ -206,7 +210,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.unraisablehook = lambda dropped: None  # an interrupt that lands in a finalizer
     warnings.simplefilter("ignore")
-    watch_numpy()
+    watch_numpy(), mark_automatic_names()
     blocks.BLOCK_BYTES, room._LEAST_STEP = 2**17, 0  # so that small files and stores have parts
     counts, wrong = Counter(), []
     for name in sys.argv[3:]:

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from support import picture
@@ -21,10 +22,17 @@ from shmreplay import (
     read_log,
 )
 from shmreplay._ring.plan import Plan
+from shmreplay._shm import names
 from shmreplay._values.nesting import flatten_tree
 
 LARGE = 99  # rows with this number need more than a store has, so it must grow in mid-call
 _BYTES = 100_000
+_OURS = f"{os.getpid():06x}"
+
+
+def mark_automatic_names():
+    """So that a draft of ours can be told from another program's."""
+    names.secrets = SimpleNamespace(token_hex=lambda n: _OURS + os.urandom(n - 3).hex())
 
 
 @functools.cache
@@ -164,7 +172,9 @@ class World(contextlib.ExitStack):
 
     def state(self):
         files = sorted(path for path in self.folder.rglob("*"))
-        segments = [name for name in os.listdir("/dev/shm") if "draft" in name or self.name in name]
+        segments = [
+            name for name in os.listdir("/dev/shm") if f"draft-{_OURS}" in name or self.name in name
+        ]
         attach = lambda kind: kind.attach(self.name)  # noqa: E731
         return {
             **{title: look() for title, look in self.looks.items()},

@@ -239,7 +239,7 @@ def test_stress_catches_a_save_that_falls_behind_early_eviction(tmp_path):
 
 @pytest.mark.slow
 def test_stress_catches_values_that_are_fetched_without_a_second_look(tmp_path):
-    edit = "csrc/read/unpack.c", " && row_unchanged(row, stamp);", ";"
+    edit = "csrc/read/unpack.c", "row_unchanged(row, stamp);", "true;"
     options = "--ragged", "--capacity", "16", "--row-bytes", "60000", "--kills", "0"
     assert_caught(
         "torn", *options, "--stops", "500", "--seconds", "3", env=build(tmp_path, edits=[edit])

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 SANITIZERS = ("-g", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 # Every other test file is run. These ask nothing new of the core, or build one of their own.
 LEFT_OUT = [
-    *("adapters", "cli", "collectors", "config", "datasets", "project"),
+    *("adapters", "cli", "collectors", "config", "datasets", "failing", "project"),
     *("ring/test_faults.py", "ring/test_models.py", "ring/test_sanitizers.py"),
     *("shm/test_exit.py", "shm/test_lifetime.py", "shm/test_room.py", "storage/test_lapped.py"),
     *("trajectory/test_environments.py", "values/test_other_libraries.py"),

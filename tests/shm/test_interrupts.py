@@ -60,10 +60,13 @@ MAKERS = {
     "load": lambda name, folder: ReplayBuffer.load(folder / "a.h5", name=name),
     "config": lambda name, folder: ReplayBuffer.from_config(folder / "buffer.yaml"),
 }
+# These hold signals back throughout, and tests/failing interrupts them wherever they answer one.
+LONG = ("config", "load", "open", "restore", "save")
 
 
 @pytest.mark.parametrize(
-    "maker", ["rows", *map(slow, sorted(MAKERS.keys() - {"rows", "config"})), exhaustive("config")]
+    "maker",
+    [key if key == "rows" else (exhaustive if key in LONG else slow)(key) for key in MAKERS],
 )
 def test_making_and_closing(maker, name, tmp_path, closing):
     with numbers(4, 4, path=tmp_path / "ring") as saved:
@@ -141,9 +144,7 @@ ROW_CALLS = {
 }
 
 
-@pytest.mark.parametrize(
-    "call", [slow(key) if key in ("restore", "save") else key for key in ROW_CALLS]
-)
+@pytest.mark.parametrize("call", [exhaustive(key) if key in LONG else key for key in ROW_CALLS])
 def test_using_rows(call, closing, tmp_path):
     fields = {"a": Field(2), "b": Field(2, compress="lz4", ratio=1)}
     buffer = closing(ReplayBuffer.create(fields, 8, alpha=1, limiter=RateLimiter(1, 1, 1e9)))
