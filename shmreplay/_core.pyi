@@ -377,8 +377,8 @@ class Ring(Seats):
         """Has the rate limiter let writers through until the next row is sampled."""
     def size(self) -> int:
         """Also recovers processes that died in the middle of something."""
-    def unreadable_steps(self, stack: int, /) -> int:
-        """Those that `size` counts, though a frame before them has gone. Needs no seat."""
+    def readable_steps(self, size: int, stack: int, /) -> int:
+        """`size`, less the steps that lack a frame before them. Needs no seat."""
     def note_gap(self) -> None:
         """Says that rows have been written whose earlier frames are missing."""
     def glance(self) -> int:

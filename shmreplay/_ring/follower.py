@@ -32,7 +32,8 @@ class Follower:
         No row arrives before an earlier one of its writer.
         """
         start = min(max(self.next, self._oldest()), max(end, self.next))
-        self.missed += start - self.next
+        overtaken_by = start - self.next
+        self.missed += overtaken_by
         self.next = max(start, min(start + most, end))
         ids = np.concatenate([self._awaited, np.arange(start, self.next)])
         oldest = self._oldest()  # first, so that a row which is committed late is not given up
@@ -41,7 +42,7 @@ class Follower:
         arrived = occupants == ids
         if len(self._awaited) or not arrived.all():
             expired = (ids < oldest) & (occupants != BEING_WRITTEN) | (occupants > ids)
-            self._await(ids, ~arrived & ~expired, ~arrived & expired)
+            self._await(ids, ~arrived & ~expired, ~arrived & expired, kept_up=not overtaken_by)
         found: Ids = ids[arrived]
         return found
 
@@ -68,10 +69,11 @@ class Follower:
         span = self._ring.span()
         return max(span.first, span.evicted)
 
-    def _await(self, ids: Ids, still: Array, lost: Array) -> None:
+    def _await(self, ids: Ids, still: Array, lost: Array, *, kept_up: bool) -> None:
         old = len(self._awaited)
-        # An id that we awaited in vain was probably skipped, if any from there on was.
-        lost[:old] &= self._awaited >= self._ring.span().gaps_end
+        if kept_up:  # or else its row may have come and gone since we last looked
+            # An id that we awaited in vain was skipped, if any from there on was.
+            lost[:old] &= self._awaited >= self._ring.span().gaps_end
         self.missed += int(lost.sum())
         since = np.append(self._since, np.full(len(ids) - old, time.monotonic()))
         self._awaited, self._since = ids[still], since[still]

@@ -94,13 +94,11 @@ class TrajectoryBuffer(RingBuffer):
         self._terminal_steps = TerminalSteps(self._ring)
 
     def __len__(self) -> int:
-        return self._readable(self._core.size())
+        return self._core.readable_steps(self._core.size(), self._layout.frame_stack)
 
     def _fill(self) -> str:
-        return f"{self._readable(self._core.glance()):,} / {self.capacity:,}"
-
-    def _readable(self, steps: int) -> int:
-        return max(0, steps - self._core.unreadable_steps(self._layout.frame_stack))
+        steps = self._core.readable_steps(self._core.glance(), self._layout.frame_stack)
+        return f"{steps:,} / {self.capacity:,}"
 
     @staticmethod
     def _sampling_method(keywords: Mapping[str, object]) -> str:

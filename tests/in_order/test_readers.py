@@ -20,6 +20,7 @@ from support import (
 
 from shmreplay import ClosedError, Field, RateLimiter, ReplayBuffer, TrajectoryBuffer
 from shmreplay._ring.follower import Follower
+from shmreplay._ring.layout import STAMP
 
 
 def rest(reader, key="x", **options):
@@ -55,6 +56,19 @@ def test_it_steps_over_ids_that_never_come():
             seen += reader.take(1, timeout=0)["x"].tolist()
         assert seen == list(range(100)) and reader.missed == 0
         assert rest(buffer.reader("oldest")) == [*held["x"], *range(88, 100)]
+
+
+def test_a_late_row_that_came_and_went_between_two_takes_is_missed():
+    with numbers(8) as buffer:
+        reader, stamps = buffer.reader(), buffer._layout.view(buffer._segment.body(), STAMP)
+        buffer.extend(range(4))
+        committed = stamps[2]
+        stamps[2] = 0  # as while its writer has the id, and not yet the slot
+        assert rest(reader) == [0, 1, 3]
+        stamps[2] = committed
+        buffer._core.note_gap()  # as when any writer skips a later id
+        buffer.extend(range(4, 20))
+        assert rest(reader) == list(range(12, 20)) and reader.missed == 20 - 3 - 8
 
 
 def test_a_take_may_be_larger_than_the_buffer_and_a_timeout_loses_nothing():

@@ -93,14 +93,16 @@ static PyObject *py_size(Ring *self, PyObject *unused) {
     return PyLong_FromLongLong(ring_size(&self->ring));
 }
 
-static PyObject *py_unreadable_steps(Ring *self, PyObject *args) {
+static PyObject *py_readable_steps(Ring *self, PyObject *args) {
+    i64 size;
     u32 stack;
-    if (!PyArg_ParseTuple(args, "I", &stack) || !is_open(&self->base)) return NULL;
-    if (!self->ring.episodes || self->ring.head->floor < 0) return PyLong_FromLong(0);
+    if (!PyArg_ParseTuple(args, "LI", &size, &stack) || !is_open(&self->base)) return NULL;
+    if (!self->ring.episodes || self->ring.head->floor < 0) return PyLong_FromLongLong(size);
     if (!self->block_notes)
         self->block_notes = calloc(unreadable_notes(&self->ring), sizeof *self->block_notes);
     if (!self->block_notes) return PyErr_NoMemory();
-    return PyLong_FromLongLong(unreadable_steps(&self->ring, self->block_notes, stack));
+    size -= unreadable_steps(&self->ring, self->block_notes, stack);
+    return PyLong_FromLongLong(size < 0 ? 0 : size);
 }
 
 static PyObject *py_note_gap(Ring *self, PyObject *unused) {
@@ -184,6 +186,7 @@ static PyObject *py_seek(Ring *self, PyObject *args) {
 static PyObject *py_remove(Ring *self, PyObject *args) {
     i64 id;
     if (!PyArg_ParseTuple(args, "L", &id) || !seated(&self->base)) return NULL;
+    raise_to(&self->ring.head->gaps_end, id + 1);
     return PyBool_FromLong(ring_remove(&self->ring, id));
 }
 
@@ -302,7 +305,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("is_full", py_is_full, METH_NOARGS),
     METHOD("starve", py_starve, METH_NOARGS),
     METHOD("size", py_size, METH_NOARGS),
-    METHOD("unreadable_steps", py_unreadable_steps, METH_VARARGS),
+    METHOD("readable_steps", py_readable_steps, METH_VARARGS),
     METHOD("note_gap", py_note_gap, METH_NOARGS),
     METHOD("glance", py_glance, METH_NOARGS),
     METHOD("span", py_span, METH_NOARGS),

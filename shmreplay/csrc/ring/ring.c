@@ -49,14 +49,6 @@ i64 ring_size(const struct ring *ring) {
     return size<0 ? 0 : size>(i64) ring->capacity ? (i64)ring->capacity : size;
 }
 
-/* A row that is being updated is stored, though it cannot be read just now. */
-i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp) {
-    struct row *row = row_at(ring, slot);
-    *stamp = load_acquire(&row->stamp);
-    i64 id = load_relaxed(&row->id);
-    return (is_readable(*stamp) || state_of(*stamp) == UPDATING) && id >= floor ? id : -1;
-}
-
 /* Opening frames take slots but do not count, and a store may run out before the slots. */
 bool ring_is_full(const struct ring *ring) {
     i64 floor = ring_floor(ring), cursor = atomic_load(&ring->head->cursor);

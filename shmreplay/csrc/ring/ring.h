@@ -77,6 +77,14 @@ static inline bool row_still_is(const struct row *row, i64 id) {
     return state != WRITING && state != EMPTY && load_relaxed(&row->id) == id;
 }
 
+/* Or -1. A row that is being updated is stored, though it cannot be read just now. */
+static inline i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp) {
+    struct row *row = row_at(ring, slot);
+    *stamp = load_acquire(&row->stamp);
+    i64 id = load_relaxed(&row->id);
+    return (is_readable(*stamp) || state_of(*stamp) == UPDATING) && id >= floor ? id : -1;
+}
+
 static inline void raise_to(_Atomic i64 *word, i64 value) {
     i64 seen = atomic_load(word);
     while (seen < value && !compare_swap(word, &seen, value)) {}
@@ -91,7 +99,6 @@ static inline i64 ring_floor(const struct ring *ring) {
 u64 ring_span(const struct ring *ring, i64 *first); /* ids whose slots cover every stored row */
 i64 ring_size(const struct ring *ring);
 i64 ring_tally(const struct ring *ring); /* ring_size before it is kept within bounds */
-i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp); /* or -1 */
 void ring_seek(struct ring *ring, i64 id);  /* only while nobody else can attach */
 bool ring_is_full(const struct ring *ring); /* as it can get, which may be below its capacity */
 

@@ -7,6 +7,7 @@ size_t unreadable_notes(const struct ring *ring) { return ring->capacity / BLOCK
 struct scan {
     const struct ring *ring;
     i64 floor;
+    i64 gone_below, stored_from; /* only the ids in between need be looked for */
     u32 stack;
     i64 steps;          /* that cannot be read */
     i64 least_previous; /* in this block; -1 if it must be looked at each time */
@@ -20,12 +21,17 @@ static const struct step *stored(const struct scan *scan, i64 id, u64 near, i64 
     return is_there ? (const struct step *)row_at(scan->ring, slot) : NULL;
 }
 
+static bool is_stored(const struct scan *scan, i64 id, u64 near, i64 near_id) {
+    return id >= scan->stored_from || (id >= scan->gone_below && stored(scan, id, near, near_id));
+}
+
 /* From a row that has none before it. Returns whether a whole stack of opening frames starts it. */
 static bool count_from(struct scan *scan, const struct step *step, u64 slot, i64 id) {
     u32 frames = 0;
-    for (u32 rows = 0; step && rows < scan->stack; rows++) {
+    for (u32 rows = 1; step; rows++) {
         bool is_step = load_relaxed(&step->row.stamp) & COUNTED;
         scan->steps += is_step, frames += !is_step;
+        if (rows >= scan->stack) break;
         i64 next = load_acquire(&step->next) & ~LINK_CUT;
         step = next > id ? stored(scan, next, slot, id) : NULL;
     }
@@ -43,7 +49,7 @@ static void scan_block(struct scan *scan, i64 start, i64 end) {
         if (id < 0) continue;
         const struct step *step = (const struct step *)row_at(ring, slot);
         i64 previous = load_relaxed(&step->previous);
-        if (!stored(scan, previous, slot, id))
+        if (!is_stored(scan, previous, slot, id))
             previous = count_from(scan, step, slot, id) ? INT64_MAX : -1;
         if (previous < scan->least_previous) scan->least_previous = previous;
     }
@@ -59,7 +65,7 @@ i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stac
     u64 reach = (u64)(last - first) + (u64)load_acquire(&ring->head->longest_link) + 1;
     for (u32 number = 0, used = seats_used(ring->seats); number < used; number++)
         recovered += load_acquire(&ring->seats->all[number].recovered);
-    struct scan scan = {ring, ring_floor(ring), .stack = stack};
+    struct scan scan = {ring, ring_floor(ring), gaps_end > first ? 0 : first, last, .stack = stack};
     size_t count = unreadable_notes(ring), place = (u64)first / BLOCK % count;
     for (i64 start = first, end = first + (i64)(reach < span ? reach : span), stop; start < end;
          start = stop, place = place + 1 < count ? place + 1 : 0) {
