@@ -140,7 +140,7 @@ class Consumer:
         while True:
             offer = self.await_offer(wish, deadline)
             try:
-                batch = self.copy(wish, offer, may_reserve=True)
+                batch = self.copy(wish, offer)
                 if batch is not None:
                     if as_last_step(offer.accept):  # so no call may follow
                         return batch
@@ -184,11 +184,16 @@ class Consumer:
             core, enough, lambda: find(start(), most, 1), deadline, f"{least} rows"
         )
 
-    def copy(self, wish: Wish, offer: _core.Offer, *, may_reserve: bool) -> Batch | None:
+    def copy(
+        self,
+        wish: Wish,
+        offer: _core.Offer,
+        may_reserve: Callable[[_core.Offer], bool] = lambda _: True,
+    ) -> Batch | None:
         """None if a rival has taken the rows."""
         if self._losses:
             self._losses -= 1
-            if may_reserve and self._losses > _MEMORY_OF_A_LOSS:
+            if self._losses > _MEMORY_OF_A_LOSS and may_reserve(offer):
                 self._reserve(offer)
         try:
             return wish.destination.deliver(_Copy(wish.window, offer.size, offer))

@@ -1,10 +1,10 @@
 """A queue's loader. Its thread makes batches ready, and each one's rows go as it is handed over."""
 
-import contextlib
 import queue
 from collections.abc import Callable
 from typing import Any, cast
 
+from .. import _core
 from .._errors import ShutDownError
 from .._sampling.loader import SLICE, Loader, Producer
 from .._shm.interrupts import as_last_step
@@ -40,30 +40,33 @@ class _Taker(Producer):
                 raise StopIteration from None
             self.rest()  # a rival may yet take a part of a pending batch, and leave us the rest
             return None
-        is_due = self.is_awaited() and not self.results
-        may_reserve = is_due or consumer.core.can_spare(offer.end - offer.start)
         try:
-            batch = consumer.copy(self.wish, offer, may_reserve=may_reserve)
+            batch = consumer.copy(self.wish, offer, self._may_reserve)
         except BaseException:
             offer.close()
             raise
         return None if batch is None else Ready(offer, batch)
+
+    def _may_reserve(self, offer: _core.Offer) -> bool:
+        is_due = self.is_awaited() and not self.results
+        return is_due or self.consumer.core.can_spare(offer.end - offer.start)
 
     def is_late(self) -> bool:
         """Until the pending batches have gone, the queue may have no room for the next."""
         return not self.results
 
     def rest(self) -> None:
-        with contextlib.suppress(queue.Empty):
+        try:
             self.nudges.get(timeout=SLICE)
-        self._put_back_if_in_the_way()
+        except queue.Empty:
+            self._put_back_if_in_the_way()
 
     def _put_back_if_in_the_way(self) -> None:
         """Reserved rows keep their room, without which other consumers might never get a batch."""
-        reserved = [offer for offer, _ in self._pending() if offer.is_reserved()]
-        if reserved and not self.is_awaited() and not self.consumer.core.can_spare(0):
-            for offer in reserved:
-                offer.close()
+        if not self.consumer.core.can_spare(0) and not self.is_awaited():
+            for offer, _ in self._pending():
+                if offer.is_reserved():
+                    offer.close()
 
     def discard(self) -> None:
         for offer, _ in self._pending():

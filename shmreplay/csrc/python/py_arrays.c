@@ -125,8 +125,9 @@ static enum type take_scalar(PyObject *value, struct numbers *numbers) {
     return NO_TYPE;
 }
 
-/* A flat list of floats, or of ints. NumPy would round a mixture, and run signal handlers. */
-static bool numbers_of_list(PyObject *list, struct numbers *numbers) {
+/* A flat list of floats, or of ints. NumPy would round a mixture, and run signal handlers.
+ * Inlined, it would slow the arrays' path down. */
+__attribute__((noinline)) static bool numbers_of_list(PyObject *list, struct numbers *numbers) {
     Py_ssize_t n = PyList_GET_SIZE(list);
     PyTypeObject *kind = n ? Py_TYPE(PyList_GET_ITEM(list, 0)) : NULL;
     if (n > MOST_TO_COPY || (kind != &PyFloat_Type && kind != &PyLong_Type)) return false;

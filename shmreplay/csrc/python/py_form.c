@@ -3,6 +3,7 @@
 
 #include "python/exports.h"
 #include "python/py_arrays.h"
+#include "base/vectors.h"
 #include "store/lz4.h"
 
 enum { TILE = 32, MAX_COLUMNS = 2048 };
@@ -275,24 +276,27 @@ void values_release(struct values *values) {
         copy;                                                                                      \
     }
 
-static inline void copy_column(char *const *rows, size_t n, size_t offset, const char *from,
-                               size_t step, size_t bytes) {
-    BY_SIZE(COPY_EACH, to, from, bytes)
+INLINED void copy_column(char *const *rows, size_t n, size_t offset, const char *from, size_t step,
+                         size_t bytes){BY_SIZE(COPY_EACH, to, from, bytes)}
+
+INLINED void copy_tile(const struct values *values, const struct ring *ring, size_t first_row,
+                       const struct claim *claims, size_t n) {
+    char *rows[TILE];
+    for (size_t i = 0; i < n; i++) rows[i] = (char *)row_at(ring, claims[i].slot);
+    for (Py_ssize_t c = 0; c < values->sources; c++) {
+        const struct column *column = &values->form->column[c];
+        const struct source *source = &values->source[c];
+        const char *from = source->numbers.data + first_row * source->step;
+        if (column->keeping < FIXED)
+            copy_column(rows, n, column->offset, from, source->step, column->bytes);
+    }
 }
 
-/* Column by column, so that its size is looked at once; in tiles, so that rows stay cached. */
+/* Column by column, so that its size is looked at once; in tiles, so that rows stay cached. One row
+ * is spared the setting up of the loops. */
 void values_copy(const struct values *values, const struct ring *ring, Py_ssize_t first_row,
                  const struct claim *claims, size_t n) {
-    for (size_t start = 0; start < n; start += TILE) {
-        char *rows[TILE];
-        size_t count = Py_MIN(TILE, n - start);
-        for (size_t i = 0; i < count; i++) rows[i] = (char *)row_at(ring, claims[start + i].slot);
-        for (Py_ssize_t c = 0; c < values->sources; c++) {
-            const struct column *column = &values->form->column[c];
-            const struct source *source = &values->source[c];
-            const char *from = source->numbers.data + ((size_t)first_row + start) * source->step;
-            if (column->keeping < FIXED)
-                copy_column(rows, count, column->offset, from, source->step, column->bytes);
-        }
-    }
+    if (n == 1) copy_tile(values, ring, (size_t)first_row, claims, 1);
+    for (size_t start = 0; n > 1 && start < n; start += TILE)
+        copy_tile(values, ring, (size_t)first_row + start, claims + start, Py_MIN(TILE, n - start));
 }

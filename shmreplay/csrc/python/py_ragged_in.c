@@ -21,6 +21,12 @@ static bool keep(struct parts *parts, PyObject *owner) {
     return kept;
 }
 
+/* Memory that lasts as long as the pieces, or NULL. */
+static void *kept_memory(struct parts *parts, size_t bytes) {
+    PyObject *memory = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+    return keep(parts, memory) ? PyBytes_AS_STRING(memory) : NULL;
+}
+
 static bool add_part(struct parts *parts, const char *data, size_t length) {
     if (length > LONGEST_VALUE / parts->item_bytes) return false;
     parts->lengths[parts->next] = (int32_t)length;
@@ -41,7 +47,7 @@ static const char *take_items(struct parts *parts, PyObject *value, size_t *leng
     char *copy;
     size_t count = bytes / type_size(column->type);
     bool converted = count <= MOST_TO_COPY && (parts->converted_bytes += bytes) <= MOST_CONVERTED &&
-                     keep(parts, new_vector((npy_intp)bytes, NPY_UINT8, &copy)) &&
+                     (copy = kept_memory(parts, bytes)) &&
                      cast(copy, column->type, numbers.data, numbers.type, count) == count;
     return converted ? copy : NULL;
 }
@@ -139,9 +145,9 @@ static bool take_rows(struct values *values, struct parts *parts, PyObject *valu
     memcpy(shape + 1, of_lengths->shape, (size_t)of_lengths->ndim * sizeof *shape);
     size_t frames = of_lengths->frames, rows = (size_t)shape[0] * frames;
     size_t each = of_lengths->bytes / sizeof(int32_t), count = rows * each;
-    struct blob *blobs;
-    size_t bytes = rows * sizeof *blobs + count * (sizeof(struct piece) + sizeof(int32_t));
-    if (!keep(parts, new_vector((npy_intp)bytes, NPY_UINT8, &blobs))) return false;
+    size_t bytes = rows * sizeof(struct blob) + count * (sizeof(struct piece) + sizeof(int32_t));
+    struct blob *blobs = kept_memory(parts, bytes);
+    if (!blobs) return false;
     parts->pieces = (struct piece *)(blobs + rows),
     parts->lengths = (int32_t *)(parts->pieces + count);
     const npy_intp *axes = shape + !values->batched;

@@ -1,6 +1,7 @@
 #include "python/py_staging.h"
 
 #include "base/linux.h"
+#include "base/vectors.h"
 #include "queue/room.h"
 #include "ring/remove.h"
 #include "ring/stored.h"
@@ -32,7 +33,7 @@ static size_t field_of(const struct ring *ring, const struct column *column) {
 }
 
 static size_t kind_of(const struct ring *ring, size_t field) {
-    return (size_t)(store_of(ring, field) - ring->stored.in);
+    return field < ring->stored.budgeted ? BUDGET : GROWING;
 }
 
 /* A row before it is packed. */
@@ -41,7 +42,7 @@ struct survey {
     size_t scratch, effort; /* the second for leave_gil */
 };
 
-static struct survey survey(const struct ring *ring, const struct values *values, size_t row) {
+INLINED struct survey survey(const struct ring *ring, const struct values *values, size_t row) {
     struct survey found = {.scratch = ring->stored.fields * sizeof(struct packed)};
     for (Py_ssize_t c = 0; c < values->sources; c++) {
         const struct column *column = &values->form->column[c];

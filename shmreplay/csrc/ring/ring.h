@@ -98,7 +98,7 @@ static inline i64 ring_floor(const struct ring *ring) {
 }
 u64 ring_span(const struct ring *ring, i64 *first); /* ids whose slots cover every stored row */
 i64 ring_size(const struct ring *ring);
-i64 ring_tally(const struct ring *ring); /* ring_size before it is kept within bounds */
+i64 ring_tally(const struct ring *ring);    /* ring_size before it is kept within bounds */
 void ring_seek(struct ring *ring, i64 id);  /* only while nobody else can attach */
 bool ring_is_full(const struct ring *ring); /* as it can get, which may be below its capacity */
 
