@@ -41,6 +41,13 @@ class Save:
         for unfinished in self.directory.glob(f"{_DRAFT}*"):
             shutil.rmtree(unfinished, ignore_errors=True)
 
+    def discard(self, shard: int) -> None:
+        """Each node does this once its own save has ended, so the last finds the draft empty."""
+        file = Path(self.file(shard))
+        for remove in file.unlink, (file.parent / "stale").unlink, file.parent.rmdir:
+            with contextlib.suppress(OSError):
+                remove()
+
 
 def _numbers(directory: Path) -> list[int]:
     names = (re.fullmatch(r"shard-(\d+)\.h5", file.name) for file in directory.iterdir())

@@ -112,6 +112,9 @@ class Shard:
         save.commit(lost)
         return True
 
+    def discard(self, save: folder.Save, number: int) -> None:
+        save.discard(number)
+
     def shutdown(self) -> None:
         self._buffer.shutdown()
 

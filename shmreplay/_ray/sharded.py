@@ -357,13 +357,18 @@ class ShardedBuffer(Closing):
         """
         save = folder.Save(Path(file_path("directory", directory)), len(self._actors))
         living = [i for i in range(len(self._actors)) if i not in self._calls.lost]
-        calls = {i: self._actors[i].save.remote(save.file(i), compression) for i in living}
-        for number, call in calls.items():
-            self._require_saved(number, call)
-        for number in living:
-            self._require_saved(
-                number, self._actors[number].commit.remote(save, list(self._calls.lost))
-            )
+        try:
+            calls = {i: self._actors[i].save.remote(save.file(i), compression) for i in living}
+            for number, call in calls.items():
+                self._require_saved(number, call)
+            for number in living:
+                self._require_saved(
+                    number, self._actors[number].commit.remote(save, list(self._calls.lost))
+                )
+        except BaseException:
+            discards = [self._actors[i].discard.remote(save, i) for i in living]
+            ray.wait(discards, num_returns=len(discards), timeout=PATIENCE)
+            raise
 
     def _require_saved(self, number: int, call: Any) -> None:
         if not self._calls.answer(number, call, FOREVER) and number not in self._calls.lost:

@@ -1,6 +1,7 @@
 """Run by test_ray.py. The last test takes a node away."""
 
 import os
+import resource
 import signal
 
 from shmreplay import Hindsight
@@ -125,6 +126,24 @@ def test_uniform_shards_are_weighed_by_size_and_survive_save_and_load(cluster, t
     (tmp_path / "saved" / "shard-0000.h5").unlink()
     with ShardedBuffer.load(tmp_path / "saved") as loaded:
         assert (len(loaded), loaded.stats()["shards"]) == (30, 2)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_save_that_fails_on_one_node_leaves_the_folder_as_it_was(cluster, tmp_path, failing):
+    def limit_files(actor, size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    def contents():
+        return {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")}
+
+    with filled() as buffer:
+        buffer.save(tmp_path)
+        before, actor = contents(), buffer._actors[failing]
+        buffer.local().add(99)
+        ray.get(actor.__ray_call__.remote(limit_files, 100), timeout=PATIENCE)
+        with pytest.raises(OSError, match="File too large"):
+            buffer.save(tmp_path)
+        assert contents() == before
 
 
 def test_a_folder_of_more_files_than_nodes_loads_once_and_ages_like_any_rows(cluster, tmp_path):
