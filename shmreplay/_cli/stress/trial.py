@@ -69,7 +69,7 @@ class Spelling:
             tags = np.asarray(tags)[..., None].repeat(self.words, -1)
             return self._words(tags, revisions, np.arange(self.words))
         # Every order of magnitude is as likely, and tag 0, which is padding's, has no words.
-        spread = np.add(tags, 0 if revisions is None else revisions) % 1009 * 624 % 1009 / 1009
+        spread = _scattered(np.add(tags, 0 if revisions is None else revisions))
         lengths = np.asarray((self.words + 2) ** spread - 1).astype(np.int64)
         offsets, flat = running_sum(lengths), lengths.reshape(-1)
         values = self._words(
@@ -81,13 +81,18 @@ class Spelling:
 
     def _words(self, words: Array, revisions: Array | None, places: Array) -> Array:
         if self._noise is not None:
-            words += self._noise[places] * (places < words % (self.words + 1))
+            words += self._noise[places] * (places < np.rint(_scattered(words) * self.words))
         if revisions is not None:
             words += np.where(places < revisions % VARIED_WORDS, revisions * (places + 1), 0)
         return words
 
     def differ(self, payloads: Any, tags: Array, revisions: Array | None = None) -> Array:
         return unequal(payloads, self(tags, revisions))
+
+
+def _scattered(tags: Any) -> Any:
+    """From 0 to 1. Any run of tags covers that evenly, so a full buffer has a steady length."""
+    return tags % 1009 * 624 % 1009 / 1009
 
 
 def unequal(ours: Any, theirs: Any) -> Array:
