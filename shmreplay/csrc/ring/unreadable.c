@@ -62,7 +62,7 @@ i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stac
     i64 gaps_end = load_acquire(&ring->head->gaps_end),
         last = gaps_end > oldest ? gaps_end : oldest;
     if (!last) return 0;
-    u64 reach = (u64)(last - first) + (u64)load_acquire(&ring->head->longest_link) + 1;
+    u64 reach = (u64)last - (u64)first + (u64)load_acquire(&ring->head->longest_link) + 1;
     for (u32 number = 0, used = seats_used(ring->seats); number < used; number++)
         recovered += load_acquire(&ring->seats->all[number].recovered);
     struct scan scan = {ring, ring_floor(ring), gaps_end > first ? 0 : first, last, .stack = stack};
