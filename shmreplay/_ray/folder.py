@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _DRAFT, _COMMITTED = ".draft-", ".committed-"
+_STALE = "stale"  # a file in either, with the numbers of the shards whose files must go
 
 
 def _file_name(shard: int) -> str:
@@ -35,7 +36,7 @@ class Save:
             # `load` deals files out in turn, so a lost shard's rows may be in several.
             old = _numbers(self.directory)
             stale = [n for n in old if n >= self.shards and n % self.shards not in lost]
-            (draft / "stale").write_text(" ".join(map(str, stale)))
+            (draft / _STALE).write_text(" ".join(map(str, stale)))
             draft.rename(self.directory / f"{_COMMITTED}{self.token}")
             _finish(self.directory)
         for unfinished in self.directory.glob(f"{_DRAFT}*"):
@@ -44,7 +45,7 @@ class Save:
     def discard(self, shard: int) -> None:
         """Each node does this once its own save has ended, so the last finds the draft empty."""
         file = Path(self.file(shard))
-        for remove in file.unlink, (file.parent / "stale").unlink, file.parent.rmdir:
+        for remove in file.unlink, (file.parent / _STALE).unlink, file.parent.rmdir:
             with contextlib.suppress(OSError):
                 remove()
 
@@ -60,7 +61,7 @@ def _finish(directory: Path) -> None:
         for file in committed.glob("shard-*.h5"):
             file.replace(directory / file.name)
         with contextlib.suppress(FileNotFoundError):
-            for shard in map(int, (committed / "stale").read_text().split()):
+            for shard in map(int, (committed / _STALE).read_text().split()):
                 (directory / _file_name(shard)).unlink(missing_ok=True)
         shutil.rmtree(committed)
 

@@ -66,8 +66,7 @@ class Spelling:
     def __call__(self, tags: Any, revisions: Any = None) -> Any:
         if not self._is_ragged:
             revisions = None if revisions is None else revisions[..., None]
-            tags = np.asarray(tags)[..., None].repeat(self.words, -1)
-            return self._words(tags, revisions, np.arange(self.words))
+            return self._words(np.asarray(tags)[..., None], revisions, np.arange(self.words))
         # Every order of magnitude is as likely, and tag 0, which is padding's, has no words.
         spread = _scattered(np.add(tags, 0 if revisions is None else revisions))
         lengths = np.asarray((self.words + 2) ** spread - 1).astype(np.int64)
@@ -79,9 +78,10 @@ class Spelling:
         )
         return Ragged(values, offsets, lengths) if lengths.ndim else values
 
-    def _words(self, words: Array, revisions: Array | None, places: Array) -> Array:
+    def _words(self, tags: Array, revisions: Array | None, places: Array) -> Array:
+        words: Array = tags + np.zeros_like(places)
         if self._noise is not None:
-            words += self._noise[places] * (places < np.rint(_scattered(words) * self.words))
+            words += self._noise[places] * (places < np.rint(_scattered(tags) * self.words))
         if revisions is not None:
             words += np.where(places < revisions % VARIED_WORDS, revisions * (places + 1), 0)
         return words

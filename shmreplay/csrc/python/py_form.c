@@ -296,7 +296,10 @@ INLINED void copy_tile(const struct values *values, const struct ring *ring, siz
  * is spared the setting up of the loops. */
 void values_copy(const struct values *values, const struct ring *ring, Py_ssize_t first_row,
                  const struct claim *claims, size_t n) {
-    if (n == 1) copy_tile(values, ring, (size_t)first_row, claims, 1);
-    for (size_t start = 0; n > 1 && start < n; start += TILE)
+    if (n == 1) {
+        copy_tile(values, ring, (size_t)first_row, claims, 1);
+        return;
+    }
+    for (size_t start = 0; start < n; start += TILE)
         copy_tile(values, ring, (size_t)first_row + start, claims + start, Py_MIN(TILE, n - start));
 }

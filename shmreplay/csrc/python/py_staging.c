@@ -32,10 +32,6 @@ static size_t field_of(const struct ring *ring, const struct column *column) {
     return column->keeping >= FIXED && field < ring->stored.fields ? field : ring->stored.fields;
 }
 
-static size_t kind_of(const struct ring *ring, size_t field) {
-    return field < ring->stored.budgeted ? BUDGET : GROWING;
-}
-
 /* A row before it is packed. */
 struct survey {
     u64 bytes[STORES];
@@ -49,7 +45,7 @@ INLINED struct survey survey(const struct ring *ring, const struct values *value
         size_t field = field_of(ring, column);
         if (field == ring->stored.fields) continue;
         struct blob blob = blob_at(values, c, row, &(struct piece){0});
-        found.bytes[kind_of(ring, field)] += blob.bytes;
+        found.bytes[store_kind(ring, field)] += blob.bytes;
         found.effort += (size_t)blob.bytes * (column->lz4 ? PACKING_COST : 1);
         found.scratch += (size_t)blob.bytes * (is_joined(column, blob) + column->lz4);
     }
@@ -86,7 +82,7 @@ static void pack_row(struct staging *staging, const struct values *values, size_
         if (field == ring->stored.fields) continue;
         packed[field].blob = blob_at(values, c, row, &packed[field].only);
         to = pack_value(&values->form->column[c], &packed[field], to);
-        staging->row_bytes[kind_of(ring, field)] += packed[field].blob.bytes;
+        staging->row_bytes[store_kind(ring, field)] += packed[field].blob.bytes;
     }
     staging->values = values, staging->row = row;
 }
@@ -217,7 +213,7 @@ static bool stage_packed_row(struct attempt *attempt, struct reference *staged) 
         struct chain_ends chain = {0};
         struct blob blob = packed[field].blob;
         for (u32 i = 0; fits && i < blob.count; i++)
-            fits = stage_piece(attempt, kind_of(ring, field), &chain, blob.pieces[i]);
+            fits = stage_piece(attempt, store_kind(ring, field), &chain, blob.pieces[i]);
         staged[field] = packed[field].reference, staged[field].first = chain.first;
     }
     return fits;

@@ -56,8 +56,12 @@ static inline struct reference *references_at(const struct ring *ring, u64 slot)
     return (struct reference *)((char *)row_at(ring, slot) + ring->stored.references_at);
 }
 
+static inline size_t store_kind(const struct ring *ring, size_t field) {
+    return field < ring->stored.budgeted ? BUDGET : GROWING;
+}
+
 static inline struct store *store_of(const struct ring *ring, size_t field) {
-    return &ring->stored.in[field < ring->stored.budgeted ? BUDGET : GROWING];
+    return &ring->stored.in[store_kind(ring, field)];
 }
 
 static inline size_t field_at(const struct ring *ring, size_t offset) {
