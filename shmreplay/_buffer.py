@@ -388,7 +388,11 @@ class RingBuffer(RingHandle):
         compressed fields may run out of room.
         """
         size, core = integer("size", size, 0, self.capacity), self._core
-        wait(core, lambda: core.size() >= size or core.is_full(), Deadline(timeout), f"{size} rows")
+
+        def is_ready() -> bool:
+            return core.size() >= size or core.is_full()
+
+        wait(core, is_ready, Deadline(timeout), f"{size} rows", for_rows=True)
 
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""

@@ -24,6 +24,12 @@ MAX_CAPACITY: int
 PRESENCE_BYTE: int
 GUARD_BYTE: int
 LOG_BYTE: int
+COLLECTORS_BYTE: int
+FIRST_ADDER_BYTE: int
+COPY_OF_AT: int
+NEVER: int
+IF_A_COPY: int
+ALWAYS: int
 UPGRADE_BYTE: int
 LONGEST_VALUE: int
 LARGEST_PAGE: int
@@ -91,8 +97,8 @@ def memory_file(label: str, /) -> int:
 def allocate(fd: int, start: int, size: int, /) -> bool:
     """`fallocate`. False where the file system lacks it; `os.posix_fallocate` would write there."""
 
-def remove_on_dying(lock_fd: int, wanted: bool, /) -> None:
-    """Whether a fatal signal removes this descriptor's name, if nobody else is attached."""
+def remove_on_dying(lock_fd: int, when: int, /) -> None:
+    """When a fatal signal removes this descriptor's name, if nobody else is attached."""
 
 def sum_backwards(sums: _Array, stops: _Array, lanes: int, decay: float, /) -> None:
     """For [steps, lanes], last step first: `sums[t] += decay * sums[t + 1]` unless `stops[t]`."""
@@ -182,9 +188,14 @@ class Seats:
     def is_alive(self, token: int, /) -> bool: ...
     def counters(self) -> _Int64:
         """`_shm.seats.Seat`'s fields for each seat ever used, flat. Needs no seat."""
+    def threads(self, only_adders: bool, /) -> set[int]:
+        """The native ids of the living threads that have used this handle, or added through it."""
+    def forget_users(self) -> None: ...
     def count(self, added: int, sampled: int, /) -> None: ...
     def set_shut_down(self, flag: bool, /) -> None: ...
     def is_shut_down(self) -> bool: ...
+    def is_copy(self) -> bool:
+        """Whether it was loaded from a file, and nothing has changed since."""
     def become_keeper(self) -> bool:
         """From now on our death orphans the segment. Returns whether it was orphaned."""
     def orphan(self) -> None: ...

@@ -52,7 +52,7 @@ class WriterDiedError(ShmReplayError):
 
 
 class NoWriterError(ShmReplayError, TimeoutError):
-    """A wait could never end: its collectors have returned, and nobody else is there to write."""
+    """A wait could never end: its collectors have returned or never came, and no writer is left."""
 
 
 class OverrunError(ShmReplayError):

@@ -1,5 +1,6 @@
 """Stable-Baselines3's off-policy algorithms on a shared buffer. Needs the `sb3` extra."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -9,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers as _buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
+from ._arguments import flag
 from ._replay.buffer import ReplayBuffer
 from ._sb3 import opening, steps
 from ._sb3.attributes import Progress, StoredArray
@@ -29,8 +31,10 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     `shared` is the buffer itself: a `ReplayBuffer` of obs, action, reward, next_obs, terminated and
     truncated, or with `n_steps` above 1 or `optimize_memory_usage` a `TrajectoryBuffer`. Pass
-    `n_steps`, `gamma` and `name` through `replay_buffer_kwargs`; `n_steps` needs `gamma`. If `name`
-    is in use, this joins that buffer, whatever its capacity.
+    `n_steps`, `gamma`, `name`, `exist_ok` and `overwrite` through `replay_buffer_kwargs`; `n_steps`
+    needs `gamma`. If `name` is in use, this joins that buffer, whatever its capacity. If a killed
+    run has left rows under it, using this object raises `FileExistsError`, unless `exist_ok` goes
+    on with them or `overwrite` drops them.
 
     Where rows are stored, `observations`, `next_observations`, `actions`, `rewards`, `dones` and
     `timeouts` are Stable-Baselines3's arrays, read-only.
@@ -59,6 +63,8 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         gamma: float | None = None,
         name: str | None = None,
         seed: int | None = None,
+        exist_ok: bool = False,
+        overwrite: bool = False,
     ) -> None:
         # Not the parent's own __init__, which would allocate a private buffer.
         _buffers.BaseBuffer.__init__(
@@ -77,16 +83,28 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             obs = Field(shapes, space.dtype)
         action_dtype: Any = self._maybe_cast_dtype(action_space.dtype)
         episodes = self.n_steps > 1 or bool(optimize_memory_usage)  # each observation stored once
-        wanted = opening.Wanted(episodes, obs, Field(self.action_dim, action_dtype), name, seed)
-        self._use(opening.create_or_join(wanted, self.buffer_size, n_envs))
+        lifetime = flag("exist_ok", exist_ok), flag("overwrite", overwrite)
+        action = Field(self.action_dim, action_dtype)
+        self._wanted = opening.Wanted(episodes, obs, action, name, seed, *lifetime)
+        # `model.load` makes one too, before `load_replay_buffer` replaces it. So a killed run's
+        # rows are refused only at the first use.
+        with contextlib.suppress(FileExistsError):
+            self._store  # noqa: B018
 
-    def _use(self, shared: opening.Shared, pos: int = 0, full: bool = False) -> None:
+    @functools.cached_property
+    def _store(self) -> RowBacking | EpisodeBacking:
+        return self._use(opening.create_or_join(self._wanted, self.buffer_size, self.n_envs))
+
+    def _use(
+        self, shared: opening.Shared, pos: int = 0, full: bool = False
+    ) -> RowBacking | EpisodeBacking:
         self._store = (
             RowBacking(shared, self.n_envs)
             if isinstance(shared, ReplayBuffer)
             else EpisodeBacking(shared, self.n_envs, pos, full)
         )
         self._fields, self.buffer_size = shared.fields, self._store.buffer_size
+        return self._store
 
     @property
     def shared(self) -> Any:
@@ -105,7 +123,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         self._store.clear()
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
-        fields, n_envs = self._fields, self.n_envs
+        store, fields, n_envs = self._store, self._fields, self.n_envs
         done = steps.one_each("done", done, steps.FLAG, n_envs)
         truncated = (
             steps.time_limits(infos, n_envs)
@@ -120,7 +138,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             terminated=done & ~truncated,
             truncated=truncated,
         )
-        self._store.add(step)
+        store.add(step)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         normalize = functools.partial(self._normalize_reward, env=env)
@@ -159,7 +177,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         """`save_replay_buffer` pickles this object, so the pickle holds a checkpoint."""
-        state = {k: v for k, v in vars(self).items() if k not in ("_store", "_fields")}
+        state = {k: v for k, v in vars(self).items() if k not in ("_store", "_fields", "_wanted")}
         state |= {"pos": self.pos, "full": self.full}
         return state | {"_version": _PICKLE_VERSION, **opening.pickled(self.shared)}
 

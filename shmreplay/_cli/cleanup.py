@@ -29,6 +29,5 @@ def _rm(options: argparse.Namespace) -> None:
 
 def _gc(options: argparse.Namespace) -> None:
     print(
-        "\n".join(f"removed {name.name}" for name in sweep(automatic_only=False))
-        or "nothing to remove"
+        "\n".join(f"removed {name.name}" for name in sweep(everything=True)) or "nothing to remove"
     )

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from .._shm.interrupts import uninterrupted
 
-REPORT, RETURNED, FAILED = range(3)
+REPORT, RETURNED, FAILED, REFUSED = range(4)
 MAX_UNREAD_BYTES = 256 << 20  # of reports, at either end
 _HEAD = struct.Struct("<BQ")  # a message's kind and length
 _CHUNK = 1 << 18

@@ -58,7 +58,7 @@ class Collectors:
         threads = None if threads is None else integer("threads", threads, 1, 4096)
         seed, method = checked_seed(seed), _start_method(start_method)
         main = None if method == "fork" else script.Script.of_this_process()
-        job = Job(function, args, main)
+        job = Job(function, args, main, forks=method == "fork")
         _allow_descriptors(count + len(job.inherited))
         rules = Rules(count, restarts, stall, forks=method == "fork")
         self._supervisor = Supervisor(job, Setup.of(job, main, seed, threads, method), rules)

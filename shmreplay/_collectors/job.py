@@ -1,15 +1,7 @@
-"""`Job`: a function and its arguments, checked and pickled once for every life.
+"""`Job`: a function, its arguments and its globals, checked and pickled once for every life."""
 
-The pickle is a stream: the function and arguments; then batches of the script's globals that a life
-cannot import; then None; then the generators and classes that were among all these.
-"""
-
-import ctypes
 import inspect
 import io
-import pickle
-import sys
-import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,11 +9,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from .._arguments import brief
-from .._shm.handle import Handle
-from .script import MAIN, Globals, Script, from_script
-from .seeds import generator_types
+from .other_globals import OtherGlobals
+from .packing import Packer, Unpacker, refusal_of
+from .script import Script
 
-_CTYPES = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
@@ -33,17 +24,27 @@ class Job:
     """
 
     def __init__(
-        self, function: Callable[..., object], args: Sequence[object], script: Script | None
+        self,
+        function: Callable[..., object],
+        args: Sequence[object],
+        script: Script | None,
+        forks: bool,
     ) -> None:
         _require_callable(function, args)
-        packer = _Packer(Globals(script) if script else None)
-        packer.pack((function, tuple(args)), {"function": function} | _numbered(args))
-        packer.pack_globals()
-        packer.dump(None)
-        packer.dump((list(packer.generators.values()), dict(packer.classes)))
-        self.pickled, self.inherited = packer.file.getvalue(), list(packer.inherited.values())
-        self.modules = packer.modules  # that unpickling imports
-        self._kept = packer.handles, packer.classes  # open, and alive for the reports
+        packer = Packer(has_script=script is not None)
+        parts = {"function": function} | {f"args[{i}]": each for i, each in enumerate(args)}
+        try:
+            packer.dump((function, tuple(args)))
+        except Exception:
+            _require_picklable(parts, script)
+            raise
+        if packer.uncopied:  # an argument never comes from a life's own import
+            _require_picklable(parts, script)
+        packer.finish()
+        self.other_globals = OtherGlobals() if forks else OtherGlobals.of(script, packer)
+        self.pickled, self.inherited = packer.file.getvalue(), packer.inherited
+        self.needs_import = bool(packer.uncopied)  # so it may yet be refused, by the first life
+        self.handles, self._kept = packer.handles, packer.classes  # alive for the reports
         _sent_classes.update(packer.classes)
         # Of the buffers that it has: as a handle, or as an argument that is the name.
         self.names = {a for a in args if isinstance(a, str)} | {h.name for h in packer.handles}
@@ -52,21 +53,17 @@ class Job:
 class Unpacked(NamedTuple):
     function: Callable[..., object]
     args: Sequence[Any]
-    generators: list[Any]
     classes: dict[int, type]  # by their ids in the owner
 
 
-def unpack(pickled: bytes, inherited: list[object]) -> Unpacked:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, position: int) -> object:
-            return inherited[position]
-
-    stream = Unpickler(io.BytesIO(pickled))
+def unpack(pickled: bytes, inherited: list[object], others: OtherGlobals) -> Unpacked:
+    """In a life, which has imported the script."""
+    others.install(inherited)
+    stream = Unpacker(pickled, inherited)
     function, args = stream.load()
-    for path, value in (item for batch in iter(stream.load, None) for item in batch.items()):
-        holder, _, name = path.rpartition(".")
-        setattr(from_script(holder) if holder else sys.modules["__main__"], name, value)
-    return Unpacked(function, args, *stream.load())
+    classes = stream.finish()
+    others.restore_aliases()
+    return Unpacked(function, args, classes)
 
 
 def report_pickler(classes: dict[int, type]) -> Callable[[object], bytes]:
@@ -90,112 +87,10 @@ def _sent_class(key: int) -> type:
     return _sent_classes[key]
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes what it meets on the way. Dicts are by `id`, and keep their values alive."""
-
-    def __init__(self, script: Globals | None) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file)
-        self._script, self._generator_types = script, generator_types()
-        self._imported: set[str] = set()  # the script's names that we refer to
-        self._positions: dict[int, int] = {}
-        self.inherited: dict[int, object] = {}
-        self.generators: dict[int, object] = {}
-        self.classes: dict[int, type] = {}
-        self.handles: list[Handle] = []
-        self.modules: set[str] = set()
-
-    def pack(self, value: object, parts: dict[str, object]) -> None:
-        try:
-            self.dump(value)
-        except Exception:
-            for name, part in parts.items():
-                if error := self._refusal_of(part):
-                    raise TypeError(f"{name}: {brief(part)} cannot be pickled: {error}") from error
-            raise
-
-    def pack_globals(self) -> None:
-        """Those may lead to further functions of the script's, with globals of their own."""
-        sent: dict[str, object] = {}
-        while batch := {k: v for k, v in self._owners_globals().items() if k not in sent}:
-            self.pack(batch, {f"the global {name!r}": value for name, value in batch.items()})
-            sent |= batch
-
-    def _owners_globals(self) -> dict[str, object]:
-        if not (script := self._script):
-            return {}
-        values = vars(sys.modules["__main__"])
-        used = {n for n in script.used_by(self._imported) if n in values and n[:2] != "__"}
-        found = {name: values[name] for name in sorted(used) if not script.is_imported(name)}
-        for name, attribute in script.changed_outside(used):
-            if name not in used or name in found or inspect.ismodule(value := values[name]):
-                continue
-            if isinstance(value, type):
-                if not attribute or attribute not in vars(value):
-                    continue
-                name, value = f"{name}.{attribute}", vars(value)[attribute]
-            if not self._refusal_of(value):  # or else, as with a lock, the imported one must do
-                found[name] = value
-        return found
-
-    def _refusal_of(self, value: object) -> Exception | None:
-        try:
-            _Packer(self._script).dump(value)
-        except Exception as error:
-            return error
-        return None
-
-    def persistent_id(self, part: object) -> int | None:
-        if not _is_shared(part):
-            return None
-        self.inherited[id(part)] = part
-        return self._positions.setdefault(id(part), len(self._positions))
-
-    def reducer_override(self, part: Any) -> Any:
-        if isinstance(part, Handle):
-            self.handles.append(part)
-        elif isinstance(part, self._generator_types):
-            self.generators[id(part)] = part
-        elif isinstance(part, types.ModuleType):
-            self.modules.add(part.__name__)
-        elif getattr(part, "__module__", None) in MAIN and self._is_imported(part):
-            self._imported.add(part.__qualname__.partition(".")[0])
-            return from_script, (part.__qualname__,)
-        reduced = super().reducer_override(part)
-        if isinstance(part, type | types.FunctionType):
-            if reduced is NotImplemented:
-                self.modules.add(part.__module__)
-            elif isinstance(part, type):
-                self.classes[id(part)] = part
-        return reduced
-
-    def _is_imported(self, part: object) -> bool:
-        name = getattr(part, "__qualname__", "")
-        if not (self._script and self._script.is_imported(name.partition(".")[0])):
-            return False
-        try:
-            return from_script(name) is part
-        except AttributeError:
-            return False
-
-
-def _is_shared(part: Any) -> bool:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(part, torch.Tensor):
-        if not (part.is_cpu and part.layout == torch.strided and part.is_shared()):
-            return False
-        if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
-            raise TypeError(
-                "a shared tensor needs torch's default sharing strategy; use SharedWeights"
-            )
-        return True
-    if isinstance(part, _CTYPES):  # a RawValue or RawArray wraps a shared block
-        part = getattr(part, "_wrapper", None)
-    return str(type(part).__module__).startswith("multiprocessing.")
-
-
-def _numbered(args: Sequence[object]) -> dict[str, object]:
-    return {f"args[{position}]": argument for position, argument in enumerate(args)}
+def _require_picklable(parts: dict[str, object], script: Script | None) -> None:
+    for name, part in parts.items():
+        if error := refusal_of(part, script is not None):
+            raise TypeError(f"{name}: {brief(part)} cannot be pickled: {error}") from error
 
 
 def _require_callable(function: Any, args: Any) -> None:

@@ -10,18 +10,13 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from multiprocessing import context, current_process, reduction, resource_tracker, spawn
+from multiprocessing import Process, context, current_process, reduction, resource_tracker, spawn
 from typing import Any, NamedTuple
 
 from .. import _core
 from . import nursery
 from .channel import keep_from_forks
 from .setup import Setup
-
-_CODE = """import sys
-sys.path[:] = sys.argv[3:]
-from shmreplay._collectors.nursery import main
-main(int(sys.argv[1]), int(sys.argv[2]))"""
 
 
 class Event(NamedTuple):
@@ -104,20 +99,24 @@ def _forked(line: socket.socket, setup: Setup) -> int:
 
 
 def _spawned(line: socket.socket, setup: Setup, directory: str) -> "subprocess.Popen[bytes]":
-    """The lives share our resource tracker: one of their own would remove what they only used."""
+    """As multiprocessing's "spawn", whose own `start` would run the user's script in the nursery.
+
+    The lives share our resource tracker: one of their own would remove what they only used.
+    """
     tracker = resource_tracker.getfd()
     assert tracker is not None
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # starting it unblocks some
-    inherited, fds = _Handover().pickled(setup.inherited)
+    handover = _Handover()
+    setup = dataclasses.replace(setup, inherited=handover.pickled(setup.inherited))
+    preparation = {"sys_path": sys.path, "sys_argv": sys.argv, "authkey": current_process().authkey}
+    process = Process(target=nursery.main, args=(line.fileno(), setup), daemon=False)
     with open(_core.memory_file("shmreplay setup"), "wb") as file:
-        setup, authkey = dataclasses.replace(setup, inherited=inherited), current_process().authkey
-        pickle.dump((setup, sys.argv, bytes(authkey), tracker), file)
-        file.flush()
-        ends = line.fileno(), file.fileno()
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        file.writelines(map(handover.pickled, (preparation, process)))
+        file.seek(0)
+        ends = line.fileno(), file.fileno(), tracker, setup.board_fd, setup.stacks_fd
         return subprocess.Popen(
-            [spawn.get_executable(), *flags, "-c", _CODE, *map(str, (*ends, *sys.path))],
-            pass_fds=(*ends, tracker, setup.board_fd, setup.stacks_fd, *fds),
+            spawn.get_command_line(tracker_fd=tracker, pipe_handle=file.fileno()),
+            pass_fds=(*ends, *handover.fds),
             env=setup.environment,
             cwd=directory,
         )
@@ -137,16 +136,16 @@ class _Handover:
     DupFd = _Descriptor
 
     def __init__(self) -> None:
-        self._fds: list[int] = []
+        self.fds: list[int] = []
 
     def duplicate_for_child(self, fd: int) -> int:
-        self._fds.append(fd)
+        self.fds.append(fd)
         return fd
 
-    def pickled(self, objects: object) -> tuple[bytes, list[int]]:
+    def pickled(self, objects: object) -> bytes:
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
-            return bytes(reduction.ForkingPickler.dumps(objects)), self._fds
+            return bytes(reduction.ForkingPickler.dumps(objects))
         except Exception as error:
             error.add_note("args: make multiprocessing's objects through get_context('forkserver')")
             raise

@@ -8,7 +8,7 @@ import time
 
 from .._values.types import Array
 from . import board
-from .channel import REPORT, RETURNED, OwnersEnd
+from .channel import REFUSED, REPORT, RETURNED, OwnersEnd
 from .reports import Reports
 from .worker import SHOW_STACK
 
@@ -28,6 +28,15 @@ class Life:
     @property
     def has_failed(self) -> bool:
         return self._outcome not in (None, RETURNED)
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether it found that a global can be neither copied nor imported."""
+        return self._outcome == REFUSED
+
+    @property
+    def is_working(self) -> bool:
+        return bool(self._words[board.WORKING])
 
     def grow_older(self, seconds: float) -> None:
         words = self._words

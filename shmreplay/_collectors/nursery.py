@@ -17,7 +17,6 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import time
 import traceback
 from dataclasses import dataclass
@@ -26,8 +25,9 @@ from typing import Any, NoReturn
 from .._shm.names import sweep
 from . import board
 from .channel import keep_from_forks
+from .seeds import all_generators
 from .setup import Setup
-from .worker import NUDGE, Birth, live
+from .worker import NUDGE, Birth, frozen_generators, live
 
 GRACE = 5.0  # seconds between asking a life to end and killing it
 START, END, STOP = range(3)  # requests: with a `Birth`; an index and a grace; a grace
@@ -102,7 +102,7 @@ class _Nursery:
             for child in self._children.values() if self._board[:, board.ASKED].any() else ():
                 child.press_on(now)
         if self._owner_is_gone:
-            sweep(automatic_only=True)
+            sweep()
 
     def _tell(self, event: int, index: int = -1, detail: object = None, *fds: int) -> None:
         with contextlib.suppress(ConnectionError):
@@ -181,6 +181,8 @@ def serve(line: socket.socket, setup: Setup) -> NoReturn:
         for library in "ctypes", "numpy.random", "threadpoolctl", *setup.libraries:
             with contextlib.suppress(Exception):  # each life will say what is wrong with it
                 importlib.import_module(library)
+        gc.unfreeze()  # what the owner has frozen
+        frozen_generators[:] = all_generators()
         gc.freeze()  # or a life's first collection would copy every page of objects
         _Nursery(line, setup).run()
         status = 0
@@ -190,15 +192,7 @@ def serve(line: socket.socket, setup: Setup) -> NoReturn:
         os._exit(status)
 
 
-def main(line_fd: int, setup_fd: int) -> NoReturn:
-    """In a new interpreter, which first becomes what multiprocessing would have made it."""
-    import multiprocessing
-    from multiprocessing import resource_tracker
-
-    with open(setup_fd, "rb") as file:
-        file.seek(0)
-        setup, sys.argv, authkey, tracker = pickle.load(file)
-    multiprocessing.current_process().authkey = authkey
-    resource_tracker._resource_tracker._fd = tracker  # type: ignore[attr-defined]
+def main(line_fd: int, setup: Setup) -> NoReturn:
+    """In a new interpreter."""
     (line := socket.socket(fileno=line_fd)).set_inheritable(False)
     serve(line, setup)

@@ -1,22 +1,18 @@
-"""The owner's main script: importing it in a life, and what that import cannot give.
+"""The owner's main script, which each life runs up to its `if __name__ == "__main__"`.
 
-A life runs the script up to its `if __name__ == "__main__"`, and takes its functions, classes and
-globals from there. So a global generator or environment is each life's own. But a global that the
-owner sets or changes later would be missing or stale, so the script is read to find those.
+That import gives the life what the script does to other modules, such as registering an
+environment, and the globals that cannot be copied. The others are then replaced by the owner's.
 """
 
-import ast
 import importlib.util
 import os
 import sys
 import tokenize
 import types
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 MAIN = ("__main__", "__mp_main__")  # its name in the owner, and as under multiprocessing in a life
 importing = False
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 @dataclass(frozen=True)
@@ -62,74 +58,27 @@ class Script:
             importing = False
 
 
-def from_script(qualified_name: str) -> object:
-    found: object = sys.modules["__main__"]
-    for name in qualified_name.split("."):
-        found = getattr(found, name)
+def find(module: str, path: str) -> object:
+    """A global, or with dots an attribute of one. None if there is none."""
+    found: object = sys.modules[module]
+    for name in path.split("."):
+        found = getattr(found, name, None)
     return found
 
 
-class Globals:
-    """A script's global names. Where its text leaves doubt, a name counts as the owner's."""
-
-    def __init__(self, script: Script) -> None:
-        tree = ast.parse(script.source)
-        self._guards = [node for node in tree.body if _is_guard(node)]
-        self._statements: dict[str, list[ast.stmt]] = {}  # that make each name, on import
-        for statement in tree.body:
-            for name in () if statement in self._guards else _bound_by(statement):
-                self._statements.setdefault(name, []).append(statement)
-        self._rebound = {name for guard in self._guards for name in _bound_by(guard)}
-        for node in ast.walk(tree):
-            self._rebound.update(node.names if isinstance(node, ast.Global) else ())
-
-    def is_imported(self, name: str) -> bool:
-        return name in self._statements and name not in self._rebound
-
-    def used_by(self, names: Iterable[str]) -> set[str]:
-        """These, and all that their statements mention, and so on."""
-        used, new = set(), set(names)
-        while new:
-            used.add(name := new.pop())
-            for statement in self._statements[name] if self.is_imported(name) else ():
-                new |= {n.id for n in ast.walk(statement) if isinstance(n, ast.Name)} - used
-        return used
-
-    def changed_outside(self, used: set[str]) -> set[tuple[str, str | None]]:
-        """The names, with the attribute if any, that code which no life runs may have changed.
-
-        That is as in `config["lr"] = ...` or `model.load_state_dict(...)`.
-        """
-        others = [s for name in self._statements.keys() - used for s in self._statements[name]]
-        owners = [*self._guards, *(other for other in others if isinstance(other, _SCOPES))]
-        return {root for code in owners for node in ast.walk(code) if (root := _changed_by(node))}
-
-
-def _is_guard(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and any(
-        isinstance(part, ast.Name) and part.id == "__name__" for part in ast.walk(node.test)
+def is_in_script(definition: object) -> bool:
+    """Whether it is a function or class that the script has under its own name."""
+    return (
+        issubclass(type(definition), type | types.FunctionType)
+        and definition.__module__ in MAIN
+        and find(MAIN[0], getattr(definition, "__qualname__", "")) is definition
     )
 
 
-def _bound_by(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, _SCOPES):
-        yield node.name
-    elif isinstance(node, ast.alias):
-        yield node.asname or node.name.partition(".")[0]
-    elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-        yield node.id
-    else:
-        for child in ast.iter_child_nodes(node):
-            yield from _bound_by(child)
-
-
-def _changed_by(node: ast.AST) -> tuple[str, str | None] | None:
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        node = node.value.func
-    elif not isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
-        return None
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        if isinstance(node.value, ast.Name):
-            return node.value.id, getattr(node, "attr", None)
-        node = node.value
-    return None
+def variables_of(module: str) -> dict[str, object]:
+    """Its globals, and as `Class.attribute` the attributes of the classes that it defines."""
+    found = dict(vars(sys.modules[module]))
+    for name, value in list(found.items()):
+        if issubclass(type(value), type) and value.__module__ == module:
+            found |= {f"{name}.{key}": attribute for key, attribute in vars(value).items()}
+    return {path: value for path, value in found.items() if not path.endswith("__")}

@@ -1,5 +1,6 @@
 """Giving each life random numbers of its own, from every generator that it shares with others."""
 
+import gc
 import random
 import sys
 from collections.abc import Iterable, Sequence
@@ -28,16 +29,29 @@ def seed_libraries(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def generator_types() -> tuple[type, ...]:
+def all_generators() -> list[Any]:
+    """Every one in this process, but for those that `gc.freeze` hides."""
+    return generators_in(gc.get_objects())
+
+
+def generators_in(holders: Iterable[object]) -> list[Any]:
+    """Those that these objects refer to."""
     torch = [sys.modules["torch"].Generator] if "torch" in sys.modules else []
-    return np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random, *torch
+    kinds = np.random.BitGenerator, np.random.RandomState, random.Random, *torch
+    found: dict[int, Any] = {}
+    level = gc.get_referents(*holders)
+    while level:  # the collector tracks neither torch's generators nor a dict that has only those
+        found |= {id(each): each for each in level if issubclass(type(each), kinds)}
+        plain = {id(x): x for x in level if type(x) in (dict, tuple) and not gc.is_tracked(x)}
+        level = gc.get_referents(*plain.values())
+    return list(found.values())
 
 
 def diverge(generators: Iterable[Any], life: Sequence[int]) -> None:
-    """Reseeds each from its own state and `life`, so one that was seeded stays repeatable."""
-    for generator in generators:
-        if isinstance(generator, np.random.Generator):
-            generator = generator.bit_generator
+    """Reseeds each once, from its own state and `life`, so one that was seeded stays repeatable."""
+    distinct = {id(each): each for each in generators}.values()
+    # A `RandomState` draws from a bit generator, so their order must not be left to chance.
+    for generator in sorted(distinct, key=lambda each: isinstance(each, np.random.RandomState)):
         if isinstance(generator, np.random.BitGenerator):
             state = generator.random_raw(2).tolist()
             type(generator).__init__(generator, np.random.SeedSequence(state, spawn_key=life))

@@ -22,6 +22,7 @@ import numpy as np
 from .. import _core
 from .._errors import CollectorError
 from .._shm import supervision
+from .._shm.attachment import open_attachments
 from .._shm.interrupts import uninterrupted
 from .._shm.names import sweep
 from . import board, nursery
@@ -113,8 +114,8 @@ class Supervisor:
         """After a failure too, which the wait then raises in place of a lost writer."""
         return not self._one_has_returned
 
-    def is_running(self) -> bool:
-        return not self.finished.wait_briefly(0)
+    def has_finished(self) -> bool:
+        return self.finished.wait_briefly(0)
 
     @uninterrupted
     def whereabouts(self, silent_for: float, pids: Collection[int] = ()) -> list[str]:
@@ -153,8 +154,12 @@ class Supervisor:
         with contextlib.ExitStack() as last:
             last.callback(self.finished.set)
             last.callback(self.started.set)
-            last.callback(sweep, automatic_only=True)  # the buffers that killed lives had made
+            last.callback(sweep)  # the buffers that killed lives had made
             try:
+                for attachment in open_attachments():
+                    if self.has(attachment.name):  # so that no process takes it for deserted
+                        attachment.count_lock(_core.COLLECTORS_BYTE, 1)
+                        last.callback(attachment.count_lock, _core.COLLECTORS_BYTE, -1)
                 self._setup.board_fd = board.new_board(self._rules.count)
                 last.callback(os.close, self._setup.board_fd)
                 self._setup.stacks_fd = _core.memory_file("shmreplay stacks")
@@ -197,7 +202,8 @@ class Supervisor:
             seconds, looked_at = min(now - looked_at, pause + _LATE), now
             busy = [self._look_at(launcher, place, seconds) for place in self._places]
             if not (awaited := any(place.is_awaited for place in self._places)):
-                self.started.set()
+                if not self._job.needs_import or self._is_past_import():
+                    self.started.set()
                 if not self.pids and not self._stopping:
                     self._stop(launcher, 0)
             pause = max(_PAUSE, _PAUSE_A_WORKER * len(busy))
@@ -205,6 +211,9 @@ class Supervisor:
                 pause /= 8
             if any(busy):
                 pause = _SHORT_PAUSE
+
+    def _is_past_import(self) -> bool:
+        return any(p.lives > 1 or not p.life or p.life.is_working for p in self._places)
 
     def _stop(self, launcher: Launcher, grace: float) -> None:
         """A nursery that is still importing has no lives, and one that is late is killed."""
@@ -266,7 +275,12 @@ class Supervisor:
         assert life
         with self._lock:
             place.life, failure = None, life.bury(status, self._reports)
-        if self._stopping and life.traceback:
+        if life.was_refused and not self.started.wait_briefly(0):
+            self.start_error = TypeError(life.traceback)
+            self.started.set()
+        if self.start_error:
+            failure = None
+        elif self._stopping and life.traceback:
             _log.warning("collector %d was being stopped, and %s", place.index, failure)
         if life.age >= HEALTHY_AFTER:
             place.failures = 0

@@ -11,15 +11,15 @@ import traceback
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _core
 from .._errors import ShutDownError
 from .._shm import names, supervision
 from .._values.types import Array
 from . import board
-from .channel import FAILED, REPORT, RETURNED, WorkersEnd
-from .seeds import diverge, seed_libraries
+from .channel import FAILED, REFUSED, REPORT, RETURNED, WorkersEnd
+from .seeds import all_generators, diverge, generators_in, seed_libraries
 
 if TYPE_CHECKING:
     from .setup import Setup
@@ -29,6 +29,7 @@ SHOW_STACK = signal.SIGRTMAX - 1
 _PR_SET_PDEATHSIG = 1
 
 _reporters: dict[int, Callable[[object], None]] = {}  # by pid, so that a forked child finds none
+frozen_generators: list[Any] = []  # the nursery's, which a life could not find
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def live(
     words: Array,
 ) -> None:
     """`words` are its row of the board."""
+    from .packing import NoSuchGlobalError
+
     _become_a_life(setup, nursery, words)
     channel, kind, failure = WorkersEnd(end), RETURNED, ""
     try:
@@ -81,7 +84,10 @@ def live(
         pass
     except _Terminated:
         kind = FAILED  # with nothing to add: the owner knows whether it asked for that
+    except NoSuchGlobalError as error:
+        kind, failure = REFUSED, str(error)
     except BaseException as error:
+        setup.other_globals.explain(error)
         if isinstance(error.__cause__, _Terminated):  # while it imported the script
             kind = FAILED
         elif not (isinstance(error, SystemExit) and not error.code):
@@ -119,11 +125,16 @@ def _work(
         setup.script.run(script)
         _take_signals(setup, words)  # any handlers that it has set were meant for the owner
     forked = not isinstance(inherited := setup.inherited, bytes)
-    job = unpack(setup.job, pickle.loads(inherited) if isinstance(inherited, bytes) else inherited)
+    shared = pickle.loads(inherited) if isinstance(inherited, bytes) else inherited
+    job = unpack(setup.job, shared, setup.other_globals)
     if setup.threads:
         _cap_loaded_libraries(setup.threads, forked)
     worker = birth.worker
-    diverge([*job.generators, *setup.generators], (worker.index, birth.earlier_lives, *setup.seed))
+    life = worker.index, birth.earlier_lives, *setup.seed
+    diverge([*frozen_generators, *all_generators()], life)
+    setup.other_globals.after_later_imports(
+        lambda module: diverge(generators_in([vars(module), *vars(module).values()]), life)
+    )
     seed_libraries(worker.seed)
     dumps = report_pickler(job.classes)
     _reporters[os.getpid()] = lambda values: channel.send(REPORT, dumps(values))

@@ -14,6 +14,7 @@ from ray.exceptions import (
     RayTaskError,
 )
 
+from .._shm.attachment import is_failing
 from .._shm.waiting import Deadline
 
 PATIENCE = 5.0  # after this, a shard that has not answered is left out until it does
@@ -60,11 +61,11 @@ class Calls:
         return [self.answer(number, call, deadline) for number, call in calls.items()]
 
 
-def end_actors(actors: list[Any], owner: int) -> None:
+def end_actors(shards: list[Any], holders: list[Any], owner: int, is_resumable: bool) -> None:
     if os.getpid() != owner or not ray.is_initialized():
         return
     with contextlib.suppress(RayError):
-        calls = [actor.end.remote() for actor in actors]
+        calls = [shard.end.remote(is_resumable and is_failing()) for shard in shards]
         ray.wait(calls, num_returns=len(calls), timeout=PATIENCE)
-        for actor in actors:
+        for actor in *shards, *holders:
             ray.kill(actor)

@@ -9,11 +9,11 @@ import numpy as np
 import ray
 
 from .._errors import ClosedError, EmptyError
-from .._shm.names import Name
 from .._storage.sources import open_source
 from .._values.batch import Batch
 from . import folder
 
+START_PATIENCE = 600.0
 _TRIALS = 512
 
 
@@ -36,15 +36,17 @@ def draw(buffer: Any, method: str, n: int, arguments: dict[str, Any]) -> Drawn |
     return Drawn(batch, buffer._access.mass(), drawable.share())
 
 
-def _loaded(kind: Any, files: list[str], options: dict[str, Any], empty: bool) -> Any:
-    """One shard of all these files; if `empty`, with their options but no rows."""
+def _opened(
+    kind: Any, arguments: tuple[Any, ...], options: dict[str, Any], files: list[str], empty: bool
+) -> Any:
+    """A new shard, or one of all these files; if `empty`, with their options but no rows."""
     restarted = ray.get_runtime_context().was_current_actor_reconstructed
-    if os.path.exists(Name.of(options["name"]).path) and (
-        restarted or not options.get("overwrite")
-    ):
-        if restarted or empty or files[1:]:
+    # A shard that was made of several files, or of none, is not as any one file describes it.
+    if restarted or (options.get("exist_ok") and files and (empty or files[1:])):
+        with contextlib.suppress(FileNotFoundError):
             return kind._take_over(options["name"], None)
-        return kind.load(files[0], **options, exist_ok=True)
+    if not files:
+        return kind.create(*arguments, **options)
     if options["capacity"] is None and files[1:]:
         options = {**options, "capacity": sum(map(_capacity_in, files))}
     buffer = kind.load(files[0], **options)
@@ -73,10 +75,7 @@ class Shard:
     ) -> None:
         self._error = None
         try:
-            if not files:
-                self._buffer = kind.create(*arguments, **options, exist_ok=True)
-            else:
-                self._buffer = _loaded(kind, files, options, empty)
+            self._buffer = _opened(kind, arguments, options, files, empty)
         except Exception as error:  # raised here, it would make Ray restart us for ever
             self._error = error
 
@@ -121,7 +120,25 @@ class Shard:
     def is_shut_down(self) -> bool:
         return bool(self._buffer._access.is_shut_down())
 
-    def end(self) -> None:
-        if self._error is None:
+    def end(self, keep_rows: bool) -> None:
+        if self._error is not None:
+            return
+        if keep_rows and len(self._buffer):
+            self._buffer._access.ring.core.orphan()
+        else:
             self._buffer.unlink()  # now, since Ray ends the collectors without letting them close
-            self._buffer.close()
+        self._buffer.close()
+
+
+class Holder:
+    """A second actor, for a shard that has no name of the user's.
+
+    Any `create` frees such a shard if nobody has it open, as while Ray restarts its own actor.
+    """
+
+    def __init__(self, kind: Any, name: str) -> None:
+        with contextlib.suppress(Exception):  # the shard's actor says what is wrong
+            self._buffer = kind.attach(name, timeout=START_PATIENCE)
+
+    def started(self) -> None:
+        pass

@@ -4,7 +4,6 @@ import atexit
 import math
 import os
 import pickle
-import secrets
 import time
 import weakref
 from collections.abc import Mapping
@@ -27,6 +26,7 @@ from .._sampling.loader import Loader
 from .._sampling.options import BatchOptions
 from .._sampling.window import weights_of
 from .._shm.handle import Closing, refuse_torch_save
+from .._shm.names import AutomaticName, Name
 from .._shm.supervision import check_collectors
 from .._shm.waiting import FOREVER, Deadline
 from .._storage.sources import holds_episodes
@@ -40,7 +40,11 @@ from .._values.types import Device, Numbers, Space
 from . import folder, shard
 from .calls import PATIENCE, Calls, end_actors
 
-_START_PATIENCE = 600.0
+
+def _actor_on(node: str, kind: type, *arguments: object) -> Any:
+    actor: Any = ray.remote(num_cpus=0, max_restarts=-1)(kind)
+    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+    return actor.options(scheduling_strategy=strategy).remote(*arguments)
 
 
 class ShardedBuffer(Closing):
@@ -104,38 +108,32 @@ class ShardedBuffer(Closing):
     def _start(
         cls, kind: Any, arguments: tuple[Any, ...], options: dict[str, Any], files: list[str]
     ) -> Self:
-        for option in options.keys() & {"limiter", "persist", "exist_ok", "path"}:
+        for option in options.keys() & {"limiter", "persist", "path"}:
             raise TypeError(f"a ShardedBuffer takes no {option}=")
-        name, seed = (
-            options.pop("name", None) or f"ray-{secrets.token_hex(6)}",
-            options.pop("seed", None),
-        )
+        chosen, seed = options.pop("name", None), options.pop("seed", None)
+        name = Name.automatic("ray-").name if chosen is None else Name.of(chosen).name
         here = ray.get_runtime_context().get_node_id()
         nodes = sorted(
             (node["NodeID"] for node in ray.nodes() if node["Alive"]), key=lambda node: node != here
         )
-        actor: Any = ray.remote(num_cpus=0, max_restarts=-1)(shard.Shard)
-        actors = [
-            actor.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
-            ).remote(
-                kind,
-                arguments,
-                {**options, "name": f"{name}.{i}"},
-                files[i :: len(nodes)] or files[:1],
-                i >= len(files),
-            )
-            for i, node in enumerate(nodes)
-        ]
+        actors, holders = [], []
+        for i, node in enumerate(nodes):
+            its_name = f"{name}.{i}" if chosen else AutomaticName(f"{name}.{i}")
+            share = files[i :: len(nodes)] or files[:1], i >= len(files)
+            its_options = {**options, "name": its_name}
+            actors.append(_actor_on(node, shard.Shard, kind, arguments, its_options, *share))
+            if not chosen and node != here:  # on our own node, we hold it
+                holders.append(_actor_on(node, shard.Holder, kind, its_name))
         self = cls(kind, name, nodes, actors, seed)
-        self._end = weakref.finalize(self, end_actors, actors, os.getpid())
+        is_resumable = bool(chosen and options.get("exist_ok"))
+        self._end = weakref.finalize(self, end_actors, actors, holders, os.getpid(), is_resumable)
         atexit.register(self._end)  # now, so that it runs before Ray's own exit hook
         try:
-            for error in ray.get(
-                [actor.started.remote() for actor in actors], timeout=_START_PATIENCE
-            ):
-                if error:
+            for group in actors, holders:
+                started = [actor.started.remote() for actor in group]
+                for error in filter(None, ray.get(started, timeout=shard.START_PATIENCE)):
                     raise error
+            self._here()
         except BaseException:
             self.close()
             raise

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 from .. import _core
 from .._arguments import integer, real
+from .._shm.company import raise_if_never_written
 from .._shm.creating import another
 from .._shm.segment import Segment
 from .._shm.waiting import Deadline, attempts, wait
@@ -89,14 +90,17 @@ def wait_to_add(core: _core.Ring, rows: int, deadline: Deadline) -> None:
         wait(core, may_add, deadline, "learners to catch up with the rate limiter")
 
 
-def wait_to_sample(core: _core.Ring, rows: int, deadline: Deadline) -> None:
+def wait_to_sample(core: _core.Ring, rows: int, deadline: Deadline, in_epoch: bool = False) -> None:
     def may_sample() -> bool:
         if limiter := current(core):
             require_room(limiter, inserts=1, samples=rows)
-        return core.may_sample(rows)
+        if not (may := core.may_sample(rows)) and core.is_copy():
+            raise_if_never_written(core, in_epoch)
+        return may
 
     if not may_sample():  # asked first, since reads go on after a shutdown
-        wait(core, may_sample, deadline, "collectors to add what the rate limiter requires")
+        what = "collectors to add what the rate limiter requires"
+        wait(core, may_sample, deadline, what, for_rows=True)
 
 
 def starve(core: _core.Ring) -> str:

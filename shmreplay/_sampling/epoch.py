@@ -118,7 +118,7 @@ class Epoch(Loader[Item], Generic[Item]):
                 raise StopIteration
             wanted = own[bounds[number] : bounds[number + 1]]
             if ring.core.limiter():
-                wait_to_sample(ring.core, len(wanted), Deadline(timeout))
+                wait_to_sample(ring.core, len(wanted), Deadline(timeout), in_epoch=True)
             batch = sampler.get(window, wanted, partial=True, device=device)
             for attempt in range(_TRIES):
                 if not stand_ins or _size_of(batch):

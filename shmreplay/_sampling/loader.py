@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from .._arguments import integer
 from .._errors import ClosedError, NoWriterError, StillEmptyError
-from .._shm import supervision
+from .._shm import company, supervision
 from .._shm.handle import StaysInProcess
 from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
@@ -57,7 +57,7 @@ class Producer:
         """The results will not be taken."""
 
     def is_awaited(self) -> bool:
-        return self.thread in tuple(supervision.awaiting.values())
+        return self.thread in tuple(company.awaiting.values())
 
     def _run(self) -> None:
         try:
@@ -89,7 +89,7 @@ class Producer:
             try:
                 batch = self.make(max(0, min(deadline.left(), SLICE)) if is_late else SLICE)
             except TimeoutError as error:
-                if isinstance(error, NoWriterError) and not self.results:
+                if isinstance(error, NoWriterError) and not self.results and self.is_awaited():
                     raise
                 if isinstance(error, StillEmptyError) and self._timeout is None:
                     if self.is_awaited():
@@ -109,12 +109,12 @@ class Producer:
 
     def await_result(self) -> None:
         try:
-            supervision.awaiting[threading.get_ident()] = self.thread
+            company.awaiting[threading.get_native_id()] = self.thread
             while not self.results:
                 self._news.get()
             self.wake_a_consumer()  # there may be another
         finally:
-            supervision.awaiting.pop(threading.get_ident(), None)
+            company.awaiting.pop(threading.get_native_id(), None)
 
     def ask_for_one_more(self) -> None:
         """For the result that is about to be taken. It can be repeated."""

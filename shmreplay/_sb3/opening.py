@@ -1,5 +1,7 @@
 """Where the shared buffer comes from: it is made, joined under its name, or unpickled."""
 
+import contextlib
+import errno
 import tempfile
 import warnings
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._replay.buffer import ReplayBuffer
+from .._shm.names import Name, is_in_use, opened
 from .._storage.sources import past_in
 from .._trajectory.buffer import TrajectoryBuffer
 from .._values.field import Field
@@ -22,15 +25,18 @@ class Wanted(NamedTuple):
     action: Field
     name: str | None
     seed: int | None
+    exist_ok: bool
+    overwrite: bool
 
 
 def create_or_join(wanted: Wanted, buffer_size: int, n_envs: int) -> Shared:
     """A running buffer keeps its capacity, which depends on the `n_envs` that it was made for."""
+    # In episodes, each environment's first observation takes a slot too.
+    capacity = (buffer_size + wanted.episodes) * n_envs
     try:
-        # In episodes, each environment's first observation takes a slot too.
-        return _create(wanted, (buffer_size + wanted.episodes) * n_envs)
-    except ValueError as refusal:
-        if wanted.name is None:
+        return _create(wanted, capacity, wanted.exist_ok)
+    except (FileExistsError, ValueError) as refusal:
+        if wanted.name is None or not (wanted.exist_ok or _is_running(wanted.name)):
             raise
         try:
             running = _kind(wanted.episodes).attach(wanted.name)
@@ -38,16 +44,23 @@ def create_or_join(wanted: Wanted, buffer_size: int, n_envs: int) -> Shared:
             raise refusal from None
     with running:
         _require_suitable(wanted, n_envs, running)
-        return _create(wanted, running.capacity)  # which checks the remaining options
+        return _create(wanted, running.capacity, True)  # which checks the remaining options
+
+
+def _is_running(name: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), opened(Name.of(name)) as fd:
+        return is_in_use(fd)
+    return False
 
 
 def _kind(episodes: bool) -> type[Shared]:
     return TrajectoryBuffer if episodes else ReplayBuffer
 
 
-def _create(wanted: Wanted, capacity: int) -> Shared:
+def _create(wanted: Wanted, capacity: int, exist_ok: bool) -> Shared:
     seed = _seed() if wanted.seed is None else wanted.seed
-    options: dict[str, Any] = {"name": wanted.name, "exist_ok": True, "seed": seed}
+    options: dict[str, Any] = {"name": wanted.name, "exist_ok": exist_ok, "seed": seed}
+    options["overwrite"] = wanted.overwrite
     if wanted.episodes:
         return TrajectoryBuffer.create(wanted.obs, wanted.action, capacity, **options)
     fields = {"obs": wanted.obs, "action": wanted.action, "reward": REWARD, "next_obs": wanted.obs}
@@ -90,7 +103,8 @@ def unpickled(
         added = past.added if past else 0
         try:
             shared = kind.load(file, name=name, seed=_seed())
-        except FileExistsError:  # `model.load` has just made it, or joined it
+        except FileExistsError:  # `model.load` has just made it, or else it is a killed run's
+            _refuse_a_strangers(kind, str(name), history)
             shared = kind._take_over(str(name), _seed())
             access = shared._access
             if saver and saver[0] == access.identity and access.is_alive(saver[1]):
@@ -102,6 +116,18 @@ def unpickled(
             _catch_up(shared, file, history, added)
     shared._access.continue_history(history, added)
     return shared
+
+
+def _refuse_a_strangers(kind: type[Shared], name: str, history: bytes) -> None:
+    if _is_running(name):
+        return
+    with kind.attach(name) as left:
+        if left._access.history() != history:
+            raise FileExistsError(
+                errno.EEXIST,
+                f"buffer {name!r} still holds the rows of another run, which did not end well; "
+                f"run `shmreplay rm {name}`, or choose another name",
+            )
 
 
 def _catch_up(running: Shared, file: Path, history: bytes, added: int) -> None:

@@ -1,5 +1,6 @@
 """One handle's descriptors on a segment, kept right across fork and closed at exit."""
 
+import collections
 import contextlib
 import os
 import secrets
@@ -12,7 +13,7 @@ import weakref
 from .. import _core
 from .drafts import Draft
 from .exiting import finish_file_work, is_exiting, run_at_exit
-from .header import OPEN_SINCE, REMOVED, Header, read_identity
+from .header import COPY_OF, OPEN_SINCE, REMOVED, Header, read_identity
 from .interrupts import uninterrupted
 from .linux import link, reopen
 from .names import (
@@ -21,6 +22,7 @@ from .names import (
     Route,
     exclusively,
     is_in_use,
+    is_never_kept,
     opened,
     remove,
     remove_if_abandoned,
@@ -49,7 +51,9 @@ class Attachment:
         self.identity: bytes | None = None
         self.removes = new  # whether closing may remove the name; not for mere onlookers
         self.inherited = False  # whether we took over from a keeper that had died
-        self._automatic, self._logs = False, 0
+        self.is_resumable = False  # made with `exist_ok`, so that a restart would join it
+        self.is_lent = False  # whether another process may know the way to it
+        self._removal, self._lock_counts = _core.NEVER, collections.Counter[int]()
         self.companion: Attachment | None = None  # for a file: the name that leads to it
         self.before_close = contextlib.ExitStack()
         self._owner: weakref.ref[object] | None = None
@@ -70,6 +74,11 @@ class Attachment:
                 os.close(self.fd)
                 raise
             _open.add(self)
+
+    @property
+    def name(self) -> str:
+        """That leads to it. Empty for a file that has none."""
+        return place.name if isinstance(place := (self.companion or self).place, Name) else ""
 
     def enter(self) -> bool:
         """Keeps the name alive. False if it has been removed, or is about to be."""
@@ -97,19 +106,21 @@ class Attachment:
     def settle_in(self, header: Header) -> None:
         """Once we have a seat: from here on, leaving last may remove the name."""
         self.removes = True
-        self._automatic = header.automatic and not self.place.persists(header)
-        _core.remove_on_dying(self.lock_fd, self._automatic)
+        if not self.place.persists(header) and (header.automatic or COPY_OF.read(self.fd)):
+            self._removal = _core.ALWAYS if header.automatic else _core.IF_A_COPY
+        _core.remove_on_dying(self.lock_fd, self._removal)
 
-    def count_logs(self, change: int) -> None:
-        """Others see a lock for as long as this handle records any."""
+    def count_lock(self, byte: int, change: int) -> None:
+        """Others see a lock on `byte` for as long as the changes add up to more than 0."""
         with _no_fork:
-            self._logs += change
+            self._lock_counts[byte] += change
             if self in _open:
-                kind = _core.SHARED if self._logs else _core.UNLOCKED
-                _core.byte_lock(self.lock_fd, _core.LOG_BYTE, kind)
+                kind = _core.SHARED if self._lock_counts[byte] else _core.UNLOCKED
+                _core.byte_lock(self.lock_fd, byte, kind)
 
     def route(self, name: str) -> Route:
         """By which other processes reach the segment for as long as we have it open."""
+        self.is_lent = True
         return Route(f"/proc/{os.getpid()}/fd/{(self.companion or self).fd}", name)
 
     def close_with(self, owner: object) -> None:
@@ -156,11 +167,17 @@ class Attachment:
         if inherited and self.core is not None:
             self.core.orphan()
 
+    def keep_for_restart(self) -> None:
+        """Its run has failed. So its rows wait, as after a kill, if a restart would join them."""
+        if self.is_resumable and isinstance(self.core, _core.Ring) and self.core.glance():
+            self.inherited = True
+        self.hand_back()
+
     def close(self) -> None:
         try:
-            if _is_failing():
-                self.hand_back()
-            self.inherited = False
+            if is_failing() and not self.is_given_up:
+                self.keep_for_restart()
+            self.inherited = self.is_resumable = False
             self.before_close.close()
         finally:
             try:
@@ -177,7 +194,7 @@ class Attachment:
             if self not in _open:
                 return
             try:
-                _core.remove_on_dying(self.lock_fd, False)
+                _core.remove_on_dying(self.lock_fd, _core.NEVER)
                 # Of two that leave at once, each lets go before it looks, so one finds itself last.
                 _core.byte_lock(self.lock_fd, _core.PRESENCE_BYTE, _core.UNLOCKED)
                 if self.removes:
@@ -222,7 +239,8 @@ class Attachment:
     def _after_fork(self) -> None:
         """Lets go of the parent's locks. The child takes a seat when it first uses the handle."""
         self.forks += 1
-        self.inherited, self._logs = False, 0
+        self.inherited, self.is_resumable, self.is_lent = False, False, True
+        self._lock_counts.clear()
         self.before_close.pop_all()
         if self.core is not None:
             self.core.disown()
@@ -232,7 +250,7 @@ class Attachment:
         if fresh != self.lock_fd:
             os.dup2(fresh, self.lock_fd, inheritable=False)
             os.close(fresh)
-        _core.remove_on_dying(self.lock_fd, self._automatic)
+        _core.remove_on_dying(self.lock_fd, self._removal)
 
 
 def open_attachments() -> list[Attachment]:
@@ -240,9 +258,11 @@ def open_attachments() -> list[Attachment]:
         return list(_open)
 
 
-def _is_failing() -> bool:
-    """Whether an exception is on its way up, or has ended the program."""
+def is_failing() -> bool:
+    """Whether an exception or a failing exit is on its way up, or has ended the program."""
     error = sys.exception() or (is_exiting() and getattr(sys, "last_value", None))
+    if isinstance(error, SystemExit):
+        return bool(error.code)
     return isinstance(error, Exception | KeyboardInterrupt)
 
 
@@ -251,7 +271,7 @@ def _remove_unless_orphaned(place: Place, fd: int) -> None:
 
     def may_go(header: Header) -> bool:
         seats = _core.Seats(_core.Mapping(fd, _core.SEATS_END), fd, fd)
-        return header.automatic or not seats.is_orphaned()
+        return is_never_kept(fd, header) or not seats.is_orphaned()
 
     remove_if_abandoned(place, fd, may_go)
 
@@ -302,6 +322,10 @@ def _in_child() -> None:
         _close_all_at_exit()
 
 
-os.register_at_fork(
-    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_in_child
-)
+def _in_parent() -> None:
+    for attachment in _open:
+        attachment.is_lent = True
+    _no_fork.release()
+
+
+os.register_at_fork(before=_no_fork.acquire, after_in_parent=_in_parent, after_in_child=_in_child)

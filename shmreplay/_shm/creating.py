@@ -17,7 +17,15 @@ from .._errors import FormatError
 from .attachment import Attachment
 from .header import OPEN_SINCE, Header, read_header
 from .linux import boot_id
-from .names import PATIENCE, Name, Place, is_in_use, remove_if_abandoned, remove_if_unused
+from .names import (
+    PATIENCE,
+    AutomaticName,
+    Name,
+    Place,
+    is_in_use,
+    remove_if_abandoned,
+    remove_if_unused,
+)
 from .segment import (
     EVERY_KIND,
     Blueprint,
@@ -54,6 +62,10 @@ class Lifetime:
         for option in "persist", "exist_ok", "overwrite", "force":
             setattr(self, option, flag(option, getattr(self, option)))
 
+    @property
+    def is_named(self) -> bool:
+        return not (self.name is None or isinstance(self.name, AutomaticName))
+
 
 def create(place: Place, blueprint: Blueprint, lifetime: Lifetime) -> Segment:
     """A new segment, which others cannot attach until `mark_ready`; or with `exist_ok` the old."""
@@ -62,7 +74,7 @@ def create(place: Place, blueprint: Blueprint, lifetime: Lifetime) -> Segment:
         blueprint.describe(),
         blueprint.body_bytes,
         persist=lifetime.persist or in_file,
-        automatic=lifetime.name is None and not in_file,
+        automatic=not (lifetime.is_named or in_file),
     )
     deadline, touched = Deadline(CREATOR_PATIENCE if lifetime.exist_ok else PATIENCE), 0
     while deadline.left() > 0:

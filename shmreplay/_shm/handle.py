@@ -113,7 +113,7 @@ class Handle(Closing):
         file = None if lifetime.path is None else Place(file_path("path", lifetime.path))
         if file and blueprint:
             warn_of_suffix(file.path, "a mapped buffer")
-        sweep(automatic_only=True)
+        sweep()
         if lifetime.exist_ok:
             cls._upgrade(file or place, lifetime.force)
         first = Alias(file.path) if file else blueprint
@@ -130,12 +130,14 @@ class Handle(Closing):
                 stream = segment.core.next_stream(seed)
                 _attached_streams.setdefault((segment.header.identity, seed), stream)
                 self._seed(seed, stream)
-            if not (segment.ready and supervision.in_worker):  # a worker that joins is a guest
+            is_keeper = not (segment.ready and supervision.in_worker)  # or else a worker, a guest
+            if is_keeper:
                 segment.become_keeper()
             safe_point()  # the last, since the next step may replace rows
             for made in (segment, named):
                 if not made.ready:
                     made.mark_ready()
+            segment.attachment.is_resumable = is_keeper and lifetime.exist_ok and lifetime.is_named
             undo.pop_all()
 
     @classmethod
@@ -169,6 +171,7 @@ class Handle(Closing):
     @property
     def name(self) -> str:
         """What other processes pass to `attach`."""
+        self._segment.attachment.is_lent = True
         return self._name
 
     def shutdown(self) -> None:
@@ -180,7 +183,8 @@ class Handle(Closing):
         """Detach this handle. The last one to close removes the name, unless it is persistent.
 
         Garbage collection and interpreter exit do the same. A chosen name also stays if a process
-        that had it from `create` was killed, until the next `create` has taken it over.
+        that had it from `create` was killed, or gave `exist_ok` and is failing with an exception.
+        It stays until the next `create` has taken it over.
         """
         self._segment.attachment.close()
 
@@ -240,7 +244,7 @@ def refuse_torch_save(handle: object) -> None:
 
 
 def _reattach(
-    kind: type[Handle], name: str, machine: object, identity: bytes = b"", route: str = ""
+    kind: type[Handle], name: str, machine: object, identity: bytes, route: str
 ) -> Handle:
     advice = "a pickle holds only a name, so to keep rows, use save(path) and load(path)"
     if machine != machine_identity():

@@ -50,6 +50,7 @@ OPEN_SINCE = Tag(72, 16)  # of a file that is not known to be whole on disk: the
 HISTORY = Tag(88, 16)  # shared by buffers that hold one run's rows; unset, it is the identity
 AUTOSAVE = Tag(104, 16)  # of a config's buffer: a digest of its autosave's path
 RESUMED = Tag(120, 8)  # of a loaded checkpoint: the rows that had been sampled, plus one
+COPY_OF = Tag(_core.COPY_OF_AT, 8)  # a digest of the file that was loaded, until anything changes
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ that the segment is abandoned and will stay so. No step here waits for an attach
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import secrets
@@ -20,7 +21,7 @@ from .. import _core
 from .._arguments import brief, byte_size
 from .._errors import FormatError
 from .drafts import Draft
-from .header import REMOVED, Header, mark_removed, read_header
+from .header import COPY_OF, REMOVED, Header, mark_removed, read_header
 from .interrupts import safe_point
 from .linux import DIRECTORY, allocate
 from .room import FULL, free_space, memory_to_spare, no_space, require_memory_left, space_to_spare
@@ -174,6 +175,10 @@ class Name(Place):
         )
 
 
+class AutomaticName(str):
+    """One that the library chose before `create`, and that counts as no name given."""
+
+
 @dataclass(frozen=True)
 class Route(Name):
     """A way to a buffer that has lost its name: `path` is another process's descriptor of it."""
@@ -200,10 +205,10 @@ def way_to(name: Name) -> Name:
     return name
 
 
-def all_names(starting: str = "") -> list[Name]:
+def all_names() -> list[Name]:
     names = []
     for entry in sorted(os.listdir(DIRECTORY)):
-        if entry.startswith(PREFIX + starting):
+        if entry.startswith(PREFIX):
             with contextlib.suppress(ValueError):
                 names.append(Name.of(entry.removeprefix(PREFIX)))
     return names
@@ -274,17 +279,21 @@ def remove_if_abandoned(
     )
 
 
-def _is_automatic(header: Header) -> bool:
-    return header.automatic
+def is_never_kept(fd: int, header: Header) -> bool:
+    """Nobody could ask for an automatic name again, and an unchanged copy is still in its file."""
+    return header.automatic or bool(COPY_OF.read(fd))
 
 
-def sweep(*, automatic_only: bool) -> list[Name]:
-    """Removes this user's abandoned segments, and returns their names."""
+def sweep(*, everything: bool = False) -> list[Name]:
+    """Removes this user's abandoned segments that are never kept, and returns their names."""
     removed = []
-    for name in all_names(AUTOMATIC if automatic_only else ""):
+    for name in all_names():
         with contextlib.suppress(OSError), opened(name) as fd:
-            mine = os.fstat(fd).st_uid == os.geteuid()
-            may_go = _is_automatic if automatic_only and not name.is_draft() else bool
-            if mine and remove_if_abandoned(name, fd, may_go):
+            may_go: Callable[[Header], bool] = functools.partial(is_never_kept, fd)
+            if everything or name.is_draft():
+                may_go = bool
+            elif not (name.name.startswith(AUTOMATIC) or COPY_OF.read(fd)):
+                continue
+            if os.fstat(fd).st_uid == os.geteuid() and remove_if_abandoned(name, fd, may_go):
                 removed.append(name)
     return removed

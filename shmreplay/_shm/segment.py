@@ -17,7 +17,7 @@ from .._arguments import brief
 from .._errors import FormatError
 from .._values.types import Array
 from .attachment import Attachment
-from .header import HISTORY, OPEN_SINCE, Header, read_header
+from .header import COPY_OF, HISTORY, OPEN_SINCE, Header, read_header
 from .interrupts import safe_point
 from .linux import boot_id
 from .names import PATIENCE, Name, Place, is_in_use
@@ -91,6 +91,12 @@ class Segment:
         self.header.mark_ready(self.attachment.fd)
         self.attachment.take_place()
         self.ready = True
+
+    def mark_as_copy(self, digest: bytes) -> None:
+        """It has been filled from a file, which makes nobody a writer."""
+        self.core.forget_users()
+        COPY_OF.write(self.attachment.fd, digest)
+        self.attachment.settle_in(self.header)
 
     def become_keeper(self) -> None:
         """If we are killed from now on, a chosen name waits for our successor."""

@@ -1,15 +1,10 @@
 """What the calls of a process must know of the collectors that it supervises."""
 
 import os
-import sys
-import threading
 from collections.abc import Collection
 from typing import Protocol
 
 from .. import _core
-from .attachment import open_attachments
-from .names import Name
-from .seats import read_seats
 
 
 class Supervision(Protocol):
@@ -22,7 +17,7 @@ class Supervision(Protocol):
     def replaces_writers(self) -> bool:
         """Whether a writer that leaves will have a successor."""
 
-    def is_running(self) -> bool: ...
+    def has_finished(self) -> bool: ...
 
     def whereabouts(self, silent_for: float, pids: Collection[int] = ()) -> list[str]:
         """The stacks of the workers that have been silent for so long, or have these pids."""
@@ -31,8 +26,7 @@ class Supervision(Protocol):
 in_worker = False  # whether this process is a collector, or a child of one
 active: set[Supervision] = set()
 failed: set[Supervision] = set()  # so that a sampling call needs only one look
-awaiting: dict[int, threading.Thread] = {}  # threads that sleep until one of our own has a result
-for _registry in active, failed, awaiting:
+for _registry in active, failed:
     os.register_at_fork(after_in_child=_registry.clear)
 
 
@@ -49,23 +43,3 @@ def writers_are_replaced(name: str) -> bool:
 
 def whereabouts(silent_for: float, pids: Collection[int] = ()) -> list[str]:
     return [line for each in tuple(active) for line in each.whereabouts(silent_for, pids)]
-
-
-def all_have_left(core: _core.Seats) -> bool:
-    """Whether this buffer's collectors have returned, and nobody else is there to use it."""
-    if not (supervisions := tuple(active)) or any(each.is_running() for each in supervisions):
-        return False
-    places = [(a.companion or a).place for a in open_attachments() if a.core is core]
-    names = [place.name for place in places if isinstance(place, Name)]
-    if not any(each.has(name) for each in supervisions for name in names):
-        return False
-    us = threading.current_thread()
-    return not (
-        any(seat.alive and seat.pid != os.getpid() for seat in read_seats(core))
-        or sys.modules["multiprocessing"].active_children()  # which may not have attached yet
-        or any(
-            not thread.name.startswith("shmreplay ") and awaiting.get(thread.ident or 0) is not us
-            for thread in threading.enumerate()
-            if thread is not us
-        )
-    )

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from .. import _core
 from .._arguments import real
 from .._errors import ClosedError, NoWriterError
+from .company import all_have_left
 from .interrupts import safe_point
-from .supervision import all_have_left, check_collectors, whereabouts
+from .supervision import check_collectors, whereabouts
 
 Result = TypeVar("Result")
 _LOOK_AGAIN = 0.05  # whoever should wake us may have died
@@ -44,11 +45,14 @@ def wait(
     deadline: Deadline,
     what: str | Callable[[], tuple[str, Collection[int]]],
     sleep: Callable[[float], object] | None = None,
+    *,
+    for_rows: bool = False,
 ) -> Result:
     """Sleeps until `ready()` gives a true result. Answers signals, shutdown and failed collectors.
 
     `what` is for the error. A function gives it when it is needed, with the pids to suspect.
-    `sleep` takes seconds, and is for a condition that does not ring the segment's bell.
+    `sleep` takes seconds, and is for a condition that does not ring the segment's bell. A wait
+    `for_rows` can be ended only by someone who adds them.
     """
 
     def done() -> Result | None:
@@ -62,12 +66,12 @@ def wait(
     while not (result := done()):
         check_collectors()
         expired = deadline.left() <= 0
-        if (expired or time.monotonic() > patient_until) and all_have_left(core):
+        if (expired or time.monotonic() > patient_until) and all_have_left(core, for_rows):
             if result := done():  # by the last thing that they did
                 return result
             raise NoWriterError(
                 f"waiting for {awaited()[0]} could never end: every collector has returned, and "
-                "no other process or thread is there"
+                f"nobody else who has {'added to' if for_rows else 'used'} the buffer is there"
             )
         if expired:
             raise deadline.expired(*awaited())
@@ -119,7 +123,7 @@ def wait_or_drain(
 ) -> Result:
     """The first true `take()`. After a shutdown, `ClosedError` comes only once nothing is left."""
     try:
-        return wait(core, take, deadline, what)
+        return wait(core, take, deadline, what, for_rows=True)
     except ClosedError:
         if not (rest := take_the_rest()):
             raise

@@ -4,6 +4,8 @@ import errno
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from .. import _core
 from .._arguments import FilePath, byte_size, suggestion
 from .._ring.layout import RingLayout
@@ -11,14 +13,14 @@ from .._ring.limiter import same_limiter
 from .._ring.plan import Plan
 from .._ring.ring import Ring
 from .._shm.creating import Lifetime
-from .._shm.header import RESUMED
+from .._shm.header import COPY_OF, RESUMED
 from .._shm.interrupts import finishes, safe_point
 from .._shm.names import is_in_use
 from .._shm.segment import Segment
 from .._shm.waiting import attempts
 from .._values.schema import label
 from . import fitting
-from .formats import Source
+from .formats import Source, checksum
 from .importing import Importer, importer_for
 from .progress import progress_bar
 from .sources import Order, open_source
@@ -75,6 +77,11 @@ class Load:
         """A job that went on elsewhere may come back to a machine that has its older rows."""
         if self._limiter_is_given:
             same_limiter(self.layout.limiter)(segment)
+        if (theirs := COPY_OF.read(segment.attachment.fd)) and theirs != self._digest():
+            raise ValueError(
+                f"{segment.attachment.place} was loaded from another file than "
+                f"{self._source.what}; choose another name"
+            )
         past, added = self._source.past, segment.totals()["added"]
         if past and past.added > added and not is_in_use(segment.attachment.fd):
             raise ValueError(
@@ -82,6 +89,14 @@ class Load:
                 f"{self._source.what} is newer, with {past.added:,}; pass overwrite=True as well, "
                 "to go on from whichever has come further"
             )
+
+    def _digest(self) -> bytes:
+        """Of how many rows the file has, and of its first and last. It is never 0."""
+        order, parts = self._order, [b"%d" % self._order.rows]
+        for number in sorted({0, len(order) - 1}) if len(order) and self.lifetime.is_named else ():
+            arrays = order.run(number).arrays()
+            parts.append(b"%d" % checksum(*map(np.ascontiguousarray, arrays)))
+        return (checksum(*parts) | 1).to_bytes(8, "little")
 
     def fill(self, ring: Ring, progress: bool) -> None:
         """The ring must be new, and not yet open to others."""
@@ -111,9 +126,10 @@ class Load:
             RESUMED.write(ring.segment.attachment.fd, (past.sampled + 1).to_bytes(8, "little"))
         core.start_limiter(self._backlog())
         _renew_default_priority(ring)
+        ring.segment.mark_as_copy(self._digest())
 
     def _backlog(self) -> float:
-        """A run's own limiter goes on where it was. To any other, the past is no debt."""
+        """A run's own limiter goes on where it was. A different limiter starts at zero."""
         past, limiter = self._source.past, self.layout.limiter
         if not (past and limiter) or limiter != self._source.layout.limiter:
             return 0

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from .. import _core
 from .._arguments import FilePath, file_path, integer, warn_of_suffix
 from .._errors import OverrunError
 from .._ring.follower import Follower
@@ -60,8 +61,8 @@ class Recording:
             undo.enter_context(self._file)
             with self._naming_a_full_disk():
                 log.write_header(self._file, layout.changed(limiter=current(self._ring.core)))
-            attachment.count_logs(1)
-            undo.callback(attachment.count_logs, -1)
+            attachment.count_lock(_core.LOG_BYTE, 1)
+            undo.callback(attachment.count_lock, _core.LOG_BYTE, -1)
             self._thread.start()
             undo.pop_all()
         return self
@@ -104,7 +105,7 @@ class Recording:
         except BaseException as error:
             self._error = error
         finally:
-            self._ring.segment.attachment.count_logs(-1)
+            self._ring.segment.attachment.count_lock(_core.LOG_BYTE, -1)
 
     def _catch_up(self, stopping: bool) -> None:
         end, follower = self._ring.span().end, self._follower

@@ -124,7 +124,7 @@ def test_apex_solves_its_task_though_it_is_preempted_every_few_seconds(name, tmp
         and resumed_after[0] > 0
     )
     eventually(lambda: not processes_with(mark))
-    sweep(automatic_only=True)  # in case a kill came just as it had finished
+    sweep()  # in case a kill came just as it had finished
 
 
 def test_a_restarted_learner_rejoins():

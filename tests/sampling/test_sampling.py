@@ -265,7 +265,7 @@ def test_the_tree_reads_its_leaves_only_after_a_fence(tmp_path):
     assert python(code, env=build(tmp_path, edits=[edit])).stdout == "8.0\n"
 
 
-@pytest.mark.parametrize("power", [0, 0.3, 0.6, 1, 2.5])
+@pytest.mark.parametrize("power", np.float32([0, 0.3, 0.6, 1, 2.5]).tolist())
 def test_masses_and_weights_are_as_exact_as_float32(power):
     priorities = 10 ** np.random.default_rng(0).uniform(-3, 3, 600)
     priorities[300] = 1e-13  # which the quick way does not take

@@ -55,6 +55,8 @@ enum {
     LIMITER_BYTE = FIRST_SEAT_BYTE + SEATS, /* exclusive while the limiter is being set */
     LOG_BYTE,                               /* shared by every handle that records a log */
     UPGRADE_BYTE,                           /* exclusive while its successor is being built */
+    COLLECTORS_BYTE,                        /* shared by every handle whose `Collectors` run */
+    FIRST_ADDER_BYTE,                       /* and one on for each seat: its handle has added */
 };
 
 struct control {
@@ -62,7 +64,10 @@ struct control {
     _Atomic u32 seats_used; /* raised by whoever takes a higher seat */
     _Atomic u32 bell;       /* a futex: sleepers set bit 0, wakers add one to clear it */
     _Atomic u32 orphaned; /* a keeper has died: set by its recoverer, cleared by the next keeper */
+    _Atomic u64 copy_of;  /* a digest of the file that was loaded; set to 0 by the first change */
 };
+
+enum { COPY_OF_AT = CONTROL_AT + offsetof(struct control, copy_of) };
 
 /* Written only by whoever holds the seat's lock: its owner, or the process that recovers it.
  * Counters outlive their owners, and readers sum them over all seats. */

@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <linux/memfd.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -61,6 +62,19 @@ void clock_sleep(i64 nanoseconds) {
 void let_others_run(void) { sched_yield(); }
 
 u32 process_id(void) { return (u32)getpid(); }
+
+_Thread_local u32 known_thread_id;
+
+static void forget_thread_id(void) { known_thread_id = 0; }
+static void forget_at_fork(void) { pthread_atfork(NULL, NULL, forget_thread_id); }
+
+u32 ask_thread_id(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, forget_at_fork);
+    return known_thread_id = (u32)syscall(SYS_gettid);
+}
+
+bool thread_is_alive(u32 thread) { return thread && !syscall(SYS_tgkill, getpid(), thread, 0); }
 
 u64 memory_bytes(void) { return (u64)sysconf(_SC_PHYS_PAGES) * (u64)sysconf(_SC_PAGESIZE); }
 

@@ -17,6 +17,10 @@ i64 clock_now(void); /* monotonic nanoseconds */
 void clock_sleep(i64 nanoseconds);
 void let_others_run(void);
 u32 process_id(void);
+extern _Thread_local u32 known_thread_id;
+u32 ask_thread_id(void);
+static inline u32 thread_id(void) { return known_thread_id ? known_thread_id : ask_thread_id(); }
+bool thread_is_alive(u32 thread); /* of this process */
 u64 memory_bytes(void); /* the machine's */
 
 int memory_file(const char *label); /* a descriptor; -1, with errno, on failure */

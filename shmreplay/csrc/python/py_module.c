@@ -48,9 +48,9 @@ static PyObject *py_allocate(PyObject *module, PyObject *args) {
 }
 
 static PyObject *py_remove_on_dying(PyObject *module, PyObject *args) {
-    int fd, wanted;
-    if (!PyArg_ParseTuple(args, "ip", &fd, &wanted)) return NULL;
-    remove_on_dying(fd, wanted);
+    int fd, when;
+    if (!PyArg_ParseTuple(args, "ii", &fd, &when)) return NULL;
+    remove_on_dying(fd, (enum removal)when);
     Py_RETURN_NONE;
 }
 
@@ -155,6 +155,12 @@ static const struct {
     CONSTANT(PRESENCE_BYTE),
     CONSTANT(GUARD_BYTE),
     CONSTANT(LOG_BYTE),
+    CONSTANT(COLLECTORS_BYTE),
+    CONSTANT(FIRST_ADDER_BYTE),
+    CONSTANT(COPY_OF_AT),
+    CONSTANT(NEVER),
+    CONSTANT(IF_A_COPY),
+    CONSTANT(ALWAYS),
     CONSTANT(UPGRADE_BYTE),
     CONSTANT(LONGEST_VALUE),
     CONSTANT(LARGEST_PAGE),

@@ -101,9 +101,16 @@ bool take_a_seat(Seats *self) {
     return false;
 }
 
-bool may_write(Seats *self) {
+static bool is_writable(Seats *self) {
     return seated(self) && (!load_relaxed(&self->seats.control->shut_down) ||
                             PyErr_Format(ShutDownError, "the buffer has been shut down"));
+}
+
+bool may_write(Seats *self) {
+    if (!is_writable(self)) return false;
+    _Atomic u64 *copy_of = &self->seats.control->copy_of;
+    if (load_relaxed(copy_of)) atomic_store(copy_of, 0);
+    return true;
 }
 
 bool look_around(Seats *self) {
@@ -141,6 +148,7 @@ PyObject *seats_close(Seats *self, PyObject *unused) {
 static PyObject *py_disown(Seats *self, PyObject *unused) {
     self->unlocked_calls = 0; /* those threads are the parent's */
     seat_disown(&self->seats);
+    users_forget(&self->users, &self->seats);
     Py_RETURN_NONE;
 }
 
@@ -197,6 +205,25 @@ static PyObject *py_counters(Seats *self, PyObject *unused) {
     return array;
 }
 
+static PyObject *py_threads(Seats *self, PyObject *only_adders) {
+    struct users users = self->users; /* allocating may let other threads in */
+    PyObject *threads = PySet_New(NULL);
+    for (struct user *user = users.all; threads && user < users.all + MAX_USERS; user++) {
+        if ((only_adders == Py_True && !user->has_added) || !thread_is_alive(user->thread))
+            continue;
+        PyObject *thread = PyLong_FromUnsignedLong(user->thread);
+        if (!thread || PySet_Add(threads, thread)) Py_CLEAR(threads);
+        Py_XDECREF(thread);
+    }
+    return threads;
+}
+
+static PyObject *py_forget_users(Seats *self, PyObject *unused) {
+    if (!is_open(self)) return NULL;
+    users_forget(&self->users, &self->seats);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_set_shut_down(Seats *self, PyObject *flag) {
     if (!seated(self)) return NULL;
     atomic_store(&self->seats.control->shut_down, flag == Py_True);
@@ -206,6 +233,10 @@ static PyObject *py_set_shut_down(Seats *self, PyObject *flag) {
 
 static PyObject *py_is_shut_down(Seats *self, PyObject *unused) {
     return is_open(self) ? PyBool_FromLong(self->seats.control->shut_down) : NULL;
+}
+
+static PyObject *py_is_copy(Seats *self, PyObject *unused) {
+    return is_open(self) ? PyBool_FromLong(self->seats.control->copy_of != 0) : NULL;
 }
 
 static PyObject *py_become_keeper(Seats *self, PyObject *unused) {
@@ -240,7 +271,7 @@ static PyObject *py_require_open(Seats *self, PyObject *unused) {
 }
 
 static PyObject *py_require_writable(Seats *self, PyObject *unused) {
-    return may_write(self) ? Py_NewRef(Py_None) : NULL;
+    return is_writable(self) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *py_arm_bell(Seats *self, PyObject *unused) {
@@ -317,8 +348,11 @@ static PyMethodDef seats_methods[] = {
     METHOD("token", py_token, METH_VARARGS),
     METHOD("is_alive", py_is_alive, METH_VARARGS),
     METHOD("counters", py_counters, METH_NOARGS),
+    METHOD("threads", py_threads, METH_O),
+    METHOD("forget_users", py_forget_users, METH_NOARGS),
     METHOD("count", py_count, METH_FASTCALL),
     METHOD("set_shut_down", py_set_shut_down, METH_O),
+    METHOD("is_copy", py_is_copy, METH_NOARGS),
     METHOD("become_keeper", py_become_keeper, METH_NOARGS),
     METHOD("orphan", py_orphan, METH_NOARGS),
     METHOD("is_orphaned", py_is_orphaned, METH_NOARGS),

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "python/binding.h"
+#include "base/users.h"
 #include "index/notes.h"
 #include "queue/order.h"
 #include "ring/newest.h"
@@ -31,6 +32,7 @@ typedef struct {
     PyObject *watcher; /* or NULL: see look_around */
     u32 calls;
     struct seats seats;
+    struct users users;
 } Seats;
 
 typedef struct {
@@ -47,9 +49,10 @@ bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd);
 PyObject *seats_close(Seats *self, PyObject *unused);
 bool is_open(Seats *self);
 bool take_a_seat(Seats *self);
-bool may_write(Seats *self);
+bool may_write(Seats *self); /* before every change */
 static inline bool seated(Seats *self) {
     store_relaxed(pulse, 1);
+    users_note_call(&self->users);
     return (self->seats.mine && !self->closing) || take_a_seat(self);
 }
 

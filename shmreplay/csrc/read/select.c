@@ -1,10 +1,8 @@
 #include "read/select.h"
 
-#include <math.h>
-
 #include "base/faults.h"
-#include "base/power.h"
 #include "base/random.h"
+#include "ring/priority.h"
 #include "ring/tree_lock.h"
 
 enum { MAX_LEFT_OUT = 4096 };
@@ -161,13 +159,6 @@ size_t selection_reconsider(struct selection *selection, struct ring *ring, cons
 void selection_weigh(size_t n, const float *probabilities, double beta, float *weights) {
     float least = 1;
     for (size_t i = 0; i < n; i++) least = probabilities[i] < least ? probabilities[i] : least;
-    for (size_t start = 0; start < n; start += MAX_DESCENTS) {
-        double ratios[MAX_DESCENTS];
-        size_t count = n - start < MAX_DESCENTS ? n - start : MAX_DESCENTS;
-        for (size_t i = 0; i < count; i++) ratios[i] = (double)least / probabilities[start + i];
-        if (beta <= 1) raise_all(ratios, count, beta);
-        else
-            for (size_t i = 0; i < count; i++) ratios[i] = pow(ratios[i], beta);
-        for (size_t i = 0; i < count; i++) weights[start + i] = (float)ratios[i];
-    }
+    for (size_t i = 0; i < n; i++)
+        weights[i] = (float)power_of((double)least / probabilities[i], beta);
 }

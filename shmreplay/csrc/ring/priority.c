@@ -2,14 +2,8 @@
  * cannot land on a newer row. Dying before the dirty bit is set is mended by recovery. */
 #include "ring/priority.h"
 
-#include <float.h>
-#include <math.h>
-
 #include "base/bytes.h"
 #include "base/faults.h"
-#include "base/power.h"
-
-enum { AT_ONCE = 256 };
 
 static u32 given(float mass) {
     u32 bits;
@@ -17,32 +11,17 @@ static u32 given(float mass) {
     return bits | GIVEN;
 }
 
-static bool is_ordinary(const struct ring *ring, double priority) {
-    return priority >= 0 && priority + ring->eps > 1e-12 && priority < 1e12 && ring->alpha <= 1;
-}
-
 bool priority_value(const struct ring *ring, double priority, u32 *value) {
     if (!(priority >= 0 && priority <= DBL_MAX)) return false;
-    double base = priority + ring->eps, exact = pow(base, ring->alpha);
+    double base = priority + ring->eps, exact = power_of(base, ring->alpha);
     if (!(exact <= FLT_MAX)) return false;
     *value = given(base > 0 && exact < FLT_MIN ? FLT_MIN : (float)exact); /* small is not never */
     return true;
 }
 
 size_t priority_values(const struct ring *ring, const double *priorities, size_t n, u32 *values) {
-    for (size_t start = 0; start < n; start += AT_ONCE) {
-        double masses[AT_ONCE];
-        size_t count = n - start < AT_ONCE ? n - start : AT_ONCE;
-        bool ordinary = true;
-        for (size_t i = 0; i < count; i++) {
-            ordinary &= is_ordinary(ring, priorities[start + i]);
-            masses[i] = priorities[start + i] + ring->eps;
-        }
-        if (ordinary) raise_all(masses, count, ring->alpha);
-        for (size_t i = 0; ordinary && i < count; i++) values[start + i] = given((float)masses[i]);
-        for (size_t i = start; !ordinary && i < start + count; i++)
-            if (!priority_value(ring, priorities[i], &values[i])) return i;
-    }
+    for (size_t i = 0; i < n; i++)
+        if (!priority_value(ring, priorities[i], &values[i])) return i;
     return n;
 }
 

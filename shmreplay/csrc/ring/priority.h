@@ -1,6 +1,9 @@
 /* From priorities to the tree's leaves. */
 #pragma once
 
+#include <float.h>
+#include <math.h>
+
 #include "ring/ring.h"
 
 bool priority_value(const struct ring *ring, double priority, u32 *value); /* false if refused */
@@ -13,3 +16,9 @@ static inline u32 priority_default(const struct ring *ring) {
 size_t priority_update(struct ring *ring, size_t n, const i64 *ids, const u32 *values); /* serial */
 void priority_undefer(const struct ring *ring, i64 id);
 void priority_drop_cleared(const struct ring *ring, u64 slot, i64 floor);
+
+/* powf takes half of pow's time. It serves where rounding the base to a float costs no digit. */
+static inline double power_of(double base, double exponent) {
+    bool is_ordinary = base >= FLT_MIN && base <= FLT_MAX && exponent <= 1;
+    return is_ordinary ? powf((float)base, (float)exponent) : pow(base, exponent);
+}

@@ -1,0 +1,79 @@
+"""Whether anyone is left who could end a wait.
+
+That is judged from this segment alone: who has it open, who has added to it, and whose `Collectors`
+have it. Other threads and processes, however many there are, do not count.
+"""
+
+import os
+import threading
+import time
+import weakref
+
+from .. import _core
+from .._errors import NoWriterError
+from . import supervision
+from .attachment import Attachment, open_attachments
+from .header import read_header
+from .seats import read_seats
+
+FIRST_WRITER_PATIENCE = 10.0  # seconds
+
+awaiting: dict[
+    int, threading.Thread
+] = {}  # by native id: who sleeps until one of ours has a result
+os.register_at_fork(after_in_child=awaiting.clear)
+_held_up_since: weakref.WeakKeyDictionary[Attachment, float] = weakref.WeakKeyDictionary()
+
+
+def all_have_left(core: _core.Seats, for_rows: bool) -> bool:
+    """Whether this process's collectors had it, all have returned, and nobody else has used it.
+
+    In a wait `for_rows`, only those count who have added some.
+    """
+    if not supervision.active or not (ours := _attachment_of(core)):
+        return False
+    if not any(each.has(ours.name) and each.has_finished() for each in tuple(supervision.active)):
+        return False
+    if _has_collectors(ours):
+        return False
+    for number, seat in enumerate(read_seats(core)):
+        is_another = seat.alive and seat.pid != os.getpid()
+        if is_another and (
+            not for_rows or _core.byte_is_locked(ours.fd, _core.FIRST_ADDER_BYTE + number)
+        ):
+            return False
+    us = threading.current_thread()
+    return all(
+        thread == us.native_id or awaiting.get(thread) is us
+        for each in open_attachments()
+        if each.core and each.identity == ours.identity
+        for thread in each.core.threads(for_rows)
+    )
+
+
+def raise_if_never_written(core: _core.Seats, in_epoch: bool) -> None:
+    """For a read that the rate limiter holds up, of a loaded file to which nobody has added.
+
+    A resumed run's writers may take any time to come. So it raises only for an epoch, which is over
+    the rows that are there, or if no other process could reach the buffer.
+    """
+    if not (ours := _attachment_of(core)) or _has_collectors(ours):
+        return
+    header = read_header(ours.fd, str(ours.place))
+    is_private = header and header.automatic and not ours.is_lent and len(read_seats(core)) == 1
+    since = _held_up_since.setdefault(ours, time.monotonic())
+    if (in_epoch or is_private) and time.monotonic() - since > FIRST_WRITER_PATIENCE:
+        raise NoWriterError(
+            "the rate limiter is waiting for new rows, and nobody has added any since the buffer "
+            "was loaded; to read it without collectors, load it with limiter=None, or else start "
+            "them before you read"
+        )
+
+
+def _attachment_of(core: _core.Seats) -> Attachment | None:
+    return next((each for each in open_attachments() if each.core is core), None)
+
+
+def _has_collectors(attachment: Attachment) -> bool:
+    """That still run, in any process."""
+    return _core.byte_is_locked(attachment.fd, _core.COLLECTORS_BYTE)
