@@ -85,6 +85,12 @@ def nothing_is_left_in_shared_memory(monkeypatch):
     assert not left
 
 
+@pytest.fixture(autouse=True)
+def workers_start_without_torch(monkeypatch):
+    """The test runner has imported it for other tests, and each `Collectors` would follow suit."""
+    monkeypatch.setattr("shmreplay._collectors.setup._LIBRARIES", ())
+
+
 @pytest.fixture
 def name():
     return RUN + secrets.token_hex(4)

@@ -192,19 +192,19 @@ def test_values_of_any_length_are_mixed_and_loaded(device):
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])
-def test_priorities_are_updated_by_a_batch_or_by_its_ids(device):
+def test_priorities_are_updated_by_a_batch_and_never_by_bare_ids(device):
     with numbers(4, 4, alpha=1, eps=0) as first, numbers(4, 4, alpha=1, eps=0) as second:
         batch = first.get([1, 2], device=device)
         assert first.update_priorities(batch, [2, 3]) == 2
         assert first[:].probabilities * 7 == pytest.approx([1, 2, 3, 1])
         mixture = Mixture([(first, 1), (second, 1)])
         batch = mixture.sample(8, replace=False, device=device)
-        assert mixture.update_priorities(batch.ids, batch["x"] * batch.source + 1) == 8
+        assert mixture.update_priorities(batch, batch["x"] * batch.source + 1) == 8
         assert first[:].probabilities * 4 == pytest.approx([1, 1, 1, 1])
         assert second[:].probabilities * 10 == pytest.approx([1, 2, 3, 4])
-        assert mixture.update_priorities(batch.to("cpu").take([0, 7]).ids, 1) == 2
-        with pytest.raises(TypeError, match="whose they are"):
-            mixture.update_priorities(batch.ids[:4], 1)
+        assert mixture.update_priorities(batch.to("cpu").take([0, 7]), 1) == 2
+        with pytest.raises(TypeError, match="pass the batch"):
+            mixture.update_priorities(batch.ids, 1)
         with pytest.raises(TypeError, match="its mixture"):
             first.update_priorities(batch, 1)
 

@@ -4,7 +4,6 @@ It is read as text, and each value by what its key expects. YAML's own guesses w
 a string, and a field named `on` or `no` for a bool.
 """
 
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -12,6 +11,10 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
+from yaml.cyaml import CParser  # type: ignore[attr-defined]
+from yaml.reader import ReaderError
+from yaml.resolver import BaseResolver
 
 from .._arguments import FilePath, brief, file_path, integer, real, suggestion
 from .._ring.limiter import RateLimiter
@@ -22,6 +25,8 @@ from .config import Autosave, Config
 MAX_BYTES = 256 << 10
 _NULLS = ("", "~", "null", "none")
 _FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+_NO_BREAK_SPACE = "\u00a0"  # as pasted from a web page
+_RETYPE = "it has a no-break space, which YAML takes for a letter; retype it, or quote the value"
 
 Node = yaml.Node
 Reader = Callable[[Node], Any]
@@ -39,16 +44,17 @@ def read_config(path: FilePath) -> Config:
     try:
         if len(data) > MAX_BYTES:
             raise ValueError(f"expected at most {MAX_BYTES >> 10} KiB")
-        root = yaml.compose(data.decode(json.detect_encoding(data), "replace"), _Loader)
+        root = _Composer(data).get_single_node()
         if root is None:
             raise ValueError("it is empty")
         settings = _Parser(os.path.dirname(path)).root(root)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
-        raise ValueError(f"{path}: line {line}: {error.problem}{hint}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path}: expected text in UTF-8: {str(error).splitlines()[0]}") from None
+        numbers = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
+        hint = _hint(b"".join(data.splitlines()[numbers[0] - 1 : numbers[-1]]))
+        raise ValueError(f"{path}: line {numbers[-1]}: {error.problem}{hint}") from None
+    except ReaderError as error:
+        number = data.count(b"\n", 0, error.position) + 1
+        raise ValueError(f"{path}: line {number}: {error.reason}; save the file as UTF-8") from None
     except RecursionError:
         raise ValueError(f"{path}: it is nested too deeply") from None
     except (_Mistake, ValueError) as error:
@@ -57,26 +63,31 @@ def read_config(path: FilePath) -> Config:
     return Config(path, settings, *extra)
 
 
-class _Loader(yaml.BaseLoader):
-    """Takes a no-break space, or a tab after the indentation, for a space between tokens.
+class _Composer(Composer, CParser, BaseResolver):
+    """libyaml's parser, which takes tabs. Its own composer would crash on deep nesting."""
 
-    PyYAML decides by `peek` and copies values from the text itself, so within a value both stay.
-    """
+    def __init__(self, data: bytes) -> None:
+        CParser.__init__(self, data)
+        Composer.__init__(self)
+        BaseResolver.__init__(self)
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        spaced = text.replace("\u00a0", " ")  # as pasted from a web page
-        self._spaced = re.sub(r"(?<=\S)[ \t]++", lambda run: " " * len(run[0]), spaced) + "\0"
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        if _NO_BREAK_SPACE in node.value and not node.style:
+            raise _Mistake(node, _RETYPE)
+        return node
 
-    def peek(self, index: int = 0) -> str:
-        return self._spaced[self.pointer + index]
+
+def _hint(lines: bytes) -> str:
+    """On what cannot be seen in the lines that YAML refuses."""
+    if _NO_BREAK_SPACE.encode() in lines:
+        return f"; {_RETYPE}"
+    return "; indent with spaces, not tabs" if b"\t" in lines else ""
 
 
 def _text(node: Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("expected one value, got a list or a mapping")
-    if "\ufffd" in node.value:
-        raise _Mistake(node, f"{brief(node.value)} is not valid text; save the file as UTF-8")
     return str(node.value)
 
 

@@ -40,6 +40,12 @@ def save(buffer: TrajectoryBuffer, dataset_id: str, **metadata: Any) -> minari.M
     for path, field in Schema(buffer.fields).fields.items():
         if field.is_variable and field != Field((), str, compress=field.compress):
             raise TypeError(f"{label(path)}: Minari takes fixed shapes or a str, not {field}")
+        for key in path:
+            if isinstance(key, str) and (key in ("", ".") or "/" in key or "\0" in key):
+                raise ValueError(
+                    f"{label(path)}: Minari would take the key {key!r} for a path in its file; "
+                    "store the field under a name with no slash"
+                )
     parse_dataset_id(dataset_id)  # which refuses what would lead out of Minari's folder
     if (folder := get_dataset_path(dataset_id)).exists():
         raise FileExistsError(f"Minari dataset {dataset_id!r} exists; choose another version")

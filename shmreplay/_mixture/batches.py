@@ -1,11 +1,9 @@
-"""A mixture's batches, which say whose each row is."""
+"""A mixture's batches, which say which buffer each row is from."""
 
 import functools
-import weakref
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from .._arguments import brief
 from .._values.batch import Batch, SequenceBatch, first_of_pair, map_batches
@@ -21,12 +19,6 @@ class MixedBatch(Batch):
     _attributes = (*Batch._attributes, "source")
     source: Any
 
-    def take(self, index: slice | ArrayLike) -> Self:
-        return remember(super().take(index))
-
-    def to(self, device: Device | None) -> Self:
-        return remember(super().to(device))
-
 
 class MixedSequences(MixedBatch):
     """A `MixedBatch` with a `SequenceBatch`'s `step_ids`."""
@@ -38,8 +30,6 @@ class MixedSequences(MixedBatch):
 
 MixedPair = tuple[MixedBatch, MixedBatch]
 Mixed = TypeVar("Mixed", bound=MixedBatch)
-# By the identity of a living batch's ids: its sources, and a weak reference that removes the entry.
-_sources: dict[int, tuple[Any, object]] = {}
 
 
 def mixed_from(kind: type[Mixed], parts: dict[int, Batch], device: Device | None) -> Mixed:
@@ -58,19 +48,10 @@ def mixed_from(kind: type[Mixed], parts: dict[int, Batch], device: Device | None
     return mixed
 
 
-def remember(batch: Mixed) -> Mixed:
-    """So that its ids can stand for it."""
-    forget = functools.partial(_sources.pop, id(batch.ids))
-    _sources[id(batch.ids)] = batch.source, weakref.ref(batch.ids, forget)
-    return batch
-
-
 def ids_and_sources(batch: object) -> tuple[Any, Any]:
-    if isinstance(batch := first_of_pair(batch), MixedBatch):
-        return batch.ids, batch.source
-    if id(batch) not in _sources:
+    if not isinstance(batch := first_of_pair(batch), MixedBatch):
         raise TypeError(
-            "batch: expected one from a mixture, or its ids as they came, since other ids do not "
-            f"say whose they are; got {brief(batch)}"
+            f"batch: expected one from a mixture, got {brief(batch)}; pass the batch, since ids "
+            "lack its `source`"
         )
-    return batch, _sources[id(batch)][0]
+    return batch.ids, batch.source

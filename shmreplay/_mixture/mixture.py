@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any, Literal, Unpack, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from .. import _core
 from .._arguments import brief, integer, require_memory
@@ -33,7 +32,6 @@ from .batches import (
     MixedSequences,
     ids_and_sources,
     mixed_from,
-    remember,
 )
 from .parts import as_one, differences_between, in_shares, stored_path
 
@@ -162,7 +160,7 @@ class Mixture:
         attempt = self._try, kind, method, n, batches, arguments, deadline, lacking
         draw = functools.partial(_core.in_batch_memory, *attempt)
         drawn: list[Mixed] = draw() if timeout is None else patiently(draw, lacking, deadline)
-        return list(map(remember, drawn))
+        return drawn
 
     def _try(
         self,
@@ -255,11 +253,11 @@ class Mixture:
                 raise ValueError(f"{difference}; sample the others with fields=")
         self._agreed.add(fields)
 
-    def update_priorities(self, batch: MixedBatch | ArrayLike, priorities: Numbers) -> int:
+    def update_priorities(self, batch: MixedBatch | MixedPair, priorities: Numbers) -> int:
         """Send each row's priority to its buffer, and return how many were applied.
 
-        It takes a batch, or the very `ids` that it was sampled with. Uniform buffers are passed
-        over.
+        It takes the batch, since ids do not say which buffer they are from. Uniform buffers are
+        passed over.
         """
         given, sources = ids_and_sources(batch)
         ids, axes = as_id_array(given, lambda: max(b._access.end() for b in self._buffers))

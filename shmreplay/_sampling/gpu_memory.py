@@ -138,10 +138,10 @@ class CudaBus(Bus):
 
 def _direct_reads_are_on() -> bool:
     """ROCm passes for CUDA in torch, but has no driver that `device_address` could ask."""
-    setting = os.environ.get(SWITCH, "").strip().lower()
-    if setting not in ("", "1", "on", "true", "yes", "0", "off", "false", "no"):
+    setting = os.environ.get(SWITCH, "")
+    if setting not in ("", "0", "1"):
         raise ValueError(f"{SWITCH}: expected 0 or 1, got {brief(setting)}")
-    return setting not in ("0", "off", "false", "no") and not torch.version.hip
+    return setting != "0" and not torch.version.hip
 
 
 def device_address(host_address: int) -> int:

@@ -65,13 +65,14 @@ class Field:
             raise ValueError(f"store_as: expected a narrower dtype that {wide} holds, got {narrow}")
         if compress not in (None, "lz4", "jpeg"):
             raise ValueError(f"compress: expected 'lz4', 'jpeg' or None, got {brief(compress)}")
-        checked = None if ratio is None else real("ratio", ratio, 1, 1e6)
+        if ratio is not None and not compress:
+            raise ValueError("ratio: it is for a compressed field; give compress too, or drop it")
         vars(self).update(
             shape=_shape(shape, wide.itemsize),
             dtype=wide,
             store_as=None if narrow == wide else narrow,
             compress=compress,
-            ratio=checked if compress else None,  # which alone has no effect
+            ratio=None if ratio is None else real("ratio", ratio, 1, 1e6),
             quality=_quality(quality, compress),
         )
         if None in self.shape and wide.kind in "SU":

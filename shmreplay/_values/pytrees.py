@@ -5,12 +5,11 @@ someone imports it, since a batch may be older than that import.
 """
 
 import functools
-import importlib.util
-import sys
+import importlib
 from collections.abc import Iterable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
+
+import wrapt
 
 from .batch import Batch
 from .ragged import Ragged
@@ -50,7 +49,7 @@ def _rebuilt(kind: Any, names: Iterable[str], children: Iterable[Any]) -> Any:
     return node
 
 
-def _tell_jax() -> None:
+def _tell_jax(_: object) -> None:
     trees = importlib.import_module("jax.tree_util")
     with_keys = functools.partial(_with_keys, trees.DictKey, trees.GetAttrKey)
     for kind in _kinds():
@@ -59,7 +58,7 @@ def _tell_jax() -> None:
         )
 
 
-def _tell_torch() -> None:
+def _tell_torch(_: object) -> None:
     trees = importlib.import_module("torch.utils._pytree")
     for kind in _kinds():
         trees.register_pytree_node(
@@ -71,39 +70,7 @@ def _tell_torch() -> None:
         )
 
 
-class _Watcher:
-    """A finder that finds nothing of its own, and tells a library once that has been loaded."""
-
-    def __init__(self) -> None:
-        self.untold = {"jax": _tell_jax, "torch": _tell_torch}
-        self._finding: set[str] = set()
-
-    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        if name not in self.untold or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding.discard(name)
-        if spec and spec.loader:
-            load = spec.loader.exec_module
-
-            def load_and_tell(module: ModuleType) -> None:
-                load(module)
-                self.tell(module.__name__)
-
-            spec.loader.exec_module = load_and_tell  # type: ignore[method-assign]
-        return spec
-
-    def tell(self, name: str) -> None:
-        if tell := self.untold.pop(name, None):
-            tell()
-
-
-@functools.cache
 def register() -> None:
     """Once every kind of batch is defined."""
-    sys.meta_path.insert(0, watcher := _Watcher())
-    for name in [name for name in watcher.untold if sys.modules.get(name)]:
-        watcher.tell(name)
+    wrapt.register_post_import_hook(_tell_jax, "jax")
+    wrapt.register_post_import_hook(_tell_torch, "torch")

@@ -113,11 +113,14 @@ class Ragged:
         return padded
 
     def nested(self) -> Any:
-        """The jagged tensor of torch 2.4 or later, over the same memory, with one leading axis."""
+        """The jagged tensor of torch 2.5 or later, over the same memory, with one leading axis."""
         import torch
 
         values, offsets = torch.as_tensor(self.values), torch.as_tensor(self.offsets)
-        return torch.nested.nested_tensor_from_jagged(values, offsets)
+        lengths = offsets.diff().tolist() or [0]  # or torch would pad to their sum
+        return torch.nested.nested_tensor_from_jagged(
+            values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths)
+        )
 
     def __array__(self, *arguments: Any, **keywords: Any) -> Any:
         raise TypeError("a Ragged is no regular array; use its padded(), or its values")

@@ -151,6 +151,7 @@ def use_own_cuda_stream(device: "torch.device | None") -> None:
     """For a new thread, which would start on GPU 0 and queue behind the default stream.
 
     By default its allocations and waits would also spoil another thread's capture of a CUDA graph.
+    The stream is from torch's pool of 32, so a capture may still happen to be on the same one.
     """
     if device is not None and device.type == "cuda":
         import torch

@@ -18,6 +18,8 @@ ITEM_SIZES = {name: np.dtype(name).itemsize for name in (*DTYPES, "complex64", "
 ITEM_SIZES["bfloat16"] = 2
 
 Key = tuple[str, ...]  # the names that lead to an array, outermost first
+# "list", "tuple" or "none"; or for a named tuple its module, its class, and then its fields.
+Container = str | list[str]
 ArraySpec = tuple[tuple[int, ...], str]  # shape and dtype
 
 
@@ -31,11 +33,11 @@ class WeightsLayout:
         self,
         specs: dict[Key, ArraySpec],
         empty: Iterable[Key],
-        sequences: dict[Key, str],
+        sequences: dict[Key, Container],
         ties: dict[Key, Key],
         store_as: str | None,
     ) -> None:
-        """`empty` leads to the parts that have no array, and `sequences` to lists and tuples.
+        """`empty` leads to the parts that have no array, and `sequences` to all but dicts.
 
         Their items are named by their places. `ties` leads from an array to an earlier one whose
         bytes it shares. `store_as` is what wider floats were narrowed to.

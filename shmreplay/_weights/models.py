@@ -1,7 +1,9 @@
 """The arrays in a user's model, whether they suit a layout, and where new values go."""
 
+import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -11,8 +13,16 @@ from .._arguments import brief, suggestion
 from .._values.convert import as_array
 from .._values.field import narrow_dtype
 from .._values.tensors import is_tensor
-from .layout import ITEM_SIZES, ArraySpec, Key, WeightsLayout, named
-from .modules import own_memory, plain_state, unwrapped, without_wrappers
+from .layout import ITEM_SIZES, ArraySpec, Container, Key, WeightsLayout, named
+from .modules import (
+    own_memory,
+    plain_state,
+    require_unmerged,
+    unwrapped,
+    why_not_plain,
+    without_module,
+    without_wrappers,
+)
 
 MAX_DEPTH = 32
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -22,17 +32,19 @@ class ModelState:
     """A model's arrays by key. To be `loaded`, it also notes where each must go."""
 
     def __init__(self, model: Any, *, loaded: bool = False) -> None:
-        if not hasattr(model, "state_dict") and children_of(model) is None:
+        if not hasattr(model, "state_dict") and (model is None or children_of(model) is None):
             raise TypeError(
                 f"model: expected a torch module or a dict of arrays, got {brief(model)}"
             )
         self.arrays: dict[Key, Any] = {}
         self.empty: list[Key] = []
-        self.sequences: dict[Key, str] = {}  # "list" or "tuple"
+        self.sequences: dict[Key, Container] = {}
+        self.clash: tuple[Key, Key] | None = None  # one array here, whose published values differ
+        self._modules: list[Key] = []
         self._loaded = loaded
         self.cast: set[Key] = set()  # those that `require` found in another float dtype
         self.replaced: dict[Key, tuple[Any, Any]] = {}  # each with its dict or list, and place
-        self._tuples: list[tuple[Any, Any]] = []  # the same for lists that stand in, inner first
+        self._tuples: list[tuple[Any, Any, Any]] = []  # where lists stand in for them, inner first
         self._loaders: list[tuple[Any, Mapping[str, Any]]] = []  # modules, and their new states
         self._fresh: dict[Key, Any] = {}  # the new values of those that are replaced
         self._in_place: set[int] = set()  # the addresses of those modules' parameters and buffers
@@ -52,9 +64,9 @@ class ModelState:
         if not (children := children_of(node)):
             self.empty.append(path)
         if is_sequence := not isinstance(node, Mapping):
-            self.sequences[path] = "list" if isinstance(node, list) else "tuple"
+            self.sequences[path] = _container(node)
         entries = node
-        if replacing:
+        if replacing and node is not None:
             entries = list(node) if is_sequence else copy.copy(node)  # with torch's `_metadata`
         rename = without_wrappers(module)
         for name, value in children or ():
@@ -64,9 +76,9 @@ class ModelState:
                 inner = self._visit(value, key, replacing)
                 if replacing:
                     entries[name] = inner
-                    self._tuples += [(entries, name)] * isinstance(value, tuple)
+                    self._tuples += [(entries, name, type(value))] * isinstance(value, tuple)
                 continue
-            self.arrays[key] = value if in_place else _as_array(value, key)
+            self._note(key, value if in_place else _as_array(value, key))
             if not self._loaded or (is_tensor(value) and value.data_ptr() in self._in_place):
                 continue
             if replacing or (_is_number(value) and isinstance(entries, MutableMapping | list)):
@@ -80,9 +92,14 @@ class ModelState:
 
     def _visit_module(self, module: Any, path: Key) -> Any:
         """Its state may be copies, or not tensors at all, which only its own loader can take."""
+        self._modules.append(path)
         if tensors := plain_state(module := unwrapped(module)):
-            self.arrays |= {(*path, name): tensor for name, tensor in tensors.items()}
+            for name, tensor in tensors.items():
+                self._note((*path, name), tensor)
             return module
+        require_unmerged(module)
+        for name, tensor in module.named_parameters() if hasattr(module, "named_modules") else ():
+            _require_plain((*path, name), tensor)  # before `state_dict` or `own_memory` trips on it
         state = module.state_dict()
         if not isinstance(state, Mapping):
             raise TypeError(f"model: expected a dict from state_dict(), got {brief(state)}")
@@ -92,6 +109,13 @@ class ModelState:
         if loads_itself:
             self._loaders.append((module, state))
         return module
+
+    def _note(self, key: Key, array: Any) -> None:
+        if key in self.arrays:
+            raise ValueError(f"two arrays are called {named(key)}, apart from wrappers' prefixes")
+        if is_tensor(array):
+            _require_plain(key, array)
+        self.arrays[key] = array
 
     def layout(self, store_as: Any) -> WeightsLayout:
         narrow = None if store_as is None else narrow_dtype(store_as).name
@@ -110,6 +134,7 @@ class ModelState:
     def require(self, layout: WeightsLayout, strict: bool = True) -> None:
         """That it has the same arrays. A model that is loaded may have other float dtypes."""
         if self.arrays.keys() != layout.specs.keys():
+            self._match_wrapped_names(layout)
             self._require_some_names(layout, strict)
         for key, value in self.arrays.items():
             expected = layout.specs.get(key)
@@ -127,18 +152,48 @@ class ModelState:
                     "create(), so they are stored once; give create() two"
                 )
 
+    def _match_wrapped_names(self, layout: WeightsLayout) -> None:
+        """A dict's names may have DDP's "module." on one side only."""
+        spare: dict[Key, list[Key]] = {}
+        for key in layout.specs.keys() - self.arrays:
+            spare.setdefault(tuple(map(without_module, key)), []).append(key)
+        for key in [key for key in self.arrays if key not in layout.specs]:
+            matches = spare.get(tuple(without_module(str(name)) for name in key), [])
+            if len(matches) == 1:
+                self.arrays[theirs := matches.pop()] = self.arrays.pop(key)
+                if key in self.replaced:
+                    self.replaced[theirs] = self.replaced.pop(key)
+
     def _require_some_names(self, layout: WeightsLayout, strict: bool) -> None:
         unknown, missing = self.arrays.keys() - layout.specs, layout.specs.keys() - self.arrays
         if not strict and len(unknown) < len(self.arrays):
-            return
+            unknown = set()
+            missing = {key for key in missing if any(key[: len(m)] == m for m in self._modules)}
         if unknown and missing:
             nearest = suggestion("/".join(map(str, min(unknown, key=str))), map("/".join, missing))
             raise ValueError(
                 f"the model has an unknown array {named(min(unknown, key=str))}; {nearest}"
             )
-        has = "has an array that the weights lack," if unknown else "lacks the array"
-        remedy = "; pass strict=False to load those that both have" * self._loaded
-        raise ValueError(f"the model {has} {named(min(unknown or missing, key=str))}{remedy}")
+        if unknown:
+            remedy = "; pass strict=False to leave it as it is" * self._loaded
+            key = named(min(unknown, key=str))
+            raise ValueError(f"the model has an array that the weights lack, {key}{remedy}")
+        if missing:
+            remedy = "; to take only a part, pull a dict of that part, with strict=False"
+            key = named(min(missing, key=str))
+            raise ValueError(f"the model lacks the array {key}{remedy * self._loaded}")
+
+    def ties_beyond(self, layout: WeightsLayout) -> list[tuple[Key, Key]]:
+        """The pairs that are one array in this model, and two in the layout."""
+        firsts: dict[int, Key] = {}
+        return [
+            (first, key)
+            for key, value in self.arrays.items()
+            if key in layout.places and key not in self.replaced
+            if (first := firsts.setdefault(_address(value), key)) != key
+            if layout.places[first] != layout.places[key]
+            if memory_of(value) == memory_of(self.arrays[first])
+        ]
 
     def fresh(self, key: Key) -> Any:
         """New memory for a value that will be replaced."""
@@ -148,6 +203,11 @@ class ModelState:
 
     def finish_loading(self) -> None:
         """Once all the values are of one version."""
+        if self.clash:
+            raise ValueError(
+                f"arrays {named(self.clash[0])} and {named(self.clash[1])} are one in this model, "
+                "and differ in the published one; tie them in both models, or in neither"
+            )
         for key, value in self._fresh.items():
             entries, name = self.replaced[key]
             if isinstance(entries[name], np.generic):
@@ -155,19 +215,45 @@ class ModelState:
             elif not hasattr(entries[name], "shape"):
                 value = value.tolist()
             entries[name] = value
-        for entries, name in self._tuples:
-            entries[name] = tuple(entries[name])
+        for entries, name, kind in self._tuples:
+            entries[name] = tuple.__new__(kind, entries[name])
+        torch: Any = sys.modules.get("torch")
         for module, state in self._loaders:
-            module.load_state_dict(state)
+            for_inference = any(is_tensor(v) and v.is_inference() for v in state.values())
+            with torch.inference_mode() if for_inference else contextlib.nullcontext():
+                module.load_state_dict(state)
+        if torch:
+            torch.clear_autocast_cache()  # which holds the old weights, cast
 
 
-def memory_of(tensor: Any) -> object:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+def _address(array: Any) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())
+
+
+def memory_of(array: Any) -> object:
+    if isinstance(array, np.ndarray):
+        return _address(array), array.shape, array.strides, array.dtype
+    return array.data_ptr(), array.shape, array.stride(), array.dtype, array.device
+
+
+def _container(node: Any) -> Container:
+    if _is_named_tuple(node):
+        return [type(node).__module__, type(node).__qualname__, *node._fields]
+    return "none" if node is None else "list" if isinstance(node, list) else "tuple"
+
+
+def _is_named_tuple(node: Any) -> bool:
+    return isinstance(node, tuple) and hasattr(node, "_fields")
 
 
 def _are_equal(one: Any, other: Any) -> bool:
     is_one = is_tensor(one) and is_tensor(other) and memory_of(one) == memory_of(other)
     return is_one or bool((one == other).all())
+
+
+def _require_plain(key: Key, tensor: Any) -> None:
+    if problem := why_not_plain(tensor):
+        raise TypeError(f"array {named(key)} {problem}")
 
 
 def _as_array(value: Any, key: Key) -> Any:
@@ -189,11 +275,11 @@ def children_of(node: Any) -> list[tuple[Any, Any]] | None:
         return list(node.items())
     if isinstance(node, list | tuple) and not (node and _is_numbers(node)):
         return list(enumerate(node))
-    return None
+    return [] if node is None else None
 
 
 def _is_numbers(node: Any, depth: int = 0) -> bool:
-    if isinstance(node, list | tuple):
+    if isinstance(node, list | tuple) and not _is_named_tuple(node):
         return bool(node) and depth < MAX_DEPTH and all(_is_numbers(x, depth + 1) for x in node)
     return _is_number(node)
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,10 @@ _WRAPPERS = {
     "DistributedDataParallel": "module",
     "OptimizedModule": "_orig_mod",
 }
+# What wrappers add to names. A user's module may have an attribute `module`, but not these.
+_PRIVATE_PREFIXES = re.compile(
+    r"(?<![^.])_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\."
+)
 _HOOKS = operator.itemgetter(
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
@@ -40,7 +45,7 @@ def unwrapped(module: Any) -> Any:
 
 
 def without_wrappers(module: Any) -> Callable[[Any], Any]:
-    """For the names in a module's state. With no module, only `torch.compile` is certain."""
+    """For the names in a module's state. With no module, DDP's prefix is not certain, and stays."""
     parts = module.named_modules(remove_duplicate=False) if hasattr(module, "named_modules") else ()
     wrapped = [
         (f"{path}.", f"{name}.") for path, part in parts if (name := _inner_name(part.__class__))
@@ -51,9 +56,50 @@ def without_wrappers(module: Any) -> Callable[[Any], Any]:
             return name
         for start, inner in reversed(wrapped):
             name = name.replace(start + inner, start, 1) if name.startswith(start + inner) else name
-        return name.replace("_orig_mod.", "")
+        return _PRIVATE_PREFIXES.sub("", name)
 
     return rename
+
+
+def without_module(name: str) -> str:
+    """Without any part that DDP may have added."""
+    return ".".join(part for part in name.split(".") if part != "module")
+
+
+def require_unmerged(module: Any) -> None:
+    """A merged adapter is in the base weights too, which no array of the state shows."""
+    for path, part in module.named_modules() if hasattr(module, "named_modules") else ():
+        if _is_merged(vars(part)):
+            raise ValueError(
+                f"model: the adapter of {path!r} is merged into its base weights; call "
+                "unmerge_adapter() first, or use the plain model from merge_and_unload() on both "
+                "sides"
+            )
+
+
+def _is_merged(attributes: dict[str, Any]) -> bool:
+    """As PEFT and loralib say it."""
+    return bool(attributes.get("merged_adapters")) or attributes.get("merged") is True
+
+
+def why_not_plain(tensor: Any) -> str | None:
+    """Unless it holds all its numbers in ordinary memory, with the remedy."""
+    torch = sys.modules["torch"]
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if torch.nn.parameter.is_lazy(tensor):
+            return "has no shape yet; run the model once first"
+        if hasattr(tensor, "device_mesh"):
+            return (
+                "is a DTensor, as FSDP makes, of which each rank has a part; gather the model with "
+                "get_model_state_dict, as in 'A sharded model' in docs/weights.md"
+            )
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return f"is a {type(tensor).__name__}; share the model as it was before it got those"
+    if tensor.is_meta:
+        return "is on the meta device, and has no memory; call to_empty() first"
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        return "is sparse or quantized; share the model with dense floats, and convert it after"
+    return None
 
 
 def own_memory(module: Any) -> set[int]:
@@ -80,7 +126,7 @@ def _collect(module: Any, prefix: str, state: dict[str, Any]) -> bool:
     if not (_is_plain(module.__class__) or _is_plain((module := unwrapped(module)).__class__)):
         return False
     own = vars(module)
-    if any(_HOOKS(own)) or "state_dict" in own:
+    if "_parameters" not in own or any(_HOOKS(own)) or "state_dict" in own or _is_merged(own):
         return False
     for name, tensor in own["_parameters"].items():
         if tensor is not None:

@@ -1,56 +1,72 @@
 """`Pulled`: which models hold the version that a handle pulled last.
 
-A model is known by its parts, since callers often put the same ones in a new dict for each call.
+A model is known by its parts, since callers put the same ones in a new dict for each call, and new
+ones in the same dict or module.
 """
 
+import collections
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from .._values.tensors import is_tensor
 from .models import children_of
+from .modules import why_not_plain
 
 _REMEMBERED = 64
-_Mark = tuple[Any, Any]  # a weak reference to a part, if it can have one; and what else tells it
+_DICTS = dict, collections.OrderedDict  # and not TorchScript's stand-ins
 
 
 class Pulled:
     def __init__(self) -> None:
         self._version: object = None
-        self._last: Callable[[], object] = object  # gives the last model, for a quick look
-        self._models: list[list[_Mark]] = []
+        # With weak references to its parts. It is forgotten when one dies, and its id is free.
+        self._models: dict[tuple[object, ...], list[object]] = {}
 
     def has(self, model: Any, version: object) -> bool:
-        if version != self._version:
-            return False
-        if model is self._last():
-            return True
-        parts = list(_parts(model))
-        return any(_are_same(marks, parts) for marks in self._models)
+        return version == self._version and _Parts(model).key() in self._models
 
     def note(self, model: Any, version: object) -> None:
-        earlier = self._models[: _REMEMBERED - 1] if version == self._version else []
-        marks = [(part if part is None else weakref.ref(part), key) for part, key in _parts(model)]
-        self._version, self._models = version, [marks, *earlier]
-        self._last = weakref.ref(model) if hasattr(model, "__weakref__") else lambda: model
+        if version != self._version or len(self._models) >= _REMEMBERED:
+            self._version = version
+            self._models.clear()
+        parts, models = _Parts(model), self._models
+        key = parts.key()
+
+        def forget(_: object) -> None:
+            models.pop(key, None)
+
+        models[key] = [weakref.ref(part, forget) for part in parts.objects if part is not None]
 
 
-def _parts(node: Any) -> Iterator[tuple[Any, Any]]:
-    if (children := children_of(node)) is not None:
-        for _, child in children:
-            yield from _parts(child)
-    elif is_tensor(node):  # `state_dict` gives new tensors over the same memory
-        yield node.untyped_storage(), node.data_ptr()
-    elif isinstance(node, np.ndarray) or hasattr(node, "__weakref__"):
-        yield node, None
-    else:
-        yield None, id(node) if hasattr(node, "state_dict") else repr(node)
+class _Parts:
+    """Of a module they are its modules and parameters: a forward pass may replace its buffers."""
 
+    __slots__ = ("objects", "values")
 
-def _are_same(marks: list[_Mark], parts: list[tuple[Any, Any]]) -> bool:
-    return len(marks) == len(parts) and all(
-        (reference and reference()) is part and key == other
-        for (reference, key), (part, other) in zip(marks, parts, strict=True)
-    )
+    def __init__(self, model: Any) -> None:
+        self.objects: list[Any] = []  # that are told apart by identity
+        self.values: list[object] = []
+        self._add(model)
+
+    def key(self) -> tuple[object, ...]:
+        return *map(id, self.objects), *self.values
+
+    def _add(self, node: Any) -> None:
+        if type(getattr(node, "__dict__", {}).get("_modules")) in _DICTS:
+            for module in (modules := [node]):  # several times as fast as `modules()`
+                if module is not None and type((own := module.__dict__).get("_modules")) in _DICTS:
+                    modules += own["_modules"].values()
+                    self.objects += own["_parameters"].values()
+            self.objects += modules
+        elif (children := children_of(node)) is not None:
+            for _, child in children:
+                self._add(child)
+        elif is_tensor(node) and not why_not_plain(node):
+            self.objects.append(node.untyped_storage())  # `state_dict` gives new tensors over it
+            self.values.append(node.data_ptr())
+        elif isinstance(node, np.ndarray) or hasattr(node, "__weakref__"):
+            self.objects.append(node)
+        else:
+            self.values.append(id(node) if hasattr(node, "state_dict") else repr(node))

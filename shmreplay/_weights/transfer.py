@@ -1,5 +1,7 @@
 """Between a model's arrays and a slot's bytes, with no copy in between."""
 
+import collections
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +11,11 @@ import numpy as np
 from .. import _core
 from .._values.tensors import is_tensor
 from .._values.types import Array
-from .layout import ArraySpec, Key, WeightsLayout, named
+from .layout import ArraySpec, Container, Key, WeightsLayout, named
 from .models import ModelState, memory_of
 
 _BETWEEN_PINS = 16 << 20  # bytes
+_COMPARED = 1 << 17
 
 
 def _over(data: Array, spec: ArraySpec, like: Any) -> Any:
@@ -30,7 +33,8 @@ def _over(data: Array, spec: ArraySpec, like: Any) -> Any:
 
 def _assign(target: Any, source: Any) -> None:
     if is_tensor(target):
-        target.detach().copy_(source.detach())
+        with sys.modules["torch"].inference_mode(target.is_inference()):
+            target.detach().copy_(source.detach())
     else:
         with np.errstate(over="ignore"):
             np.copyto(target, source, casting="unsafe")
@@ -56,7 +60,16 @@ def _require_in_range(key: Key, stored: Any, value: Any, dtype: str) -> None:
 
 
 def load(state: ModelState, layout: WeightsLayout, data: Array) -> Iterator[int]:
-    """After `require`. What `state.finish_loading` puts in place, it copies to new memory."""
+    """After `require`. What `state.finish_loading` puts in place, it copies to new memory.
+
+    If the model cannot hold these values, it sets `state.clash` and copies nothing.
+    """
+    state.clash = None
+    for first, key in state.ties_beyond(layout):
+        yield 2 * len(one := data[layout.places[first]])
+        if not _are_equal(one, data[layout.places[key]]):
+            state.clash = first, key
+            return
     announced, loaded = 0, set()
     for key, target in state.arrays.items():
         if (place := layout.places.get(key)) is None or not len(part := data[place]):
@@ -74,8 +87,14 @@ def load(state: ModelState, layout: WeightsLayout, data: Array) -> Iterator[int]
             _assign(target, _over(part, layout.specs[key], target))
         else:
             memory[:] = part
-            if not isinstance(target, np.ndarray):
+            if not (isinstance(target, np.ndarray) or target.is_inference()):
                 sys.modules["torch"].autograd.graph.increment_version(target)
+
+
+def _are_equal(one: Array, other: Array) -> bool:
+    """In pieces, so that it takes no memory to speak of."""
+    pieces = (slice(at, at + _COMPARED) for at in range(0, len(one), _COMPARED))
+    return len(one) == len(other) and all(np.array_equal(one[p], other[p]) for p in pieces)
 
 
 def nested_arrays(layout: WeightsLayout, data: Array) -> Any:
@@ -94,11 +113,30 @@ def nested_arrays(layout: WeightsLayout, data: Array) -> Any:
     return _with_sequences(tree, (), layout.sequences) if layout.sequences else tree
 
 
-def _with_sequences(node: Any, path: Key, sequences: dict[Key, str]) -> Any:
+def _with_sequences(node: Any, path: Key, sequences: dict[Key, Container]) -> Any:
     if not isinstance(node, dict):
         return node
     parts = {name: _with_sequences(part, (*path, name), sequences) for name, part in node.items()}
     if path not in sequences:
         return parts
-    items = [parts[str(place)] for place in range(len(parts))]
-    return items if sequences[path] == "list" else tuple(items)
+    items, kind = [parts[str(place)] for place in range(len(parts))], sequences[path]
+    if isinstance(kind, list):
+        return tuple.__new__(_named_tuple(*kind), items)
+    return {"list": items, "tuple": tuple(items), "none": None}[kind]
+
+
+def _named_tuple(module: str, name: str, *fields: str) -> Any:
+    """The publisher's class if this process has it, and otherwise one with its name and fields.
+
+    Nothing is imported or called on a segment's word.
+    """
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    is_tuple = isinstance(found, type) and issubclass(found, tuple)
+    if is_tuple and getattr(found, "_fields", None) == fields:
+        return found
+    return _lookalike(name.rpartition(".")[2], fields)
+
+
+_lookalike = functools.cache(functools.partial(collections.namedtuple, rename=True))

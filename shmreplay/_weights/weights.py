@@ -23,7 +23,7 @@ class SharedWeights(Handle):
     """A model's weights in named shared memory.
 
     A model is a torch module, or nested dicts, lists and tuples of modules, arrays and numbers.
-    Tied tensors are stored once, and the wrappers of DDP and `torch.compile` do not count in names.
+    Tied tensors are stored once. Wrappers, such as DDP and `torch.compile`, do not count in names.
     """
 
     _parsers = {"SharedWeights": WeightsLayout.parse}  # noqa: RUF012
@@ -92,7 +92,8 @@ class SharedWeights(Handle):
 
         Returns whether it did, and never with a mix of two versions in the model. Its floats may be
         of other dtypes, and its plain numbers are replaced in their dicts. With `strict=False`,
-        only the arrays that both have are loaded.
+        it may have arrays that were not published, and a dict takes only the keys that it has. A
+        module must still have a place for every array that was published for it.
         """
         forks = self._segment.attachment.forks
         if self._pulled.has(model, (forks, self._slots.version())):

@@ -48,10 +48,9 @@ SPELLINGS = {
     "plain": TEXT,
     "bom and crlf": "\ufeff" + TEXT.replace("\n", "\r\n"),
     "utf-16": TEXT.encode("utf-16"),
-    "windows-1252": ("# caf\xe9\n" + TEXT).encode("cp1252"),
     "document marker and comments": "---\n# hello\n" + TEXT.replace("0.6", ".6  # why not"),
     "tuple": TEXT.replace("[4, 2]", '"(4, 2)"'),
-    "no-break spaces": TEXT.replace(": ", ":\u00a0"),
+    "tabs after colons": TEXT.replace(": ", ":\t"),
     "trailing tab": TEXT.replace("0.6", "0.6\t"),
     **{
         number: TEXT.replace("1000", number)
@@ -83,7 +82,7 @@ def test_every_ordinary_spelling_gives_the_same_buffer(spelling, config):
         ("alpha: 0.6", "frame_stack: 4", "for a TrajectoryBuffer"),
         ("alpha: 0.6", "autosave: nowhere/a.h5", "folder"),
         ("0.6", "!!python/object/apply:os.abort []", "line 2"),
-        ("0.6", "[" * 5000, "nested too deeply"),
+        ("0.6", "[" * 5000, "nest(ed too deeply|ing depth)"),
         ("{shape: 3}", "&loop {a: *loop}", "deep"),
         (TEXT, "", "empty"),
         (TEXT, "#" * 300_000, "at most 256 KiB"),
@@ -189,15 +188,15 @@ def test_the_save_command_rescues_an_abandoned_buffer_and_leaves_it(name, start,
 
 
 @pytest.mark.parametrize("quote", ["", "'", '"'])
-@pytest.mark.parametrize("space", ["\t", "\u00a0", " \t "])
+@pytest.mark.parametrize("space", ["\t", " \t "])
 def test_spaces_within_a_value_are_kept_as_they_are(space, quote, config, tmp_path):
     text = NUMBERS + f"path:{space}{quote}my{space}ring{quote}{space}# a comment\n"
     ReplayBuffer.from_config(config(text)).close()
     assert (tmp_path / f"my{space}ring").exists()
 
 
-@pytest.mark.parametrize("line", ["path: caf\xe9", "fields: {caf\xe9: }"])
-def test_a_value_in_an_unknown_encoding_is_refused_with_its_line(line, config):
+@pytest.mark.parametrize("line", ["path: caf\xe9", "fields: {caf\xe9: }", "# caf\xe9 au lait"])
+def test_text_in_an_unknown_encoding_is_refused_with_its_line(line, config):
     with pytest.raises(ValueError, match="line 2: .* save the file as UTF-8"):
         ReplayBuffer.from_config(config(f"capacity: 9\n{line}".encode("cp1252")))
 
@@ -214,3 +213,19 @@ def test_fields_of_any_length(shape, tmp_path):
     with ReplayBuffer.from_config(path) as buffer:
         expected = Field((None, 3)), Field((), str), Field((), bytes)
         assert tuple(buffer.fields.values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("name:\u00a0run", "no-break space"),
+        ("name: run\u00a0", "no-break space"),
+        ("fields: {x:\u00a03}", "no-break space"),
+        ("limiter:\n\u00a0\u00a0min_size: 1", "no-break space"),
+        ("limiter:\n\tmin_size: 1", "not tabs"),
+    ],
+    ids=range(5),
+)
+def test_what_cannot_be_seen_in_a_line_is_named(lines, cause, config):
+    with pytest.raises(ValueError, match=cause):
+        ReplayBuffer.from_config(config(f"capacity: 9\n{lines}\nseed: 1\n"))

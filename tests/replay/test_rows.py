@@ -25,7 +25,7 @@ def test_update_rewrites_only_the_named_fields():
 @pytest.mark.parametrize("hole", ["skipped ids", "evicted rows"])
 @pytest.mark.filterwarnings("ignore:.* evicts rows before it is full")
 def test_either_end_is_indexed_without_a_pass_over_the_ring(hole, monkeypatch):
-    field = Field(128, "uint8", compress="lz4" if hole == "evicted rows" else None, ratio=8)
+    field = Field(128, "uint8", **{"compress": "lz4", "ratio": 8} if hole == "evicted rows" else {})
     noise = np.random.default_rng(0).integers(256, size=(5000, 128))
     with ReplayBuffer.create({"x": field}, 5000) as buffer:
         buffer.extend(noise)

@@ -73,7 +73,7 @@ def test_writers_step_over_a_view_and_age_stays_id_order(start):
 
 @pytest.mark.parametrize("compress", [None, "lz4"])
 def test_an_update_waits_for_held_rows_and_the_last_value_of_an_id_wins(compress):
-    fields = {"x": Field(), "y": Field(compress=compress, ratio=1)}
+    fields = {"x": Field(), "y": Field(compress=compress, ratio=compress and 1)}
     with ReplayBuffer.create(fields, 200) as buffer:
         ids = np.tile(buffer.extend(np.zeros(16), np.zeros(16)), 2)
         with buffer.view(5) as view:

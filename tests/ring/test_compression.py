@@ -88,8 +88,8 @@ def test_windows_over_compressed_frames_equal_those_over_plain_ones(closing):
     batches = []
     for compress in (None, "lz4"):
         observation, extras = (
-            Field((2, 1000), "uint8", compress=compress, ratio=1),
-            {"h": Field((3,), compress=compress, ratio=1)},
+            Field((2, 1000), "uint8", compress=compress, ratio=compress and 1),
+            {"h": Field((3,), compress=compress, ratio=compress and 1)},
         )
         buffer = closing(
             TrajectoryBuffer.create(observation, Field(), 99, extras=extras, frame_stack=2, seed=0)

@@ -93,7 +93,7 @@ def test_batches_are_copied_where_the_device_cannot_read_the_ring(fault, reason,
     assert not cuda.addresses_read and not cuda.registered and caplog.text.count(reason) == 1
 
 
-@pytest.mark.parametrize("why", ["ROCm", "0", "Off"])
+@pytest.mark.parametrize("why", ["ROCm", "0"])
 def test_rocm_and_the_switch_turn_direct_reads_off(why, cuda, monkeypatch):
     if why == "ROCm":
         monkeypatch.setattr(torch.version, "hip", "6.2")
@@ -103,8 +103,8 @@ def test_rocm_and_the_switch_turn_direct_reads_off(why, cuda, monkeypatch):
     assert not cuda.addresses_read
 
 
-def test_a_switch_that_is_neither_on_nor_off_is_refused(cuda, monkeypatch):
-    monkeypatch.setenv("SHMREPLAY_DIRECT_READS", "maybe")
+def test_a_switch_that_is_neither_0_nor_1_is_refused(cuda, monkeypatch):
+    monkeypatch.setenv("SHMREPLAY_DIRECT_READS", "off")
     with pytest.raises(ValueError, match="SHMREPLAY_DIRECT_READS"):
         sample_twice()
 

@@ -63,8 +63,8 @@ def assert_agree(buffer, device, sample):
 @pytest.mark.parametrize("compress", [None, "lz4"])
 def test_rows_of_every_dtype_arrive_as_on_the_host(compress, device, way):
     fields = {dtype: Field((3,), dtype) for dtype in DTYPES} | {
-        "narrow": Field(store_as="float16", compress=compress, ratio=1),
-        "brain": Field(store_as="bfloat16", compress=compress, ratio=1),
+        "narrow": Field(store_as="float16", compress=compress, ratio=compress and 1),
+        "brain": Field(store_as="bfloat16", compress=compress, ratio=compress and 1),
     }
     rng = np.random.default_rng(0)
     with ReplayBuffer.create(fields, 50, alpha=1) as buffer:

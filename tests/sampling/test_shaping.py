@@ -70,7 +70,7 @@ def test_too_few_among_the_newest_is_explained():
 @pytest.mark.parametrize("replace", [True, False])
 def test_each_of_several_batches_stands_alone(replace, compress, device):
     with ReplayBuffer.create(
-        {"x": Field(compress=compress, ratio=1)}, 8, alpha=1, eps=0, seed=0
+        {"x": Field(compress=compress, ratio=compress and 1)}, 8, alpha=1, eps=0, seed=0
     ) as buffer:
         buffer.extend(range(8), priority=np.arange(1, 9))
         options = {"batches": 600, "replace": replace, "beta": 0.5}

@@ -53,7 +53,7 @@ def wrapped_rows(**options):
 
 def interleaved_episodes(capacity=60, compress=None):
     """Returns the buffer, and its writers, which have episodes open."""
-    observation = Field((2,), compress=compress, ratio=1)
+    observation = Field((2,), compress=compress, ratio=compress and 1)
     buffer = TrajectoryBuffer.create(
         observation, Field(), capacity, extras={"q": Field()}, frame_stack=2, alpha=1
     )

@@ -45,7 +45,7 @@ def play(buffer):
 
 @pytest.mark.parametrize("compress", [None, "lz4"])
 def test_each_entry_keeps_its_own_stack_and_each_reward_its_own_sum(compress):
-    observation = OBSERVATION | {"pixels": Field((3, 2), compress=compress, ratio=1)}
+    observation = OBSERVATION | {"pixels": Field((3, 2), compress=compress, ratio=compress and 1)}
     with TrajectoryBuffer.create(observation, Field(), 50, **OPTIONS) as buffer:
         play(buffer)
         batch = buffer.sample(200, n_step=2, gamma=0.5, future="uniform")
@@ -128,7 +128,7 @@ def test_a_count_of_environments_needs_a_mode():
 @pytest.mark.parametrize("device", [None, "cpu"])
 @pytest.mark.parametrize("compress", [None, "lz4"])
 def test_latents_are_written_back_through_step_ids(compress, device):
-    extras = {"latent": Field(64, compress=compress, ratio=1)}
+    extras = {"latent": Field(64, compress=compress, ratio=compress and 1)}
     with TrajectoryBuffer.create(Field(), Field(), 12, extras=extras, seed=0) as buffer:
         for _ in range(2):
             buffer.add_episode(

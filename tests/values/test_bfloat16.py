@@ -90,7 +90,7 @@ def test_reads_without_a_copy_give_bfloat16():
 
 @pytest.mark.parametrize("compress", [None, "lz4"])
 def test_it_survives_updates_checkpoints_and_logs(compress, tmp_path):
-    field = Field(3, store_as="bfloat16", compress=compress, ratio=1 if compress else 4)
+    field = Field(3, store_as="bfloat16", compress=compress, ratio=compress and 1)
     with ReplayBuffer.create({"x": field}, 8) as buffer:
         with buffer.record(tmp_path / "log"):
             buffer.extend(VALUES)

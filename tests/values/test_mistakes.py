@@ -34,5 +34,6 @@ def test_an_unknown_name_is_compared_only_with_what_it_could_be():
 
 
 def test_fields_that_print_alike_are_equal():
-    assert Field(3, ratio=9) == Field(3) and hash(Field(3, ratio=9)) == hash(Field(3))
+    with pytest.raises(ValueError, match="ratio: it is for a compressed field"):
+        Field(3, ratio=9)
     assert Field(3, compress="lz4", ratio=9) != Field(3, compress="lz4")
