@@ -31,15 +31,16 @@ class Job:
         forks: bool,
     ) -> None:
         _require_callable(function, args)
-        packer = Packer(has_script=script is not None)
+        has_script = forks or script is not None  # a fork has it without an import
+        packer = Packer(has_script)
         parts = {"function": function} | {f"args[{i}]": each for i, each in enumerate(args)}
         try:
             packer.dump((function, tuple(args)))
         except Exception:
-            _require_picklable(parts, script)
+            _require_picklable(parts, has_script)
             raise
         if packer.uncopied:  # an argument never comes from a life's own import
-            _require_picklable(parts, script)
+            _require_picklable(parts, has_script)
         packer.finish()
         self.other_globals = OtherGlobals() if forks else OtherGlobals.of(script, packer)
         self.pickled, self.inherited = packer.file.getvalue(), packer.inherited
@@ -87,9 +88,9 @@ def _sent_class(key: int) -> type:
     return _sent_classes[key]
 
 
-def _require_picklable(parts: dict[str, object], script: Script | None) -> None:
+def _require_picklable(parts: dict[str, object], has_script: bool) -> None:
     for name, part in parts.items():
-        if error := refusal_of(part, script is not None):
+        if error := refusal_of(part, has_script):
             raise TypeError(f"{name}: {brief(part)} cannot be pickled: {error}") from error
 
 

@@ -23,6 +23,8 @@ from support import (
     eventually,
     numbers,
     of_any_length,
+    path_of,
+    python,
 )
 
 from shmreplay import ClosedError, EmptyError, Field
@@ -251,8 +253,33 @@ def test_a_killed_actor_is_restarted_with_its_rows(cluster):
         os.kill(
             ray.get(buffer._actors[1].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL
         )
-        eventually(lambda: len(buffer) == 40)
+        eventually(lambda: numbers(1).close() or len(buffer) == 40)  # each create sweeps
         assert buffer.lost == []
+
+
+def test_a_killed_runs_shards_are_refused_joined_or_replaced(cluster, name):
+    code = """
+        import os, sys, shmreplay as s
+        shard = s.ReplayBuffer.create({"x": s.Field((), "int64")}, 9, name=sys.argv[1])
+        shard.extend(range(3)), os._exit(0)
+    """
+    python(code, f"{name}.0")
+    with pytest.raises(FileExistsError, match="3 rows"):
+        ShardedBuffer.create(NUMBER, 9, name=name)
+    with pytest.raises(KeyError), ShardedBuffer.create(NUMBER, 9, name=name, exist_ok=True) as run:
+        raise KeyError(rows := len(run))
+    assert rows == 3 and path_of(f"{name}.0").exists()
+    with ShardedBuffer.create(NUMBER, 9, name=name, overwrite=True) as run:
+        assert len(run) == 0
+
+
+def test_unnamed_shards_that_lose_their_actors_go_at_the_next_create(cluster):
+    with filled() as buffer:
+        paths = [path_of(f"{buffer._name}.{number}") for number in range(2)]
+        _, _, (shards, holders, *_), _ = buffer._end.detach()  # as if its driver were killed
+        for actor in *shards, *holders:
+            ray.kill(actor)
+    eventually(lambda: numbers(1).close() or not any(path.exists() for path in paths))
 
 
 def test_the_learner_carries_on_when_a_node_is_lost_and_says_so(cluster):

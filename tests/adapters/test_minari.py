@@ -153,6 +153,15 @@ def test_what_its_collector_records(tmp_path, minari, ours):
         assert {bool(e["terminated"][-1]) for e in buffer.episodes()} == {True, False}
 
 
+@pytest.mark.parametrize("key", ["camera/top", "/joint_states", "."])
+def test_a_key_that_would_be_a_path_is_refused(key, ours, minari):
+    with TrajectoryBuffer.create({key: Field()}, Field(), 9) as buffer:
+        buffer.add_episode({key: [0, 1]}, [0], [0], terminated=True)
+        with pytest.raises(ValueError, match="for a path"):
+            ours.save(buffer, "demo/run-v0")
+    assert not minari.list_local_datasets()
+
+
 def test_text_goes_there_and_back_and_other_lengths_are_refused(ours):
     text, said = Field((), str), ["", "geh", "über"]
     with TrajectoryBuffer.create({"goal": text}, text, 8, extras={"note": text}) as buffer:

@@ -160,6 +160,26 @@ def test_save_and_load_keep_the_data_and_a_fixed_name(name, tmp_path, start):
     assert ReplayBuffer.attach(name)[:]["reward"].tolist() == [1] * 20 + [7]
 
 
+def test_a_new_run_gets_a_killed_runs_rows_only_if_it_asks(name, start):
+    def build(rows=0, **options):
+        buffer = SharedReplayBuffer(99, BOX, BOX, "cpu", name=name, **options)
+        for _ in range(rows):
+            buffer.add(*np.zeros((3, *BOX.shape)), [0], [True], [{}])
+        return buffer
+
+    with (other_run := build(1)).shared:
+        other_runs_file = pickle.dumps(other_run)
+    dead(start(lambda: (build(3), die())))
+    for use in build().size, lambda: build(1), lambda: pickle.loads(other_runs_file):
+        with pytest.raises(FileExistsError, match="did not end well"):
+            use()
+    dead(start(lambda: (build(1, exist_ok=True), die())))
+    with ReplayBuffer.attach(name) as left:
+        assert len(left) == 4
+    with build(overwrite=True).shared as fresh:
+        assert len(fresh) == 0
+
+
 @pytest.mark.parametrize("n_steps", [1, 2])
 def test_a_killed_learner_resumes_under_its_name_with_each_row_once(n_steps, name, start, tmp_path):
     def build():

@@ -22,6 +22,8 @@ from shmreplay import (
     WriterDiedError,
 )
 
+pytestmark = pytest.mark.usefixtures("company")
+
 
 def make_rollout(lanes):
     return RolloutBuffer.create(Field((), "int64"), Field(), lanes, 4)

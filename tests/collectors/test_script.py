@@ -1,4 +1,4 @@
-"""What a worker has of its owner's script: its own import, and what only the owner can know."""
+"""What a worker has of its owner's script: the owner's globals, over an import of its own."""
 
 import ast
 import subprocess
@@ -35,37 +35,45 @@ def output_of(tmp_path):
 
 @pytest.mark.parametrize("method", ["forkserver", slow("spawn"), "fork"])
 def test_global_generators_differ_between_workers(method, output_of, tmp_path):
-    (tmp_path / "noise.py").write_text("import numpy\nrng = numpy.random.default_rng()")
+    (tmp_path / "noise.py").write_text("import numpy\nrng = numpy.random.default_rng(0)")
+    (tmp_path / "lazy.py").write_text("import numpy\nrng = numpy.random.default_rng(1)")
     text = f"""
 import noise
-rng = np.random.default_rng()
+class Locked:
+    def __init__(self):
+        self.lock, self.rng = threading.Lock(), np.random.RandomState(2)
+rng, locked = np.random.default_rng(3), Locked()
 def collect(worker):
-    worker.report(own=rng.random(), imported=noise.rng.random(), late=late.random())
+    import lazy
+    each = rng, noise.rng, lazy.rng, late, locked.rng
+    worker.report(drawn=[generator.random() for generator in each])
 if __name__ == "__main__":
-    late = np.random.default_rng()
+    import lazy
+    late = np.random.default_rng(4)
     print(run(collect, 3, start_method={method!r}))
 """
-    assert len({number for report in output_of(text) for number in report.values()}) == 9
+    assert len({number for report in output_of(text) for number in report["drawn"]}) == 15
 
 
 @pytest.mark.parametrize("command", [["train.py"], ["-m", "train"]], ids=["file", "module"])
-def test_globals_are_imported_unless_the_owner_has_set_or_changed_them(command, output_of):
+def test_globals_are_the_owners_however_they_were_changed(command, output_of):
     text = """
 PID, LOCK, RATE, STEPS, CONFIG, SEEN = os.getpid(), threading.Lock(), 1, 1, {"lr": 1}, []
 TABLE = np.zeros(1)
 class Settings:
-    gamma = 1
+    gamma, lock = 1, threading.Lock()
 class Agent:
     def scale(self):
         return SCALE
 AGENT = Agent()
 def collect(worker):
     with LOCK:
-        SEEN.append(PID == os.getpid())
+        SEEN.append(PID != os.getpid())
     worker.report(got=[SEEN, RATE, STEPS, CONFIG, Settings.gamma, AGENT.scale(), float(TABLE[0])])
 def configure():
     global STEPS
-    STEPS = CONFIG["lr"] = Settings.gamma = 2
+    STEPS = CONFIG["lr"] = 2
+    setattr(Settings, "gamma", 2)
     LOCK.acquire()
     TABLE.fill(2)
 if __name__ == "__main__":
@@ -74,6 +82,110 @@ if __name__ == "__main__":
     print(run(collect))
 """
     assert output_of(text, *command) == [{"got": [[True], 2, 2, {"lr": 2}, 2, 2, 2.0]}]
+
+
+def test_what_was_one_object_stays_one_and_classes_are_the_imported_ones(output_of):
+    text = """
+import enum, pickle, typing
+class Mode(enum.Enum):
+    FAST = 1
+class Pair(typing.NamedTuple):
+    mode: Mode
+class Locked:
+    def __init__(self):
+        self.lock, self.pair = threading.Lock(), Pair(Mode.FAST)
+WEIGHTS, UNSET, LOCKED, PAIR = {"w": [1]}, object(), Locked(), Pair(Mode.FAST)
+OPTIMIZER = [WEIGHTS["w"]]
+def collect(worker, given, function, default=UNSET):
+    same = [given is WEIGHTS["w"] is OPTIMIZER[0], default is UNSET, type(LOCKED.pair) is Pair]
+    same += [LOCKED.pair.mode is PAIR.mode, pickle.loads(pickle.dumps(function)) is function]
+    worker.report(same=same)
+if __name__ == "__main__":
+    print(run(collect, args=(WEIGHTS["w"], run)))
+"""
+    assert output_of(text) == [{"same": [True] * 5}]
+
+
+def test_code_that_the_function_does_not_name_has_the_owners_globals_too(output_of):
+    text = """
+import copyreg, functools
+SIZE, CONFIG, BIG = 1, {"walls": 1}, np.zeros(1)
+class Maze:
+    speed = 1
+    def __init__(self):
+        self.made_with = [SIZE, CONFIG["walls"], self.speed]
+    def look(self):
+        return BIG
+copyreg.registered = Maze  # as gymnasium's `register` keeps a class
+@functools.cache
+def cached():
+    return LATE
+class Locked:
+    def __init__(self):
+        self.lock = threading.Lock()
+    def get(self):
+        return LATER
+LOCKED = Locked()
+def collect(worker):
+    worker.report(got=[*(maze := copyreg.registered()).made_with, cached(), LOCKED.get()])
+    maze.look()
+if __name__ == "__main__":
+    import logging; logging.disable()
+    SIZE = CONFIG["walls"] = Maze.speed = LATE = 2
+    BIG, LATER = np.zeros(3 << 20), 3
+    try:
+        with Collectors(collect, 1, restarts=0) as collectors:
+            collectors.join(60)
+    except Exception as error:
+        print([collectors.reports()[0]["got"], str(error)])
+"""
+    got, error = output_of(text)
+    assert got == [2, 2, 2, 2, 3] and "'BIG' was not copied to this worker" in error
+
+
+def test_modules_beside_the_script_have_the_owners_public_globals(output_of, tmp_path):
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "pkg" / "__init__.py").write_text("")
+    (tmp_path / "pkg" / "late.py").write_text("RATE = 1")
+    (tmp_path / "config.py").write_text("""
+import threading
+LR, SETTINGS, UNSET, LOCK, _is_set_up = 1, {"game": 1}, object(), threading.Lock(), False
+class Limits:
+    steps = 1
+def is_unset(value=UNSET):
+    return value is UNSET
+""")
+    text = """
+import config
+from config import SETTINGS, UNSET
+def collect(worker):
+    import pkg.late
+    got = [config.LR, config.SETTINGS["game"], config.Limits.steps, config.NEW, pkg.late.RATE]
+    same = [SETTINGS is config.SETTINGS, config.is_unset(), config.is_unset(UNSET)]
+    worker.report(got=got, same=[*same, not config._is_set_up, not config.LOCK.locked()])
+if __name__ == "__main__":
+    import pkg.late
+    config.LR = SETTINGS["game"] = config.Limits.steps = config.NEW = pkg.late.RATE = 2
+    config._is_set_up = config.LOCK.acquire()
+    print(run(collect))
+"""
+    assert output_of(text) == [{"got": [2] * 5, "same": [True] * 5}]
+
+
+def test_a_global_that_can_be_neither_copied_nor_imported_is_refused(output_of):
+    text = """
+LOCK, LOG = threading.Lock(), None
+def refusal(function, *args):
+    try:
+        Collectors(function, 2, args=args)
+    except TypeError as error:
+        return str(error)
+if __name__ == "__main__":
+    LOG, LATE = open("log", "w"), threading.Lock()
+    print([refusal(lambda w: LOG), refusal(lambda w: LATE), refusal(lambda w, x: 0, [LOCK])])
+"""
+    starts = ["the global 'LOG' cannot be", "the global 'LATE' cannot be", "args[0]: "]
+    assert all(map(str.startswith, output_of(text), starts))
 
 
 def test_a_function_under_the_guard_is_copied(output_of):
@@ -117,7 +229,8 @@ def test_the_script_is_imported_in_the_owners_environment_of_the_moment(output_o
     text = """
 GAME, THREADS = os.environ.get("GAME"), os.environ.get("OMP_NUM_THREADS")
 def collect(worker):
-    worker.report(game=GAME, threads=THREADS, argv=sys.argv)
+    imported = sys.modules["__main__"]
+    worker.report(game=imported.GAME, threads=imported.THREADS, argv=sys.argv)
 if __name__ == "__main__":
     print([os.environ.update(GAME=game) or run(collect, threads=3)[0] for game in "ab"])
 """
@@ -142,17 +255,13 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_a_library_is_imported_once_and_only_if_workers_would(output_of):
-    pytest.importorskip("torch")
+def test_a_library_is_imported_once_and_only_if_the_owner_has(output_of):
     text = """
 HAD = [name in sys.modules for name in ("gymnasium", "torch")]
 import gymnasium
 def collect(worker):
-    worker.report(had=HAD)
-def main():
-    import torch
-    print(run(collect))
+    worker.report(had=sys.modules["__main__"].HAD)
 if __name__ == "__main__":
-    main()
+    print(run(collect))
 """
     assert output_of(text) == [{"had": [True, False]}]

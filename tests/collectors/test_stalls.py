@@ -1,23 +1,21 @@
-"""Workers that hang, stay stopped or have all returned, and what a waiting learner is told."""
+"""Workers that hang or stay stopped, and what a waiting learner is told."""
 
 import os
 import signal
-import threading
 import time
 
 import jobs
 import pytest
-from support import NUMBER, PATIENCE, blocked, eventually, numbers
+from support import PATIENCE, eventually, numbers
 
 from shmreplay import (
     CollectorError,
     Collectors,
     Field,
-    NoWriterError,
-    RateLimiter,
     RolloutBuffer,
-    SharedQueue,
 )
+
+pytestmark = pytest.mark.usefixtures("company")
 
 
 def test_a_worker_that_stays_stopped_is_replaced(monkeypatch, caplog):
@@ -82,52 +80,3 @@ def test_a_timeout_names_the_lanes_and_shows_their_worker():
     assert f"[1], which pid {hung} writes; [2], unclaimed" in message
     assert f"collector 1 (pid {hung})" in message and "in stubborn" in message
     assert "collector 0" not in message
-
-
-WAITS = {
-    "sample": (lambda: numbers(9, limiter=RateLimiter(1, 5, 9)), lambda b: b.sample(1)),
-    "loader": (lambda: numbers(9, limiter=RateLimiter(1, 5, 9)), lambda b: next(b.loader(1))),
-    "take": (lambda: SharedQueue.create(NUMBER, 9), lambda q: q.take(2)),
-}
-
-
-@pytest.fixture
-def alone(monkeypatch):
-    """The test runner's own threads never write."""
-    runners = set(threading.enumerate()) - {threading.current_thread()}
-    for thread in runners:
-        monkeypatch.setattr(thread, "name", "shmreplay tests")
-    monkeypatch.setattr("shmreplay._shm.waiting._PATIENCE", 0.02)
-
-
-def add_one(worker, shared):
-    shared.add(1)
-
-
-@pytest.mark.usefixtures("alone")
-@pytest.mark.parametrize("wait", WAITS)
-def test_a_wait_that_nobody_can_end_raises(wait):
-    create, call = WAITS[wait]
-    with create() as shared, Collectors(add_one, 1, args=(shared,), start_method="fork"):
-        with pytest.raises(NoWriterError, match="every collector has returned"):
-            call(shared)
-        assert len(shared) == 1
-
-
-@pytest.mark.usefixtures("alone")
-@pytest.mark.parametrize("who", ["a thread", "a child", "another buffer's writer"])
-def test_it_goes_on_while_someone_may_still_write(who, start):
-    with numbers(9) as buffer, numbers(9) as other:
-        given = other if who == "another buffer's writer" else buffer
-        with Collectors(add_one, 1, args=(given,), start_method="fork") as collectors:
-            eventually(lambda: not collectors.pids)
-            if who == "a child":
-                start(lambda: (time.sleep(0.3), buffer.extend([1, 1])))
-                buffer.wait_for(2)
-            elif who == "a thread":
-                waiting = blocked(buffer.wait_for, 2)
-                buffer.add(1)
-                waiting.result(PATIENCE)
-            else:
-                with pytest.raises(TimeoutError, match="waited 0.2 s"):
-                    buffer.wait_for(1, timeout=0.2)

@@ -27,6 +27,8 @@ from support import (
 
 from shmreplay import ClosedError, CollectorError, Collectors, ReplayBuffer
 
+pytestmark = pytest.mark.usefixtures("company")
+
 
 def reports_of(function, count=1, **options):
     with Collectors(function, count, restarts=0, **options) as collectors:
@@ -69,7 +71,8 @@ def test_a_wrong_argument_is_named_before_any_process_starts(
         Collectors(**{"function": lambda worker, *args: 0, "count": 1, **arguments})
 
 
-def test_so_is_a_closed_buffer_and_one_of_another_start_method():
+def test_a_closed_buffer_and_a_lock_of_another_start_method_are_refused():
+    children = set(multiprocessing.active_children())
     with numbers(9) as buffer:
         pass
     with pytest.raises(TypeError, match=r"args\[0\]: .*closed"):
@@ -77,7 +80,7 @@ def test_so_is_a_closed_buffer_and_one_of_another_start_method():
     with pytest.raises(RuntimeError) as caught:
         Collectors(jobs.count_up, 1, args=(multiprocessing.get_context("fork").Lock(),))
     assert "get_context('forkserver')" in caught.value.__notes__[-1]
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) == children
 
 
 def test_seeds_differ_and_repeat_and_seed_numpy():

@@ -24,6 +24,8 @@ from support import (
 
 from shmreplay import Collectors
 
+pytestmark = pytest.mark.usefixtures("company")
+
 OWNER = """
 import json, sys, time
 import jobs

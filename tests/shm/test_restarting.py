@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import time
 
 import numpy as np
@@ -187,3 +188,76 @@ def test_it_does_even_if_the_name_has_passed_to_another(in_file, name, start, tm
             pickled = pickle.dumps(buffer)
             finish(start(lambda: pickle.loads(pickled).add(1)))
             assert (len(buffer), len(successor)) == (1, 0) and path_of(name).exists()
+
+
+def fail_in(make, error=None):
+    with pytest.raises(type(error := error or RuntimeError("out of memory"))), make():
+        raise error
+
+
+@pytest.mark.parametrize("error", [None, KeyboardInterrupt(), SystemExit(1)], ids=repr)
+def test_a_resumable_runs_rows_wait_after_an_exception(error, name):
+    fail_in(lambda: numbers(8, 3, name=name, exist_ok=True), error)
+    assert_still_there(name)
+
+
+def test_they_wait_after_an_exception_that_ends_the_program(name):
+    code = """
+        import sys, shmreplay as s
+        fields = {"x": s.Field((), "int64")}
+        rows = s.ReplayBuffer.create(fields, 8, name=sys.argv[1], exist_ok=True)
+        rows.extend(range(3)), 1 / 0
+    """
+    assert "ZeroDivisionError" in python(code, name, check=False).stderr
+    assert_still_there(name)
+
+
+def test_an_exception_keeps_nothing_that_a_restart_would_not_join(name):
+    fail_in(lambda: numbers(8, 3, name=name))
+    fail_in(lambda: numbers(8, name=name, exist_ok=True))
+    fail_in(lambda: numbers(8, 3, name=name, exist_ok=True), SystemExit(0))
+    assert not path_of(name).exists()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    with numbers(8, 3, alpha=1) as buffer:
+        buffer.save(tmp_path / "rows.h5")
+    return tmp_path / "rows.h5"
+
+
+@pytest.mark.parametrize("end", ["exception", "SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        None,
+        lambda buffer: buffer.add(3),
+        lambda buffer: buffer.update([0], x=[7]),
+        lambda buffer: buffer.update_priorities([0], 7),
+    ],
+    ids=["unchanged", "add", "update", "priority"],
+)
+def test_a_copy_of_a_file_is_kept_only_once_it_has_changed(change, end, saved, name, start):
+    def run():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with ReplayBuffer.load(saved, name=name, exist_ok=True) as buffer:
+            buffer.sample(2), list(buffer.epoch(2)), change and change(buffer)
+            os.kill(os.getpid(), signal.Signals[end]) if end != "exception" else sys.exit(1)
+
+    (process := start(run)).join(PATIENCE)
+    assert process.exitcode
+    if end == "SIGKILL":
+        numbers(1).close()
+    assert path_of(name).exists() == bool(change)
+    path_of(name).unlink(missing_ok=True)
+
+
+def test_load_joins_a_copy_of_the_same_rows_and_of_no_others(saved, name, tmp_path):
+    with ReplayBuffer.load(saved, name=name) as first:
+        first.save(tmp_path / "same.h5")
+        with ReplayBuffer.load(tmp_path / "same.h5", name=name, exist_ok=True):
+            assert first.stats()["handles"] == 2
+        with numbers(8, alpha=1) as other:
+            other.extend([0, 1, 5]), other.save(tmp_path / "other.h5")
+        with pytest.raises(ValueError, match="loaded from another file"):
+            ReplayBuffer.load(tmp_path / "other.h5", name=name, exist_ok=True)

@@ -54,7 +54,7 @@ def test_padded_and_mask(device, dtype):
 
 
 def jagged(parts):
-    pytest.importorskip("torch", "2.4")
+    pytest.importorskip("torch", "2.5")
     return parts.nested()
 
 
@@ -62,6 +62,7 @@ def test_nested_is_a_jagged_tensor_over_the_same_memory():
     nested = jagged(parts := ragged("cpu"))
     assert nested.layout == torch.jagged and nested.values().data_ptr() == parts.values.data_ptr()
     assert_same(nested.unbind(), tuple(PARTS))
+    assert nested.to_padded_tensor(0).shape == parts.padded().shape
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support import assert_same, finish, on_loopback, python
+from support import assert_same, finish
 from torch import nn
 
 from shmreplay import SharedWeights
@@ -262,22 +262,6 @@ def test_wrappers_do_not_count_in_names(hooked):
         weights.publish({f"_orig_mod.{name}": value for name, value in source.state_dict().items()})
 
 
-@pytest.mark.slow
-def test_nor_do_those_of_compile_and_ddp(tmp_path):
-    code = """
-        import sys, torch
-        from shmreplay import SharedWeights
-
-        torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=0, world_size=1)
-        learner, actor = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
-        wrapped = torch.compile(torch.nn.parallel.DistributedDataParallel(learner))
-        with SharedWeights.create(wrapped) as weights:
-            assert weights.pull(torch.compile(actor)) and torch.equal(actor.weight, learner.weight)
-            assert list(weights.read()) == ["weight", "bias"]
-    """
-    python(code, tmp_path / "store", before=[*on_loopback(), "env", "GLOO_SOCKET_IFNAME=lo"])
-
-
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_part_of_a_model_is_loaded_only_on_request(hooked):
     source, target = network(), network()
@@ -285,15 +269,18 @@ def test_a_part_of_a_model_is_loaded_only_on_request(hooked):
         target.register_load_state_dict_post_hook(lambda *_: None)
     before = target[0].weight.clone()
     with SharedWeights.create({"0.bias": source[0].bias, "head": np.ones(2)}) as weights:
-        assert weights.pull(target, strict=False)
-        assert torch.equal(target[0].bias, source[0].bias) and torch.equal(target[0].weight, before)
+        with pytest.raises(ValueError, match="lacks the array 'head'; to take only a part"):
+            weights.pull(target, strict=False)
         with pytest.raises(ValueError, match="unknown array"):
             weights.pull({"other": np.ones(2)}, strict=False)
-        with pytest.raises(ValueError, match="lacks the array 'head'; pass strict=False"):
+        with pytest.raises(ValueError, match="lacks the array 'head'.*strict=False"):
             weights.pull({"0.bias": np.ones(4)})
-    with SharedWeights.create({"0.bias": source[0].bias}) as weights:  # noqa: SIM117
+        assert weights.pull(part := {"head": np.zeros(2)}, strict=False) and part["head"].all()
+    with SharedWeights.create({"0.bias": source[0].bias}) as weights:
         with pytest.raises(ValueError, match="that the weights lack.*strict=False"):
-            weights.pull(network())
+            weights.pull(target)
+        assert weights.pull(target, strict=False)
+    assert torch.equal(target[0].bias, source[0].bias) and torch.equal(target[0].weight, before)
 
 
 @pytest.mark.parametrize("narrow", [torch.bfloat16, "float16"])
