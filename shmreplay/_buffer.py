@@ -392,7 +392,7 @@ class RingBuffer(RingHandle):
         def is_ready() -> bool:
             return core.size() >= size or core.is_full()
 
-        wait(core, is_ready, Deadline(timeout), f"{size} rows", for_rows=True)
+        wait(core, is_ready, Deadline(timeout), f"{size} rows", rows_of=[core])
 
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""

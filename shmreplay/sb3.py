@@ -1,6 +1,5 @@
 """Stable-Baselines3's off-policy algorithms on a shared buffer. Needs the `sb3` extra."""
 
-import contextlib
 import functools
 from typing import Any
 
@@ -85,11 +84,12 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         episodes = self.n_steps > 1 or bool(optimize_memory_usage)  # each observation stored once
         lifetime = flag("exist_ok", exist_ok), flag("overwrite", overwrite)
         action = Field(self.action_dim, action_dtype)
-        self._wanted = opening.Wanted(episodes, obs, action, name, seed, *lifetime)
-        # `model.load` makes one too, before `load_replay_buffer` replaces it. So a killed run's
-        # rows are refused only at the first use.
-        with contextlib.suppress(FileExistsError):
-            self._store  # noqa: B018
+        is_free = not opening.holds_rows_of_failed_run(name)
+        self._wanted = opening.Wanted(episodes, obs, action, name, seed, *lifetime, is_free)
+        # `model.load` makes one too, which `load_replay_buffer` replaces or nobody uses. So a
+        # failed run's rows are refused, joined or dropped only at the first use.
+        if is_free:
+            self._use(opening.create_or_join(self._wanted, self.buffer_size, n_envs))
 
     @functools.cached_property
     def _store(self) -> RowBacking | EpisodeBacking:

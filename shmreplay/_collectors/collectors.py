@@ -111,16 +111,20 @@ class Collectors:
             if deadline.left() <= 0:
                 raise deadline.expired("the collectors to return")
         self.check()
-        self.stop()
+        self._end(0)
 
     def stop(self, timeout: float | None = 5) -> None:
         """End the workers, so that their `finally` blocks run, and whatever they have started.
 
         Those still there after `timeout` seconds, or at a Ctrl-C, are killed. Buffers stay usable.
         """
-        grace, supervisor = Deadline(timeout).timeout, self._supervisor
-        if self._pid != os.getpid() or supervisor.thread.ident is None:
-            return
+        grace = Deadline(timeout).timeout
+        if self._pid == os.getpid() and self._supervisor.thread.ident is not None:
+            with self._supervisor.supervising:
+                self._end(grace)
+
+    def _end(self, grace: float) -> None:
+        supervisor = self._supervisor
         try:
             supervisor.request_stop(grace)
             supervisor.finished.wait()

@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from .._arguments import brief
 from .other_globals import OtherGlobals
-from .packing import Packer, Unpacker, refusal_of
+from .packing import Packer, Unpacker, refusal_of, script_by_value
+from .pickling import Pickler
 from .script import Script
 
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -34,14 +33,15 @@ class Job:
         has_script = forks or script is not None  # a fork has it without an import
         packer = Packer(has_script)
         parts = {"function": function} | {f"args[{i}]": each for i, each in enumerate(args)}
-        try:
-            packer.dump((function, tuple(args)))
-        except Exception:
-            _require_picklable(parts, has_script)
-            raise
-        if packer.uncopied:  # an argument never comes from a life's own import
-            _require_picklable(parts, has_script)
-        packer.finish()
+        with script_by_value():
+            try:
+                packer.dump((function, tuple(args)))
+            except Exception:
+                _require_picklable(parts, has_script)
+                raise
+            if packer.uncopied:  # an argument never comes from a life's own import
+                _require_picklable(parts, has_script)
+            packer.finish()
         self.other_globals = OtherGlobals() if forks else OtherGlobals.of(script, packer)
         self.pickled, self.inherited = packer.file.getvalue(), packer.inherited
         self.needs_import = bool(packer.uncopied)  # so it may yet be refused, by the first life
@@ -61,8 +61,15 @@ def unpack(pickled: bytes, inherited: list[object], others: OtherGlobals) -> Unp
     """In a life, which has imported the script."""
     others.install(inherited)
     stream = Unpacker(pickled, inherited)
-    function, args = stream.load()
-    classes = stream.finish()
+    try:
+        function, args = stream.load()
+        classes = stream.finish()
+    except Exception as error:
+        error.add_note(
+            "This came from unpickling the worker's args, or a global that its function uses; make "
+            "that object in the function instead"
+        )
+        raise
     others.restore_aliases()
     return Unpacked(function, args, classes)
 
@@ -71,14 +78,14 @@ def report_pickler(classes: dict[int, type]) -> Callable[[object], bytes]:
     """A class that came from the owner goes back as a reference: a copy would overwrite it."""
     keys = {id(kind): key for key, kind in classes.items()}
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class ReportPickler(Pickler):
         def reducer_override(self, part: object) -> Any:
             if id(part) in keys:
                 return _sent_class, (keys[id(part)],)
             return super().reducer_override(part)
 
     def dumps(value: object) -> bytes:
-        Pickler(file := io.BytesIO()).dump(value)
+        ReportPickler(file := io.BytesIO()).dump(value)
         return file.getvalue()
 
     return dumps

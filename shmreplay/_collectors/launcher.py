@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import io
 import os
 import pickle
 import signal
@@ -11,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from multiprocessing import Process, context, current_process, reduction, resource_tracker, spawn
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from .. import _core
 from . import nursery
@@ -107,11 +108,13 @@ def _spawned(line: socket.socket, setup: Setup, directory: str) -> "subprocess.P
     assert tracker is not None
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # starting it unblocks some
     handover = _Handover()
-    setup = dataclasses.replace(setup, inherited=handover.pickled(setup.inherited))
+    handover.dump(setup.inherited, inherited := io.BytesIO())
+    setup = dataclasses.replace(setup, inherited=inherited.getvalue())
     preparation = {"sys_path": sys.path, "sys_argv": sys.argv, "authkey": current_process().authkey}
     process = Process(target=nursery.main, args=(line.fileno(), setup), daemon=False)
     with open(_core.memory_file("shmreplay setup"), "wb") as file:
-        file.writelines(map(handover.pickled, (preparation, process)))
+        handover.dump(preparation, file)
+        handover.dump(process, file)
         file.seek(0)
         ends = line.fileno(), file.fileno(), tracker, setup.board_fd, setup.stacks_fd
         return subprocess.Popen(
@@ -142,11 +145,11 @@ class _Handover:
         self.fds.append(fd)
         return fd
 
-    def pickled(self, objects: object) -> bytes:
+    def dump(self, objects: object, file: BinaryIO) -> None:
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
-            return bytes(reduction.ForkingPickler.dumps(objects))
-        except Exception as error:
+            reduction.dump(objects, file)
+        except RuntimeError as error:
             error.add_note("args: make multiprocessing's objects through get_context('forkserver')")
             raise
         finally:

@@ -3,26 +3,28 @@
 cloudpickle sends the script's functions and classes by value, with the globals that they name. In a
 life these land in its own import of the script: a function gets that module's globals, and a class
 takes over the imported one, which other modules may already know. A global that cannot be pickled
-is left as the import made it.
+is left as the import made it; of a dict, a namespace or a dataclass, only that member is.
 """
 
-import ctypes
+import contextlib
 import inspect
 import io
+import logging
 import pickle
 import sys
-import types
-from collections.abc import Callable, Container
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from .._arguments import brief
 from .._shm.handle import Handle
-from .script import MAIN, find, is_in_script, variables_of
+from .pickling import Pickler, Trial, is_of_multiprocessing, is_shared_tensor
+from .script import MAIN
+from .variables import find, globals_of, is_in_script, is_users_module, paths_in, variables_of
 
 _GLOBALS = "globals"  # stands for the script's namespace in a pickle
+_log = logging.getLogger("shmreplay")
 
 
 class NoSuchGlobalError(Exception):
@@ -33,9 +35,43 @@ class _Uncopied(NamedTuple):
     path: str
     kind: str
     reason: str
+    weights: dict[str, Any]  # the states of the torch modules that it is or has, by path
+    settings: dict[str, object]  # its numbers and texts by path, if its class is the user's
+
+    @staticmethod
+    def of(value: object, path: str, error: Exception) -> "_Uncopied":
+        own = getattr(value, "__dict__", {}) if is_users_module(type(value).__module__) else {}
+        parts = {path: value} | {f"{path}.{name}": part for name, part in own.items()}
+        module = sys.modules["torch"].nn.Module if "torch" in sys.modules else ()
+        return _Uncopied(
+            path,
+            type(value).__qualname__,
+            brief(str(error)),
+            {its: part.state_dict() for its, part in parts.items() if isinstance(part, module)},
+            {its: part for its, part in parts.items() if type(part) in (bool, int, float, str)},
+        )
+
+    def imported(self) -> object:
+        """Its settings stay the import's, since they may be a port or an address."""
+        if type(own := find(MAIN[0], self.path)).__qualname__ != self.kind:
+            raise NoSuchGlobalError(
+                f"the global {self.path!r} cannot be pickled ({self.reason}), and importing the "
+                f"script does not make such a {self.kind}; make it in the worker's function"
+            )
+        while self.weights:
+            path, state = self.weights.popitem()
+            find(MAIN[0], path).load_state_dict(state)
+        if differing := [path for path, v in self.settings.items() if find(MAIN[0], path) != v]:
+            _log.warning(
+                "this worker has %r from its own import, since it cannot be pickled (%s); so these "
+                "are not the owner's: %s",
+                *(self.path, self.reason, ", ".join(differing)),
+            )
+        self.settings.clear()
+        return own
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class Packer(Pickler):
     """Notes what it meets on the way. Dicts are by `id`."""
 
     def __init__(self, has_script: bool) -> None:
@@ -45,7 +81,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._paths = {id(value): path for path, value in self._variables.items()}
         self._namespace: dict[str, object] = {}
         if has_script:
-            self.globals_ref[id(vars(sys.modules[MAIN[0]]))] = self._namespace
+            self.globals_ref[id(globals_of(MAIN[0]))] = self._namespace
         self._behind: list[object] = []  # code that only a life's own objects lead to
         self._definitions: dict[str, object] = {}
         self._positions: dict[int, int] = {}
@@ -57,7 +93,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def finish(self) -> None:
         while self._behind:
-            if not _Trial(self._paths).refusal_of(code := self._behind.pop()):
+            if not self._refusal_of(code := self._behind.pop()):
                 self.dump(code)
         self.dump(None)
         self.dump((dict(self._definitions), dict(self.classes)))
@@ -75,21 +111,31 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if is_shared_tensor(part) or is_of_multiprocessing(part):
             return self.share(part)
         if id(part) in self._paths and id(part) not in self.met:
-            self._meet(part)
+            self._meet(part, self._paths[id(part)])
         return self.uncopied.get(id(part))
 
-    def _meet(self, value: object) -> None:
+    def _refusal_of(self, value: object) -> Exception | None:
+        """The other variables in it are tried on their own."""
+        return Trial(self._paths.keys() - {id(value)}).refusal_of(value)
+
+    def _meet(self, value: Any, path: str) -> None:
         self.met.add(id(value))
-        if error := _Trial(self._paths.keys() - {id(value)}).refusal_of(value):
-            kind, path = type(value), self._paths[id(value)]
-            self.uncopied[id(value)] = _Uncopied(path, kind.__qualname__, brief(str(error)))
-            self._behind += [kind] if is_in_script(kind) else []
+        if (error := self._refusal_of(value)) and (members := paths_in(path, value)):
+            self._paths = {id(member): its for its, member in members.items()} | self._paths
+            error = self._refusal_of(value)  # so a config loses only what cannot be pickled
+        if error:
+            self.uncopied[id(value)] = _Uncopied.of(value, path, error)
+            self._behind += [type(value)] if is_in_script(type(value)) else []
+        elif (gym := sys.modules.get("gymnasium")) and isinstance(value, gym.Env):
+            self._paths.setdefault(id(value.unwrapped), f"{path}.unwrapped")
         if callable(value) and (inner := inspect.getattr_static(value, "__wrapped__", None)):
             self._behind += [inner] if getattr(inner, "__module__", None) in MAIN else []
 
     def reducer_override(self, part: Any) -> Any:
         if isinstance(part, Handle):
             self.handles.append(part)
+        if id(part) in self._paths and _pickles_only_arguments(part):
+            return _imported_or_rebuilt, (self._paths[id(part)], type(part), part.__getstate__())
         if (reduced := super().reducer_override(part)) is NotImplemented:
             return reduced
         if isinstance(part, type):
@@ -103,6 +149,17 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return _imported_or_made, (path, part.__bases__, *reduced[:2]), *reduced[2:]
 
 
+@contextlib.contextmanager
+def script_by_value() -> Iterator[None]:
+    """cloudpickle does that for `__main__`, but a spawned process's script has another name."""
+    main = sys.modules[MAIN[0]]
+    with contextlib.ExitStack() as undo:
+        if main.__name__ == MAIN[1]:
+            cloudpickle.register_pickle_by_value(main)
+            undo.callback(cloudpickle.unregister_pickle_by_value, main)
+        yield
+
+
 def _imported_or_made(
     path: str, bases: tuple[type, ...], make: Callable[..., type], arguments: tuple[Any, ...]
 ) -> type:
@@ -110,6 +167,21 @@ def _imported_or_made(
     if isinstance(imported, type) and is_in_script(imported) and imported.__bases__ == bases:
         return imported
     return make(*arguments)
+
+
+def _pickles_only_arguments(part: object) -> bool:
+    """As MuJoCo's and Atari's environments do, which so lose whatever was set afterwards."""
+    gym = sys.modules.get("gymnasium")
+    return gym is not None and isinstance(part, gym.utils.EzPickle)
+
+
+def _imported_or_rebuilt(path: str, kind: Any, arguments: object) -> object:
+    env = find(MAIN[0], path)
+    if type(env) is not kind or cloudpickle.dumps(env.__getstate__()) != cloudpickle.dumps(
+        arguments
+    ):
+        (env := kind.__new__(kind)).__setstate__(arguments)
+    return env
 
 
 class Unpacker(pickle.Unpickler):
@@ -122,64 +194,17 @@ class Unpacker(pickle.Unpickler):
         while self.load() is not None:
             pass
         definitions, classes = self.load()
-        vars(sys.modules[MAIN[0]]).update(definitions)
+        globals_of(MAIN[0]).update(definitions)
         return dict(classes)
 
     def persistent_load(self, key: Any) -> object:
-        if isinstance(key, int):
-            return self._inherited[key]
-        if key == _GLOBALS:
-            return vars(sys.modules[MAIN[0]])
-        if type(own := find(MAIN[0], key.path)).__qualname__ != key.kind:
-            raise NoSuchGlobalError(
-                f"the global {key.path!r} cannot be pickled ({key.reason}), and importing the "
-                f"script does not make such a {key.kind}; make it in the worker's function"
-            )
-        return own
-
-
-class _Trial(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles into nothing. It skips the values with these ids, which are tried on their own."""
-
-    def __init__(self, skipped: Container[int], skips_code: bool = False) -> None:
-        super().__init__(self)
-        self._skipped, self._skips_code = skipped, skips_code
-
-    def write(self, _: object) -> None:
-        pass
-
-    def refusal_of(self, value: object) -> Exception | None:
-        try:
-            self.dump(value)
-        except Exception as error:
-            return error
-        return None
-
-    def persistent_id(self, part: object) -> int | None:
-        is_code = isinstance(part, type | types.FunctionType)
-        is_skipped = id(part) in self._skipped or (is_code and self._skips_code)
-        return 0 if is_skipped or is_shared_tensor(part) or is_of_multiprocessing(part) else None
+        if isinstance(key, _Uncopied):
+            return key.imported()
+        return globals_of(MAIN[0]) if key == _GLOBALS else self._inherited[key]
 
 
 def refusal_of(value: object, has_script: bool) -> Exception | None:
     """Why it cannot be pickled, leaving aside the globals that the script's code names."""
     variables = variables_of(MAIN[0]).values() if has_script else ()
-    direct = _Trial((), skips_code=has_script).refusal_of(value)
-    return direct or _Trial({id(each) for each in variables}).refusal_of(value)
-
-
-def is_shared_tensor(part: Any) -> bool:
-    if not ((torch := sys.modules.get("torch")) and isinstance(part, torch.Tensor)):
-        return False
-    if not (part.is_cpu and part.layout == torch.strided and part.is_shared()):
-        return False
-    if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
-        raise TypeError("a shared tensor needs torch's default sharing strategy; use SharedWeights")
-    return True
-
-
-def is_of_multiprocessing(part: Any) -> bool:
-    if isinstance(part, ctypes._SimpleCData | ctypes.Array | ctypes.Structure):
-        # A `RawValue` or `RawArray` lies in memory that it does not own, and registers its type.
-        return not part._b_needsfree_ and type(part) in ForkingPickler(io.BytesIO()).dispatch_table
-    return str(type(part).__module__).startswith("multiprocessing.")
+    direct = Trial((), skips_code=has_script).refusal_of(value)
+    return direct or Trial({id(each) for each in variables}).refusal_of(value)

@@ -56,29 +56,3 @@ class Script:
             ) from error
         finally:
             importing = False
-
-
-def find(module: str, path: str) -> object:
-    """A global, or with dots an attribute of one. None if there is none."""
-    found: object = sys.modules[module]
-    for name in path.split("."):
-        found = getattr(found, name, None)
-    return found
-
-
-def is_in_script(definition: object) -> bool:
-    """Whether it is a function or class that the script has under its own name."""
-    return (
-        issubclass(type(definition), type | types.FunctionType)
-        and definition.__module__ in MAIN
-        and find(MAIN[0], getattr(definition, "__qualname__", "")) is definition
-    )
-
-
-def variables_of(module: str) -> dict[str, object]:
-    """Its globals, and as `Class.attribute` the attributes of the classes that it defines."""
-    found = dict(vars(sys.modules[module]))
-    for name, value in list(found.items()):
-        if issubclass(type(value), type) and value.__module__ == module:
-            found |= {f"{name}.{key}": attribute for key, attribute in vars(value).items()}
-    return {path: value for path, value in found.items() if not path.endswith("__")}

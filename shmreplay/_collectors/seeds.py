@@ -1,6 +1,7 @@
 """Giving each life random numbers of its own, from every generator that it shares with others."""
 
 import gc
+import itertools
 import random
 import sys
 from collections.abc import Iterable, Sequence
@@ -34,17 +35,23 @@ def all_generators() -> list[Any]:
     return generators_in(gc.get_objects())
 
 
-def generators_in(holders: Iterable[object]) -> list[Any]:
-    """Those that these objects refer to."""
-    torch = [sys.modules["torch"].Generator] if "torch" in sys.modules else []
-    kinds = np.random.BitGenerator, np.random.RandomState, random.Random, *torch
-    found: dict[int, Any] = {}
-    level = gc.get_referents(*holders)
-    while level:  # the collector tracks neither torch's generators nor a dict that has only those
-        found |= {id(each): each for each in level if issubclass(type(each), kinds)}
-        plain = {id(x): x for x in level if type(x) in (dict, tuple) and not gc.is_tracked(x)}
-        level = gc.get_referents(*plain.values())
-    return list(found.values())
+def generators_in(holders: list[Any]) -> list[Any]:
+    """Those that these objects refer to.
+
+    The garbage collector tracks neither torch's generators nor a dict that has only such values.
+    """
+    kinds: list[type] = [np.random.BitGenerator, np.random.RandomState, random.Random]
+    kinds += [sys.modules["torch"].Generator] if "torch" in sys.modules else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    near = _of_types({dict, *kinds}, gc.get_referents(*holders))
+    dicts = {id(each): each for each in near if type(each) is dict and not gc.is_tracked(each)}
+    return _of_types(set(kinds), near + gc.get_referents(*dicts.values()))
+
+
+def _of_types(kinds: set[type], objects: list[Any]) -> list[Any]:
+    """With no Python code for each, since a forked learner has millions."""
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 def diverge(generators: Iterable[Any], life: Sequence[int]) -> None:

@@ -99,6 +99,7 @@ class Supervisor:
         self._failure: tuple[int, str] | None = None
         self.pids: dict[int, int] = {}  # by index
         self.restarted = 0
+        self.supervising = contextlib.ExitStack()  # until it closes, waits count on these workers
         self.start_error: BaseException | None = None
         self.started, self.finished = Latch(), Latch()
         self.thread = threading.Thread(target=self._run, name="shmreplay collectors", daemon=True)
@@ -113,9 +114,6 @@ class Supervisor:
     def replaces_writers(self) -> bool:
         """After a failure too, which the wait then raises in place of a lost writer."""
         return not self._one_has_returned
-
-    def has_finished(self) -> bool:
-        return self.finished.wait_briefly(0)
 
     @uninterrupted
     def whereabouts(self, silent_for: float, pids: Collection[int] = ()) -> list[str]:
@@ -156,10 +154,11 @@ class Supervisor:
             last.callback(self.started.set)
             last.callback(sweep)  # the buffers that killed lives had made
             try:
-                for attachment in open_attachments():
-                    if self.has(attachment.name):  # so that no process takes it for deserted
-                        attachment.count_lock(_core.COLLECTORS_BYTE, 1)
-                        last.callback(attachment.count_lock, _core.COLLECTORS_BYTE, -1)
+                for attachment in filter(lambda each: self.has(each.name), open_attachments()):
+                    attachment.count_lock(_core.COLLECTORS_BYTE, 1)
+                    last.callback(attachment.count_lock, _core.COLLECTORS_BYTE, -1)
+                    attachment.count_lock(_core.SUPERVISED_BYTE, 1)
+                    self.supervising.callback(attachment.count_lock, _core.SUPERVISED_BYTE, -1)
                 self._setup.board_fd = board.new_board(self._rules.count)
                 last.callback(os.close, self._setup.board_fd)
                 self._setup.stacks_fd = _core.memory_file("shmreplay stacks")

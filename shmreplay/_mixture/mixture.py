@@ -92,7 +92,7 @@ class Mixture:
 
         # It sleeps on one, and so looks at the others only now and then.
         emptiest = min(cores, key=lambda core: (core.is_full(), core.size()))
-        wait(emptiest, is_ready, Deadline(timeout), f"{size} rows", for_rows=True)
+        wait(emptiest, is_ready, Deadline(timeout), f"{size} rows", rows_of=cores)
 
     def sample(
         self,

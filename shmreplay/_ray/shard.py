@@ -9,6 +9,8 @@ import numpy as np
 import ray
 
 from .._errors import ClosedError, EmptyError
+from .._shm.names import Name
+from .._shm.segment import EVERY_KIND, look_at
 from .._storage.sources import open_source
 from .._values.batch import Batch
 from . import folder
@@ -125,9 +127,13 @@ class Shard:
             return
         if keep_rows and len(self._buffer):
             self._buffer._access.ring.core.orphan()
-        else:
-            self._buffer.unlink()  # now, since Ray ends the collectors without letting them close
+            self._buffer.close()
+            return
         self._buffer.close()
+        place = Name.of(self._buffer.name)
+        with contextlib.suppress(FileNotFoundError), look_at(place, EVERY_KIND) as left:
+            if left and not left.core.has_keeper():  # or else another `ShardedBuffer` has it too
+                self._buffer.unlink()  # since Ray ends the collectors without letting them close
 
 
 class Holder:

@@ -100,7 +100,7 @@ def wait_to_sample(core: _core.Ring, rows: int, deadline: Deadline, in_epoch: bo
 
     if not may_sample():  # asked first, since reads go on after a shutdown
         what = "collectors to add what the rate limiter requires"
-        wait(core, may_sample, deadline, what, for_rows=True)
+        wait(core, may_sample, deadline, what, rows_of=[core])
 
 
 def starve(core: _core.Ring) -> str:

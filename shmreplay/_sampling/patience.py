@@ -28,7 +28,8 @@ def patiently(draw: Callable[[], Result], lacking: list[Ring], deadline: Deadlin
 
     try:
         if not has_drawn():
-            wait(lacking[0].core, has_drawn, deadline, "something to draw", for_rows=True)
+            cores = [ring.core for ring in lacking]
+            wait(cores[0], has_drawn, deadline, "something to draw", rows_of=cores)
     except TimeoutError as error:
         if not reason or isinstance(error, NoWriterError):  # with no reason, it is a rate limiter's
             raise

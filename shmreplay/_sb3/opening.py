@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _core
 from .._replay.buffer import ReplayBuffer
 from .._shm.names import Name, is_in_use, opened
+from .._shm.segment import EVERY_KIND, look_at
 from .._storage.sources import past_in
 from .._trajectory.buffer import TrajectoryBuffer
 from .._values.field import Field
@@ -27,6 +29,14 @@ class Wanted(NamedTuple):
     seed: int | None
     exist_ok: bool
     overwrite: bool
+    may_join: bool  # one that is in use; not if collectors came to a failed run's meanwhile
+
+
+def holds_rows_of_failed_run(name: str | None) -> bool:
+    if name is not None and not _is_running(name):
+        with contextlib.suppress(FileNotFoundError), look_at(Name.of(name), EVERY_KIND) as left:
+            return bool(left and isinstance(left.core, _core.Ring) and left.core.glance())
+    return False
 
 
 def create_or_join(wanted: Wanted, buffer_size: int, n_envs: int) -> Shared:
@@ -36,7 +46,9 @@ def create_or_join(wanted: Wanted, buffer_size: int, n_envs: int) -> Shared:
     try:
         return _create(wanted, capacity, wanted.exist_ok)
     except (FileExistsError, ValueError) as refusal:
-        if wanted.name is None or not (wanted.exist_ok or _is_running(wanted.name)):
+        if wanted.name is None or not (
+            wanted.exist_ok or (wanted.may_join and _is_running(wanted.name))
+        ):
             raise
         try:
             running = _kind(wanted.episodes).attach(wanted.name)

@@ -52,6 +52,7 @@ class Attachment:
         self.removes = new  # whether closing may remove the name; not for mere onlookers
         self.inherited = False  # whether we took over from a keeper that had died
         self.is_resumable = False  # made with `exist_ok`, so that a restart would join it
+        self.has_ended_well = False  # its `with` block has, perhaps inside an `except` block
         self.is_lent = False  # whether another process may know the way to it
         self._removal, self._lock_counts = _core.NEVER, collections.Counter[int]()
         self.companion: Attachment | None = None  # for a file: the name that leads to it
@@ -174,8 +175,9 @@ class Attachment:
         self.hand_back()
 
     def close(self) -> None:
+        self._owner = None  # or a garbage collection from here on could close it a second time
         try:
-            if is_failing() and not self.is_given_up:
+            if not (self.has_ended_well or self.is_given_up) and is_failing():
                 self.keep_for_restart()
             self.inherited = self.is_resumable = False
             self.before_close.close()
@@ -204,7 +206,7 @@ class Attachment:
                     self._make_durable()
             finally:
                 _open.remove(self)
-                self.mapping = self._owner = None
+                self.mapping = None
                 os.close(self.lock_fd)
                 os.close(self.fd)
 

@@ -8,10 +8,10 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 
 from .. import _core
 from .._errors import NoWriterError
-from . import supervision
 from .attachment import Attachment, open_attachments
 from .header import read_header
 from .seats import read_seats
@@ -25,16 +25,18 @@ os.register_at_fork(after_in_child=awaiting.clear)
 _held_up_since: weakref.WeakKeyDictionary[Attachment, float] = weakref.WeakKeyDictionary()
 
 
-def all_have_left(core: _core.Seats, for_rows: bool) -> bool:
-    """Whether this process's collectors had it, all have returned, and nobody else has used it.
+def all_have_left(cores: Sequence[_core.Seats], for_rows: bool) -> bool:
+    """Whether collectors were given one of these, and now nobody is there who has used any.
 
     In a wait `for_rows`, only those count who have added some.
     """
-    if not supervision.active or not (ours := _attachment_of(core)):
-        return False
-    if not any(each.has(ours.name) and each.has_finished() for each in tuple(supervision.active)):
-        return False
-    if _has_collectors(ours):
+    ours = [each for each in open_attachments() if each.core in cores]
+    is_supervised = any(_core.byte_is_locked(each.fd, _core.SUPERVISED_BYTE) for each in ours)
+    return is_supervised and all(_is_deserted(each, for_rows) for each in ours)
+
+
+def _is_deserted(ours: Attachment, for_rows: bool) -> bool:
+    if (core := ours.core) is None or _has_collectors(ours):
         return False
     for number, seat in enumerate(read_seats(core)):
         is_another = seat.alive and seat.pid != os.getpid()
@@ -57,7 +59,8 @@ def raise_if_never_written(core: _core.Seats, in_epoch: bool) -> None:
     A resumed run's writers may take any time to come. So it raises only for an epoch, which is over
     the rows that are there, or if no other process could reach the buffer.
     """
-    if not (ours := _attachment_of(core)) or _has_collectors(ours):
+    ours = next((each for each in open_attachments() if each.core is core), None)
+    if not ours or _has_collectors(ours):
         return
     header = read_header(ours.fd, str(ours.place))
     is_private = header and header.automatic and not ours.is_lent and len(read_seats(core)) == 1
@@ -68,10 +71,6 @@ def raise_if_never_written(core: _core.Seats, in_epoch: bool) -> None:
             "was loaded; to read it without collectors, load it with limiter=None, or else start "
             "them before you read"
         )
-
-
-def _attachment_of(core: _core.Seats) -> Attachment | None:
-    return next((each for each in open_attachments() if each.core is core), None)
 
 
 def _has_collectors(attachment: Attachment) -> bool:

@@ -188,6 +188,11 @@ class Handle(Closing):
         """
         self._segment.attachment.close()
 
+    @uninterrupted
+    def __exit__(self, *exception: object) -> None:
+        self._segment.attachment.has_ended_well = not any(exception)
+        self.close()
+
     def _give_up(self) -> None:
         attachment = self._segment.attachment
         attachment.is_given_up = True

@@ -17,8 +17,6 @@ class Supervision(Protocol):
     def replaces_writers(self) -> bool:
         """Whether a writer that leaves will have a successor."""
 
-    def has_finished(self) -> bool: ...
-
     def whereabouts(self, silent_for: float, pids: Collection[int] = ()) -> list[str]:
         """The stacks of the workers that have been silent for so long, or have these pids."""
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 from .. import _core
@@ -46,13 +46,13 @@ def wait(
     what: str | Callable[[], tuple[str, Collection[int]]],
     sleep: Callable[[float], object] | None = None,
     *,
-    for_rows: bool = False,
+    rows_of: Sequence[_core.Seats] = (),
 ) -> Result:
     """Sleeps until `ready()` gives a true result. Answers signals, shutdown and failed collectors.
 
     `what` is for the error. A function gives it when it is needed, with the pids to suspect.
-    `sleep` takes seconds, and is for a condition that does not ring the segment's bell. A wait
-    `for_rows` can be ended only by someone who adds them.
+    `sleep` takes seconds, and is for a condition that does not ring the segment's bell. A wait for
+    the `rows_of` some buffers can be ended only by someone who adds to one of them.
     """
 
     def done() -> Result | None:
@@ -65,13 +65,13 @@ def wait(
     pause, patient_until = _LONGEST_PAUSE / 16, time.monotonic() + _PATIENCE
     while not (result := done()):
         check_collectors()
-        expired = deadline.left() <= 0
-        if (expired or time.monotonic() > patient_until) and all_have_left(core, for_rows):
+        is_long = (expired := deadline.left() <= 0) or time.monotonic() > patient_until
+        if is_long and all_have_left(rows_of or [core], bool(rows_of)):
             if result := done():  # by the last thing that they did
                 return result
             raise NoWriterError(
                 f"waiting for {awaited()[0]} could never end: every collector has returned, and "
-                f"nobody else who has {'added to' if for_rows else 'used'} the buffer is there"
+                f"nobody else who has {'added to' if rows_of else 'used'} the buffer is there"
             )
         if expired:
             raise deadline.expired(*awaited())
@@ -123,7 +123,7 @@ def wait_or_drain(
 ) -> Result:
     """The first true `take()`. After a shutdown, `ClosedError` comes only once nothing is left."""
     try:
-        return wait(core, take, deadline, what, for_rows=True)
+        return wait(core, take, deadline, what, rows_of=[core])
     except ClosedError:
         if not (rest := take_the_rest()):
             raise

@@ -23,6 +23,7 @@ _WRAPPERS = {
 _PRIVATE_PREFIXES = re.compile(
     r"(?<![^.])_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\."
 )
+QUANTIZED = "is sparse or quantized; share the model with dense floats, and convert it afterwards"
 _HOOKS = operator.itemgetter(
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
@@ -98,7 +99,7 @@ def why_not_plain(tensor: Any) -> str | None:
     if tensor.is_meta:
         return "is on the meta device, and has no memory; call to_empty() first"
     if tensor.layout != torch.strided or tensor.is_quantized:
-        return "is sparse or quantized; share the model with dense floats, and convert it after"
+        return QUANTIZED
     return None
 
 

@@ -12,10 +12,11 @@ from .. import _core
 from .._values.tensors import is_tensor
 from .._values.types import Array
 from .layout import ArraySpec, Container, Key, WeightsLayout, named
-from .models import ModelState, memory_of
+from .matching import address_of, memory_of
+from .models import ModelState, dtype_name
 
 _BETWEEN_PINS = 16 << 20  # bytes
-_COMPARED = 1 << 17
+_FLOAT16_LIMIT = 65520  # from which numbers round to infinity
 
 
 def _over(data: Array, spec: ArraySpec, like: Any) -> Any:
@@ -41,7 +42,7 @@ def _assign(target: Any, source: Any) -> None:
 
 
 def fill(state: ModelState, layout: WeightsLayout, data: Array) -> None:
-    """After `require`."""
+    """After `require_match`."""
     for key, value in state.arrays.items():
         place = layout.places[key]
         if key in layout.ties or place.start == place.stop:
@@ -59,17 +60,18 @@ def _require_in_range(key: Key, stored: Any, value: Any, dtype: str) -> None:
         raise ValueError(f"array {named(key)} has a number that would be infinite as {dtype}")
 
 
-def load(state: ModelState, layout: WeightsLayout, data: Array) -> Iterator[int]:
-    """After `require`. What `state.finish_loading` puts in place, it copies to new memory.
+def load(
+    state: ModelState, layout: WeightsLayout, objections: list[str], data: Array
+) -> Iterator[int]:
+    """After `require_match`. What `state.finish_loading` puts in place, it copies to new memory.
 
-    If the model cannot hold these values, it sets `state.clash` and copies nothing.
+    If the model cannot hold these values, it copies nothing, and leaves the reason in `objections`.
+    That counts only if `data` turns out to have been one version.
     """
-    state.clash = None
-    for first, key in state.ties_beyond(layout):
-        yield 2 * len(one := data[layout.places[first]])
-        if not _are_equal(one, data[layout.places[key]]):
-            state.clash = first, key
-            return
+    objections.clear()
+    yield from _look_for_objections(state, layout, objections, data)
+    if objections:
+        return
     announced, loaded = 0, set()
     for key, target in state.arrays.items():
         if (place := layout.places.get(key)) is None or not len(part := data[place]):
@@ -91,10 +93,46 @@ def load(state: ModelState, layout: WeightsLayout, data: Array) -> Iterator[int]
                 sys.modules["torch"].autograd.graph.increment_version(target)
 
 
-def _are_equal(one: Array, other: Array) -> bool:
-    """In pieces, so that it takes no memory to speak of."""
-    pieces = (slice(at, at + _COMPARED) for at in range(0, len(one), _COMPARED))
-    return len(one) == len(other) and all(np.array_equal(one[p], other[p]) for p in pieces)
+def _look_for_objections(
+    state: ModelState, layout: WeightsLayout, objections: list[str], data: Array
+) -> Iterator[int]:
+    firsts: dict[int, Key] = {}
+
+    def published(key: Key) -> Any:
+        return _over(data[layout.places[key]], layout.specs[key], state.arrays[key])
+
+    for key, target in state.arrays.items():
+        if (place := layout.places.get(key)) is None or place.start == place.stop:
+            continue
+        if key in state.cast and dtype_name(target.dtype) == "float16":
+            yield 2 * (place.stop - place.start)
+            values = published(key)
+            if _FLOAT16_LIMIT <= max(float(values.max()), -float(values.min())) < np.inf:
+                objections.append(f"array {named(key)} has a number that is too large for float16")
+        if key in state.replaced or (first := firsts.setdefault(address_of(target), key)) == key:
+            continue
+        if layout.places[first] != place:
+            yield 4 * (place.stop - place.start)
+            if not _fit_together(state.arrays[first], published(first), target, published(key)):
+                objections.append(
+                    f"arrays {named(first)} and {named(key)} are one in this model, and differ in "
+                    "the published one; tie them in both models, or in neither"
+                )
+
+
+def _fit_together(one: Any, its_values: Any, other: Any, others_values: Any) -> bool:
+    """Whether two arrays that begin at one address can both have their values."""
+    if memory_of(one) == memory_of(other):
+        return bool((its_values == others_values).all())
+    if not (is_tensor(one) and is_tensor(other) and one.dtype == other.dtype):
+        return False
+    reach = (
+        1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True)) for t in (one, other)
+    )
+    scratch = its_values.new_empty(max(reach))  # as for a tie through a transpose
+    first = scratch.as_strided(one.shape, one.stride()).copy_(its_values)
+    scratch.as_strided(other.shape, other.stride()).copy_(others_values)
+    return bool(first.equal(its_values))
 
 
 def nested_arrays(layout: WeightsLayout, data: Array) -> Any:

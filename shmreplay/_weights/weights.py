@@ -14,6 +14,7 @@ from .._shm.slots import Slots, glance_at_version
 from .._shm.waiting import FOREVER, Deadline, wait
 from .._values.types import Array, DType, Model
 from .layout import WeightsLayout
+from .matching import layout_of, require_match
 from .models import ModelState
 from .pulled import Pulled
 from .transfer import fill, load, nested_arrays
@@ -46,7 +47,10 @@ class SharedWeights(Handle):
         `exist_ok`, weights that already exist are attached to, and left as they are unless their
         version is lower.
         """
-        layout, version = ModelState(model).layout(store_as), integer("version", version, 1, 2**60)
+        layout, version = (
+            layout_of(ModelState(model), store_as),
+            integer("version", version, 1, 2**60),
+        )
         with cls._creating(layout, Lifetime(name, persist, exist_ok)) as self:
             if self.version < version:
                 self._publish(model, FOREVER, least=version)
@@ -81,7 +85,7 @@ class SharedWeights(Handle):
         return self._publish(model, Deadline(timeout))
 
     def _publish(self, model: Model, deadline: Deadline, least: int = 1) -> int:
-        (state := ModelState(model)).require(self._layout)
+        require_match(state := ModelState(model), self._layout)
         self._core.require_writable()
         version = self._slots.publish(functools.partial(fill, state, self._layout), deadline, least)
         self._core.count(1, 0)
@@ -104,8 +108,11 @@ class SharedWeights(Handle):
     @interrupted_safely
     def _load_current(self, model: Model, forks: int, strict: bool) -> None:
         """It has no safe point, since Ctrl-C there could leave a mix."""
-        (state := ModelState(model, loaded=True)).require(self._layout, strict)
-        version = self._slots.read(functools.partial(load, state, self._layout))
+        require_match(state := ModelState(model, loaded=True), self._layout, strict)
+        objections: list[str] = []
+        version = self._slots.read(functools.partial(load, state, self._layout, objections))
+        if objections:
+            raise ValueError(objections[0])
         state.finish_loading()
         self._core.count(0, 1)
         self._received = (forks, version)

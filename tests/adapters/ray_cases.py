@@ -271,6 +271,8 @@ def test_a_killed_runs_shards_are_refused_joined_or_replaced(cluster, name):
     assert rows == 3 and path_of(f"{name}.0").exists()
     with ShardedBuffer.create(NUMBER, 9, name=name, overwrite=True) as run:
         assert len(run) == 0
+        ShardedBuffer.create(NUMBER, 9, name=name, exist_ok=True).close()
+        assert path_of(f"{name}.1").exists()
 
 
 def test_unnamed_shards_that_lose_their_actors_go_at_the_next_create(cluster):

@@ -173,6 +173,7 @@ def test_a_new_run_gets_a_killed_runs_rows_only_if_it_asks(name, start):
     for use in build().size, lambda: build(1), lambda: pickle.loads(other_runs_file):
         with pytest.raises(FileExistsError, match="did not end well"):
             use()
+    build(overwrite=True), build(exist_ok=True)  # as `model.load` does, to predict or to resume
     dead(start(lambda: (build(1, exist_ok=True), die())))
     with ReplayBuffer.attach(name) as left:
         assert len(left) == 4

@@ -8,7 +8,7 @@ import threading
 import pytest
 from support import NUMBER, PATIENCE, eventually, finish, in_thread, numbers
 
-from shmreplay import Collectors, NoWriterError, RateLimiter, ReplayBuffer, SharedQueue
+from shmreplay import Collectors, Mixture, NoWriterError, RateLimiter, ReplayBuffer, SharedQueue
 
 pytestmark = pytest.mark.usefixtures("company")
 
@@ -116,6 +116,21 @@ def test_another_ranks_collectors_count_before_they_have_added(start):
         marks.add(0)
         assert_ends(buffer.wait_for, 5)
         marks.add(0), finish(process)
+
+
+def test_it_raises_in_any_process_and_after_join_but_not_after_stop(start):
+    with numbers(9) as buffer, returned(add_one, buffer) as collectors:
+        collectors.join(PATIENCE)
+        finish(start(assert_ends, buffer.wait_for, 5))
+        collectors.stop()
+        assert_waits_on(buffer.wait_for, 5)
+
+
+def test_a_mixture_waits_while_any_of_its_buffers_has_a_writer():
+    with numbers(9) as first, numbers(9, 2) as second, returned(add_one, first):
+        mixture = Mixture([(first, 1), (second, 1)])
+        in_thread(assert_waits_on, mixture.wait_for, 9).result(PATIENCE)  # for us, who have added
+        assert_ends(mixture.wait_for, 9)
 
 
 def test_collectors_of_another_buffer_say_nothing_about_this_one():

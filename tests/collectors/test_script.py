@@ -143,15 +143,19 @@ if __name__ == "__main__":
     assert got == [2, 2, 2, 2, 3] and "'BIG' was not copied to this worker" in error
 
 
-def test_modules_beside_the_script_have_the_owners_public_globals(output_of, tmp_path):
+def test_the_users_other_modules_have_the_owners_globals(output_of, tmp_path):
     (tmp_path / "pkg").mkdir()
     (tmp_path / "pkg" / "__init__.py").write_text("")
     (tmp_path / "pkg" / "late.py").write_text("RATE = 1")
     (tmp_path / "config.py").write_text("""
 import threading
-LR, SETTINGS, UNSET, LOCK, _is_set_up = 1, {"game": 1}, object(), threading.Lock(), False
+LR, SETTINGS, UNSET, LOCK = 1, {"game": 1}, object(), threading.Lock()
+_GUARDED = {"lock": LOCK, "size": 1}
 class Limits:
-    steps = 1
+    class Inner:
+        steps = 1
+def game(settings=SETTINGS):
+    return settings["game"]
 def is_unset(value=UNSET):
     return value is UNSET
 """)
@@ -160,13 +164,14 @@ import config
 from config import SETTINGS, UNSET
 def collect(worker):
     import pkg.late
-    got = [config.LR, config.SETTINGS["game"], config.Limits.steps, config.NEW, pkg.late.RATE]
+    got = [config.LR, config.game(), config.Limits.Inner.steps, config.NEW, pkg.late.RATE]
     same = [SETTINGS is config.SETTINGS, config.is_unset(), config.is_unset(UNSET)]
-    worker.report(got=got, same=[*same, not config._is_set_up, not config.LOCK.locked()])
+    worker.report(got=got, same=[*same, config._GUARDED["size"] == 2, not config.LOCK.locked()])
 if __name__ == "__main__":
     import pkg.late
-    config.LR = SETTINGS["game"] = config.Limits.steps = config.NEW = pkg.late.RATE = 2
-    config._is_set_up = config.LOCK.acquire()
+    config.LR = SETTINGS["game"] = config.Limits.Inner.steps = config.NEW = pkg.late.RATE = 2
+    config._GUARDED["size"] = 2
+    config.LOCK.acquire(), os.chdir("/")
     print(run(collect))
 """
     assert output_of(text) == [{"got": [2] * 5, "same": [True] * 5}]
@@ -186,6 +191,73 @@ if __name__ == "__main__":
 """
     starts = ["the global 'LOG' cannot be", "the global 'LATE' cannot be", "args[0]: "]
     assert all(map(str.startswith, output_of(text), starts))
+
+
+def test_what_a_plain_pickle_would_lose_arrives(output_of):
+    text = """
+import argparse, inspect, gymnasium
+class Wrapper:
+    def __init__(self):
+        self.values = {"lr": 1}
+    def __getattr__(self, name):
+        return self.values[name]
+class Cart(gymnasium.Env, gymnasium.utils.EzPickle):
+    def __init__(self, mass):
+        gymnasium.utils.EzPickle.__init__(self, mass)
+        self.mass = mass
+ARGS, WRAPPED, H = argparse.Namespace(lr=1, lock=threading.Lock()), Wrapper(), 1
+ENV, OTHER, SOURCE = gymnasium.Wrapper(Cart(1)), Cart(1), open(__file__)
+ENV.unwrapped.gravity = 2
+def collect(worker):
+    FILE[0], PART[0] = 2, 2
+    got = [ARGS.lr, WRAPPED.lr, ENV.unwrapped.gravity, OTHER.mass, globals()["H"]]
+    worker.report(got=got, same=[SOURCE.fileno() > 0, "FILE[0]" in inspect.getsource(collect)])
+if __name__ == "__main__":
+    ARGS.lr = WRAPPED.values["lr"] = H = 2
+    OTHER, FILE = Cart(2), np.memmap("counts", "int64", "w+", shape=3)
+    PART = FILE[2:]
+    print([*run(collect), FILE.tolist()])
+"""
+    assert output_of(text) == [{"got": [2] * 5, "same": [True] * 2}, [2, 0, 2]]
+
+
+def test_an_owner_that_multiprocessing_has_spawned_gives_its_own_globals(output_of):
+    text = """
+import multiprocessing
+RATE = 1
+class Settings:
+    gamma = 1
+def collect(worker):
+    worker.report(got=[RATE, Settings.gamma])
+def rank():
+    global RATE
+    RATE = Settings.gamma = 2
+    print(run(collect))
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=rank).start()
+"""
+    assert output_of(text) == [{"got": [2, 2]}]
+
+
+@pytest.mark.slow
+def test_an_object_from_the_import_gets_the_owners_weights_and_says_what_differs(output_of):
+    text = """
+import logging, torch
+logging.basicConfig(filename="log")
+class Agent:
+    def __init__(self):
+        self.lock, self.model, self.epsilon = threading.Lock(), torch.nn.Linear(1, 1), 1
+AGENT, TRACED = Agent(), torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1))
+def collect(worker):
+    worker.report(got=[AGENT.model.bias.item(), TRACED.bias.item()])
+if __name__ == "__main__":
+    AGENT.model.bias.data[0] = TRACED.bias.data[0] = AGENT.epsilon = 2
+    print([*run(collect), "not the owner's: AGENT.epsilon" in open("log").read()])
+"""
+    assert output_of("import warnings; warnings.simplefilter('ignore')" + text) == [
+        {"got": [2, 2]},
+        True,
+    ]
 
 
 def test_a_function_under_the_guard_is_copied(output_of):

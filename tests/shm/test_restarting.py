@@ -216,6 +216,11 @@ def test_an_exception_keeps_nothing_that_a_restart_would_not_join(name):
     fail_in(lambda: numbers(8, 3, name=name))
     fail_in(lambda: numbers(8, name=name, exist_ok=True))
     fail_in(lambda: numbers(8, 3, name=name, exist_ok=True), SystemExit(0))
+    try:
+        ReplayBuffer.load("no checkpoint yet.h5")
+    except FileNotFoundError:
+        with numbers(8, 3, name=name, exist_ok=True):
+            pass
     assert not path_of(name).exists()
 
 

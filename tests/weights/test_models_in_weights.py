@@ -271,7 +271,7 @@ def test_a_part_of_a_model_is_loaded_only_on_request(hooked):
     with SharedWeights.create({"0.bias": source[0].bias, "head": np.ones(2)}) as weights:
         with pytest.raises(ValueError, match="lacks the array 'head'; to take only a part"):
             weights.pull(target, strict=False)
-        with pytest.raises(ValueError, match="unknown array"):
+        with pytest.raises(ValueError, match="none of the published arrays"):
             weights.pull({"other": np.ones(2)}, strict=False)
         with pytest.raises(ValueError, match="lacks the array 'head'.*strict=False"):
             weights.pull({"0.bias": np.ones(4)})

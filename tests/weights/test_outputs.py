@@ -183,6 +183,26 @@ def test_two_arrays_go_into_a_tied_one_only_while_they_are_equal():
         weights.pull(dict.fromkeys("ab", np.zeros(2)))
 
 
+def test_what_else_a_model_cannot_hold_is_refused_and_changes_nothing():
+    weight, wide = torch.rand(2, 3), torch.tensor([1.0, 1e5])
+    published = {"first": torch.ones(1), "down": weight, "up": weight.T.clone(), "wide": wide}
+
+    def model(**changes):
+        tied = torch.zeros(2, 3)
+        return {"first": torch.zeros(1), "down": tied, "up": tied.T, "wide": wide * 0} | changes
+
+    with SharedWeights.create(published) as weights:
+        assert weights.pull(mine := model()) and torch.equal(mine["up"], weight.T)
+        for mine, message in (
+            (model(wide=torch.zeros(2).half()), "too large for float16"),
+            (model(wide=torch.zeros(1).expand(2)), "is expanded"),
+            (model(up=(shared := torch.zeros(3, 2)), down=shared.view(2, 3)), "are one in this"),
+        ):
+            with pytest.raises((TypeError, ValueError), match=message):
+                weights.pull(mine)
+            assert not mine["first"]
+
+
 def test_a_part_that_was_replaced_is_loaded_again():
     learner, models = policy(), {"actor": policy(), "mean": np.zeros(1)}
     with SharedWeights.create({"actor": learner, "mean": np.ones(1)}) as weights:

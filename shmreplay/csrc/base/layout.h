@@ -55,7 +55,8 @@ enum {
     LIMITER_BYTE = FIRST_SEAT_BYTE + SEATS, /* exclusive while the limiter is being set */
     LOG_BYTE,                               /* shared by every handle that records a log */
     UPGRADE_BYTE,                           /* exclusive while its successor is being built */
-    COLLECTORS_BYTE,                        /* shared by every handle whose `Collectors` run */
+    SUPERVISED_BYTE,                        /* shared by owners of `Collectors`, until `stop` */
+    COLLECTORS_BYTE,                        /* and this one until their workers have all ended */
     FIRST_ADDER_BYTE,                       /* and one on for each seat: its handle has added */
 };
 
