@@ -25,9 +25,8 @@ from typing import Any, NoReturn
 from .._shm.names import sweep
 from . import board
 from .channel import keep_from_forks
-from .seeds import all_generators
 from .setup import Setup
-from .worker import NUDGE, Birth, frozen_generators, live
+from .worker import NUDGE, Birth, live
 
 GRACE = 5.0  # seconds between asking a life to end and killing it
 START, END, STOP = range(3)  # requests: with a `Birth`; an index and a grace; a grace
@@ -181,8 +180,6 @@ def serve(line: socket.socket, setup: Setup) -> NoReturn:
         for library in "ctypes", "numpy.random", "threadpoolctl", *setup.libraries:
             with contextlib.suppress(Exception):  # each life will say what is wrong with it
                 importlib.import_module(library)
-        gc.unfreeze()  # what the owner has frozen
-        frozen_generators[:] = all_generators()
         gc.freeze()  # or a life's first collection would copy every page of objects
         _Nursery(line, setup).run()
         status = 0

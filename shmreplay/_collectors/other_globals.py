@@ -11,14 +11,17 @@ import enum
 import functools
 import gc
 import io
+import logging
 import math
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+import numpy as np
 import wrapt
 
+from .._values.tensors import is_tensor
 from .packing import Packer, Unpacker
 from .pickling import Pickler, is_of_multiprocessing, is_shared_tensor
 from .script import MAIN, Script
@@ -34,7 +37,9 @@ from .variables import (
 
 # Of a script's global that the job does not name. A larger one is the learner's model or data.
 MAX_UNNAMED_BYTES = 16 << 20
+MAX_MODULES_BYTES = 256 << 20  # of another module's global
 _CONSTANTS = int, float, str, bytes, type(None)  # whose identity means nothing
+_log = logging.getLogger("shmreplay")
 
 
 class _TooLargeError(Exception):
@@ -53,7 +58,7 @@ class OtherGlobals:
     def of(cls, script: Script | None, job: Packer) -> Self:
         self, positions, homes = cls(), dict[int, int | None](), dict[int, tuple[str, str]]()
 
-        def add(module: str, path: str, value: object, limit: float) -> None:
+        def add(module: str, path: str, value: object, limit: int) -> None:
             """What cannot be pickled gets no place, so the imported one stays."""
             if id(value) not in positions:
                 positions[id(value)] = self._keep(value, job.share, limit)
@@ -69,7 +74,7 @@ class OtherGlobals:
             is_users_module, [name for name in list(sys.modules) if name not in MAIN]
         ):
             for path, value in _data_of(module):
-                add(module, path, value, math.inf)
+                add(module, path, value, MAX_MODULES_BYTES)
         named = _named_by_functions() if script else set()
         for path, value in _data_of(MAIN[0]) if script else ():
             if id(value) in homes:
@@ -79,7 +84,7 @@ class OtherGlobals:
                 add(MAIN[0], path, value, MAX_UNNAMED_BYTES)
         return self
 
-    def _keep(self, value: object, share: Callable[[object], int], limit: float) -> int | None:
+    def _keep(self, value: object, share: Callable[[object], int], limit: int) -> int | None:
         try:
             self._pickles.append(_pickled(value, share, limit))
         except (_TooLargeError, MemoryError):
@@ -104,6 +109,9 @@ class OtherGlobals:
             holder = find(module, parent)
             if holder is None or (module == MAIN[0] and not parent and name not in holder):
                 self._left_out.add(name)  # the import lacks it, so it cannot be stale
+                continue
+            if module != MAIN[0] and self._pickles[position] is None:
+                _log.warning("%s.%s is too large to copy, so it is this worker's own", module, path)
                 continue
             members = members_of(holder)
             try:
@@ -150,7 +158,7 @@ class OtherGlobals:
 class _OnePickler(Pickler):
     """The script's functions and classes go by name. It gives up beyond `limit` bytes."""
 
-    def __init__(self, share: Callable[[object], int], limit: float) -> None:
+    def __init__(self, share: Callable[[object], int], limit: int) -> None:
         self.file, self._share, self._limit = io.BytesIO(), share, limit
         super().__init__(self)
 
@@ -167,8 +175,8 @@ class _OnePickler(Pickler):
             raise TypeError("only what the job names is handed over")
         if is_shared_tensor(part):
             return self._share(part)
-        if (torch := sys.modules.get("torch")) and isinstance(part, torch.Tensor):
-            self._require_room(part.numel() * part.element_size())  # before torch copies it
+        if is_tensor(part) or type(part) is np.ndarray:  # before its library copies it
+            self._require_room(math.prod(part.shape) * part.itemsize)
         return None
 
     def reducer_override(self, part: Any) -> Any:
@@ -177,7 +185,7 @@ class _OnePickler(Pickler):
         return super().reducer_override(part)
 
 
-def _pickled(value: object, share: Callable[[object], int], limit: float) -> bytes:
+def _pickled(value: object, share: Callable[[object], int], limit: int) -> bytes:
     (pickler := _OnePickler(share, limit)).dump(value)
     return pickler.file.getvalue()
 

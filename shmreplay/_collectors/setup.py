@@ -4,12 +4,14 @@ import dataclasses
 import os
 import signal
 import sys
+from typing import Any
 
 from .._shm.attachment import open_attachments
 from .._shm.names import Name, Route
 from .job import Job
 from .other_globals import OtherGlobals
 from .script import Script
+from .seeds import all_generators
 
 _THREAD_COUNTS = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
 # Slow to import, and safe to fork afterwards: they start nothing, and we reseed torch's generator.
@@ -25,6 +27,7 @@ class Setup:
     inherited: list[object] | bytes  # pickled, unless they come through a fork
     script: Script | None
     libraries: list[str]  # for the nursery to import
+    generators: list[Any]  # the owner's, if they come through a fork: the nursery freezes them
     seed: tuple[int, ...]
     routes: dict[str, Route]
     threads: int | None
@@ -49,6 +52,7 @@ class Setup:
             job.inherited,
             script,
             _libraries_to_preload() if method == "forkserver" else [],
+            all_generators() if method == "fork" else [],
             seed,
             _routes_to(job.names),
             threads,

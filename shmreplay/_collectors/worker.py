@@ -11,7 +11,7 @@ import traceback
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import _core
 from .._errors import ShutDownError
@@ -29,7 +29,6 @@ SHOW_STACK = signal.SIGRTMAX - 1
 _PR_SET_PDEATHSIG = 1
 
 _reporters: dict[int, Callable[[object], None]] = {}  # by pid, so that a forked child finds none
-frozen_generators: list[Any] = []  # the nursery's, which a life could not find
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ def _work(
         _cap_loaded_libraries(setup.threads, forked)
     worker = birth.worker
     life = worker.index, birth.earlier_lives, *setup.seed
-    diverge([*frozen_generators, *all_generators()], life)
+    diverge([*setup.generators, *all_generators()], life)
     setup.other_globals.after_later_imports(
         lambda module: diverge(generators_in([vars(module), *vars(module).values()]), life)
     )

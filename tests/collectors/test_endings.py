@@ -119,7 +119,7 @@ def test_another_ranks_collectors_count_before_they_have_added(start):
 
 
 def test_it_raises_in_any_process_and_after_join_but_not_after_stop(start):
-    with numbers(9) as buffer, returned(add_one, buffer) as collectors:
+    with ReplayBuffer.create(NUMBER, 9) as buffer, returned(add_one, buffer) as collectors:
         collectors.join(PATIENCE)
         finish(start(assert_ends, buffer.wait_for, 5))
         collectors.stop()
