@@ -37,7 +37,7 @@ from .variables import (
 
 # Of a script's global that the job does not name. A larger one is the learner's model or data.
 MAX_UNNAMED_BYTES = 16 << 20
-MAX_MODULES_BYTES = 256 << 20  # of another module's global
+MAX_MODULE_BYTES = 256 << 20  # of another module's global
 _CONSTANTS = int, float, str, bytes, type(None)  # whose identity means nothing
 _log = logging.getLogger("shmreplay")
 
@@ -67,14 +67,14 @@ class OtherGlobals:
                     add(module, inner, member, limit)
             if (position := positions[id(value)]) is not None:
                 self._places.setdefault(module, {})[path] = position
-                if module != MAIN[0] and not isinstance(value, _CONSTANTS):
+                is_copied = self._pickles[position] is not None
+                if is_copied and module != MAIN[0] and not isinstance(value, _CONSTANTS):
                     homes[id(value)] = module, path
 
-        for module in filter(
-            is_users_module, [name for name in list(sys.modules) if name not in MAIN]
-        ):
+        others = [name for name in list(sys.modules) if name not in MAIN]
+        for module in filter(is_users_module, others):
             for path, value in _data_of(module):
-                add(module, path, value, MAX_MODULES_BYTES)
+                add(module, path, value, MAX_MODULE_BYTES)
         named = _named_by_functions() if script else set()
         for path, value in _data_of(MAIN[0]) if script else ():
             if id(value) in homes:

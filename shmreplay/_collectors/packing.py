@@ -176,10 +176,8 @@ def _pickles_only_arguments(part: object) -> bool:
 
 
 def _imported_or_rebuilt(path: str, kind: Any, arguments: object) -> object:
-    env = find(MAIN[0], path)
-    if type(env) is not kind or cloudpickle.dumps(env.__getstate__()) != cloudpickle.dumps(
-        arguments
-    ):
+    env, pickled = find(MAIN[0], path), cloudpickle.dumps(arguments)
+    if type(env) is not kind or cloudpickle.dumps(env.__getstate__()) != pickled:
         (env := kind.__new__(kind)).__setstate__(arguments)
     return env
 

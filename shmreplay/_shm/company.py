@@ -18,9 +18,8 @@ from .seats import read_seats
 
 FIRST_WRITER_PATIENCE = 10.0  # seconds
 
-awaiting: dict[
-    int, threading.Thread
-] = {}  # by native id: who sleeps until one of ours has a result
+# By native id: the threads that sleep until one of our own, such as a loader's, has a result.
+awaiting: dict[int, threading.Thread] = {}
 os.register_at_fork(after_in_child=awaiting.clear)
 _held_up_since: weakref.WeakKeyDictionary[Attachment, float] = weakref.WeakKeyDictionary()
 
@@ -44,11 +43,11 @@ def _is_deserted(ours: Attachment, for_rows: bool) -> bool:
             not for_rows or _core.byte_is_locked(ours.fd, _core.FIRST_ADDER_BYTE + number)
         ):
             return False
-    us = threading.current_thread()
+    us, our_id = threading.current_thread(), threading.get_native_id()
     return all(
-        thread == us.native_id or awaiting.get(thread) is us
+        thread == our_id or awaiting.get(thread) is us
         for each in open_attachments()
-        if each.core and each.identity == ours.identity
+        if each.core is not None and each.identity == ours.identity
         for thread in each.core.threads(for_rows)
     )
 

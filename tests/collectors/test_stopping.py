@@ -186,7 +186,7 @@ def test_ctrl_c_to_the_process_group_gives_one_clean_exit(method, owner, tmp_pat
 
 
 @pytest.mark.parametrize("method", ["forkserver", slow("spawn")])
-def test_so_does_one_while_workers_import_the_script(method, owner):
+def test_ctrl_c_while_workers_import_the_script_gives_one_clean_exit(method, owner):
     process = owner(method, 1, "during imports")
     assert process.stdout.readline() == "importing\n"
     time.sleep(0.2)

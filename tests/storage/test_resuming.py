@@ -66,7 +66,7 @@ def test_so_does_one_in_a_checkpoint_that_has_only_its_counts(run):
 
 @pytest.mark.parametrize("file", ["run", "demos"])
 @pytest.mark.parametrize("ratio", [1, 4])
-def test_to_any_other_the_past_is_no_debt(file, ratio, request):
+def test_a_different_limiter_starts_at_zero(file, ratio, request):
     file, limiter = request.getfixturevalue(file), RateLimiter(ratio, 10, 20)
     with ReplayBuffer.load(file, limiter=limiter) as loaded:
         assert_in_step(loaded)
