@@ -87,10 +87,8 @@ def breakout(steps):
 
 
 def atari_episodes(obs, capacity, compress=None, ratio=10, **options):
-    field, steps = (
-        Field(obs.shape[1:], "uint8", compress=compress, ratio=compress and ratio),
-        len(obs) - 1,
-    )
+    field = Field(obs.shape[1:], "uint8", compress=compress, ratio=compress and ratio)
+    steps = len(obs) - 1
     buffer = TrajectoryBuffer.create(field, Field((), "int64"), capacity, frame_stack=4, **options)
     for _ in range(capacity // steps):
         buffer.add_episode(obs, np.zeros(steps, int), np.zeros(steps), terminated=False)

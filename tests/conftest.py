@@ -87,7 +87,7 @@ def nothing_is_left_in_shared_memory(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def workers_start_without_torch(monkeypatch):
-    """The test runner has imported it for other tests, and each `Collectors` would follow suit."""
+    """Other test modules import it, so each `Collectors` would import it for its workers."""
     monkeypatch.setattr("shmreplay._collectors.setup._LIBRARIES", ())
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import signal
 import sys
+import types
 from typing import Any
 
 from .._shm.attachment import open_attachments
@@ -12,6 +13,7 @@ from .job import Job
 from .other_globals import OtherGlobals
 from .script import Script
 from .seeds import all_generators
+from .variables import globals_of, is_users_module
 
 _THREAD_COUNTS = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
 # Slow to import, and safe to fork afterwards: they start nothing, and we reseed torch's generator.
@@ -63,9 +65,15 @@ class Setup:
 
 
 def _libraries_to_preload() -> list[str]:
-    """Those that the owner has imported. Isaac Gym refuses to be imported after torch."""
-    wanted = set(sys.modules) - ({"torch"} if "isaacgym" in sys.modules else set())
-    return [library for library in _LIBRARIES if library in wanted]
+    """Those that the user's modules import at their top. It only makes lives start sooner."""
+    modules = filter(is_users_module, list(sys.modules))
+    values = [value for module in modules for value in list(globals_of(module).values())]
+    names = [value.__name__ for value in values if type(value) is types.ModuleType]
+    names += [value.__module__ for value in values if issubclass(type(value), type)]
+    packages = {str(name).partition(".")[0] for name in names}
+    if "isaacgym" in sys.modules:  # it refuses to be imported after torch
+        packages.discard("torch")
+    return [library for library in _LIBRARIES if library in packages]
 
 
 def _routes_to(names: set[str]) -> dict[str, Route]:

@@ -327,13 +327,16 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_a_library_is_imported_once_and_only_if_the_owner_has(output_of):
+def test_a_library_is_imported_once_and_only_if_the_script_has_it_at_its_top(output_of):
     text = """
 HAD = [name in sys.modules for name in ("gymnasium", "torch")]
 import gymnasium
 def collect(worker):
     worker.report(had=sys.modules["__main__"].HAD)
-if __name__ == "__main__":
+def main():
+    import torch
     print(run(collect))
+if __name__ == "__main__":
+    main()
 """
     assert output_of(text) == [{"had": [True, False]}]
