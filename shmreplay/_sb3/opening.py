@@ -46,9 +46,9 @@ def create_or_join(wanted: Wanted, buffer_size: int, n_envs: int) -> Shared:
     try:
         return _create(wanted, capacity, wanted.exist_ok)
     except (FileExistsError, ValueError) as refusal:
-        if wanted.name is None or not (
-            wanted.exist_ok or (wanted.may_join and _is_running(wanted.name))
-        ):
+        if wanted.name is None:
+            raise
+        if not (wanted.exist_ok or (wanted.may_join and _is_running(wanted.name))):
             raise
         try:
             running = _kind(wanted.episodes).attach(wanted.name)
@@ -116,7 +116,7 @@ def unpickled(
         try:
             shared = kind.load(file, name=name, seed=_seed())
         except FileExistsError:  # `model.load` has just made it, or else it is a killed run's
-            _refuse_a_strangers(kind, str(name), history)
+            _refuse_another_runs_rows(kind, str(name), history)
             shared = kind._take_over(str(name), _seed())
             access = shared._access
             if saver and saver[0] == access.identity and access.is_alive(saver[1]):
@@ -130,7 +130,7 @@ def unpickled(
     return shared
 
 
-def _refuse_a_strangers(kind: type[Shared], name: str, history: bytes) -> None:
+def _refuse_another_runs_rows(kind: type[Shared], name: str, history: bytes) -> None:
     if _is_running(name):
         return
     with kind.attach(name) as left:

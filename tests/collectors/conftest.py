@@ -28,3 +28,12 @@ def company(request, tmp_path_factory):
             stack.enter_context(SummaryWriter(folder)).add_scalar("loss", next(batches), 0)
             stack.enter_context(Collectors(evaluate, 1))
         yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Only the exhaustive run crowds a test that is slow anyway, or has another owner."""
+    for item in items:
+        is_crowded = "company" in item.fixturenames and item.callspec.params["company"] == "crowded"
+        if is_crowded and (len([*item.iter_markers("slow")]) > 1 or "owner" in item.fixturenames):
+            item.add_marker(pytest.mark.exhaustive)

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import whole_job
-from support import PATIENCE, eventually, path_of, processes_with, signal_all, slow
+from support import PATIENCE, eventually, exhaustive, path_of, processes_with, signal_all
 
 from shmreplay import ReplayBuffer, SharedWeights
 
@@ -99,7 +99,7 @@ class Job:
             assert len(tags := set(rows["tag"].tolist())) == rows.size and self.due <= tags
 
 
-@pytest.mark.parametrize("failures", [len(FAILURES), slow(30)])
+@pytest.mark.parametrize("failures", [len(FAILURES), exhaustive(30)])
 def test_it_comes_back_whole_each_time(failures, name, tmp_path):
     job, rng = Job(name, tmp_path), random.Random(failures)
     try:

@@ -8,7 +8,7 @@ import pytest
 from episode_model import AnyLength, Model, Numbers, in_numbers, play
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_distributed, assert_same, dead, die, slow
+from support import assert_distributed, assert_same, dead, die, exhaustive
 
 from shmreplay import Batch, EmptyError, Field, TrajectoryBuffer
 
@@ -165,7 +165,7 @@ def compare(buffer, model, n, burn_in, stride, flag):
 EVENTS = ["step"] * 12 + ["terminate", "truncate", "reset", "close", "visitor", "update", "look"]
 
 
-@pytest.mark.parametrize("examples", [30, slow(200)])
+@pytest.mark.parametrize("examples", [30, exhaustive(200)])
 @pytest.mark.parametrize("spelling", [Numbers, AnyLength])
 def test_every_window_agrees_with_lists_of_episodes(examples, spelling):
     histories = given(
