@@ -79,7 +79,9 @@ class _Composer(Composer, CParser, BaseResolver):
 
 
 def _hint(lines: bytes) -> str:
-    """On what cannot be seen in the lines that YAML refuses."""
+    """On the cause in the lines that YAML refuses, which its own message does not name."""
+    if b"```" in lines:
+        return "; remove Markdown's ``` lines"
     if _NO_BREAK_SPACE.encode() in lines:
         return f"; {_RETYPE}"
     return "; indent with spaces, not tabs" if b"\t" in lines else ""

@@ -223,9 +223,10 @@ def test_fields_of_any_length(shape, tmp_path):
         ("fields: {x:\u00a03}", "no-break space"),
         ("limiter:\n\u00a0\u00a0min_size: 1", "no-break space"),
         ("limiter:\n\tmin_size: 1", "not tabs"),
+        ("name: [run]\n```", "Markdown"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
-def test_what_cannot_be_seen_in_a_line_is_named(lines, cause, config):
+def test_what_pasting_has_brought_into_a_line_is_named(lines, cause, config):
     with pytest.raises(ValueError, match=cause):
         ReplayBuffer.from_config(config(f"capacity: 9\n{lines}\nseed: 1\n"))
