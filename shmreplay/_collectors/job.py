@@ -45,7 +45,7 @@ class Job:
         self.other_globals = OtherGlobals() if forks else OtherGlobals.of(script, packer)
         self.pickled, self.inherited = packer.file.getvalue(), packer.inherited
         self.needs_import = bool(packer.uncopied)  # so it may yet be refused, by the first life
-        self.handles, self._kept = packer.handles, packer.classes  # alive for the reports
+        self._kept = packer.handles, packer.classes  # open, and alive for the reports
         _sent_classes.update(packer.classes)
         # Of the buffers that it has: as a handle, or as an argument that is the name.
         self.names = {a for a in args if isinstance(a, str)} | {h.name for h in packer.handles}

@@ -13,6 +13,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from .._values.tensors import is_tensor
+
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """With what cloudpickle would lose."""
@@ -79,8 +81,9 @@ class Trial(Pickler):
 
 
 def is_shared_tensor(part: Any) -> bool:
-    if not ((torch := sys.modules.get("torch")) and isinstance(part, torch.Tensor)):
+    if not is_tensor(part):
         return False
+    torch = sys.modules["torch"]
     if not (part.is_cpu and part.layout == torch.strided and part.is_shared()):
         return False
     if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":

@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from .._shm.attachment import open_attachments
-from .._shm.names import Name, Route
+from .._shm.names import Route
 from .job import Job
 from .other_globals import OtherGlobals
 from .script import Script
@@ -77,8 +77,4 @@ def _libraries_to_preload() -> list[str]:
 
 
 def _routes_to(names: set[str]) -> dict[str, Route]:
-    return {
-        place.name: attachment.route(place.name)
-        for attachment in open_attachments()
-        if isinstance(place := attachment.place, Name) and place.name in names
-    }
+    return {each.name: each.route(each.name) for each in open_attachments() if each.name in names}

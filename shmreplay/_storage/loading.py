@@ -91,7 +91,7 @@ class Load:
             )
 
     def _digest(self) -> bytes:
-        """Of how many rows the file has, and of its first and last. It is never 0."""
+        """Of how many rows the file has, and of its first and last runs. It is never 0."""
         order, parts = self._order, [b"%d" % self._order.rows]
         for number in sorted({0, len(order) - 1}) if len(order) and self.lifetime.is_named else ():
             arrays = order.run(number).arrays()

@@ -47,10 +47,8 @@ class SharedWeights(Handle):
         `exist_ok`, weights that already exist are attached to, and left as they are unless their
         version is lower.
         """
-        layout, version = (
-            layout_of(ModelState(model), store_as),
-            integer("version", version, 1, 2**60),
-        )
+        layout = layout_of(ModelState(model), store_as)
+        version = integer("version", version, 1, 2**60)
         with cls._creating(layout, Lifetime(name, persist, exist_ok)) as self:
             if self.version < version:
                 self._publish(model, FOREVER, least=version)
