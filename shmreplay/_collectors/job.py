@@ -6,10 +6,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from .._arguments import brief
 from .other_globals import OtherGlobals
 from .packing import Packer, Unpacker, refusal_of, script_by_value
-from .pickling import Pickler
 from .script import Script
 
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -78,14 +79,14 @@ def report_pickler(classes: dict[int, type]) -> Callable[[object], bytes]:
     """A class that came from the owner goes back as a reference: a copy would overwrite it."""
     keys = {id(kind): key for key, kind in classes.items()}
 
-    class ReportPickler(Pickler):
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, part: object) -> Any:
             if id(part) in keys:
                 return _sent_class, (keys[id(part)],)
             return super().reducer_override(part)
 
     def dumps(value: object) -> bytes:
-        ReportPickler(file := io.BytesIO()).dump(value)
+        Pickler(file := io.BytesIO()).dump(value)
         return file.getvalue()
 
     return dumps

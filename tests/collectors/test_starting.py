@@ -227,6 +227,15 @@ def test_reports_never_block_and_all_arrive_in_order(start):
         finish(owner)
 
 
+def test_a_reported_memmap_has_the_values_of_that_moment(tmp_path):
+    def count(worker):
+        counts = np.memmap(tmp_path / "counts", "int64", "w+", shape=1)
+        worker.report(counts=counts)
+        counts[0] = 1
+
+    assert reports_of(count, start_method="fork")[0]["counts"].tolist() == [0]
+
+
 def test_a_report_is_there_as_soon_as_what_followed_it():
     with numbers(9) as buffer, Collectors(jobs.count_up, 1, args=(buffer,)) as collectors:
         buffer.wait_for(1, PATIENCE)
