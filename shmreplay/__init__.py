@@ -20,15 +20,15 @@ from ._errors import (
 from ._mixture.batches import MixedBatch, MixedSequences
 from ._mixture.mixture import Mixture
 from ._queue.queue import SharedQueue
+from ._reading.epoch import Epoch
+from ._reading.loader import Loader
+from ._reading.reader import Reader
+from ._reading.windows.hindsight import Hindsight
 from ._replay.buffer import ReplayBuffer
-from ._replay.reader import Reader
 from ._replay.zero_copy import Draw
 from ._ring.limiter import RateLimiter
 from ._rollout.buffer import RolloutBuffer
 from ._rollout.writer import RolloutWriter
-from ._sampling.epoch import Epoch
-from ._sampling.hindsight import Hindsight
-from ._sampling.loader import Loader
 from ._storage.playback import read_log
 from ._storage.recorder import Recording
 from ._summary.description import Description

@@ -1,26 +1,20 @@
 """What `ReplayBuffer` and `TrajectoryBuffer` have in common."""
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Self, TypedDict, Unpack, overload
+from typing import Any, ClassVar, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arguments import FilePath, file_path, flag, integer, suggestion
+from ._arguments import FilePath, file_path, flag, integer
 from ._config.config import Config
+from ._reading.calls import Stored
+from ._reading.source import RingSource
 from ._ring.layout import RingLayout
-from ._ring.limiter import RateLimiter, current, replace_limiter, wait_to_sample
-from ._ring.priorities import checked_priorities, encode_priorities, one_each
-from ._ring.ring import RingHandle
-from ._sampling.epoch import Epoch
-from ._sampling.loader import Loader
-from ._sampling.options import BatchOptions, PairOptions
-from ._sampling.sampler import Sampler
-from ._sampling.shares import Drawable
-from ._sampling.window import Window
+from ._ring.limiter import RateLimiter, current, replace_limiter
+from ._ring.priorities import checked_priorities
+from ._ring.ring import Ring, RingHandle
 from ._shm.creating import Lifetime
 from ._shm.exiting import file_work
 from ._shm.header import HISTORY
@@ -33,11 +27,9 @@ from ._storage.loading import Load
 from ._storage.recorder import Recording
 from ._storage.sources import open_source
 from ._storage.upgrade import upgrade
-from ._values.batch import Batch, Pair, ids_in
+from ._values.batch import Batch, ids_in
 from ._values.convert import as_id_array, one_row_each
-from ._values.types import Array, Device, FileKeys, Ids, Numbers
-
-_DRAWING = ("beta", "replace", "partial", "newest", "batches")
+from ._values.types import Array, FileKeys, Numbers
 
 
 class CreateOptions(TypedDict, total=False):
@@ -60,23 +52,17 @@ class LoadOptions(CreateOptions, total=False):
 
 
 class Access:
-    """What `Mixture`, Ray and the adapters may use of a buffer, beyond its public methods."""
+    """What the adapters may use of a buffer, beyond its public methods and its source."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self.ring = ring = sampler.ring
-        self.mass_rule = ring.layout.alpha, ring.layout.eps if ring.layout.alpha else None
-        self.random, self.fractions = ring.core.random, ring.core.fractions
-        self.kind, self.schema = ring.layout.kind, ring.layout.schema
-        self.prioritized = ring.layout.alpha is not None
+    def __init__(self, ring: Ring) -> None:
+        self.ring, self.prioritized = ring, ring.layout.alpha is not None
         self.identity = ring.segment.header.identity  # unlike the name, it is never reused
         self.token, self.is_alive = ring.core.token, ring.core.is_alive
-        self.history = ring.segment.history
-        self.mass, self.end, self.count = sampler.mass, ring.end, ring.core.count
-        self.is_full = ring.core.is_full
+        self.history, self.is_full = ring.segment.history, ring.core.is_full
         self.is_shut_down = ring.core.is_shut_down
 
     def continue_history(self, history: bytes, added: int) -> None:
-        """Says that it holds the rows of that history, as far as `added` of them."""
+        """Records that the buffer goes on from that history, in which `added` rows were added."""
         HISTORY.write(self.ring.segment.attachment.fd, history)
         self.ring.core.count(max(0, added - self.ring.segment.totals()["added"]), 0)
         self.ring.core.start_limiter(0)
@@ -87,22 +73,12 @@ class Access:
         with file_work():
             loading.restore(self.ring, source, None, False, clear=True)
 
-    def wait_to_sample(self, rows: int, deadline: Deadline) -> None:
-        wait_to_sample(self.ring.core, rows, deadline)
-
     def checked_priorities(self, priorities: Numbers, rows: int) -> Array:
         """A priority for each row, all of which `update_priorities` will take."""
         return checked_priorities(self.ring.core, priorities, rows)
 
-    def priority_update(self, ids: Ids, priorities: Numbers, own: Array) -> Callable[[], int]:
-        """Checks all, and returns a call into the core that updates the `own` and cannot fail."""
-        core = self.ring.core
-        core.require_writable()
-        values = one_each(encode_priorities(core, priorities, len(ids)), len(ids))
-        return functools.partial(core.set_leaf_values, ids[own], values[own])
 
-
-class RingBuffer(RingHandle):
+class RingBuffer(RingHandle, Stored):
     _layout_type: ClassVar[type[RingLayout]]
     _upgrade = staticmethod(upgrade)
 
@@ -255,20 +231,7 @@ class RingBuffer(RingHandle):
 
     def _open(self) -> None:
         super()._open()
-        self._sampler = Sampler(self._ring)
-        self._access = Access(self._sampler)
-
-    @staticmethod
-    def _sampling_method(keywords: Mapping[str, object]) -> str:
-        """The name of the method that these keywords ask for."""
-        return "sample"
-
-    def _drawable(self, keywords: Mapping[str, Any]) -> Drawable:
-        """For the transitions or sequences that these keywords ask for."""
-        return Drawable(self._ring, self._window_of(keywords))
-
-    def _window_of(self, keywords: Mapping[str, Any]) -> Window[Any]:
-        raise NotImplementedError
+        self._source, self._access = RingSource(self._ring), Access(self._ring)
 
     @property
     def limiter(self) -> RateLimiter | None:
@@ -295,91 +258,6 @@ class RingBuffer(RingHandle):
             )
             applied = self._core.update_priorities(flat, priorities)
         return applied
-
-    @overload
-    def loader(
-        self,
-        batch_size: int | None = None,
-        *,
-        device: Device | None = None,
-        prefetch: int = 2,
-        workers: int = 1,
-        min_gap: int,
-        max_gap: int,
-        **sample_arguments: Unpack[PairOptions],
-    ) -> Loader[Pair]: ...
-    @overload
-    def loader(
-        self,
-        batch_size: int | None = None,
-        *,
-        device: Device | None = None,
-        prefetch: int = 2,
-        workers: int = 1,
-        **sample_arguments: Unpack[BatchOptions],
-    ) -> Loader[Batch]: ...
-    def loader(
-        self,
-        batch_size: int | None = None,
-        *,
-        device: Device | None = None,
-        prefetch: int = 2,
-        workers: int = 1,
-        **sample_arguments: Any,
-    ) -> Loader[Batch | Pair]:
-        """An endless iterator of batches, which `workers` threads sample up to `prefetch` ahead.
-
-        Each thread is at least one batch ahead, and they give their batches in turn. It waits for
-        its first rows. If there are rows and none fits the window, it waits for `timeout`; without
-        one, until writers have been quiet for 5 s or have replaced every row.
-        For episodes, `length=` makes them sequences, and `min_gap=` with `max_gap=` pairs.
-        """
-        sample = getattr(self, self._sampling_method(sample_arguments))
-        size = self._sampler.batch_size(batch_size)
-        return Loader(sample, size, device, prefetch, workers, sample_arguments)
-
-    @opens
-    def epoch(
-        self,
-        batch_size: int | None = None,
-        *,
-        seed: int | None = None,
-        rank: int = 0,
-        world_size: int = 1,
-        drop_last: bool = False,
-        device: Device | None = None,
-        prefetch: int = 2,
-        workers: int = 1,
-        timeout: float | None = None,
-        **window_arguments: Any,
-    ) -> Epoch[Any]:
-        """A loader with a `len`, of each row or step that can be drawn now, once, shuffled.
-
-        Priorities play no part, and what is evicted meanwhile is left out. Ranks with one `seed`
-        get disjoint parts and equally many batches, whenever each comes. `drop_last` leaves out
-        what does not fill a batch for each. The other keywords are `loader`'s, but for those that
-        say how to draw.
-        """
-        method = getattr(self, self._sampling_method(window_arguments))
-        known = inspect.signature(method).parameters.keys() - {*_DRAWING, "batch_size", "out"}
-        for keyword in window_arguments.keys() - known:
-            raise TypeError(
-                f"epoch() takes no {keyword!r} here; {suggestion(keyword, sorted(known))}"
-            )
-        return Epoch(
-            self,
-            self._sampler,
-            self._window_of(window_arguments),
-            self._sampler.batch_size(batch_size),
-            seed=seed,
-            rank=rank,
-            world_size=world_size,
-            drop_last=drop_last,
-            device=device,
-            prefetch=prefetch,
-            workers=workers,
-            timeout=timeout,
-        )
 
     def wait_for(self, size: int, timeout: float | None = None) -> None:
         """Sleep until `len(self) >= size`, or raise `TimeoutError` after `timeout` seconds.

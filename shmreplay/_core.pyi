@@ -1,6 +1,6 @@
 """The C core. Its sources are in csrc/, and csrc/base/layout.h explains the constants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from collections.abc import Mapping as _Mapping
 from typing import Any, Self, TypeVar
 
@@ -51,6 +51,7 @@ LAST: int
 EACH: int
 BEFORE: int
 AFTER: int
+JOINED: int
 RETURN: int
 DISCOUNT: int
 TRUNCATED: int
@@ -64,6 +65,7 @@ UNIFORM: int
 FINAL: int
 GEOMETRIC: int
 BUSY: int
+GONE: int
 NOT_A_STEP: int
 UNALIGNED: int
 NO_FRAMES: int
@@ -149,6 +151,13 @@ class Shielded:
     ) -> Self: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
 
+def plain_key(value: object, /) -> tuple[object, ...] | None:
+    """Equal only for values that have the same types and contents. None unless those are numbers,
+    text, ranges, lists, tuples and dicts, since others may change while they stay equal."""
+
+def by_name(names: dict[str, Any], items: Iterable[Any], /) -> dict[str, Any]:
+    """A dict with these keys, of as many of the items as that takes."""
+
 def in_batch_memory(function: Callable[..., _Result], /, *arguments: Any) -> _Result:
     """Calls it. The arrays that NumPy makes meanwhile are aligned, and large ones recycled."""
 
@@ -178,8 +187,8 @@ class Seats:
     def close(self) -> bool:
         """False while another thread is inside a call: try again."""
     def watch(self, watcher: Callable[[], None], /) -> None:
-        """It is called by `look_around`, and by one in every few thousand writes and samples."""
-    def look_around(self) -> None: ...
+        """`warn_if_unlinked` calls it, as does one in every few thousand writes and samples."""
+    def warn_if_unlinked(self) -> None: ...
     def disown(self) -> None: ...
     def seed(self, seed: int, /) -> None: ...
     def random(self) -> int: ...
@@ -257,10 +266,13 @@ class Plan:
         decay: float,
         n_step: int,
         repeats_edges: bool,
+        only_if_terminated: bool,
         /,
     ) -> Self: ...
     def allocate(self, kind: type[_Kind], n: int, /) -> _Kind:
         """With every id -1: still to fill."""
+    def allocate_tensors(self, kind: type[_Kind], n: int, /) -> _Kind | None:
+        """The same as CPU tensors; or None for a large or empty batch, or an older torch."""
 
 class Ring(Seats):
     def __new__(
@@ -335,8 +347,8 @@ class Ring(Seats):
         timeout: object,
         /,
     ) -> int | None:
-        """The rows that changed; it overwrites `ids`. Unless it `insists`, it gives None and
-        changes nothing if a row is taken."""
+        """The rows that changed; it overwrites `ids`. It gives None and changes nothing if
+        the values are unusual, or if a row is taken and it does not insist."""
     def require_room(
         self, form: Form, values: tuple[Any, ...], named: _Mapping[str, Any], /
     ) -> None:
@@ -372,15 +384,15 @@ class Ring(Seats):
         any_lap: bool,
         gaps: tuple[int, int] | None,
         /,
-    ) -> bool:
-        """Whether some window failed only because a row of it was being rewritten."""
+    ) -> bool | None:
+        """None once every window is read. Else whether one failed only for being rewritten."""
     def fetch(self, plan: Plan, arrays: _Arrays, fetched: list[Any], /) -> bool:
         """After a read: puts each variable output's values and offsets in the list.
 
         False if some had gone. Those positions then have no id, and the list is for the next try.
         """
-    def candidates(self, plan: Plan, gap: int, /) -> _Int64:
-        """The slots of rows that have its steps ahead, and `gap` more, whatever their mass."""
+    def drawable_ids(self, plan: Plan, gap: int, /) -> _Int64:
+        """Of the rows that have the plan's steps ahead, and `gap` more. See index/drawable.h."""
     def rows_scanned(self) -> int:
         """By this handle's last resorts so far."""
     def is_full(self) -> bool:
@@ -404,7 +416,10 @@ class Ring(Seats):
     def stored_bytes(self, field: int, references: _Int64, /) -> int:
         """In its store, of the values with these references, two words each, that are there."""
     def leaf_values(self, ids: _Int64, /) -> _UInt32: ...
-    def total_mass(self, least_id: int = 0, /) -> float: ...
+    def set_probabilities(self, arrays: _Arrays, /) -> None:
+        """For rows that were read by id: each one's share of `total_mass`."""
+    def total_mass(self) -> float:
+        """Of all stored rows. In a uniform ring, their number."""
     def newest(self, n: int, /) -> tuple[int, int]:
         """The least id of the n newest rows that count, and how many they are; zeros for all."""
     def encode_priorities(self, priorities: NDArray[np.float64], /) -> _UInt32 | int:

@@ -6,6 +6,8 @@ import numpy as np
 
 from shmreplay import Field, Ragged
 
+TIMESTEP = "obs", "action", "reward", "next_obs", "terminated", "truncated", "mask"
+
 
 class Numbers:
     """How the model's numbers are written as observations and actions, and as the memory."""
@@ -152,25 +154,26 @@ class Model:
             True,
         )
 
-    def sequences(self, length, burn_in, stride, pad):
-        found, names = (
-            {},
-            ["obs", "action", "reward", "next_obs", "terminated", "truncated", "mask"],
-        )
+    def sequences(self, length, burn_in, stride, pad, joined=False):
+        found = {}
         for episode, t in self.all_steps():
-            first, complete = (
-                max(0, t - burn_in),
-                t + length <= len(episode.steps) or (pad and episode.over),
-            )
+            may_pad = episode.steps[-1][3] if pad == "terminated" else pad and episode.over
+            first, complete = max(0, t - burn_in), t + length <= len(episode.steps) or may_pad
             if t % stride == 0 and complete and self.stored(episode, first):
-                columns = zip(
-                    *(self.timestep(episode, u, pad) for u in range(t - burn_in, t + length)),
-                    strict=True,
-                )
-                found[episode.steps[t][0]] = dict(
-                    zip(names, map(np.array, columns), strict=True), memory=episode.steps[first][1]
-                )
+                times = range(t - burn_in, t + length)
+                columns = zip(*(self.timestep(episode, u, pad) for u in times), strict=True)
+                row = dict(zip(TIMESTEP, map(np.array, columns), strict=True))
+                if joined:
+                    del row["next_obs"]
+                    row["obs"] = np.array(
+                        [self.padded_obs(episode, u, pad) for u in (*times, t + length)]
+                    )
+                found[episode.steps[t][0]] = row | {"memory": episode.steps[first][1]}
         return found
+
+    def padded_obs(self, episode, t, pad):
+        nearest = min(max(t, 0), len(episode.steps))
+        return np.multiply(self.obs(episode, nearest), nearest == t or pad == "edge")
 
     def step_ids(self, row_id, length, burn_in):
         episode, t = next((e, t) for e, t in self.all_steps() if e.steps[t][0] == row_id)
@@ -179,17 +182,14 @@ class Model:
 
     def streams(self, length, burn_in, stride):
         """Sequences across resets, each with its steps' ids."""
-        found, names = (
-            {},
-            ["obs", "action", "reward", "next_obs", "terminated", "truncated", "mask"],
-        )
+        found = {}
         for writer in {episode.writer for episode in self.episodes}:
             steps = [(e, t) for e, t in self.all_steps() if e.writer == writer]
             for at in range(burn_in, len(steps) - length + 1):
                 run, (episode, t) = steps[at - burn_in : at + length], steps[at]
                 if t % stride == 0 and self.stored(*run[0]):
                     columns = zip(*(self.timestep(*step) for step in run), strict=True)
-                    values = dict(zip(names, map(np.array, columns), strict=True))
+                    values = dict(zip(TIMESTEP, map(np.array, columns), strict=True))
                     values |= {"memory": values["action"], "is_first": [u == 0 for _, u in run]}
                     found[episode.steps[t][0]] = values, [e.steps[u][0] for e, u in run]
         return found

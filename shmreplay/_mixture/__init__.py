@@ -1,3 +1,3 @@
-"""`Mixture`. It uses buffers only through their public methods and their `Access`."""
+"""`Mixture`. It reads its buffers only through their sources."""
 
 from .batches import MixedBatch, MixedSequences  # noqa: F401 - as older pickles name them

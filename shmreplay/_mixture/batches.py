@@ -1,12 +1,13 @@
 """A mixture's batches, which say which buffer each row is from."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from .._arguments import brief
 from .._values.batch import Batch, SequenceBatch, first_of_pair, map_batches
+from .._values.nesting import Nesting, map_tree
 from .._values.ragged import join
 from .._values.tensors import to_device
 from .._values.types import Device
@@ -15,29 +16,35 @@ from .._values.types import Device
 class MixedBatch(Batch):
     """A batch whose `source` gives, for each row, its buffer's place in the mixture."""
 
-    __slots__ = ("source",)
-    _attributes = (*Batch._attributes, "source")
+    # It has no `__slots__`, since a class cannot inherit slots from two bases.
+    _attributes: ClassVar[tuple[str, ...]] = (*Batch._attributes, "source")
     source: Any
 
 
-class MixedSequences(MixedBatch):
-    """A `MixedBatch` with a `SequenceBatch`'s `step_ids`."""
+class MixedSequences(MixedBatch, SequenceBatch):
+    """Both a `MixedBatch` and a `SequenceBatch`."""
 
-    __slots__ = ("step_ids",)
     _attributes = (*MixedBatch._attributes, "step_ids")
-    step_ids: Any
 
 
 MixedPair = tuple[MixedBatch, MixedBatch]
-Mixed = TypeVar("Mixed", bound=MixedBatch)
 
 
-def mixed_from(kind: type[Mixed], parts: dict[int, Batch], device: Device | None) -> Mixed:
-    """With `batches=`, the buffers' rows lie side by side within each batch."""
+def mixed_from(parts: dict[int, Batch], fields: Nesting, device: Device | None) -> MixedBatch:
+    """With `batches=`, the buffers' rows lie side by side within each batch.
+
+    `fields` has the first buffer's order of keys, which holds even if that buffer gave no row.
+    """
     first, *others = parts.values()
     axis = first.ids.ndim - 1
     joined = map_batches(functools.partial(join, axis=axis) if axis else join, first, *others)
-    mixed = kind(joined._values, joined.ids, joined.weights, joined.probabilities)
+    kind, values = (
+        MixedSequences if isinstance(joined, SequenceBatch) else MixedBatch,
+        joined._values,
+    )
+    if 0 not in parts:
+        values = map_tree(lambda _, array: array, fields.structure, values)
+    mixed = kind(values, joined.ids, joined.weights, joined.probabilities)
     sources, end = np.empty(joined.ids.shape, np.int64), 0
     for source, part in parts.items():
         start, end = end, end + part.ids.shape[-1]

@@ -15,11 +15,12 @@ import numpy as np
 
 from .. import _core
 from .._arguments import flag, integer
+from .._reading.destinations import COPYING, Destination
+from .._reading.planned import Planned, Rows
+from .._reading.windows.window import Windows
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
 from .._ring.views import InPlace
-from .._sampling.destinations import Destination, Destinations
-from .._sampling.window import Order, Window, row_windows
 from .._shm.interrupts import as_last_step, uninterrupted
 from .._shm.supervision import check_collectors
 from .._shm.waiting import Deadline, wait_or_drain
@@ -40,7 +41,7 @@ class _LostRace(Exception):
 class Wish:
     """What one call asks for. It waits for `least` rows; if that is 0, it takes what there is."""
 
-    window: Window[Batch]
+    planned: Planned
     destination: Destination
     most: int
     least: int
@@ -56,9 +57,9 @@ class Ready(NamedTuple):
 
 @dataclass(slots=True)
 class _Copy:
-    """The order that a destination has filled."""
+    """The `Rows` of an offer."""
 
-    window: Window[Batch]
+    planned: Planned
     size: int
     offer: _core.Offer
 
@@ -76,9 +77,9 @@ class _AsView:
     columns: InPlace
     device: Any
 
-    def deliver(self, order: Order[Any]) -> Any:
+    def deliver(self, rows: Rows, asked: int) -> Any:
         plan = self.columns.plan
-        arrays = order.fill(plan, plan.allocate(order.size))
+        arrays = rows.fill(plan, plan.allocate(rows.size))
         for array in arrays.outputs:
             array.flags.writeable = self.device is not None  # as the segment's own would be
         return self._batch(arrays)
@@ -100,12 +101,11 @@ class Consumer:
         assert isinstance(ring.core, _core.Queue)
         self.core, self._capacity = ring.core, ring.layout.capacity
         self._layout, self._attachment = ring.layout, ring.segment.attachment
-        self._windows = row_windows(ring.layout)
+        self._windows = Windows(ring)
         self._viewed = functools.lru_cache(32)(functools.partial(InPlace, ring, leave_out=False))
-        self._destinations = Destinations()
         self._losses = 0  # each adds _MEMORY_OF_A_LOSS, and each batch takes one off
         self._reserved = weakref.WeakValueDictionary[int, _core.Offer]()
-        self._forks, self._is_closing = -1, False  # the first, as of when it first reserved
+        self._forks, self._is_closing = -1, False  # `_forks` is as of its first reservation
 
     def wish(
         self,
@@ -129,9 +129,9 @@ class Consumer:
             least = 0 if partial else min(n, self._capacity) if budget else n
         if least > self._capacity:
             raise self._too_many(least)
-        window = self._windows(fields)
-        destination = self._destinations.choose(window, n, usable_device(device), out)
-        return Wish(window, destination, n, least, chooser)
+        planned = self._windows.named({} if fields is None else {"fields": fields})
+        destination = COPYING.choose(planned, usable_device(device), out)
+        return Wish(planned, destination, n, least, chooser)
 
     def _too_many(self, n: int) -> ValueError:
         return ValueError(f"n: expected at most the capacity, {self._capacity:,}, got {n:,}")
@@ -196,7 +196,10 @@ class Consumer:
             if self._losses > _MEMORY_OF_A_LOSS and may_reserve(offer):
                 self._reserve(offer)
         try:
-            return wish.destination.deliver(_Copy(wish.window, offer.size, offer))
+            batch: Batch = wish.destination.deliver(
+                _Copy(wish.planned, offer.size, offer), wish.most
+            )
+            return batch
         except _LostRace:
             self.note_loss()
             return None
@@ -226,7 +229,7 @@ class Consumer:
         if n > self._capacity:
             raise self._too_many(n)
         destination = _AsView(self._viewed(fields), usable_device(device))
-        wish = Wish(self._windows(None), destination, n, n)
+        wish = Wish(self._windows.named({}), destination, n, n)
         offer = self.await_offer(wish, deadline)
         held.append(offer)
         if not destination.columns.plan.reads_a_store and (place := offer.place()):

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from .. import _core
 from .._errors import ShutDownError
-from .._sampling.loader import SLICE, Loader, Producer
+from .._reading.loader import SLICE, Loader, Producer
 from .._shm.interrupts import as_last_step
 from .._shm.waiting import Deadline
 from .._values.batch import Batch
@@ -83,12 +83,12 @@ class QueueLoader(Loader[Batch]):
         prefetch: int,
         timeout: float | None,
     ) -> None:
-        self._owner, self._consumer = owner, consumer  # the first keeps the handle open
-        super().__init__(wish_for, None, device, prefetch, 1, {"timeout": timeout})
+        self._owner, self._consumer = owner, consumer  # the owner keeps the handle open
+        super().__init__(wish_for, device, prefetch, 1, timeout)
 
     def _producer(self, sample: Callable[..., Any], worker: int, *options: Any) -> Producer:
         taker = _Taker(sample, *options)
-        taker.consumer, taker.wish = self._consumer, sample(device=self._device)
+        taker.consumer, taker.wish = self._consumer, sample(self._device)
         return taker
 
     def _batches_in(self, result: Any) -> tuple[Batch, ...]:

@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from .. import _core
+from .._reading.loader import Loader
 from .._ring.layout import RingLayout
 from .._ring.ring import RingHandle
 from .._ring.write import RowWriter
-from .._sampling.loader import Loader
 from .._shm.creating import Lifetime
 from .._shm.interrupts import counted, opens
 from .._shm.waiting import FOREVER, Deadline
@@ -149,7 +149,7 @@ class SharedQueue(RingHandle, _core.QueueAdder):
             raise ValueError("a loader waits for its rows; use at_least=1 in place of partial=True")
         consumer, keys = self._consumer, as_keys(fields)
 
-        def wish_for(_: object, device: Any) -> Wish:
+        def wish_for(device: Any) -> Wish:
             return consumer.wish(n, at_least, budget, minimum, False, keys, device, None)
 
         return QueueLoader(self, consumer, wish_for, device, prefetch, timeout)

@@ -14,6 +14,7 @@ from ray.exceptions import (
     RayTaskError,
 )
 
+from .._errors import ClosedError
 from .._shm.attachment import is_failing
 from .._shm.waiting import Deadline
 
@@ -21,12 +22,30 @@ PATIENCE = 5.0  # after this, a shard that has not answered is left out until it
 
 
 class Calls:
-    """One handle's."""
+    """One handle's way to the shards: to its own node's directly, and to the others by Ray."""
 
-    def __init__(self, nodes: list[str], actors: list[Any]) -> None:
-        self.nodes, self.actors = nodes, actors
+    def __init__(self, kind: Any, name: str, nodes: list[str], actors: list[Any]) -> None:
+        self._kind, self._name, self.nodes, self.actors = kind, name, nodes, actors
+        self._local: tuple[int, Any] | None = None
+        self._is_closed = False
         self.late: dict[int, Any] = {}  # shards that have not answered, and what we wait for
         self.lost: set[int] = set()
+
+    def here(self) -> tuple[int, Any]:
+        """This node's shard's number and handle, or -1 and None."""
+        if self._is_closed:
+            raise ClosedError("this handle is closed")
+        if self._local is None:
+            node = ray.get_runtime_context().get_node_id()
+            number = self.nodes.index(node) if node in self.nodes else -1
+            shard = self._kind.attach(f"{self._name}.{number}") if number >= 0 else None
+            self._local = number, shard
+        return self._local
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._local and self._local[1] is not None:
+            self._local[1].close()
 
     def reachable(self) -> list[int]:
         for number, call in list(self.late.items()):
@@ -56,9 +75,17 @@ class Calls:
         return None
 
     def ask_all(self, method: str) -> list[Any]:
+        self.here()  # which refuses a closed handle
         calls = {i: getattr(self.actors[i], method).remote() for i in self.reachable()}
         deadline = Deadline(PATIENCE)
         return [self.answer(number, call, deadline) for number, call in calls.items()]
+
+    def stats(self) -> dict[str, int]:
+        each = list(filter(None, self.ask_all("stats")))
+        return {
+            **{key: sum(stats[key] for stats in each) for key in (each[0] if each else ())},
+            "shards": len(each),
+        }
 
 
 def end_actors(shards: list[Any], holders: list[Any], owner: int, is_resumable: bool) -> None:

@@ -9,10 +9,14 @@ import numpy as np
 import ray
 
 from .._errors import ClosedError, EmptyError
+from .._reading.at_random import Draws
+from .._reading.source import RingSource
+from .._reading.windows.window import Window
 from .._shm.names import Name
 from .._shm.segment import EVERY_KIND, look_at
+from .._shm.waiting import FOREVER
 from .._storage.sources import open_source
-from .._values.batch import Batch
+from .._values.batch import first_of_pair
 from . import folder
 
 START_PATIENCE = 600.0
@@ -20,22 +24,24 @@ _TRIALS = 512
 
 
 class Drawn(NamedTuple):
-    batch: Batch
-    mass: float
-    drawable: float  # the share of it that has such a window, as trials estimate it
+    result: Any  # a batch or a pair; or the `EmptyError`, if nothing can be drawn
+    mass: float = 0.0
+    drawable: float = 0.0  # the share of that mass that has such a window, as trials estimate it
 
 
-def draw(buffer: Any, method: str, n: int, arguments: dict[str, Any]) -> Drawn | None:
-    """None if nothing can be drawn."""
+def draw(buffer: Any, window: Window, n: int, partial: bool) -> Drawn:
+    source: RingSource = buffer._source
+    planned, draws = source.windows.planned(window), Draws(n, partial=partial)
     try:
-        batch: Batch = getattr(buffer, method)(n, **arguments)
-    except EmptyError:
-        return None
-    drawable = buffer._drawable(arguments)
+        result = source.draw(planned, draws, None, None, FOREVER)
+    except EmptyError as error:
+        return Drawn(error.with_traceback(None))
+    if not first_of_pair(result).size:
+        return Drawn(result)
     for trials in _TRIALS, 32 * _TRIALS:
-        if (found := drawable.among(trials)) >= 32:
-            return Drawn(batch, buffer._access.mass(), found / trials)
-    return Drawn(batch, buffer._access.mass(), drawable.share())
+        if (found := source.drawable_among(planned, trials)) >= 32:
+            return Drawn(result, source.mass(), found / trials)
+    return Drawn(result, source.mass(), source.drawable_share(planned))
 
 
 def _opened(

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from .. import _core
 from .._arguments import FilePath
 from .._buffer import RingBuffer
+from .._reading.reader import Reader
 from .._ring.layout import RingLayout
 from .._ring.limiter import RateLimiter, same_limiter
 from .._ring.priorities import encode_priorities
 from .._ring.update import update_rows
 from .._ring.views import View
 from .._ring.write import RowWriter
-from .._sampling.window import Window, row_windows
 from .._shm.creating import Lifetime
 from .._shm.interrupts import counted, opens
 from .._summary.description import Description
@@ -27,7 +27,6 @@ from .._values.nesting import Key, as_keys
 from .._values.schema import Schema
 from .._values.types import Device, Ids, Numbers, Space, Value
 from .indexing import read_by_age
-from .reader import Reader
 from .zero_copy import Draw, ZeroCopy
 
 
@@ -77,13 +76,8 @@ class ReplayBuffer(RingBuffer, _core.Adder):
     def _open(self) -> None:
         super()._open()
         self._writer = RowWriter(self._ring, self._layout.schema)
-        self._some_fields = row_windows(self._layout)
-        self._rows = self._some_fields(None)
-        self._zero_copy = ZeroCopy(self._ring, self._sampler)
+        self._zero_copy = ZeroCopy(self._source)
         self._bind(self._core, self._writer.form)
-
-    def _window_of(self, keywords: Mapping[str, Any]) -> Window[Any]:
-        return self._some_fields(as_keys(keywords.get("fields")))
 
     def _add_unusual(
         self,
@@ -115,51 +109,9 @@ class ReplayBuffer(RingBuffer, _core.Adder):
         ids: Ids = self._writer.write(values, named, True, leaf_values, timeout)
         return ids
 
-    def sample(
-        self,
-        batch_size: int | None = None,
-        *,
-        beta: float = 0.4,
-        replace: bool = True,
-        partial: bool = False,
-        newest: int | None = None,
-        batches: int | None = None,
-        fields: Iterable[Key] | None = None,
-        device: Device | None = None,
-        out: Batch | None = None,
-        timeout: float | None = None,
-    ) -> Batch:
-        """Copy random rows, each of them one whole write.
-
-        `beta` is the exponent of the importance weights. Too few rows raise `EmptyError`, unless
-        `partial` accepts a smaller batch. `device=None` gives NumPy arrays; a torch device or
-        "auto" gives tensors. `out` is an earlier batch to refill. With a `timeout`, it waits that
-        many seconds for enough rows, and for a rate limiter; without, only for the limiter.
-
-        `newest=N` draws only from the N newest rows, and probabilities are then relative to those.
-        `batches=K` gives K independent batches, as `[K, batch_size, ...]`. `fields` names the only
-        keys to copy, in the order to give them.
-        """
-        rows = self._rows if fields is None else self._some_fields(as_keys(fields))
-        return self._sampler.sample(
-            rows, batch_size, beta, replace, partial, newest, batches, device, out, timeout
-        )
-
-    def get(
-        self,
-        ids: ArrayLike,
-        *,
-        partial: bool = False,
-        fields: Iterable[Key] | None = None,
-        device: Device | None = None,
-    ) -> Batch:
-        """Copy the rows with these ids. One that is gone raises `KeyError`, unless `partial`."""
-        rows = self._rows if fields is None else self._some_fields(as_keys(fields))
-        return self._sampler.get(rows, ids, partial=partial, device=device)
-
     def __getitem__(self, key: int | slice | ArrayLike) -> Batch:
         """Copy rows by age, oldest first. An int gives one row, without the leading axis."""
-        return read_by_age(self._sampler, self._rows, key)
+        return read_by_age(self._source, key)
 
     @counted
     def update(self, /, ids: ArrayLike, *, timeout: float | None = None, **values: Value) -> int:
@@ -217,4 +169,4 @@ class ReplayBuffer(RingBuffer, _core.Adder):
 
     def reader(self, start: str = "next") -> Reader:
         """Follow the rows in order, from the "next" to be added or the "oldest" that is stored."""
-        return Reader(self, self._sampler, start)
+        return Reader(self, self._source, start)

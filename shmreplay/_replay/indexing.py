@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._arguments import brief
+from .._reading.source import RingSource
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
-from .._sampling.sampler import Sampler
-from .._sampling.window import BatchWindow
 from .._values.batch import Batch
 from .._values.convert import as_array
 from .._values.types import Array, Ids
@@ -17,12 +16,16 @@ from .._values.types import Array, Ids
 _SLACK = 16  # a first guess at how many rows at an end are being written
 
 
-def read_by_age(sampler: Sampler, rows: BatchWindow, key: Any) -> Batch:
+def read_by_age(source: RingSource, key: Any) -> Batch:
+    ring, planned, is_one = source.ring, source.window({}), False
     if isinstance(key, slice):
-        return rows.batch(sampler.with_probabilities(_read_slice(sampler.ring, rows.plan, key)))
-    ages = _as_ages(key)
-    arrays = sampler.with_probabilities(_read_ages(sampler.ring, rows.plan, ages.reshape(-1)))
-    return rows.batch(arrays if ages.ndim else arrays.map(itemgetter(0)))
+        arrays = _read_slice(ring, planned.plan, key)
+    else:
+        ages = _as_ages(key)
+        arrays, is_one = _read_ages(ring, planned.plan, ages.reshape(-1)), not ages.ndim
+    ring.core.set_probabilities(arrays)
+    batch: Batch = planned.batch(arrays.map(itemgetter(0)) if is_one else arrays)
+    return batch
 
 
 def _ids_by_age(ring: Ring, newest: int | None, oldest: int | None) -> range | Ids:

@@ -10,21 +10,22 @@ from numpy.typing import NDArray
 from .. import _core
 from .._arguments import flag, integer
 from .._errors import EmptyError
+from .._reading.at_random import Draws
+from .._reading.planned import Planned
+from .._reading.source import RingSource
 from .._ring.layout import ID, STAMP
 from .._ring.limiter import starve, wait_to_sample
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import BEING_WRITTEN, Ring
 from .._ring.views import InPlace, Release
-from .._sampling.sampler import Sampler
-from .._sampling.window import BatchWindow
-from .._shm.supervision import check_collectors
-from .._shm.waiting import Deadline, attempts, wait
+from .._shm.supervision import check_collectors, failed
+from .._shm.waiting import FOREVER, Deadline, attempts, wait
 from .._values.batch import Batch, Borrowed
 from .._values.nesting import Keys
 from .._values.tensors import resolve_device, stored_to_device
 from .._values.types import Ids
 
-_STAMPS = BatchWindow(Plan.of_columns({"stamps": STAMP}))
+_STAMPS = Planned(Plan.of_columns({"stamps": STAMP}))
 _BLIND_TRIES = 4  # before the ring is scanned for its rows
 
 
@@ -87,7 +88,7 @@ class Holds:
         return self._noted(*grid, n)
 
     def spread(self, n: int) -> Hold | Ids:
-        """Or else the slots that were chosen and must be copied; none, if no spacing is fair."""
+        """A hold, or else the slots that must be copied instead: none, if no spacing is fair."""
         if (grid := self._core.hold(n, True)) is None:
             return np.empty(0, np.int64)
         return self._noted(*grid, n) if isinstance(grid, tuple) else grid
@@ -119,8 +120,8 @@ class Holds:
 
 
 class ZeroCopy:
-    def __init__(self, ring: Ring, sampler: Sampler) -> None:
-        self._ring, self._sampler = ring, sampler
+    def __init__(self, source: RingSource) -> None:
+        self._source, self._ring = source, (ring := source.ring)
         self._segment, self._core, self._layout = ring.segment, ring.core, ring.layout
         self._in_place = functools.lru_cache(32)(functools.partial(InPlace, ring))
         self._holds = Holds(ring)
@@ -133,7 +134,14 @@ class ZeroCopy:
     def draw(
         self, owner: object, batch_size: int | None, beta: float, timeout: float | None
     ) -> Draw:
-        chosen = self._sampler.sample(_STAMPS, batch_size, beta, timeout=timeout)
+        if failed:
+            check_collectors()
+        source = self._source
+        draws = Draws(source.default_size() if batch_size is None else batch_size, beta)
+        if timeout is None:
+            chosen = source.draw(_STAMPS, draws, None, None, FOREVER)
+        else:
+            chosen = source.draw_patiently(_STAMPS, draws, None, None, Deadline(timeout))
         return Draw(owner, self._ring, chosen)
 
     def hold(
@@ -165,15 +173,15 @@ class ZeroCopy:
     def _as_view(self, columns: InPlace, arrays: Arrays, device: Any) -> Batch:
         for array in arrays.outputs if device is None else ():
             array.flags.writeable = False
-        flat = self._sampler.with_probabilities(arrays).flat()
-        *outputs, ids, weights, probabilities = stored_to_device(flat, device)
+        self._core.set_probabilities(arrays)
+        *outputs, ids, weights, probabilities = stored_to_device(arrays.flat(), device)
         return Borrowed(columns.nest(outputs), ids, weights, probabilities)
 
     def _copied(self, plan: Plan, slots: Ids, n: int) -> Arrays:
         """These slots' rows, and for any that are missing, others that are equally likely."""
         ring, capacity = self._ring, self._layout.capacity
         found = ring.read(plan, slots, any_lap=True).found()
-        # The blind tries use up no patience, so that a slow moment cannot end it before the list.
+        # Blind tries do not count against the time limit, so the list is tried at least once.
         for is_blind in itertools.chain([True] * _BLIND_TRIES, (False for _ in attempts())):
             if not (missing := n - len(found.ids)) or self._core.size() < n:
                 break

@@ -88,6 +88,7 @@ class RingLayout:
     core_type: ClassVar[type[_core.Ring]] = _core.Ring
     head_bytes: ClassVar[int] = _core.ROW_BYTES  # what the core keeps at the start of a slot
     in_head: Mapping[Path, int] = MappingProxyType({})  # the fields among that, with their offsets
+    has_episodes: ClassVar[bool] = False
     frame_stack = 1  # the rows that an observation takes
 
     def __init__(
@@ -285,7 +286,7 @@ class RingLayout:
             rows_at=body_at + self.rows_at,
             capacity=self.capacity,
             stride=self.stride,
-            episodes=self.head_bytes == _core.STEP_BYTES,
+            episodes=self.has_episodes,
             alpha=-1.0 if self.alpha is None else self.alpha,
             eps=self.eps,
             limiter=as_arguments(self.limiter),

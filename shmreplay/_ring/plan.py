@@ -12,9 +12,9 @@ from .. import _core
 from .._values.frames import CHANNELS_LAST, Stack
 from .._values.jpeg import Images
 from .._values.nesting import Nesting, flatten_tree, map_tree
-from .._values.ragged import Ragged, join, on_numbers, take_rows, texts_in
-from .._values.tensors import is_tensor, resolve_device, tensor_maker
-from .._values.types import Array, Spec
+from .._values.ragged import Ragged, join, take_rows, texts_in
+from .._values.tensors import is_tensor
+from .._values.types import Array
 from .layout import Column, RingLayout
 
 _MODEST_BYTES = 128 << 20
@@ -22,7 +22,7 @@ _BYTES = np.dtype(bytes)
 
 
 class Arrays(NamedTuple):
-    """What a read fills, with a position for each window. One with no id is still to fill."""
+    """What a read fills, with a position for each window. A negative id means not yet filled."""
 
     outputs: list[Any]  # an array for each of the plan's outputs
     ids: Any
@@ -46,12 +46,6 @@ class Arrays(NamedTuple):
     def concatenate(parts: Sequence["Arrays"]) -> "Arrays":
         columns = zip(*map(Arrays.flat, parts), strict=True)
         return Arrays.from_flat([_core.in_batch_memory(join, *column) for column in columns])
-
-    def on(self, device: Any) -> "Arrays":
-        """As tensors. None changes nothing."""
-        return (
-            self if device is None else self.map(on_numbers(tensor_maker(resolve_device(device))))
-        )
 
     def as_numpy(self) -> "Arrays":
         """Over the same memory, if they are tensors on the CPU."""
@@ -82,6 +76,7 @@ class Walk(NamedTuple):
     decay: float = 0.0
     n_step: int = 1
     repeats_edges: bool = False
+    only_if_terminated: bool = False
 
 
 @dataclass(frozen=True)
@@ -143,11 +138,9 @@ class Plan(Nesting):
                 copied.append(replace(output, column=column.reference))
         self._variables = len(variables)
         self.nbytes = sum(math.prod(o.axes) * o.column.nbytes for o in copied)
-        # Of one position of each output.
-        self.specs: list[Spec] = [(output.shape, output.column.dtype) for output in self.outputs]
         arrays = [*copied, *self._indirect.values()]
         self.position_bytes = 16 + sum(math.prod(o.shape) * o.column.dtype.itemsize for o in arrays)
-        self.modest = _MODEST_BYTES // self.position_bytes  # positions that need no second look
+        self.modest = _MODEST_BYTES // self.position_bytes  # positions that surely fit in memory
         self.core = _core.Plan(
             tuple(map(Output.for_the_core, copied)), tuple(variables), *self.walk
         )

@@ -75,18 +75,25 @@ class Ring:
         complement of the core's obstacle, and so negative. Weights are 1, and probabilities 0.
         """
         require_memory("the number of rows", len(ids), plan.position_bytes)
-        arrays = plan.allocate(len(ids))
-        arrays.weights.fill(1)
-        arrays.probabilities.fill(0)
+        return self.read_into(plan, plan.allocate(len(ids)), ids, any_lap, gaps)[0]
+
+    def read_into(
+        self, plan: Plan, arrays: Arrays, ids: Ids, any_lap: bool, gaps: tuple[int, int] | None
+    ) -> tuple[Arrays, bool]:
+        """As `read`, for the positions that have no id yet. Also says whether all are filled."""
+        busy = self.core.read(plan.core, arrays, ids, any_lap, gaps)
+        if plan.is_direct and not busy:
+            return arrays, busy is None
         fetched = plan.nothing_fetched()
-        for _ in attempts():
-            busy = self.core.read(plan.core, arrays, ids, any_lap, gaps)
+        for attempt in attempts():
+            if attempt:
+                busy = self.core.read(plan.core, arrays, ids, any_lap, gaps)
             while fetched and not self.core.fetch(plan.core, arrays, fetched):
                 busy = True
             if not busy:
                 break
             self.core.size()  # which recovers the dead
-        return plan.completed(arrays, fetched)
+        return plan.completed(arrays, fetched), busy is None
 
 
 class RingHandle(Handle):

@@ -76,6 +76,7 @@ class StepLayout(RingLayout):
     field_arguments = ("observation", "action", "extras", "reward", "frame_stack")
     required_arguments = ("observation", "action")
     head_bytes = _core.STEP_BYTES
+    has_episodes = True
 
     def __init__(
         self, schema: Schema, capacity: int, *, frame_stack: int | Mapping[str, int], **options: Any

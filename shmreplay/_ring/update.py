@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import _core
-from .._shm.waiting import Deadline, wait
+from .._shm.waiting import FOREVER, Deadline, wait
 from .._values.convert import as_id_array, one_row_each, outline
 from .._values.convert_ragged import fit_variable, has_own_length
 from .._values.schema import label
@@ -18,10 +18,36 @@ _PATIENCE = 1.0  # seconds: for a call that has begun, or a thread that may be w
 def update_rows(ring: Ring, ids: Any, values: dict[str, Any], timeout: float | None) -> int:
     if not values:
         raise TypeError("update() needs at least one field, as in update(ids, reward=...)")
-    deadline, writer = Deadline(timeout), _writer_of(ring, values)
-    part = writer.schema
+    deadline, writer = FOREVER if timeout is None else Deadline(timeout), _writer_of(ring, values)
     left, axes = as_id_array(ids, ring.end)[0].copy(), outline(ids)
-    is_one = not axes and len(left) == 1  # and so its values have no leading axis
+    ring.core.require_writable()
+    if _core.byte_is_locked(ring.segment.attachment.fd, _core.LOG_BYTE):
+        raise ValueError(
+            "update() is refused while a log is recorded, which would keep the old values; add "
+            "each row once it is complete, or use save() instead of record()"
+        )
+
+    def attempt(named: dict[str, Any], insists: bool) -> int | None:
+        # With all rows free the core hardly ever waits. If it must, it has changed some already.
+        patience = deadline if deadline.forever else Deadline(max(deadline.left(), _PATIENCE))
+        return ring.core.update(writer.form, (), named, left, False, insists, patience)
+
+    changed = attempt(values, False) if len(axes) == 1 else None
+    if changed is None:  # the values are unusual, or a row is taken
+        changed = attempt(named := _converted(writer, values, axes, len(left)), False)
+    if changed is None:
+        _await_rows(ring, left, deadline)
+        changed = attempt(named, True)
+    assert changed is not None
+    return changed
+
+
+def _converted(
+    writer: RowWriter, values: dict[str, Any], axes: tuple[int, ...], count: int
+) -> dict[str, Any]:
+    """As the core takes them, with one leading axis in place of the ids' `axes`."""
+    part = writer.schema
+    is_one = not axes and count == 1  # and so its values have no leading axis
     rows = [
         fit_variable(value, field, label(path), 0 if is_one else len(axes) or 1)
         if has_own_length(value, field)
@@ -30,25 +56,8 @@ def update_rows(ring: Ring, ids: Any, values: dict[str, Any], timeout: float | N
         else one_row_each(value, axes, field.shape)
         for value, (path, field) in zip(part.in_order(values), part.fields.items(), strict=True)
     ]
-    arrays = part.convert(
-        (), part.nest(rows), batched=True, rows=len(left), rows_of="one for each id"
-    )
-    named = writer.named(arrays)
-    ring.core.require_writable()
-    if _core.byte_is_locked(ring.segment.attachment.fd, _core.LOG_BYTE):
-        raise ValueError(
-            "update() is refused while a log is recorded, which would keep the old values; add "
-            "each row once it is complete, or use save() instead of record()"
-        )
-    # With all rows free the call hardly ever waits. If it must after all, it has changed some.
-    patience = Deadline(max(deadline.timeout, _PATIENCE)) if timeout is not None else deadline
-    changed = ring.core.update(writer.form, (), named, left, False, False, patience)
-    if changed is None:
-        _await_rows(ring, left, deadline)
-        patience = Deadline(max(deadline.left(), _PATIENCE))
-        changed = ring.core.update(writer.form, (), named, left, False, True, patience)
-    assert changed is not None
-    return changed
+    arrays = part.convert((), part.nest(rows), batched=True, rows=count, rows_of="one for each id")
+    return writer.named(arrays)
 
 
 def _await_rows(ring: Ring, ids: Ids, deadline: Deadline) -> None:

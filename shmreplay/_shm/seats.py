@@ -26,7 +26,7 @@ def read_seats(core: _core.Seats) -> list[Seat]:
 
 
 def totals(core: _core.Seats) -> dict[str, int]:
-    core.look_around()
+    core.warn_if_unlinked()
     seats = read_seats(core)
     return {
         **{key: sum(getattr(seat, key) for seat in seats) for key in COUNTS},

@@ -76,7 +76,7 @@ def wait(
         if expired:
             raise deadline.expired(*awaited())
         safe_point()
-        core.look_around()
+        core.warn_if_unlinked()
         if sleep:
             sleep(min(deadline.left(), _LOOK_AGAIN))
             continue

@@ -1,70 +1,77 @@
-"""`EpisodeReader`: a `TrajectoryBuffer`'s steps, each once and in order."""
+"""`EpisodeReader`: which of the steps that have come start a window that is complete."""
 
-from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from .. import _core
-from .._ring.plan import Plan, only_ids
+from .._reading.planned import Planned
+from .._reading.reader import Cut, Grouped, Reader, count_evicted
+from .._ring.plan import only_ids
 from .._ring.ring import Ring
-from .._sampling.in_order import BaseReader, Grouped
-from .._sampling.sampler import Sampler
-from .._sampling.window import Window
-from .._values.batch import Batch
-from .._values.nesting import Key
-from .._values.types import Device, Ids
-from .options import Windows
-from .whole_episodes import read_heads, runs
+from .._values.types import Array, Ids
+from .whole_episodes import ends_an_episode, read_heads, runs
 
 
-class EpisodeReader(BaseReader):
-    """Made by `TrajectoryBuffer.reader`. As a `Reader`, for steps."""
+class EpisodeReader(Reader):
+    """Made by `TrajectoryBuffer.reader`. It gives each window once, as soon as that is complete.
 
-    def __init__(self, owner: object, sampler: Sampler, start: str, windows: Windows) -> None:
-        super().__init__(owner, sampler, start, _into_windows)
-        self._windows = windows
+    It is to give each step once, so `length=` has other defaults here. Sequences run on through
+    resets, unless `same_episode`, `pad` or `joined` is true. And they follow each other without
+    overlap, unless you give a `stride`.
+    """
 
-    def take(
-        self,
-        n: int,
-        *,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        length: int | None = None,
-        first_only: Iterable[Key] = (),
-        partial: bool = False,
-        fields: Iterable[Key] | None = None,
-        device: Device | None = None,
-        timeout: float | None = None,
-    ) -> Batch:
-        """Copy the next `n` transitions, as `sample` gives them. Each comes once it is complete.
+    def _cut_for(self, keywords: dict[str, Any]) -> Cut:
+        if keywords.get("length") is None:
+            return super()._cut_for(keywords)
+        if keywords.get("same_episode") is None:
+            keywords["same_episode"] = bool(keywords.get("pad") or keywords.get("joined"))
+        has_stride = keywords.get("stride") is not None
+        if keywords["same_episode"] and not has_stride:
+            keywords["stride"] = keywords["length"]
+        return Cut(self._source.window(keywords), not (has_stride or keywords["same_episode"]))
 
-        With `length`, `n` sequences instead. A writer's follow each other without overlap, through
-        its resets, as in `sample_sequences(same_episode=False)`. The rest is as in `Reader.take`.
-        """
-        shape = 0, 1, False, first_only, length is None
-        window: Window[Batch] = self._windows.by_id(n_step, gamma, None, length, fields, *shape)
-        return self._take(window, n, partial, device, timeout)
-
-
-def _into_windows(ring: Ring, arrived: Ids, plan: Plan) -> Grouped:
-    arrived = np.sort(arrived)
-    if plan.walk.timeline:
-        return _into_sequences(ring, arrived, plan.walk.steps)
-    # Newest first: if a step's transition is complete, those before it were already.
-    verdicts = ring.read(only_ids(plan.walk), arrived[::-1].copy()).ids[::-1]
-    waiting = verdicts == ~_core.STILL_OPEN
-    evicted = (verdicts < 0) & ~waiting & (verdicts != ~_core.NOT_A_STEP)
-    return Grouped(arrived[verdicts >= 0, None], arrived[waiting], int(evicted.sum()))
+    def _group(self, arrived: Ids) -> Grouped:
+        planned, back_to_back = self._cut
+        if back_to_back:
+            return _back_to_back(self._ring, arrived, planned.plan.walk.steps)
+        too_new = arrived[:0]
+        if planned.horizon:
+            too_new = _too_new(self._ring, arrived, planned)
+            arrived = np.delete(arrived, np.searchsorted(arrived, too_new))
+        # Newest first: if a step's window is complete, those before it were already.
+        verdicts = self._ring.read(only_ids(planned.plan.walk), arrived[::-1].copy()).ids[::-1]
+        waiting = np.concatenate([arrived[verdicts == ~_core.STILL_OPEN], too_new])
+        return Grouped(arrived[verdicts >= 0, None], waiting, count_evicted(verdicts))
 
 
-def _into_sequences(ring: Ring, arrived: Ids, length: int) -> Grouped:
-    """Cuts each writer's steps into pieces that do not overlap."""
+def _steps_by_writer(ring: Ring, arrived: Ids) -> tuple[Ids, dict[str, Array], Array, int]:
+    """Their ids and heads, whether each has the writer of the one before, and how many went."""
     ids, head = read_heads(ring, arrived)
-    evicted, is_step = len(arrived) - len(ids), head["stamp"] & _core.COUNTED != 0
-    ids, writer, following = ids[is_step], head["writer"][is_step], head["next"][is_step]
-    first, last = runs(np.append(False, writer[1:] == writer[:-1])[: len(ids)])
+    is_step = head["stamp"] & _core.COUNTED != 0
+    head = {name: column[is_step] for name, column in head.items()}
+    same_writer = np.append(False, head["writer"][1:] == head["writer"][:-1])
+    return ids[is_step], head, same_writer[: is_step.sum()], len(arrived) - len(ids)
+
+
+def _back_to_back(ring: Ring, arrived: Ids, length: int) -> Grouped:
+    """Cuts each writer's steps into pieces that do not overlap."""
+    ids, head, same_writer, evicted = _steps_by_writer(ring, arrived)
+    first, last = runs(same_writer)
     in_a_piece = np.arange(len(ids)) - first < (last + 1 - first) // length * length
     groups = ids[in_a_piece].reshape(-1, length)
-    waiting = ~in_a_piece & (following[last] != _core.LINK_CUT)  # or it never will be
+    waiting = ~in_a_piece & (head["next"][last] != _core.LINK_CUT)  # or else its writer has closed
     return Grouped(groups[np.argsort(groups[:, -1])], ids[waiting], evicted)
+
+
+def _too_new(ring: Ring, arrived: Ids, planned: Planned) -> Ids:
+    """The steps that have less than the window's horizon after them, and may yet get more.
+
+    Read now, the newest steps could only get a near partner, and a reader sees only the newest.
+    """
+    ids, head, same_writer, _ = _steps_by_writer(ring, arrived)
+    across = planned.plan.walk.across_episodes
+    ends = head["next"] == _core.LINK_CUT if across else ends_an_episode(head)
+    _, last = runs(same_writer & ~np.roll(ends, 1))
+    too_new: Ids = ids[(last + 1 - np.arange(len(ids)) < planned.horizon) & ~ends[last]]
+    return too_new

@@ -13,7 +13,6 @@ from .._arguments import integer
 from .._ring.plan import Plan
 from .._ring.ring import Ring
 from .._ring.steps import STEP_HEAD, StepLayout
-from .._sampling.sampler import Sampler
 from .._values.batch import Batch
 from .._values.nesting import Keys, Path, chosen, with_paths
 from .._values.types import Array, Ids
@@ -38,7 +37,7 @@ def read_heads(ring: Ring, ids: Ids, plan: Plan = _HEADS) -> tuple[Ids, dict[str
     order = np.argsort(plan.nest(arrays.outputs)["writer"], kind="stable")
     ids, head = arrays.ids[order], plan.nest(array[order] for array in arrays.outputs)
     tails = np.flatnonzero(head["next"] < 0)
-    # The lanes of one handle live and die together, and each question is a system call.
+    # All writers of one handle die together, and asking whether one lives is a system call.
     stays, stay_of = np.unique(head["writer"][tails] >> _core.SERIAL_BITS, return_inverse=True)
     alive = [ring.core.is_alive(stay << _core.SERIAL_BITS) for stay in stays.tolist()]
     if not all(alive):
@@ -90,10 +89,10 @@ def _observations(layout: StepLayout, paths: list[Path], frames: list[Any], coun
 
 
 def whole_episodes(
-    owner: object, sampler: Sampler, layout: StepLayout, newest: int | None, fields: Keys
+    owner: object, ring: Ring, layout: StepLayout, newest: int | None, fields: Keys
 ) -> Iterator[Batch]:
     """It checks its arguments at once, and reads each episode when that is asked for."""
-    ring, stack = sampler.ring, layout.frame_stack
+    stack = layout.frame_stack
     newest = None if newest is None else integer("newest", newest, 1, 2**62)
     tree = chosen(layout.schema.nest(layout.columns.values()), fields)
     rest = tree | {"terminated": STEP_HEAD["terminated"]}
@@ -104,15 +103,16 @@ def whole_episodes(
     def read(ids: Ids) -> Batch | None:
         frames, steps = ring.read(of_frames, ids), ring.read(of_steps, ids[stack:])
         if frames.found() is not frames or steps.found() is not steps:
-            return None  # evicted since the map was made
+            return None  # evicted since the episodes were listed
         values = of_steps.nest(steps.outputs)
         values |= of_frames.nest(_observations(layout, paths, frames.outputs, len(steps.ids) + 1))
         if "truncated" in values:
             values["truncated"][-1] |= not values["terminated"][-1]
-        return Batch({name: values[name] for name in tree}, *sampler.with_probabilities(steps)[1:])
+        ring.core.set_probabilities(steps)
+        return Batch({name: values[name] for name in tree}, *steps[1:])
 
     def episodes(owner: object) -> Iterator[Batch]:
-        """It has the `owner` to keep that handle open."""
+        """It takes the `owner`, so that the handle stays open while the iterator lives."""
         if newest is None:
             found = _finished(ring, ring.stored_ids(), stack)[0]
         else:

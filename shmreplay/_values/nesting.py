@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from .. import _core
 from .._arguments import brief, suggestion
 
 Path = tuple[str | int, ...]
@@ -60,7 +61,7 @@ class Nesting:
     def nest(self, items: Iterable[Any]) -> dict[str, Any]:
         """A tree of this shape, made from as many of `items` as it takes."""
         if self._flat:
-            return dict(zip(self.names, items))  # noqa: B905
+            return _core.by_name(self.structure, items)
         tree: dict[str, Any] = _fill(self.structure, iter(items))
         return tree
 

@@ -19,7 +19,7 @@ def _kinds() -> list[type]:
     kinds: list[type] = [Ragged, Batch]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    return kinds
+    return list(dict.fromkeys(kinds))  # one may have two bases
 
 
 def _children(node: Any) -> tuple[list[Any], tuple[str, ...]]:

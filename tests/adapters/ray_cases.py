@@ -8,6 +8,7 @@ from shmreplay import Hindsight
 
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
 
+import crossing
 import numpy as np
 import pytest
 import ray
@@ -80,6 +81,22 @@ def test_shards_wait_for_their_first_sequences_and_take_a_batch_for_its_ids(clus
         loader.close()
         buffer.update_priorities(buffer.sample_sequences(4, 3), [9] * 4)
         assert buffer.stats()["updated"] == 4 and "2 shards" in repr(buffer)
+
+
+@pytest.mark.parametrize("window", crossing.WINDOWS)
+def test_each_call_and_destination_gives_the_models_windows(cluster, window):
+    if window == "rows":
+        sharded = ShardedBuffer.create({"x": crossing.NUMBER}, **crossing.OPTIONS)
+    else:
+        options = crossing.OPTIONS | {"extras": crossing.EXTRAS}
+        sharded = ShardedBuffer.create_trajectories(*crossing.STEP, **options)
+    fill = crossing.fill_with_rows if window == "rows" else crossing.fill_with_steps
+    with sharded:
+        kind, models = type(sharded.local()), []
+        for number in range(2):  # both nodes are on this machine
+            with kind.attach(f"{sharded._name}.{number}") as shard:
+                models.append(fill(shard, number))
+        crossing.cross(crossing.SHARDS, crossing.Subject(sharded, models), window)
 
 
 def test_a_plain_handle_works_in_tasks_and_actors(cluster):
@@ -214,7 +231,7 @@ def test_batches_fields_and_hindsight_cross_nodes(cluster):
         assert (batch.step_ids[:, 0] == batch.ids).all() and (
             (batch.step_ids < 0) != batch["mask"]
         ).all()
-        with pytest.raises(TypeError, match="newest"):
+        with pytest.raises(ValueError, match="newest"):
             buffer.sample(1, newest=1)
 
 
@@ -244,8 +261,6 @@ def test_a_wait_ends_when_the_shards_are_as_full_as_they_can_get(cluster):
         assert len(buffer) == 16
         with pytest.raises(ValueError, match="at most 20"):
             buffer.wait_for(21)
-        with pytest.raises(TypeError, match="no pairs"):
-            buffer.sample(1, min_gap=1, max_gap=1)
 
 
 def test_a_killed_actor_is_restarted_with_its_rows(cluster):

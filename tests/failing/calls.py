@@ -783,6 +783,6 @@ OF_OTHER_PROCESSES = {
     *each("Collectors", "check", "join", "reports", "stop"),
     "Worker.report",
     *each("ray.ShardedBuffer", "close", "create", "create_trajectories", "load", "loader", "local"),
-    *each("ray.ShardedBuffer", "sample", "sample_sequences", "save", "shutdown", "stats"),
-    *each("ray.ShardedBuffer", "update_priorities", "wait_for"),
+    *each("ray.ShardedBuffer", "sample", "sample_sequences", "sample_pairs", "save"),
+    *each("ray.ShardedBuffer", "shutdown", "stats", "update_priorities", "wait_for"),
 }

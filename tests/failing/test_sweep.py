@@ -110,9 +110,9 @@ UNDONE = {
     ),
     "a reader gives its rows up first": (
         "take_from_a_reader",
-        "_sampling/in_order.py",
-        "        return window.batch(self._sampler.with_p",
-        "        self._read = rest\n        return window.batch(self._sampler.with_p",
+        "_reading/reader.py",
+        "        core.set_probabilities(arrays)\n",
+        "        self._read = rest\n        core.set_probabilities(arrays)\n",
     ),
 }
 

@@ -61,6 +61,9 @@ def test_every_type_that_a_public_call_returns_is_exported():
     classes = [kind for kind in vars(shmreplay).values() if isinstance(kind, type)]
     members = [m for c in classes for n, m in inspect.getmembers(c) if not n.startswith("_")]
     functions = [inspect.unwrap(getattr(member, "fget", member)) for member in members]
+    functions += [
+        each for f in functions if inspect.isfunction(f) for each in typing.get_overloads(f)
+    ]
     kinds = [getattr(function, "__annotations__", {}).get("return") for function in functions]
     for kind in kinds:  # which grows
         kinds += [*typing.get_args(kind), *filter(None, [typing.get_origin(kind)])]

@@ -16,7 +16,7 @@ LEFT_OUT = [
     *("ring/test_faults.py", "ring/test_models.py", "ring/test_sanitizers.py"),
     *("shm/test_exit.py", "shm/test_lifetime.py", "shm/test_room.py", "storage/test_lapped.py"),
     *("trajectory/test_environments.py", "values/test_other_libraries.py"),
-    *("values/test_oversized.py", "shm/test_interrupts.py", "sampling/test_first_rows.py"),
+    *("values/test_oversized.py", "shm/test_interrupts.py", "reading/test_first_rows.py"),
 ]
 
 

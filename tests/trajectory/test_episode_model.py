@@ -23,13 +23,20 @@ def assert_windows(batch, expected):
 
 
 def compare_streams(buffer, model, options):
-    expected = model.streams(options["length"], options["burn_in"], options["stride"])
+    shape = {key: options[key] for key in ("length", "burn_in", "stride")}
+    expected = model.streams(*shape.values())
     for batch in (
         buffer.sample_sequences(EVERYTHING, same_episode=False, replace=False, **options),
         buffer.get(range(model.rows), same_episode=False, **options),
     ):
         assert_windows(batch, {i: values for i, (values, _) in expected.items()})
         assert batch.step_ids.tolist() == [expected[i][1] for i in batch.ids]
+    listed = [
+        i
+        for batch in buffer.epoch(1, same_episode=False, **shape)
+        for i in batch.ids.tolist() or [-1]
+    ]
+    assert sorted(listed) == sorted(expected)
 
 
 def compare_futures(buffer, model, n, future):
@@ -88,6 +95,14 @@ def compare_edges(buffer, model, options):
     assert_windows(batch, expected)
 
 
+def compare_joined(buffer, model, options, pad):
+    expected = model.sequences(options["length"], options["burn_in"], options["stride"], pad, True)
+    options = options | {"pad": pad, "joined": True, "first_only": ["memory"]}
+    assert_windows(buffer.sample(EVERYTHING, **options, **CERTAIN), expected)
+    assert_windows(buffer.reader("oldest").take(EVERYTHING, partial=True, **options), expected)
+    assert_epoch(buffer, expected, **options)
+
+
 def compare_distributions(buffer, model, rng):
     """Steps are drawn by mass among those that can be, and their futures as each kind says."""
     masses = np.ones(model.rows)
@@ -139,7 +154,8 @@ def compare(buffer, model, n, burn_in, stride, flag):
         buffer.get(range(model.rows), pad=flag, first_only="memory", **options), sequences
     )
     compare_streams(buffer, model, options)
-    compare_edges(buffer, model, {"length": n, "burn_in": burn_in, "stride": stride})
+    compare_edges(buffer, model, shape := {"length": n, "burn_in": burn_in, "stride": stride})
+    compare_joined(buffer, model, shape, [False, True, "edge", "terminated"][model.rows % 4])
     compare_futures(buffer, model, n, ["uniform", "final", 0.7][stride - 1])
     newest = buffer.sample(EVERYTHING, n_step=n, newest=3 * stride, fields=["action"], **CERTAIN)
     assert_windows(

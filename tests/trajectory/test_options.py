@@ -166,7 +166,7 @@ def test_what_cannot_be_combined_or_rewritten_is_refused():
             (lambda: buffer.update(ids, obs=[1], reward=[0]), "cannot change 'obs'"),
             (lambda: buffer.update(ids, terminated=[0]), "cannot change 'terminated'"),
             (lambda: buffer.get(ids, length=1, n_step=2), "n_step"),
-            (lambda: buffer.get(ids, burn_in=1), "need length="),
+            (lambda: buffer.get(ids, burn_in=1), "needs length="),
             (lambda: buffer.sample_sequences(1, 1, pad=True, same_episode=False), "no pad"),
         ]:
             with pytest.raises(ValueError, match=message):

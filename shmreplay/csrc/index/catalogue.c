@@ -4,38 +4,40 @@
 
 enum { BLOCK = 1024, AHEAD = 16, POLLED = 128 };
 
-static bool make_room(struct marks *marks) {
-    size_t n = marks->end - marks->start, room = n + n / 2 + 64;
-    if (marks->start) {
-        memmove(marks->ids, marks->ids + marks->start, n * sizeof(i64));
-        memmove(marks->indices, marks->indices + marks->start, n * sizeof(u32));
-        marks->start = 0, marks->end = n;
+static bool make_room(struct milestones *milestones) {
+    size_t n = milestones->end - milestones->start, room = n + n / 2 + 64;
+    if (milestones->start) {
+        memmove(milestones->ids, milestones->ids + milestones->start, n * sizeof(i64));
+        memmove(milestones->indices, milestones->indices + milestones->start, n * sizeof(u32));
+        milestones->start = 0, milestones->end = n;
     }
-    if (room <= marks->room) return true;
-    i64 *ids = realloc(marks->ids, room * sizeof(i64));
-    if (ids) marks->ids = ids;
-    u32 *indices = realloc(marks->indices, room * sizeof(u32));
-    if (indices) marks->indices = indices;
-    if (ids && indices) marks->room = room;
+    if (room <= milestones->room) return true;
+    i64 *ids = realloc(milestones->ids, room * sizeof(i64));
+    if (ids) milestones->ids = ids;
+    u32 *indices = realloc(milestones->indices, room * sizeof(u32));
+    if (indices) milestones->indices = indices;
+    if (ids && indices) milestones->room = room;
     return ids && indices;
 }
 
-static bool marks_add(struct marks *marks, i64 id, u32 index) {
-    if (marks->end == marks->room && !make_room(marks)) return false;
-    marks->ids[marks->end] = id;
-    marks->indices[marks->end++] = index;
+static bool milestones_add(struct milestones *milestones, i64 id, u32 index) {
+    if (milestones->end == milestones->room && !make_room(milestones)) return false;
+    milestones->ids[milestones->end] = id;
+    milestones->indices[milestones->end++] = index;
     return true;
 }
 
-static void marks_drop_before(struct marks *marks, i64 id) {
-    while (marks->start < marks->end && marks->ids[marks->start] < id) marks->start++;
+static void milestones_drop_before(struct milestones *milestones, i64 id) {
+    while (milestones->start < milestones->end && milestones->ids[milestones->start] < id)
+        milestones->start++;
 }
 
-size_t marks_estimate(const struct marks *marks, u32 gap, u64 *random) {
-    size_t n = marks->end - marks->start, reaching = 0;
+size_t milestones_estimate(const struct milestones *milestones, u32 gap, u64 *random) {
+    size_t n = milestones->end - milestones->start, reaching = 0;
     for (size_t i = 0; n && i < POLLED; i++)
-        reaching += mark_reaches(marks->indices[marks->start + random_below(random, n)], gap);
-    return reaching * n * MARK_SPACING / POLLED;
+        reaching += milestone_reaches(
+            milestones->indices[milestones->start + random_below(random, n)], gap);
+    return reaching * n * MILESTONE_SPACING / POLLED;
 }
 
 static size_t blocks_of(const struct ring *ring) { return ring->capacity / BLOCK + 2; }
@@ -54,9 +56,9 @@ static inline bool look_at(struct catalogue *catalogue, const struct ring *ring,
     u32 index = is_step ? step->index : 0;
     bool settled = has_come && state_of(stamp) != WRITING && row_unchanged(&step->row, stamp) &&
                    (id || stamp); /* a slot that was never written has id 0 too */
-    /* A mark that finds no memory leaves its id unsettled, to come up again. */
-    if (settled && found == id && index && index % MARK_SPACING == 0)
-        settled = marks_add(&catalogue->marks, id, index);
+    /* A milestone that finds no memory leaves its id unsettled, to come up again. */
+    if (settled && found == id && index && index % MILESTONE_SPACING == 0)
+        settled = milestones_add(&catalogue->milestones, id, index);
     bool aligned = !settled || judge_start(catalogue->stride, stamp, index) == NO_OBSTACLE;
     catalogue->aligned[slot / 64] = (catalogue->aligned[slot / 64] & ~bit) | (aligned ? bit : 0);
     if (!settled) largest = &catalogue->largest_unsettled;
@@ -94,11 +96,11 @@ bool catalogue_update(struct catalogue *catalogue, const struct ring *ring, u32 
     if (!catalogue->stride || (stride && stride != catalogue->stride)) {
         catalogue->stride = stride ? stride : 1;
         catalogue->end = 0, catalogue->unsettled.n = 0;
-        catalogue->marks.start = catalogue->marks.end = 0;
+        catalogue->milestones.start = catalogue->milestones.end = 0;
     }
     i64 first;
     u64 span = ring_span(ring, &first);
-    marks_drop_before(&catalogue->marks, first);
+    milestones_drop_before(&catalogue->milestones, first);
     look_again(catalogue, ring, first);
     i64 id = catalogue->end > first ? catalogue->end : first, end = first + (i64)span;
     u32 *largest = largest_at(catalogue, ring, id);
@@ -128,6 +130,6 @@ void catalogue_free(struct catalogue *catalogue) {
     free(catalogue->aligned);
     free(catalogue->largest);
     free(catalogue->unsettled.ids);
-    free(catalogue->marks.ids);
-    free(catalogue->marks.indices);
+    free(catalogue->milestones.ids);
+    free(catalogue->milestones.indices);
 }

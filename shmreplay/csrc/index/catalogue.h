@@ -4,20 +4,23 @@
 
 #include "walk/window.h"
 
-enum { MARK_SPACING = 16 };
+enum { MILESTONE_SPACING = 16 };
 
 /* Every 16th step of each episode, in about the order of their ids. Those with a high index lead to
  * the long episodes, however rare those are. */
-struct marks {
+struct milestones {
     i64 *ids;
     u32 *indices;            /* in their episodes: multiples of the spacing, but not 0 */
     size_t start, end, room; /* those before the start have been evicted */
 };
 
-/* Whether one of the steps from this mark up to the next may lie `gap` steps into its episode. */
-static inline bool mark_reaches(u32 index, u32 gap) { return (u64)index + MARK_SPACING > gap; }
+/* Whether one of the steps from this milestone up to the next may lie `gap` steps into its episode.
+ */
+static inline bool milestone_reaches(u32 index, u32 gap) {
+    return (u64)index + MILESTONE_SPACING > gap;
+}
 /* About how many steps lie `gap` or more into their episodes. */
-size_t marks_estimate(const struct marks *marks, u32 gap, u64 *random);
+size_t milestones_estimate(const struct milestones *milestones, u32 gap, u64 *random);
 
 struct catalogue {
     u32 stride;
@@ -29,7 +32,7 @@ struct catalogue {
         size_t n, room;
     } unsettled;
     u32 largest_unsettled;
-    struct marks marks;
+    struct milestones milestones;
 };
 
 /* Brings it up to the cursor; stride 0 keeps the one that it has. False for want of memory. */

@@ -4,10 +4,10 @@
  *   Index        Answers                                  Without it
  *   shortlist    which steps may start this window?       most draws miss, as with R2D2's stride
  *   catalogue    which steps does a stride pass over?     each shortlist reads every row
- *   its marks    which episodes span this far gap?        the same, for rare pairs
+ *   milestones   which episodes span this far gap?        the same, for rare pairs
  *   episodes     which id lies so many steps on?          a cache miss for each link to a far step
  *
- * read/select.c and read/sample.c decide when one pays, by counting in rows looked at. */
+ * read/picker.c and read/sample.c decide when one pays, by counting in rows looked at. */
 #pragma once
 
 #include "index/shortlist.h"

@@ -1,10 +1,9 @@
 #include "index/shortlist.h"
 
 #include "base/random.h"
+#include "index/reach.h"
 #include "ring/newest.h"
-#include "walk/walk.h"
 
-#define THEN_ENDS 0x80000000u /* beside a reach: its episode does */
 enum { AHEAD = 16 };
 
 static bool reserve(struct shortlist *list, size_t entries) {
@@ -21,47 +20,22 @@ static inline void enter(struct shortlist *list, const struct ring *ring,
                          const struct set *left_out, u64 slot, u32 reach) {
     u64 leaf = ring->tree.leaves ? load_relaxed(&ring->tree.leaves[slot]) : 0;
     struct entry entry = {leaf, (u32)slot, reach};
-    if (!left_out) list->entries[list->n++] = entry;
-    else if (ring->tree.leaves && !(leaf_mass(leaf) > 0)) list->census.obstacles[NO_MASS] += !!leaf;
+    if (ring->tree.leaves && !(leaf_mass(leaf) > 0)) list->census.obstacles[NO_MASS] += !!leaf;
     else if (!set_has(left_out, pick_key(pick_of(entry)))) list->entries[list->n++] = entry;
 }
 
-/* Of a row that is there. Its successor's is known already. */
-static inline u32 reach_of(const struct shortlist *list, struct ring *ring, const struct plan *plan,
-                           const struct step *step, i64 id, i64 end, u64 *alive) {
-    i64 next = plan->across_episodes ? load_acquire(&step->next) & ~LINK_CUT
-                                     : successor(ring, step, alive);
-    if (next > id && next < end) return list->reach[next - list->start];
-    return next == ENDED && !plan->across_episodes ? THEN_ENDS : 0;
-}
-
-/* Newest first, since a row's reach is one more than its successor's. A slot that holds some other
- * row than its id's is listed, for a walk to judge. */
 static void list_newest(struct shortlist *list, struct ring *ring, const struct scope *scope,
                         i64 end) {
-    const struct plan plan = *scope->plan;
     struct census *census = &list->census;
-    u64 alive = 0, slot = slot_of(ring, end);
-    for (i64 id = end - 1; id >= list->start; id--) {
-        slot = (slot ? slot : ring->capacity) - 1;
-        if (slot >= AHEAD) __builtin_prefetch(row_at(ring, slot - AHEAD));
-        const struct step *step = (const struct step *)row_at(ring, slot);
-        u64 stamp = load_acquire(&step->row.stamp);
-        census->seen += is_readable(stamp) && stamp & COUNTED;
-        u32 reach = UNKNOWN_REACH;
-        enum obstacle obstacle = state_of(stamp) == EMPTY ? GONE : NO_OBSTACLE;
-        if (obstacle != GONE && state_of(stamp) != WRITING && load_relaxed(&step->row.id) == id) {
-            reach = plan.stack ? reach_of(list, ring, &plan, step, id, end, &alive) : 0;
-            reach += reach != UNKNOWN_REACH && stamp & COUNTED;
-            if (plan.stack) obstacle = judge_start(plan.stride, stamp, step->index);
-        }
-        list->reach[id - list->start] = reach;
-        u32 steps = reach & ~THEN_ENDS;
-        if (plan.stack && reach != UNKNOWN_REACH) {
-            if (obstacle == NO_OBSTACLE) obstacle = judge_steps(&plan, steps, reach & THEN_ENDS);
-            if (steps > census->longest) census->longest = steps;
-        }
-        if (obstacle == NO_OBSTACLE) enter(list, ring, scope->left_out, slot, steps);
+    struct backward_pass pass = {ring, *scope->plan, list->start,
+                                 end,  list->reach,  .slot = slot_of(ring, end)};
+    for (i64 id = end - 1; id >= pass.start; id--) {
+        enum obstacle obstacle = judge_next(&pass, id);
+        u32 steps = pass.reach[id - pass.start] & ~THEN_ENDS;
+        census->seen += is_readable(pass.stamp) && pass.stamp & COUNTED;
+        if (pass.plan.stack && steps != UNKNOWN_REACH && steps > census->longest)
+            census->longest = steps;
+        if (obstacle == NO_OBSTACLE) enter(list, ring, scope->left_out, pass.slot, steps);
         else census->obstacles[obstacle]++;
     }
 }
@@ -83,29 +57,32 @@ static bool list_aligned(struct shortlist *list, const struct ring *ring, const 
     return true;
 }
 
-/* The steps from a mark up to the next are partners: this lists the steps that lie a gap before. */
-static void list_mark(struct shortlist *list, const struct ring *ring, const struct scope *scope,
-                      const struct episode *episode, u32 index, i64 least_id) {
+/* The steps from a milestone up to the next are partners: this lists the steps that lie a gap
+ * before. */
+static void list_milestone(struct shortlist *list, const struct ring *ring,
+                           const struct scope *scope, const struct episode *episode, u32 index,
+                           i64 least_id) {
     i64 start = (i64)(index - episode->first_index) - (scope->plan->steps - 1);
     i64 end = (i64)episode->count - (scope->plan->steps - 1);
-    for (i64 at = start > 0 ? start : 0; at < start + MARK_SPACING && at < end; at++) {
+    for (i64 at = start > 0 ? start : 0; at < start + MILESTONE_SPACING && at < end; at++) {
         i64 id = episode->first_id + episode->offsets[at];
         if (id >= least_id)
             enter(list, ring, scope->left_out, slot_of(ring, id), episode->count - (u32)at);
     }
 }
 
-static bool list_marked(struct shortlist *list, struct ring *ring, const struct scope *scope,
-                        i64 least_id) {
-    const struct marks marks = *scope->marks;
+static bool list_by_milestones(struct shortlist *list, struct ring *ring, const struct scope *scope,
+                               i64 least_id) {
+    const struct milestones milestones = *scope->milestones;
     const u32 gap = scope->plan->steps - 1;
     const i64 floor = ring_floor(ring);
-    for (size_t i = marks.start; i < marks.end; i++) {
-        if (!mark_reaches(marks.indices[i], gap) || marks.ids[i] < least_id) continue;
-        if (!reserve(list, list->n + MARK_SPACING)) return false;
-        const struct episode *episode =
-            episode_of(scope->episodes, ring, floor, marks.ids[i], marks.indices[i], false);
-        if (episode) list_mark(list, ring, scope, episode, marks.indices[i], least_id);
+    for (size_t i = milestones.start; i < milestones.end; i++) {
+        if (!milestone_reaches(milestones.indices[i], gap) || milestones.ids[i] < least_id)
+            continue;
+        if (!reserve(list, list->n + MILESTONE_SPACING)) return false;
+        const struct episode *episode = episode_of(scope->episodes, ring, floor, milestones.ids[i],
+                                                   milestones.indices[i], false);
+        if (episode) list_milestone(list, ring, scope, episode, milestones.indices[i], least_id);
     }
     return true;
 }
@@ -123,9 +100,9 @@ static bool list_entries(struct shortlist *list, struct ring *ring, struct scope
     if (newest > list->reach_room || !reserve(list, newest)) return false;
     list->newest = scope.newest;
     list->start = end - (i64)newest,
-    list->lists_all = scope.catalogue || scope.marks || newest == span;
+    list->lists_all = scope.catalogue || scope.milestones || newest == span;
     list_newest(list, ring, &scope, end);
-    if (scope.marks) return list_marked(list, ring, &scope, end - (i64)span);
+    if (scope.milestones) return list_by_milestones(list, ring, &scope, end - (i64)span);
     if (!scope.catalogue) return true;
     if (!catalogue_update(scope.catalogue, ring, scope.plan->stride)) return false;
     struct stretch older[2];

@@ -6,7 +6,7 @@
  * - Steps that a stride passes over keep the default for good. So the older ids are listed too,
  *   from a catalogue.
  * - Only the longest episodes span a far gap. So every id that has enough steps ahead is listed,
- *   from the marks that lead to those episodes.
+ *   from the milestones that lead to those episodes.
  *
  * It leaves out only steps that were certain to fail, so the odds of the rest do not change. Rows
  * that come after it was made are not drawn. */
@@ -15,13 +15,11 @@
 #include "index/catalogue.h"
 #include "index/episodes.h"
 
-#define UNKNOWN_REACH 0x7fffffffu
-
-/* What a list has left out, and later its user. */
+/* Why rows were left out: by the list, and later by the sampler that draws from it. */
 struct census {
     u64 obstacles[NO_OBSTACLE]; /* how many steps met each */
     u64 seen;                   /* rows that count, and could be read */
-    u32 longest;                /* reach */
+    u32 longest;                /* the greatest reach */
 };
 
 struct shortlist {
@@ -32,22 +30,23 @@ struct shortlist {
     double *sums; /* a binary tree from 1, each node summed afresh; entry i's mass is at n + i */
     size_t n, room;
     i64 start;            /* the newest ids begin here */
-    u64 newest;           /* as its scope asked */
+    u64 newest;           /* how many ids its scope asked for */
     bool lists_all;       /* or else older rows are left to the tree */
     struct census census; /* of the newest ids */
-    u32 *reach;           /* scratch, for each of those */
+    u32 *reach;           /* scratch space, for each of the newest ids */
     size_t reach_room;
 };
 
 /* What to list. */
 struct scope {
     const struct plan *plan;
-    const struct set *left_out; /* with NULL, not even rows without mass are */
+    const struct set *left_out; /* rows that have already failed in this call */
     i64 least_id;
     u64 newest;                  /* how many ids */
     struct catalogue *catalogue; /* or NULL, to leave the older ones out of it */
-    const struct marks *marks;   /* or NULL; for a plan of more steps than lie between two */
-    struct episodes *episodes;   /* to look the marks up in */
+    const struct milestones
+        *milestones;           /* or NULL; for a plan of more steps than lie between two */
+    struct episodes *episodes; /* to look the milestones up in */
 };
 
 bool shortlist_make(struct shortlist *list, struct ring *ring,

@@ -1,11 +1,22 @@
 /* What the binding's files give to the module, and to each other's method tables. */
 #pragma once
 
+#include "python/py_arrays.h"
 #include "python/py_form.h"
 #include "python/py_plan.h"
 
 extern PyTypeObject RingType, QueueType, AdderType, QueueAdderType, ShieldedType, CountedType,
     ChannelType;
+
+/* Parses an array of ids, and makes an equally long one for the answers. */
+static inline PyObject *answers_for(Ring *self, PyObject *id_array, const i64 **ids, npy_intp *n,
+                                    int type, void *answers) {
+    *n = -1;
+    if (!(*ids = array_data(id_array, NPY_INT64, n, false))) return NULL;
+    PyObject *array = new_vector(*n, type, answers);
+    if (array && !seated(&self->base)) Py_CLEAR(array);
+    return array;
+}
 
 /* py_counted.c */
 void note_stored(size_t rows); /* for the counted call that this thread is in */
@@ -25,16 +36,12 @@ PyObject *py_open_episodes(Ring *self, PyObject *args);
 PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *py_read(Ring *self, PyObject *args);
 PyObject *py_rows_scanned(Ring *self, PyObject *unused);
-PyObject *py_candidates(Ring *self, PyObject *args);
+PyObject *py_drawable_ids(Ring *self, PyObject *args);
 PyObject *py_newest(Ring *self, PyObject *args);
 
-/* py_ring.c: parses an array of ids, and makes an equally long one for the answers. */
-PyObject *answers_for(Ring *self, PyObject *id_array, const i64 **ids, npy_intp *n, int type,
-                      void *answers);
-
 /* py_priorities.c */
-bool prioritized(Ring *self); /* or false, with an error set */
 PyObject *py_leaf_values(Ring *self, PyObject *id_array);
+PyObject *py_set_probabilities(Ring *self, PyObject *arrays);
 PyObject *py_total_mass(Ring *self, PyObject *args);
 PyObject *py_encode_priorities(Ring *self, PyObject *priority_array);
 PyObject *py_update_priorities(Ring *self, PyObject *args);
@@ -61,12 +68,20 @@ PyObject *wrapper_bind(PyObject *self, PyObject *instance, PyObject *type);
 extern PyMethodDef wrapper_methods[];
 extern PyGetSetDef wrapper_attributes[];
 
-/* py_tensors.c: reading a CPU tensor where it lies. */
-bool numbers_of_tensor(PyObject *value, struct numbers *numbers); /* false sets no error */
+/* py_plain.c */
+PyObject *py_plain_key(PyObject *module, PyObject *value);
+PyObject *py_by_name(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+
+/* py_tensors.c: reading a CPU tensor where it lies, and making one. */
+bool numbers_of_tensor(PyObject *value, struct numbers *numbers);     /* false sets no error */
+bool numbers_of_own_tensor(PyObject *value, struct numbers *numbers); /* one from new_tensor */
+bool can_make_tensors(void);
+PyObject *new_tensor(enum type type, int ndim, const npy_intp *shape, void **data);
 PyObject *py_bytes_of(PyObject *module, PyObject *value);
 
 /* py_memory.c: NumPy's arrays are aligned and recycled between these two calls. The first returns
  * what the second needs, or NULL with an error set. The second passes on a result, or NULL. */
+enum { ALIGNMENT = 64, WORTH_RECYCLING = 32 << 10 }; /* bytes */
 PyObject *batch_memory_begin(void);
 PyObject *batch_memory_end(PyObject *previous, PyObject *result);
 PyObject *py_in_batch_memory(PyObject *module, PyObject *const *args, Py_ssize_t nargs);

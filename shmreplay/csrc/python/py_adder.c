@@ -58,7 +58,7 @@ static PyObject *try_add(Ring *ring, const Form *form, PyObject *const *args, Py
 static PyObject *adder_add(Adder *self, PyObject *const *args, Py_ssize_t nargs,
                            PyObject *keywords) {
     if (!self->form) return PyErr_Format(PyExc_TypeError, "this is no open buffer");
-    if (!look_around_now_and_then(&self->ring->base)) return counted_result(NULL, 0);
+    if (!warn_if_unlinked_now_and_then(&self->ring->base)) return counted_result(NULL, 0);
     PyObject *result = try_add(self->ring, self->form, args, nargs, keywords);
     if (result != Py_None) return result;
     Py_SETREF(result, PyObject_GetAttrString((PyObject *)self, "_add_unusual"));

@@ -109,7 +109,7 @@ static PyObject *py_ask(Channel *self, PyObject *args) {
     npy_intp n = -1;
     const i64 *lanes;
     if (!PyArg_ParseTuple(args, "OOOp", &lane_array, &positional, &named, &batched) ||
-        !look_around_now_and_then(&self->base) || !(lanes = lanes_in(self, lane_array, &n)))
+        !warn_if_unlinked_now_and_then(&self->base) || !(lanes = lanes_in(self, lane_array, &n)))
         return NULL;
     struct values values;
     struct source sources[self->inputs->columns];
@@ -167,7 +167,7 @@ static PyObject *py_take(Channel *self, PyObject *args) {
     struct server *server;
     struct batch batch;
     if (!PyArg_ParseTuple(args, "OOOdd", &notes, &lane_array, &call_array, &gathering, &seconds) ||
-        !look_around_now_and_then(&self->base) || !(server = server_in(self, notes)) ||
+        !warn_if_unlinked_now_and_then(&self->base) || !(server = server_in(self, notes)) ||
         !(batch.lanes = array_data(lane_array, NPY_INT64, &most, true)) ||
         !(batch.calls = array_data(call_array, NPY_INT64, &most, true)) || !may_write(&self->base))
         return NULL;

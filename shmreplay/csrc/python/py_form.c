@@ -133,20 +133,6 @@ PyTypeObject FormType = {
     .tp_methods = form_methods,
 };
 
-bool form_place(const Form *form, PyObject **arguments, PyObject *name, PyObject *value,
-                Py_ssize_t hint) {
-    PyObject **names = &PyTuple_GET_ITEM(form->names, 0);
-    Py_ssize_t n = PyTuple_GET_SIZE(form->names), at = hint;
-    if (at >= n || names[at] != name) {
-        PyObject *place = PyUnicode_CheckExact(name) ? PyDict_GetItem(form->places, name) : NULL;
-        if (!place) return false;
-        at = PyLong_AsSsize_t(place);
-    }
-    if (arguments[at]) return false;
-    arguments[at] = value;
-    return true;
-}
-
 static bool shape_fits(struct values *values, const struct column *column,
                        const struct numbers *numbers) {
     const npy_intp *shape = numbers->shape;
@@ -185,7 +171,8 @@ static bool convert(struct values *values, const struct column *column, struct s
     return fits;
 }
 
-static bool take_field(struct values *values, PyObject *value) {
+__attribute__((always_inline)) static inline bool take_field(struct values *values,
+                                                             PyObject *value) {
     if (values->sources == values->form->columns) return false;
     const struct column *column = &values->form->column[values->sources];
     if (column->keeping == LENGTHS) return take_any_length(values, value);
@@ -232,8 +219,12 @@ bool values_take(struct values *values, const Form *form, PyObject **arguments, 
     values->sources = 0;
     values->scratch_used = 0;
     bool good = true;
-    for (Py_ssize_t i = 0; good && i < PyTuple_GET_SIZE(form->names); i++)
-        good = arguments[i] && take(values, PyTuple_GET_ITEM(form->structures, i), arguments[i]);
+    for (Py_ssize_t i = 0; good && i < PyTuple_GET_SIZE(form->names); i++) {
+        PyObject *structure = PyTuple_GET_ITEM(form->structures, i), *value = arguments[i];
+        /* A call for each plain field would be a tenth of an `add`. */
+        good = value &&
+               (structure == Py_None ? take_field(values, value) : take(values, structure, value));
+    }
     if (good && values->sources == form->columns) return true;
     values_release(values);
     return false;

@@ -57,8 +57,19 @@ struct values {
 bool form_place_positional(const Form *form, PyObject **arguments, PyObject *const *values,
                            Py_ssize_t n);
 /* Places a keyword among the form's arguments. `hint` is where it probably goes. */
-bool form_place(const Form *form, PyObject **arguments, PyObject *name, PyObject *value,
-                Py_ssize_t hint);
+static inline bool form_place(const Form *form, PyObject **arguments, PyObject *name,
+                              PyObject *value, Py_ssize_t hint) {
+    PyObject **names = &PyTuple_GET_ITEM(form->names, 0);
+    Py_ssize_t n = PyTuple_GET_SIZE(form->names), at = hint;
+    if (at >= n || names[at] != name) {
+        PyObject *place = PyUnicode_CheckExact(name) ? PyDict_GetItem(form->places, name) : NULL;
+        if (!place) return false;
+        at = PyLong_AsSsize_t(place);
+    }
+    if (arguments[at]) return false;
+    arguments[at] = value;
+    return true;
+}
 /* False, with no error set, for anything unusual: Python then converts it or says what is wrong. */
 bool values_take(struct values *values, const Form *form, PyObject **arguments, bool batched,
                  struct source *sources);

@@ -5,10 +5,10 @@
  *
  * The newest large blocks are kept. malloc would return them to the kernel, and the next batch
  * would fault in every page again, which takes ten times as long as filling it. The GIL guards
- * those; `resize` may be called without it. */
+ * the kept blocks; `resize` may be called without it. */
 #include "python/exports.h"
 
-enum { ALIGNMENT = 64, WORTH_RECYCLING = 32 << 10, MOST_BLOCKS = 64, MOST_BYTES = 128 << 20 };
+enum { MOST_BLOCKS = 64, MOST_BYTES = 128 << 20 };
 
 static struct block {
     void *data;

@@ -118,6 +118,8 @@ static PyObject *py_sum_backwards(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
+    METHOD("plain_key", py_plain_key, METH_O),
+    METHOD("by_name", py_by_name, METH_FASTCALL),
     METHOD("in_batch_memory", py_in_batch_memory, METH_FASTCALL),
     METHOD("sum_backwards", py_sum_backwards, METH_VARARGS),
     METHOD("seatless_token", py_seatless_token, METH_VARARGS),
@@ -180,6 +182,7 @@ static const struct {
     CONSTANT(EACH),
     CONSTANT(BEFORE),
     CONSTANT(AFTER),
+    CONSTANT(JOINED),
     CONSTANT(RETURN),
     CONSTANT(DISCOUNT),
     CONSTANT(TRUNCATED),
@@ -193,6 +196,7 @@ static const struct {
     CONSTANT(FINAL),
     CONSTANT(GEOMETRIC),
     CONSTANT(BUSY),
+    CONSTANT(GONE),
     CONSTANT(NOT_A_STEP),
     CONSTANT(UNALIGNED),
     CONSTANT(NO_FRAMES),

@@ -41,7 +41,7 @@ PyObject *py_offer(Ring *ring, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != 3) return PyErr_Format(PyExc_TypeError, "offer() takes 3 arguments");
     size_t start = PyLong_AsSize_t(args[0]), most = PyLong_AsSize_t(args[1]),
            least = PyLong_AsSize_t(args[2]);
-    if (PyErr_Occurred() || !look_around_now_and_then(&ring->base) || !seated(&ring->base))
+    if (PyErr_Occurred() || !warn_if_unlinked_now_and_then(&ring->base) || !seated(&ring->base))
         return NULL;
     if (least < most) { /* so that a generous `most` costs nothing */
         size_t waiting = order_size(ring->queue);

@@ -11,7 +11,7 @@ static size_t parts_of(const struct plan *plan, const struct output *output) {
     bool on_timeline = plan->timeline && !output->once;
     size_t times = output->offsets ? output->times : on_timeline ? plan->burn_in + plan->steps : 1;
     if ((output->offsets && (plan->timeline || !plan->stack || output->of_partner)) ||
-        (output->once && output->role != BEFORE && output->role != AFTER))
+        (output->once && (output->role < BEFORE || output->role > JOINED)))
         return 0;
     switch (output->role) {
     case FIRST: return output->offsets ? times : 1;
@@ -19,6 +19,9 @@ static size_t parts_of(const struct plan *plan, const struct output *output) {
     case NEXT_MASK: return output->offsets && output->type == BOOL ? times : 0;
     case BEFORE:
     case AFTER: return output->frames <= plan->stack ? times * output->frames : 0;
+    case JOINED:
+        if (!plan->timeline || plan->across_episodes || output->frames > plan->stack) return 0;
+        return (times + on_timeline) * output->frames;
     default:
         if (output->offsets) return 0;
     }
@@ -98,14 +101,15 @@ static bool parse_variable(Plan *self, PyObject *spec, struct variable *variable
 static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *outputs, *variables;
     struct plan plan = {0};
-    int may_end_early, timeline, across_episodes, future, repeats_edges;
-    if (!PyArg_ParseTuple(args, "O!O!IIIIpppdidIp", &PyTuple_Type, &outputs, &PyTuple_Type,
+    int may_end_early, timeline, across_episodes, future, repeats_edges, only_if_terminated;
+    if (!PyArg_ParseTuple(args, "O!O!IIIIpppdidIpp", &PyTuple_Type, &outputs, &PyTuple_Type,
                           &variables, &plan.stack, &plan.burn_in, &plan.steps, &plan.stride,
                           &may_end_early, &timeline, &across_episodes, &plan.gamma, &future,
-                          &plan.decay, &plan.n_step, &repeats_edges))
+                          &plan.decay, &plan.n_step, &repeats_edges, &only_if_terminated))
         return NULL;
     plan.may_end_early = may_end_early, plan.timeline = timeline,
     plan.repeats_edges = repeats_edges;
+    plan.only_if_terminated = only_if_terminated;
     plan.across_episodes = across_episodes, plan.future = (enum future)future;
     size_t n = (size_t)PyTuple_GET_SIZE(outputs);
     if (!plan.n_step || plan.n_step > plan.steps || !plan.stride || n > MAX_OUTPUTS ||
@@ -149,85 +153,132 @@ bool plan_suits(const Ring *ring, PyObject *object, bool with_gaps) {
            PyErr_Format(PyExc_TypeError, "not a plan for this ring");
 }
 
-/* The memory of an array or a tensor of *n rows in this layout, or of any number if *n is -1. */
+/* The memory of an array or a tensor of `to->n` rows in this shape. If that is -1, it is set. */
 static void *memory_of(PyObject *object, enum type type, int ndim, const npy_intp *shape,
-                       npy_intp *n) {
+                       struct destination *to) {
     struct numbers numbers;
     PyArrayObject *array = (PyArrayObject *)object;
     if (PyArray_Check(object) && PyArray_ISCARRAY(array))
         numbers = (struct numbers){PyArray_DATA(array), type_of(PyArray_DESCR(array)),
                                    PyArray_NDIM(array), PyArray_DIMS(array), .owner = NULL};
-    else if (numbers_of_tensor(object, &numbers)) Py_DECREF(numbers.owner); /* the caller has it */
+    else if ((to->is_ours ? numbers_of_own_tensor : numbers_of_tensor)(object, &numbers))
+        Py_DECREF(numbers.owner); /* the caller keeps the tensor alive */
     else return NULL;
-    if (numbers.type != type || numbers.ndim != ndim + 1 || (*n >= 0 && numbers.shape[0] != *n) ||
+    if (numbers.type != type || numbers.ndim != ndim + 1 ||
+        (to->n >= 0 && numbers.shape[0] != to->n) ||
         !PyArray_CompareLists(numbers.shape + 1, shape, ndim))
         return NULL;
-    *n = numbers.shape[0];
+    to->n = numbers.shape[0];
     return (void *)numbers.data;
 }
 
-static bool plan_fits(const Plan *self, PyObject *arrays, struct destination *to) {
+static bool arrays_do_not_fit(void) {
+    return PyErr_Format(PyExc_BufferError, "expected writable, contiguous arrays for this batch");
+}
+
+bool locate_ids_and_odds(PyObject *arrays, struct destination *to) {
     to->n = -1;
-    if (!PyTuple_Check(arrays) || PyTuple_GET_SIZE(arrays) != PARTS) return false;
-    PyObject **parts = &PyTuple_GET_ITEM(arrays, 0), *outputs = parts[OUTPUTS];
-    if (!(to->ids = memory_of(parts[IDS], I64, 0, NULL, &to->n)) ||
-        !(to->weights = memory_of(parts[WEIGHTS], F32, 0, NULL, &to->n)) ||
-        !(to->probabilities = memory_of(parts[PROBABILITIES], F32, 0, NULL, &to->n)) ||
-        !PyList_Check(outputs) || (size_t)PyList_GET_SIZE(outputs) != self->plan.outputs)
-        return false;
+    if (!PyTuple_Check(arrays) || PyTuple_GET_SIZE(arrays) != PARTS) return arrays_do_not_fit();
+    PyObject **parts = &PyTuple_GET_ITEM(arrays, 0);
+    return ((to->ids = memory_of(parts[IDS], I64, 0, NULL, to)) &&
+            (to->weights = memory_of(parts[WEIGHTS], F32, 0, NULL, to)) &&
+            (to->probabilities = memory_of(parts[PROBABILITIES], F32, 0, NULL, to))) ||
+           arrays_do_not_fit();
+}
+
+bool plan_locate(const Plan *self, PyObject *arrays, struct destination *to) {
+    if (!locate_ids_and_odds(arrays, to)) return false;
+    PyObject *outputs = PyTuple_GET_ITEM(arrays, OUTPUTS);
+    if (!PyList_Check(outputs) || (size_t)PyList_GET_SIZE(outputs) != self->plan.outputs)
+        return arrays_do_not_fit();
     for (size_t i = 0; i < self->plan.outputs; i++) {
         const struct layout *layout = &self->layout[i];
         to->outputs[i] = memory_of(PyList_GET_ITEM(outputs, i), self->plan.output[i].type,
-                                   layout->ndim, layout->shape + 1, &to->n);
-        if (!to->outputs[i]) return false;
+                                   layout->ndim, layout->shape + 1, to);
+        if (!to->outputs[i]) return arrays_do_not_fit();
     }
     return true;
 }
 
-bool plan_locate(const Plan *self, PyObject *arrays, struct destination *destination) {
-    return plan_fits(self, arrays, destination) ||
-           PyErr_Format(PyExc_BufferError, "expected writable, contiguous arrays for this batch");
+/* A new array or tensor, whose numbers are at `*data`. */
+typedef PyObject *maker(enum type type, const struct layout *layout, void **data);
+
+static PyObject *make_array(enum type type, const struct layout *layout, void **data) {
+    Py_INCREF(layout->descr);
+    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, layout->descr, layout->ndim + 1,
+                                           layout->shape, NULL, NULL, 0, NULL);
+    if (array) *data = PyArray_DATA((PyArrayObject *)array);
+    return array;
 }
 
-static PyObject *new_outputs(const Plan *self, npy_intp n) {
+static PyObject *make_tensor(enum type type, const struct layout *layout, void **data) {
+    return new_tensor(type, layout->ndim + 1, layout->shape, data);
+}
+
+static PyObject *new_outputs(const Plan *self, npy_intp n, maker *make) {
     PyObject *outputs = PyList_New((Py_ssize_t)self->plan.outputs);
     for (size_t i = 0; outputs && i < self->plan.outputs; i++) {
         struct layout layout = self->layout[i];
         layout.shape[0] = n;
-        Py_INCREF(layout.descr);
-        PyObject *array = PyArray_NewFromDescr(&PyArray_Type, layout.descr, layout.ndim + 1,
-                                               layout.shape, NULL, NULL, 0, NULL);
+        PyObject *array = make(self->plan.output[i].type, &layout, &(void *){NULL});
         if (!array) return Py_DECREF(outputs), NULL;
         PyList_SET_ITEM(outputs, i, array);
     }
     return outputs;
 }
 
-static PyObject *new_arrays(const Plan *self, PyTypeObject *kind, npy_intp n) {
+static PyObject *new_ids_or_odds(bool is_ids, npy_intp n, maker *make) {
+    struct layout layout = {PyArray_DescrFromType(is_ids ? NPY_INT64 : NPY_FLOAT32), 0, {n}};
+    void *data;
+    PyObject *vector = make(is_ids ? I64 : F32, &layout, &data);
+    Py_DECREF(layout.descr);
+    if (vector && is_ids) memset(data, 0xff, (size_t)n * sizeof(i64));
+    return vector;
+}
+
+static PyObject *new_arrays(const Plan *self, PyTypeObject *kind, npy_intp n, maker *make) {
     PyObject *arrays = kind->tp_alloc(kind, PARTS);
     for (int i = 0; arrays && i < PARTS; i++) {
-        PyObject *part = i == OUTPUTS
-                             ? new_outputs(self, n)
-                             : PyArray_SimpleNew(1, &n, i == IDS ? NPY_INT64 : NPY_FLOAT32);
+        PyObject *part =
+            i == OUTPUTS ? new_outputs(self, n, make) : new_ids_or_odds(i == IDS, n, make);
         if (!part) return Py_DECREF(arrays), NULL;
-        if (i == IDS) memset(PyArray_DATA((PyArrayObject *)part), 0xff, (size_t)n * sizeof(i64));
         PyTuple_SET_ITEM(arrays, i, part);
     }
     return arrays;
 }
 
-static PyObject *plan_allocate(Plan *self, PyObject *const *args, Py_ssize_t nargs) {
-    PyTypeObject *kind = nargs == 2 && PyType_Check(args[0]) ? (PyTypeObject *)args[0] : NULL;
-    if (!kind || !PyType_FastSubclass(kind, Py_TPFLAGS_TUPLE_SUBCLASS))
-        return PyErr_Format(PyExc_TypeError, "expected a class of tuples, and a batch size");
+/* The batch size, or -1 with an error set. */
+static npy_intp parse_allocation(PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 2 || !PyType_Check(args[0]) ||
+        !PyType_FastSubclass((PyTypeObject *)args[0], Py_TPFLAGS_TUPLE_SUBCLASS))
+        return PyErr_Format(PyExc_TypeError, "expected a class of tuples, and a batch size"), -1;
     npy_intp n = PyLong_AsSsize_t(args[1]);
-    if (n < 0) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "not a batch size");
-    PyObject *previous = batch_memory_begin();
-    return previous ? batch_memory_end(previous, new_arrays(self, kind, n)) : NULL;
+    if (n < 0 && !PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "not a batch size");
+    return n < 0 ? -1 : n;
+}
+
+static PyObject *plan_allocate(Plan *self, PyObject *const *args, Py_ssize_t nargs) {
+    npy_intp n = parse_allocation(args, nargs);
+    PyObject *previous = n < 0 ? NULL : batch_memory_begin();
+    if (!previous) return NULL;
+    return batch_memory_end(previous, new_arrays(self, (PyTypeObject *)args[0], n, make_array));
+}
+
+/* Large memory is worth recycling, which only NumPy's arrays do. Torch gives an empty tensor no
+ * address, which would look like a tensor that cannot be filled. */
+static PyObject *plan_allocate_tensors(Plan *self, PyObject *const *args, Py_ssize_t nargs) {
+    npy_intp n = parse_allocation(args, nargs);
+    if (n < 0) return NULL;
+    bool suits = n && n < WORTH_RECYCLING / (npy_intp)sizeof(i64) && can_make_tensors();
+    for (size_t i = 0; suits && i < self->plan.outputs; i++)
+        suits =
+            self->plan.output[i].bytes && (size_t)n * self->plan.output[i].bytes < WORTH_RECYCLING;
+    return suits ? new_arrays(self, (PyTypeObject *)args[0], n, make_tensor) : Py_NewRef(Py_None);
 }
 
 static PyMethodDef plan_methods[] = {
     METHOD("allocate", plan_allocate, METH_FASTCALL),
+    METHOD("allocate_tensors", plan_allocate_tensors, METH_FASTCALL),
     {0},
 };
 

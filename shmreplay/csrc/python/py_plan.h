@@ -42,8 +42,11 @@ struct destination {
     char **outputs; /* the caller gives room for a pointer to each */
     i64 *ids;
     float *weights, *probabilities;
+    bool is_ours; /* the caller says that they come from the plan, so that tensors need less
+                     checking */
 };
 
 bool plan_suits(const Ring *ring, PyObject *plan, bool with_gaps); /* or an error is set */
 /* False, with an error, unless the arrays are exactly what the plan fills. */
 bool plan_locate(const Plan *plan, PyObject *arrays, struct destination *destination);
+bool locate_ids_and_odds(PyObject *arrays, struct destination *destination); /* but no outputs */

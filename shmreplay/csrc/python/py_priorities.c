@@ -2,15 +2,13 @@
 #include "python/exports.h"
 
 #include "python/py_arrays.h"
-#include "read/select.h"
 #include "ring/priority.h"
 #include "ring/tree_lock.h"
 
-bool prioritized(Ring *self) {
-    return self->ring.tree.leaves ||
-           PyErr_Format(PyExc_ValueError,
-                        "this buffer is uniform and keeps no priorities; create it with alpha=0.6, "
-                        "or with alpha=0 to accept priorities and still draw uniformly");
+/* 0 if the slot has passed to another row. */
+static u32 leaf_value_of(const struct ring *ring, i64 id) {
+    u64 leaf = atomic_load(&ring->tree.leaves[slot_of(ring, id)]);
+    return leaf_has_lap(leaf, lap_of(ring, id)) ? (u32)leaf : 0;
 }
 
 PyObject *py_leaf_values(Ring *self, PyObject *id_array) {
@@ -19,23 +17,37 @@ PyObject *py_leaf_values(Ring *self, PyObject *id_array) {
     u32 *values;
     if (!prioritized(self)) return NULL;
     PyObject *array = answers_for(self, id_array, &ids, &n, NPY_UINT32, &values);
-    for (npy_intp i = 0; array && i < n; i++) {
-        u64 leaf = atomic_load(&self->ring.tree.leaves[slot_of(&self->ring, ids[i])]);
-        values[i] = leaf_has_lap(leaf, lap_of(&self->ring, ids[i])) ? (u32)leaf : 0;
-    }
+    for (npy_intp i = 0; array && i < n; i++) values[i] = leaf_value_of(&self->ring, ids[i]);
     return array;
 }
 
-PyObject *py_total_mass(Ring *self, PyObject *args) {
-    i64 least_id = 0;
-    if (!PyArg_ParseTuple(args, "|L", &least_id) || !prioritized(self) || !seated(&self->base))
-        return NULL;
+/* Of all stored rows; in a uniform ring each has a mass of 1. Negative with an error set. */
+static double total_mass(Ring *self) {
+    if (!seated(&self->base)) return -1;
+    if (!self->ring.tree.leaves) return (double)ring_size(&self->ring);
     struct tree spare;
     const struct tree *tree = tree_acquire(&self->ring, &spare);
-    if (!tree) return PyErr_NoMemory();
-    double total = selection_mass(&self->ring, tree, least_id);
+    if (!tree) return PyErr_NoMemory(), -1;
+    double total = tree_total(tree);
     tree_release(&self->ring, tree, &spare);
-    return PyFloat_FromDouble(total);
+    return total;
+}
+
+PyObject *py_total_mass(Ring *self, PyObject *unused) {
+    double total = total_mass(self);
+    return PyErr_Occurred() ? NULL : PyFloat_FromDouble(total);
+}
+
+PyObject *py_set_probabilities(Ring *self, PyObject *arrays) {
+    struct destination to = {.is_ours = true};
+    double total = locate_ids_and_odds(arrays, &to) ? total_mass(self) : -1;
+    if (PyErr_Occurred()) return NULL;
+    double per_mass = total > 0 ? 1 / total : 1;
+    for (npy_intp i = 0; i < to.n; i++) {
+        double mass = self->ring.tree.leaves ? leaf_mass(leaf_value_of(&self->ring, to.ids[i])) : 1;
+        to.probabilities[i] = (float)(mass * per_mass);
+    }
+    Py_RETURN_NONE;
 }
 
 PyObject *py_encode_priorities(Ring *self, PyObject *priority_array) {

@@ -5,8 +5,9 @@
 #include "python/py_plan.h"
 #include "python/py_store.h"
 #include "base/random.h"
+#include "index/drawable.h"
+#include "read/picker.h"
 #include "read/sample.h"
-#include "read/select.h"
 
 /* Each thread that reads at once has notes to itself, so they need no lock. */
 static bool begin(Ring *self, struct request *request, const Plan *plan,
@@ -53,11 +54,11 @@ PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     if (PyErr_Occurred() || !parse_gaps(args[GAPS], &request) ||
         (args[AMONG] != Py_None &&
          !PyArg_Parse(args[AMONG], "(LL)", &request.among.least_id, &request.among.count)) ||
-        !look_around_now_and_then(&self->base) || !plan_suits(self, args[PLAN], request.pairs))
+        !warn_if_unlinked_now_and_then(&self->base) || !plan_suits(self, args[PLAN], request.pairs))
         return NULL;
     const Plan *plan = (Plan *)args[PLAN];
     char *outputs[plan->plan.outputs + 1];
-    struct destination to = {.outputs = outputs};
+    struct destination to = {.outputs = outputs, .is_ours = args[ANEW] != Py_True};
     if (!plan_locate(plan, args[ARRAYS], &to) || !begin(self, &request, plan, &to)) return NULL;
     if (args[ANEW] == Py_True) memset(to.ids, 0xff, request.n * sizeof *to.ids);
     request.random = random_next(&self->base.random);
@@ -65,7 +66,7 @@ PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     PyThreadState *state = leave_gil(&self->base, effort(&request));
     i64 unfilled = sample_fill(&self->ring, &request);
     if (!unfilled && self->ring.tree.leaves)
-        selection_weigh(request.n, request.probabilities, beta, to.weights);
+        picker_weigh(request.n, request.probabilities, beta, to.weights);
     else
         for (size_t i = 0; i < request.n; i++) to.weights[i] = 1;
     reenter(&self->base, state);
@@ -82,34 +83,35 @@ PyObject *py_read(Ring *self, PyObject *args) {
         return NULL;
     const Plan *plan = (Plan *)object;
     char *outputs[plan->plan.outputs + 1];
-    struct destination to = {.outputs = outputs};
+    struct destination to = {.outputs = outputs, .is_ours = true};
     const i64 *wanted =
         plan_locate(plan, arrays, &to) ? array_data(ids, NPY_INT64, &to.n, false) : NULL;
     if (!wanted || !begin(self, &request, plan, &to)) return NULL;
     if (plan->plan.future || request.pairs) request.random = random_next(&self->base.random);
     PyThreadState *state = leave_gil(&self->base, effort(&request));
     i64 unfilled = sample_read(&self->ring, &request, wanted, any_lap);
+    for (size_t i = 0; i < request.n; i++) to.weights[i] = 1, to.probabilities[i] = 0;
     reenter(&self->base, state);
-    return finish(self, &request, unfilled) ? PyBool_FromLong(request.raced) : NULL;
+    if (!finish(self, &request, unfilled)) return NULL;
+    return unfilled ? PyBool_FromLong(request.raced) : Py_NewRef(Py_None);
 }
 
-PyObject *py_candidates(Ring *self, PyObject *args) {
+PyObject *py_drawable_ids(Ring *self, PyObject *args) {
     PyObject *plan;
     u32 gap;
     if (!PyArg_ParseTuple(args, "OI", &plan, &gap) || !plan_suits(self, plan, false) ||
         !seated(&self->base))
         return NULL;
-    struct shortlist list = {0};
     struct plan spanning = ((Plan *)plan)->plan;
     spanning.steps += gap;
-    struct scope scope = {.plan = &spanning, .newest = self->ring.capacity};
+    i64 first, *ids;
+    u64 span = ring_span(&self->ring, &first);
+    PyObject *array = new_vector((npy_intp)span, NPY_INT64, &ids);
+    if (!array || !seated(&self->base)) return Py_XDECREF(array), NULL;
     PyThreadState *state = leave_gil(&self->base, LONG_COPY);
-    bool made = shortlist_make(&list, &self->ring, scope);
+    i64 n = list_drawable(&self->ring, &spanning, first, first + (i64)span, ids);
     reenter(&self->base, state);
-    i64 *slots;
-    PyObject *array = made ? new_vector((npy_intp)list.n, NPY_INT64, &slots) : PyErr_NoMemory();
-    for (size_t i = 0; array && i < list.n; i++) slots[i] = list.entries[list.n - 1 - i].slot;
-    shortlist_free(&list);
+    Py_SETREF(array, n < 0 ? PyErr_NoMemory() : PySequence_GetSlice(array, 0, n));
     return array;
 }
 

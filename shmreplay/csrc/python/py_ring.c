@@ -3,7 +3,6 @@
 
 #include "python/py_arrays.h"
 #include "python/py_store.h"
-#include "read/select.h"
 #include "ring/hold.h"
 #include "ring/limiter.h"
 #include "ring/priority.h"
@@ -123,15 +122,6 @@ static PyObject *py_span(Ring *self, PyObject *unused) {
     u64 span = ring_span(&self->ring, &first);
     return Py_BuildValue("LLLL", first, first + (i64)span, (i64)self->ring.head->gaps_end,
                          (i64)self->ring.head->evicted);
-}
-
-PyObject *answers_for(Ring *self, PyObject *id_array, const i64 **ids, npy_intp *n, int type,
-                      void *answers) {
-    *n = -1;
-    if (!(*ids = array_data(id_array, NPY_INT64, n, false))) return NULL;
-    PyObject *array = new_vector(*n, type, answers);
-    if (array && !seated(&self->base)) Py_CLEAR(array);
-    return array;
 }
 
 static PyObject *py_occupants(Ring *self, PyObject *id_array) {
@@ -300,7 +290,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("read", py_read, METH_VARARGS),
     METHOD("rows_scanned", py_rows_scanned, METH_NOARGS),
     METHOD("fetch", py_fetch, METH_VARARGS),
-    METHOD("candidates", py_candidates, METH_VARARGS),
+    METHOD("drawable_ids", py_drawable_ids, METH_VARARGS),
     METHOD("newest", py_newest, METH_VARARGS),
     METHOD("is_full", py_is_full, METH_NOARGS),
     METHOD("starve", py_starve, METH_NOARGS),
@@ -312,6 +302,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("occupants", py_occupants, METH_O),
     METHOD("stamps", py_stamps, METH_O),
     METHOD("leaf_values", py_leaf_values, METH_O),
+    METHOD("set_probabilities", py_set_probabilities, METH_O),
     METHOD("total_mass", py_total_mass, METH_VARARGS),
     METHOD("encode_priorities", py_encode_priorities, METH_O),
     METHOD("update_priorities", py_update_priorities, METH_VARARGS),

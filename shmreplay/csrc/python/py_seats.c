@@ -113,7 +113,7 @@ bool may_write(Seats *self) {
     return true;
 }
 
-bool look_around(Seats *self) {
+bool warn_if_unlinked(Seats *self) {
     if (!self->watcher) return true;
     PyObject *watcher = Py_NewRef(self->watcher), *result = PyObject_CallNoArgs(watcher);
     Py_DECREF(watcher);
@@ -126,8 +126,8 @@ static PyObject *py_watch(Seats *self, PyObject *watcher) {
     Py_RETURN_NONE;
 }
 
-static PyObject *py_look_around(Seats *self, PyObject *unused) {
-    return look_around(self) ? Py_NewRef(Py_None) : NULL;
+static PyObject *py_warn_if_unlinked(Seats *self, PyObject *unused) {
+    return warn_if_unlinked(self) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *py_join(Seats *self, PyObject *unused) {
@@ -329,7 +329,7 @@ static PyObject *py_compare_swap(Seats *self, PyObject *args) {
 static PyObject *py_count(Seats *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != 2) return PyErr_Format(PyExc_TypeError, "count() takes 2 arguments");
     i64 added = PyLong_AsLongLong(args[0]), sampled = PyLong_AsLongLong(args[1]);
-    if (PyErr_Occurred() || !look_around_now_and_then(self) || !seated(self)) return NULL;
+    if (PyErr_Occurred() || !warn_if_unlinked_now_and_then(self) || !seated(self)) return NULL;
     count_up(&self->seats.mine->added, (u64)added);
     count_up(&self->seats.mine->sampled, (u64)sampled);
     bell_ring(self->seats.control);
@@ -338,7 +338,7 @@ static PyObject *py_count(Seats *self, PyObject *const *args, Py_ssize_t nargs) 
 
 static PyMethodDef seats_methods[] = {
     METHOD("watch", py_watch, METH_O),
-    METHOD("look_around", py_look_around, METH_NOARGS),
+    METHOD("warn_if_unlinked", py_warn_if_unlinked, METH_NOARGS),
     METHOD("join", py_join, METH_NOARGS),
     METHOD("close", seats_close, METH_NOARGS),
     METHOD("disown", py_disown, METH_NOARGS),

@@ -29,7 +29,7 @@ typedef struct {
     bool closing;
     int unlocked_calls; /* threads that are in shared memory without the GIL */
     u64 random;
-    PyObject *watcher; /* or NULL: see look_around */
+    PyObject *watcher; /* or NULL: see warn_if_unlinked */
     u32 calls;
     struct seats seats;
     struct users users;
@@ -56,10 +56,10 @@ static inline bool seated(Seats *self) {
     return (self->seats.mine && !self->closing) || take_a_seat(self);
 }
 
-/* Calls the watcher, which looks whether the name is still there. It runs Python code. */
-bool look_around(Seats *self);
-static inline bool look_around_now_and_then(Seats *self) {
-    return ++self->calls % CALLS_BETWEEN_LOOKS || look_around(self);
+/* Calls the watcher, which warns if the buffer's name has vanished. It runs Python code. */
+bool warn_if_unlinked(Seats *self);
+static inline bool warn_if_unlinked_now_and_then(Seats *self) {
+    return ++self->calls % CALLS_BETWEEN_LOOKS || warn_if_unlinked(self);
 }
 
 /* Lets other threads run during a long copy. Closing waits for reenter. */
@@ -72,4 +72,12 @@ static inline void reenter(Seats *self, PyThreadState *state) {
     if (!state) return;
     PyEval_RestoreThread(state);
     self->unlocked_calls--;
+}
+
+/* Or false, with an error set. */
+static inline bool prioritized(Ring *self) {
+    return self->ring.tree.leaves ||
+           PyErr_Format(PyExc_ValueError,
+                        "this buffer is uniform and keeps no priorities; create it with alpha=0.6, "
+                        "or with alpha=0 to accept priorities and still draw uniformly");
 }

@@ -287,7 +287,7 @@ static bool starts_with(const Form *form, const Form *part) {
 PyObject *py_step(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "step() takes 10 arguments");
     if (!form_suits(self, args[FORM]) || !observations_suit(self, args[OBS_FORM]) ||
-        !look_around_now_and_then(&self->base))
+        !warn_if_unlinked_now_and_then(&self->base))
         return NULL;
     const Form *form = (Form *)args[FORM];
     struct vector_step step; /* not zeroed as a whole, since values are large */

@@ -1,6 +1,6 @@
-/* Reading a CPU tensor where it lies, through DLPack's C exchange API (major version 1). That needs
- * no link against torch, and takes a tenth of the time of `.numpy()`. A torch without it, and any
- * unusual tensor, goes through Python instead. */
+/* Reading a CPU tensor where it lies, and making one, through DLPack's C exchange API (major
+ * version 1). That needs no link against torch, and is several times as quick as going through
+ * NumPy. A torch without it, and any unusual tensor, goes through Python instead. */
 #include "python/exports.h"
 
 struct dl_tensor {
@@ -12,9 +12,18 @@ struct dl_tensor {
     u64 byte_offset;
 };
 
+struct dl_managed {
+    u32 major, minor;
+    void *context;
+    void (*deleter)(struct dl_managed *self);
+    u64 flags;
+    struct dl_tensor tensor;
+};
+
 struct dl_exchange {
     u32 major, minor;
-    void *older, *allocate, *export_owned, *import_owned;
+    void *older, *allocate, *export_owned;
+    int (*import_owned)(struct dl_managed *managed, void **object);
     int (*export_borrowed)(void *object, struct dl_tensor *out);
 };
 
@@ -68,8 +77,13 @@ bool numbers_of_tensor(PyObject *value, struct numbers *numbers) {
     PyObject *negated = PyObject_CallOneArg(is_neg, value);
     bool plain = negated == Py_False;
     Py_XDECREF(negated);
+    return plain ? numbers_of_own_tensor(value, numbers) : (forget_error(), false);
+}
+
+bool numbers_of_own_tensor(PyObject *value, struct numbers *numbers) {
     struct dl_tensor tensor;
-    if (!plain || exchange->export_borrowed(value, &tensor)) return forget_error(), false;
+    if (!exchange || !PyObject_TypeCheck(value, (PyTypeObject *)tensor_type)) return false;
+    if (exchange->export_borrowed(value, &tensor)) return forget_error(), false;
     numbers->type = type_of_tensor(&tensor);
     numbers->data = (const char *)((uintptr_t)tensor.data + tensor.byte_offset);
     numbers->ndim = tensor.ndim;
@@ -79,6 +93,39 @@ bool numbers_of_tensor(PyObject *value, struct numbers *numbers) {
         return false;
     numbers->owner = Py_NewRef(value);
     return true;
+}
+
+bool can_make_tensors(void) {
+    if (!tensor_type) meet_torch();
+    return exchange && exchange->import_owned;
+}
+
+/* Torch calls it from any thread, with or without the GIL. */
+static void free_tensor(struct dl_managed *managed) { free(managed); }
+
+static uint8_t code_of(enum type type) {
+    if (type == BOOL) return DL_BOOL;
+    if (type == BF16) return DL_BFLOAT;
+    return type >= I8 && type <= I64 ? DL_INT : type >= U8 && type <= U64 ? DL_UINT : DL_FLOAT;
+}
+
+/* One block holds the description, the shape, the strides and the numbers. */
+PyObject *new_tensor(enum type type, int ndim, const npy_intp *shape, void **data) {
+    size_t count = 1, head = sizeof(struct dl_managed) + 2 * (size_t)ndim * sizeof *shape;
+    for (int axis = 0; axis < ndim; axis++) count *= (size_t)shape[axis];
+    struct dl_managed *managed = malloc(head + ALIGNMENT + count * type_size(type));
+    if (!managed) return PyErr_NoMemory();
+    npy_intp *own_shape = (npy_intp *)(managed + 1), *strides = own_shape + ndim, stride = 1;
+    for (int axis = ndim; axis--; stride *= shape[axis])
+        own_shape[axis] = shape[axis], strides[axis] = stride;
+    char *numbers = (char *)managed + head;
+    *data = numbers + -(uintptr_t)numbers % ALIGNMENT;
+    *managed = (struct dl_managed){.major = 1, .deleter = free_tensor};
+    managed->tensor = (struct dl_tensor){
+        *data, DL_CPU,    0,       ndim, code_of(type), (uint8_t)(8 * type_size(type)),
+        1,     own_shape, strides, 0};
+    void *tensor;
+    return exchange->import_owned(managed, &tensor) ? NULL : tensor; /* it owns the block now */
 }
 
 PyObject *py_bytes_of(PyObject *module, PyObject *value) {

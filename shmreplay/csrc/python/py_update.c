@@ -109,12 +109,12 @@ PyObject *py_update(Ring *self, PyObject *args) {
     struct values values;
     struct source sources[((Form *)form)->columns];
     if (!values_take_call(&values, (Form *)form, positional, named, true, sources))
-        return PyErr_Format(PyExc_ValueError, "the values do not suit the form");
-    npy_intp rows = values.rows;
-    struct update update = {{&values, .n = (size_t)rows}, openings_too};
-    bool ready =
-        (update.pass.ids = array_data(ids, NPY_INT64, &rows, true)) && may_write(&self->base);
-    PyObject *result = ready ? update_rows(self, &update, insists, timeout) : NULL;
+        return unusual();
+    npy_intp rows = -1;
+    struct update update = {{&values, .n = (size_t)values.rows}, openings_too};
+    update.pass.ids = array_data(ids, NPY_INT64, &rows, true);
+    bool ready = update.pass.ids && rows == values.rows && may_write(&self->base);
+    PyObject *result = ready ? update_rows(self, &update, insists, timeout) : unusual();
     values_release(&values);
     return result;
 }

@@ -118,7 +118,7 @@ static PyObject *write_values(Ring *self, const struct values *values, PyObject 
 
 PyObject *py_write(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "write() takes 8 arguments");
-    if (!form_suits(self, args[FORM]) || !look_around_now_and_then(&self->base)) return NULL;
+    if (!form_suits(self, args[FORM]) || !warn_if_unlinked_now_and_then(&self->base)) return NULL;
     const Form *form = (Form *)args[FORM];
     struct values values;
     struct source sources[form->columns];

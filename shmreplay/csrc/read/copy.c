@@ -131,6 +131,17 @@ static inline void copy_timeline(const struct plan *plan, struct moves *moves, c
     }
 }
 
+/* One observation more than there are steps. The one after an episode's last step is real. */
+static void copy_joined(const struct plan *plan, struct moves *moves, char *to,
+                        const struct walk *walk) {
+    size_t bytes = moves->output->frames * moves->bytes;
+    for (u32 at = 0; at <= plan->burn_in + plan->steps; at++, to += bytes) {
+        u32 t = at < walk->begin ? walk->begin : at < walk->end ? at : walk->end;
+        if (t == at || plan->repeats_edges) move_frames(plan, moves, to, &walk->path[t]);
+        else memset(to, 0, bytes);
+    }
+}
+
 /* Where a transition's steps end. They begin with the drawn one, after the burn-in. */
 static inline u32 transition_end(const struct plan *plan, const struct walk *walk) {
     u32 end = plan->burn_in + plan->n_step;
@@ -205,6 +216,8 @@ void copy_windows(const struct plan *shared_plan, const struct output *shared, c
         EACH_WALK(*(float *)to = discount_after(plan, walk));
     } else if (output.role == GAP) {
         EACH_WALK(*(i64 *)to = walk->gap);
+    } else if (output.role == JOINED && !output.once) {
+        EACH_WALK(copy_joined(plan, &moves, to, walk));
     } else if (plan->timeline && !output.once) {
         EACH_WALK(copy_timeline(plan, &moves, to, walk));
     } else if (output.role == BEFORE || plan->timeline) {

@@ -2,26 +2,15 @@
 
 #include <float.h>
 
-#include "base/random.h"
-#include "read/select.h"
+#include "index/reach.h"
+#include "read/gaps.h"
 #include "ring/recover.h"
 
 /* Costs, in rows looked at. */
 enum {
-    ALWAYS_AFFORDABLE = 4096,
     TRIES_FOR_A_LISTED_ROW = 4, /* how far the quick tries may go beyond a pass over the ring */
     EARNED_BY_A_HIT = 32,       /* for each of its rows */
-    MARKS_A_ROW = 8,            /* that can be scanned in the time of one */
 };
-
-/* For a pair by id. A step that lacks one partner lacks all later ones, so this stays uniform. */
-static bool draw_a_nearer_gap(struct reader *reader, const struct walk *walk) {
-    struct request *request = reader->request;
-    if (!reader->gaps || walk->obstacle != NO_PARTNER) return false;
-    i64 *gap = &reader->gaps[walk->position], nearer = *gap - request->least_gap;
-    if (nearer) *gap = request->least_gap + (i64)random_below(&request->random, (u64)nearer);
-    return nearer;
-}
 
 i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, bool any_lap) {
     struct reader reader;
@@ -51,7 +40,7 @@ i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, b
 /* One call's state. */
 struct drawing {
     struct reader reader;
-    struct selection selection;
+    struct picker picker;
     struct set chosen; /* ids, without replacement */
 };
 
@@ -62,7 +51,7 @@ static inline bool start_at(struct drawing *drawing, struct pick pick, size_t n)
     struct walk *walk = &reader->walks[n];
     walk->position = reader->pending[n];
     if (!walk_start(ring, reader->request->plan, reader->floor, pick.slot, walk)) return false;
-    return (walk->id >= drawing->selection.least_id && !set_has(&drawing->chosen, (u64)walk->id) &&
+    return (walk->id >= drawing->picker.least_id && !set_has(&drawing->chosen, (u64)walk->id) &&
             (!ring->tree.leaves ||
              (pick.leaf && leaf_has_lap(pick.leaf, lap_of(ring, walk->id))))) ||
            walk_meets(walk, GONE);
@@ -71,11 +60,11 @@ static inline bool start_at(struct drawing *drawing, struct pick pick, size_t n)
 /* Reads the group, accepts the windows that are whole, and puts the other positions back. */
 static inline void finish_group(struct drawing *drawing, const struct pick *picks, size_t n) {
     struct reader *reader = &drawing->reader;
-    struct selection *selection = &drawing->selection;
+    struct picker *picker = &drawing->picker;
     struct request *request = reader->request;
     read_group(reader, n);
     size_t failed[MAX_GROUP], failures = 0;
-    double per_mass = 1 / (reader->ring->tree.leaves ? selection->total : selection->size);
+    double per_mass = 1 / (reader->ring->tree.leaves ? picker->total : picker->size);
     for (size_t i = 0; i < n; i++) {
         const struct walk *walk = &reader->walks[i];
         if (!walk->ok || !(request->replace || set_add(&drawing->chosen, (u64)walk->id))) {
@@ -85,7 +74,7 @@ static inline void finish_group(struct drawing *drawing, const struct pick *pick
         }
         double share = reader->ring->tree.leaves ? leaf_mass(picks[i].leaf) * per_mass : per_mass;
         size_t gap = reader->gaps ? (size_t)reader->gaps[walk->position] : 0;
-        selection->misses.hits++;
+        picker->misses.hits++;
         reader->budget += EARNED_BY_A_HIT * (path_length(request->plan) + gap);
         request->ids[walk->position] = walk->id;
         request->probabilities[walk->position] = share > 1         ? 1
@@ -97,109 +86,52 @@ static inline void finish_group(struct drawing *drawing, const struct pick *pick
     memcpy(reader->pending, failed, failures * sizeof *failed);
 }
 
-/* The gaps of pairs */
-
-static u32 least_pending_gap(const struct reader *reader) {
-    return reader->gaps ? (u32)reader->gaps[reader->pending[0]] : 0;
-}
-
-static int compare_sizes(const void *one, const void *other) {
-    return (*(const size_t *)one > *(const size_t *)other) -
-           (*(const size_t *)one < *(const size_t *)other);
-}
-
-/* Gaps that nothing spans are drawn again, which keeps the rest uniform. Positions are then tried
- * by their gaps: a row that fails one fails all that follow. */
-static void limit_gaps(struct reader *reader, u32 most) {
-    struct request *request = reader->request;
-    size_t *pending = reader->pending, n = reader->unfilled;
-    u64 choices = most > request->least_gap ? (u64)most - request->least_gap + 1 : 1;
-    for (size_t i = 0; i < n; i++) {
-        i64 *gap = &reader->gaps[pending[i]];
-        if (*gap > most) *gap = request->least_gap + (i64)random_below(&request->random, choices);
-        pending[i] |= (size_t)*gap << 32;
-    }
-    qsort(pending, n, sizeof *pending, compare_sizes);
-    for (size_t i = 0; i < n; i++) pending[i] = (u32)pending[i];
-    reader->gaps_are_sorted = true;
-}
-
-/* What listing the rows that span the least gap would cost, from the marks; or SIZE_MAX. */
-static size_t cost_by_marks(struct reader *reader) {
-    const struct marks *marks = &reader->request->notes->catalogue.marks;
-    u32 gap = least_pending_gap(reader);
-    if (!reader->has_catalogue || !reader->episodes || gap < MARK_SPACING) return SIZE_MAX;
-    return (marks->end - marks->start) / MARKS_A_ROW +
-           marks_estimate(marks, gap, &reader->request->random);
-}
-
-/* After misses: whether a list would now be cheaper than going on. */
-static bool gaps_need_a_list(struct drawing *drawing) {
-    struct reader *reader = &drawing->reader;
-    const struct selection *selection = &drawing->selection;
-    struct catalogue *catalogue = &reader->request->notes->catalogue;
-    size_t spent = ROWS_A_DRAW * selection->misses.draws + 2 * reader->visits;
-    bool beyond_a_pass = spent > selection->stored + ALWAYS_AFFORDABLE;
-    if (!reader->gaps_are_sorted) {
-        if (!beyond_a_pass && selection->misses.draws <= 2 * selection->misses.hits + 64)
-            return false;
-        reader->has_catalogue = !reader->request->plan->across_episodes && !selection->least_id &&
-                                catalogue_update(catalogue, reader->ring, 0);
-        limit_gaps(reader, reader->has_catalogue ? catalogue_largest_index(catalogue, reader->ring)
-                                                 : UINT32_MAX);
-    }
-    return beyond_a_pass ||
-           (spent > ALWAYS_AFFORDABLE && spent - ALWAYS_AFFORDABLE > cost_by_marks(reader));
-}
-
 /* The quick tries */
 
 static void try_picks(struct drawing *drawing) {
     struct reader *reader = &drawing->reader;
-    struct selection *selection = &drawing->selection;
+    struct picker *picker = &drawing->picker;
     const struct ring *ring = reader->ring;
     struct pick picks[MAX_GROUP];
     size_t n = 0, wanted = reader->group < reader->unfilled ? reader->group : reader->unfilled;
-    for (; n < wanted && selection->next < selection->n; selection->next++, reader->visits++) {
-        if (selection->next + AHEAD < selection->n)
-            prefetch_row(ring, selection->picks[selection->next + AHEAD].slot);
-        if (start_at(drawing, picks[n] = selection->picks[selection->next], n)) n++;
-        else selection_reject(selection, ring, picks[n], &reader->walks[n]);
+    for (; n < wanted && picker->next < picker->n; picker->next++, reader->visits++) {
+        if (picker->next + AHEAD < picker->n)
+            prefetch_row(ring, picker->picks[picker->next + AHEAD].slot);
+        if (start_at(drawing, picks[n] = picker->picks[picker->next], n)) n++;
+        else picker_reject(picker, ring, picks[n], &reader->walks[n]);
     }
     size_t before = reader->unfilled;
     finish_group(drawing, picks, n);
     for (size_t i = 0; before - reader->unfilled < n && i < n; i++) {
         const struct walk *walk = &reader->walks[i];
         /* If only the partner failed, another gap may suit this row. */
-        if (!walk->ok && walk->obstacle != NO_PARTNER)
-            selection_reject(selection, ring, picks[i], walk);
+        if (!walk->ok && walk->obstacle != NO_PARTNER) picker_reject(picker, ring, picks[i], walk);
     }
 }
 
 static void try_quickly(struct drawing *drawing) {
     struct reader *reader = &drawing->reader;
-    struct selection *selection = &drawing->selection;
+    struct picker *picker = &drawing->picker;
     struct request *request = reader->request;
     size_t asked = reader->unfilled, drawn = 0;
-    size_t allowance = reader->budget =
-        TRIES_FOR_A_LISTED_ROW * selection->stored + ALWAYS_AFFORDABLE;
+    size_t allowance = reader->budget = TRIES_FOR_A_LISTED_ROW * picker->stored + ALWAYS_AFFORDABLE;
     while (reader->unfilled && reader->visits < reader->budget) {
-        if (selection->next == selection->n) {
+        if (picker->next == picker->n) {
             /* Distinct rows can run out, and all that they earned would then go on misses. */
             if (!request->replace && reader->budget > reader->visits + allowance)
                 reader->budget = reader->visits + allowance;
-            if (drawn && reader->gaps && gaps_need_a_list(drawing)) return;
+            if (drawn && reader->gaps && gaps_need_a_list(reader, picker)) return;
             if (drawn && !reader->gaps && request->plan->stack)
                 reader->visits +=
-                    selection_reconsider(selection, reader->ring, request->plan, reader->unfilled,
-                                         &request->notes->shortlist, &request->notes->catalogue);
+                    picker_reconsider(picker, reader->ring, request->plan, reader->unfilled,
+                                      &request->notes->shortlist, &request->notes->catalogue);
             size_t draws_each = 1 + drawn / (asked - reader->unfilled + 1);
-            if (!selection_refill(selection, reader->ring, reader->unfilled * draws_each,
-                                  &request->random))
+            if (!picker_refill(picker, reader->ring, reader->unfilled * draws_each,
+                               &request->random))
                 return;
-            drawn += selection->n;
-            selection->misses.draws += selection->n;
-            reader->visits += 8 * selection->left_out.count;
+            drawn += picker->n;
+            picker->misses.draws += picker->n;
+            reader->visits += 8 * picker->left_out.count;
         }
         try_picks(drawing);
     }
@@ -251,32 +183,33 @@ static bool try_every_row(struct drawing *drawing) {
     struct reader *reader = &drawing->reader;
     struct request *request = reader->request;
     struct shortlist *list = &request->notes->shortlist;
-    size_t stored = drawing->selection.stored;
+    size_t stored = drawing->picker.stored;
     if (reader->gaps && !reader->gaps_are_sorted) limit_gaps(reader, UINT32_MAX);
     for (;;) {
         struct plan spanning = *request->plan;
         spanning.steps += least_pending_gap(reader);
-        bool by_marks = reader->gaps && cost_by_marks(reader) < stored;
+        bool by_milestones = reader->gaps && cost_by_milestones(reader) < stored;
         struct scope scope = {.plan = &spanning,
                               .left_out = &(struct set){0},
-                              .least_id = drawing->selection.least_id,
-                              .newest = by_marks ? 0 : reader->ring->capacity,
-                              .marks = by_marks ? &request->notes->catalogue.marks : NULL,
+                              .least_id = drawing->picker.least_id,
+                              .newest = by_milestones ? 0 : reader->ring->capacity,
+                              .milestones =
+                                  by_milestones ? &request->notes->catalogue.milestones : NULL,
                               .episodes = reader->episodes};
         i64 oldest;
         ring_span(reader->ring, &oldest);
         if (!shortlist_make(list, reader->ring, scope)) return false;
         request->census = list->census;
-        request->notes->rows_scanned += by_marks ? 0 : stored;
+        request->notes->rows_scanned += by_milestones ? 0 : stored;
         request->unseen = stored > list->census.seen ? stored - list->census.seen : 0;
         for (size_t misses = 0; reader->unfilled && shortlist_mass(list) > 0;)
             if (try_listed(drawing, list, oldest) && ++misses * ROWS_A_DRAW > list->n)
                 shortlist_narrow(list, least_pending_gap(reader)), misses = 0;
         if (!reader->unfilled) return true;
-        u32 gap = least_pending_gap(reader), longest = by_marks ? gap : list->census.longest;
+        u32 gap = least_pending_gap(reader), longest = by_milestones ? gap : list->census.longest;
         if (gap > request->least_gap)
             limit_gaps(reader, (longest && longest < gap ? longest : gap) - 1);
-        else if (by_marks) reader->has_catalogue = false; /* once more, for the reasons */
+        else if (by_milestones) reader->has_catalogue = false; /* once more, for the reasons */
         else break;
     }
     request->raced |=
@@ -291,11 +224,10 @@ i64 sample_fill(struct ring *ring, struct request *request) {
     drawing.chosen = (struct set){.limit = request->n};
     for (size_t position = 0; !request->replace && position < request->n; position++)
         if (request->ids[position] >= 0) set_add(&drawing.chosen, (u64)request->ids[position]);
-    selection_open(&drawing.selection, ring, request->among, request->n);
-    if (drawing.selection.stored) try_quickly(&drawing);
-    bool had_memory =
-        !drawing.reader.unfilled || !drawing.selection.stored || try_every_row(&drawing);
+    picker_open(&drawing.picker, ring, request->among, request->n);
+    if (drawing.picker.stored) try_quickly(&drawing);
+    bool had_memory = !drawing.reader.unfilled || !drawing.picker.stored || try_every_row(&drawing);
     set_free(&drawing.chosen);
-    selection_close(&drawing.selection);
+    picker_close(&drawing.picker);
     return reader_close(&drawing.reader) && had_memory ? (i64)drawing.reader.unfilled : -1;
 }

@@ -21,16 +21,17 @@ static inline bool arrive(const struct ring *ring, i64 floor, struct walk *walk,
 
 static size_t walk_back(const struct ring *ring, const struct plan *plan, i64 floor, size_t n,
                         struct walk *walks) {
-    size_t visits = 0, anchor = plan->stack + plan->burn_in;
+    size_t visits = 0, anchor = plan->stack + plan->burn_in, earliest = anchor;
     for (struct walk *walk = walks; walk < walks + n; walk++) {
         if (!walk->ok) continue;
         const struct step *step = step_of(walk->path[anchor]);
         u32 index = step->index;
         walk->begin = index < plan->burn_in ? plan->burn_in - index : 0;
+        if (walk->begin < earliest) earliest = walk->begin;
         walk->at_id = walk->id, walk->at_slot = walk->slot;
         aim(ring, walk, load_relaxed(&step->previous));
     }
-    for (size_t at = anchor; at--;) {
+    for (size_t at = anchor; at-- > earliest;) {
         for (struct walk *walk = walks; walk < walks + n; walk++) {
             if (!walk->ok || at < walk->begin) continue;
             visits++;
@@ -48,10 +49,12 @@ static inline void look_ahead(struct ring *ring, const struct plan *plan, struct
     bool full = walk->end == plan->burn_in + plan->steps;
     walk->left = 0;
     if (full && !plan->timeline) return;
-    i64 next = successor(ring, step_of(walk->path[plan->stack + walk->end - 1]), alive);
+    const struct step *last = step_of(walk->path[plan->stack + walk->end - 1]);
+    i64 next = successor(ring, last, alive);
     walk->ended = next == ENDED;
     if (full) return;
     if (next >= 0) walk->left = 1, aim(ring, walk, next);
+    else if (walk->ended && !accepts_ending(plan, last)) walk_meets(walk, TOO_SHORT);
     else walk_meets(walk, judge_steps(plan, walk->end - plan->burn_in, walk->ended));
 }
 
@@ -129,13 +132,15 @@ static void step_back(const struct ring *ring, const struct plan *plan, i64 floo
     }
     if (!walk->left && *frames == plan->stack) return;
     if (!row_unchanged(visit.row, visit.stamp)) walk_meets(walk, BUSY);
-    else if (previous < 0 || previous >= walk->at_id) walk_meets(walk, NO_FRAMES);
+    else if (previous < 0) walk_meets(walk, TOO_SHORT); /* its writer began here */
+    else if (previous >= walk->at_id) walk_meets(walk, NO_FRAMES);
     else aim(ring, walk, previous);
 }
 
 static void aim_past(const struct ring *ring, struct walk *walk, struct visit visit) {
-    i64 next = load_acquire(&step_of(visit)->next) & ~LINK_CUT;
+    i64 link = load_acquire(&step_of(visit)->next), next = link & ~LINK_CUT;
     if (!row_unchanged(visit.row, visit.stamp)) walk_meets(walk, BUSY);
+    else if (link == LINK_CUT) walk_meets(walk, TOO_SHORT); /* its writer has closed */
     else if (next <= walk->at_id) walk_meets(walk, STILL_OPEN);
     else aim(ring, walk, next);
 }

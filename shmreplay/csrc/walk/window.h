@@ -16,6 +16,7 @@ enum role {
     EACH,      /* every step */
     BEFORE,    /* the stack of rows before the first step, or before each on a timeline */
     AFTER,     /* the stack that ends with the last step, or with each on a timeline */
+    JOINED,    /* on a timeline: the stack before each step, and the one that ends with the last */
     RETURN,    /* computed: the discounted sum of rewards */
     DISCOUNT,  /* computed: gamma ** steps, or 0 after termination */
     TRUNCATED, /* computed, for each step */
@@ -32,13 +33,13 @@ struct output {
     enum type stored, type;
     size_t offset, count; /* where in a row, and how many numbers */
     size_t bytes;         /* for one window */
-    u32 frames;           /* for BEFORE and AFTER: it takes the newest so many of the stack */
+    u32 frames;           /* for a stack: how many of its newest rows to take */
     bool of_partner;      /* from the second window of a pair, or the future step */
     bool in_store;        /* the row has only a reference to it */
     bool for_later;       /* it is such a reference, for unpack_later */
-    bool once;            /* for BEFORE and AFTER on a timeline: only the first step's */
-    /* Or NULL. Off a timeline, it is read at each of these distances from where its role says, or
-     * at the nearest place in the episode. */
+    bool once;            /* for a stack on a timeline: only the first step's */
+    /* Distances in steps from the row that the role names, or NULL. Not for a timeline. A distance
+     * that leaves the episode reads its first or last row instead. */
     int32_t *offsets;
     size_t times;
 };
@@ -53,7 +54,8 @@ struct plan {
     u32 stride;  /* the drawn step's index in its episode is a multiple of this */
     u32 n_step;  /* of those, the ones that a transition spans */
     bool may_end_early, timeline, across_episodes;
-    bool repeats_edges; /* on a timeline, in place of zeros */
+    bool only_if_terminated; /* it may end early, but not at a time limit */
+    bool repeats_edges;      /* on a timeline, in place of zeros */
     double gamma;
     enum future future;
     double decay;                /* for GEOMETRIC */
@@ -62,7 +64,7 @@ struct plan {
     struct output *output;
 };
 
-/* Why a window cannot be read. _sampling/request.py has the words for each. */
+/* Why a window cannot be read. _reading/reasons.py has the words for each. */
 enum obstacle {
     GONE,       /* its row is not stored */
     BUSY,       /* one of its rows was being rewritten */
@@ -87,7 +89,12 @@ static inline bool needs_end(const struct plan *plan) {
     return plan->future == UNIFORM || plan->future == FINAL;
 }
 
-/* With so many steps stored from it on, after which its episode has ended or not. */
+/* Whether the window may be cut short by an episode that ends with this step. */
+static inline bool accepts_ending(const struct plan *plan, const struct step *last) {
+    return !plan->only_if_terminated || last->terminated;
+}
+
+/* For a step that has so many steps stored from it on, after which its episode has ended or not. */
 static inline enum obstacle judge_steps(const struct plan *plan, u32 steps, bool then_ends) {
     if (!then_ends) return steps < plan->steps || needs_end(plan) ? STILL_OPEN : NO_OBSTACLE;
     return steps < plan->steps && !plan->may_end_early ? TOO_SHORT : NO_OBSTACLE;

@@ -1,0 +1,273 @@
+"""The reading calls, each written once. A public class gets them by having a `_source`."""
+
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
+
+from numpy.typing import ArrayLike
+
+from .._arguments import flag
+from .._ring.limiter import starve, wait_to_sample
+from .._shm.interrupts import opens
+from .._shm.supervision import check_collectors, failed
+from .._shm.waiting import FOREVER, Deadline
+from .._values.batch import Batch, Pair, SequenceBatch
+from .._values.convert import as_id_array
+from .._values.types import Device
+from .at_random import Draws
+from .epoch import Epoch
+from .loader import Loader
+from .planned import Folded
+from .source import RingSource, Source
+from .windows import OneBatchKeywords, PairKeywords, SequenceKeywords, WindowKeywords
+
+One = TypeVar("One", bound=Batch)
+Sequences = TypeVar("Sequences", bound=Batch)
+
+
+class _DrawKeywords(TypedDict, total=False):
+    beta: float
+    replace: bool
+    partial: bool
+    newest: int | None
+    batches: int | None
+    device: Device | None
+    timeout: float | None
+
+
+class _GetKeywords(TypedDict, total=False):
+    partial: bool
+    count: bool
+    device: Device | None
+    out: Any
+    timeout: float | None
+
+
+# fmt: off
+class BatchOptions(_DrawKeywords, OneBatchKeywords): ...
+class SequenceOptions(_DrawKeywords, SequenceKeywords): ...
+class PairOptions(_DrawKeywords, PairKeywords): ...
+class _GetBatch(_GetKeywords, OneBatchKeywords): ...
+class _GetSequences(_GetKeywords, SequenceKeywords): ...
+class _GetPairs(_GetKeywords, PairKeywords): ...
+# fmt: on
+
+
+class Sampled(Generic[One, Sequences]):
+    """Whatever can be drawn from at random. The two types are those of its batches."""
+
+    _source: Source[Any]
+
+    # fmt: off
+    @overload
+    def sample(self, batch_size: int | None = None, *, min_gap: int, max_gap: int, out: Any = None,
+               **keywords: Unpack[PairOptions]) -> tuple[One, One]: ...
+    @overload
+    def sample(self, batch_size: int | None = None, *, length: int, out: Any = None,
+               **keywords: Unpack[SequenceOptions]) -> Sequences: ...
+    @overload
+    def sample(self, batch_size: int | None = None, *, out: Any = None,
+               **keywords: Unpack[BatchOptions]) -> One: ...
+    # fmt: on
+    def sample(
+        self,
+        batch_size: int | None = None,
+        *,
+        beta: float = 0.4,
+        replace: bool = True,
+        partial: bool = False,
+        newest: int | None = None,
+        batches: int | None = None,
+        device: Device | None = None,
+        out: Batch | Pair | None = None,
+        timeout: float | None = None,
+        **window: Any,
+    ) -> Any:
+        """Copy random rows, or for episodes random windows, as the `window` keywords say.
+
+        `beta` is the exponent of the importance weights. Too few rows raise `EmptyError`, unless
+        `partial` accepts a smaller batch. `device=None` gives NumPy arrays; a torch device or
+        "auto" gives tensors. `out` is an earlier batch to refill. With a `timeout`, it waits that
+        many seconds for enough rows, and for a rate limiter; without, only for the limiter.
+
+        `newest=N` draws only from the N newest rows, and probabilities are then relative to those.
+        `batches=K` gives K independent batches, as `[K, batch_size, ...]`.
+        """
+        if failed:
+            check_collectors()
+        source = self._source
+        size = source.default_size() if batch_size is None else batch_size
+        draws = Draws(size, beta, replace, partial, newest, batches)
+        if timeout is None:
+            return source.draw(source.window(window), draws, device, out, FOREVER)
+        return source.draw_patiently(source.window(window), draws, device, out, Deadline(timeout))
+
+    # fmt: off
+    @overload
+    def loader(self, batch_size: int | None = None, *, prefetch: int = 2, workers: int = 1,
+               min_gap: int, max_gap: int,
+               **keywords: Unpack[PairOptions]) -> Loader[tuple[One, One]]: ...
+    @overload
+    def loader(self, batch_size: int | None = None, *, prefetch: int = 2, workers: int = 1,
+               length: int, **keywords: Unpack[SequenceOptions]) -> Loader[Sequences]: ...
+    @overload
+    def loader(self, batch_size: int | None = None, *, prefetch: int = 2, workers: int = 1,
+               **keywords: Unpack[BatchOptions]) -> Loader[One]: ...
+    # fmt: on
+    def loader(
+        self,
+        batch_size: int | None = None,
+        *,
+        prefetch: int = 2,
+        workers: int = 1,
+        beta: float = 0.4,
+        replace: bool = True,
+        partial: bool = False,
+        newest: int | None = None,
+        batches: int | None = None,
+        device: Device | None = None,
+        timeout: float | None = None,
+        **window: Any,
+    ) -> Loader[Any]:
+        """An endless iterator of `sample`'s batches, which threads draw up to `prefetch` ahead.
+
+        Each of the `workers` threads is at least one batch ahead, and they give their batches in
+        turn. It waits for its first rows. If there are rows and none fits the window, it waits for
+        `timeout`; without one, until writers have been quiet for 5 s or have replaced every row.
+        """
+        size = self._source.default_size() if batch_size is None else batch_size
+        draws = Draws(size, beta, replace, partial, newest, batches)
+        checked = self._source.window(window)
+
+        def draw(device: Any, timeout: float) -> Any:
+            """It refers to `self`, so that the handle stays open while a thread draws."""
+            check_collectors()
+            return self._source.draw_patiently(checked, draws, device, None, Deadline(timeout))
+
+        return Loader(draw, device, prefetch, workers, timeout)
+
+
+class SampledSteps(Sampled[One, Sequences]):
+    """Whatever may hold episodes."""
+
+    def sample_sequences(
+        self,
+        batch_size: int | None,
+        length: int,
+        *,
+        out: Sequences | None = None,
+        **keywords: Unpack[SequenceOptions],
+    ) -> Sequences:
+        """Another name for `sample(batch_size, length=length)`."""
+        if length is None:
+            raise TypeError("length: expected a whole number, got None")
+        return self.sample(batch_size, length=length, out=out, **keywords)
+
+    def sample_pairs(
+        self,
+        batch_size: int | None,
+        min_gap: int,
+        max_gap: int,
+        *,
+        out: tuple[One, One] | None = None,
+        **keywords: Unpack[PairOptions],
+    ) -> tuple[One, One]:
+        """Another name for `sample(batch_size, min_gap=min_gap, max_gap=max_gap)`."""
+        if min_gap is None:
+            raise TypeError("min_gap: expected a whole number, got None")
+        return self.sample(batch_size, min_gap=min_gap, max_gap=max_gap, out=out, **keywords)
+
+
+class Stored(Sampled[Batch, SequenceBatch]):
+    """Rows of one ring. They have ids of their own, so they can also be listed and read by id."""
+
+    _source: RingSource
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    # fmt: off
+    @overload
+    def get(self, ids: ArrayLike, *, min_gap: int, max_gap: int,
+            **keywords: Unpack[_GetPairs]) -> Pair: ...
+    @overload
+    def get(self, ids: ArrayLike, *, length: int,
+            **keywords: Unpack[_GetSequences]) -> SequenceBatch: ...
+    @overload
+    def get(self, ids: ArrayLike, **keywords: Unpack[_GetBatch]) -> Batch: ...
+    # fmt: on
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        partial: bool = False,
+        count: bool = False,
+        device: Device | None = None,
+        out: Batch | Pair | None = None,
+        timeout: float | None = None,
+        **window: Any,
+    ) -> Any:
+        """Copy the rows with these ids, or the windows that start at them, deferred ones too.
+
+        One that is gone or still lacks steps raises `KeyError`, or with `partial` is left out.
+        With `count` they count as sampled, for a learner that picks its own ids. The call then
+        waits for a rate limiter as `sample` does, for at most `timeout` seconds.
+        """
+        source = self._source
+        planned, (wanted, axes) = source.window(window), as_id_array(ids, source.ring.end)
+        partial, count = flag("partial", partial), flag("count", count)
+        deadline = FOREVER if timeout is None else Deadline(timeout)
+        if len(axes) > 1:
+            if partial:
+                raise ValueError(f"partial=True needs a vector of ids, and got shape {axes}")
+            planned = Folded(planned, axes)
+        destination = source.destinations.choose(planned, device, out, in_place=False)
+        if not (count and len(wanted)):
+            return source.read(planned, wanted, partial, destination)[0]
+        check_collectors()
+        wait_to_sample(source.core, len(wanted), deadline)
+        try:
+            batch, found = source.read(planned, wanted, partial, destination)
+        except KeyError:
+            starve(source.core)  # or writers would never add the steps that it lacks
+            raise
+        if found:
+            source.core.count(0, found)
+        else:
+            starve(source.core)
+        return batch
+
+    @opens
+    def epoch(
+        self,
+        batch_size: int | None = None,
+        *,
+        seed: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        device: Device | None = None,
+        prefetch: int = 2,
+        workers: int = 1,
+        timeout: float | None = None,
+        **window: Unpack[WindowKeywords],
+    ) -> Epoch[Any]:
+        """A loader with a `len`, of each row or window that can be drawn now, once, shuffled.
+
+        Priorities play no part, and what is evicted meanwhile is left out. Ranks with one `seed`
+        get disjoint parts and equally many batches, whenever each comes. `drop_last` leaves out
+        what does not fill a batch for each. The other keywords are `loader`'s.
+        """
+        source = self._source
+        return Epoch(
+            self,
+            source,
+            source.window(dict(window)),
+            source.default_size() if batch_size is None else batch_size,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            drop_last=drop_last,
+            device=device,
+            prefetch=prefetch,
+            workers=workers,
+            timeout=timeout,
+        )

@@ -1,0 +1,187 @@
+"""Destinations: whose memory a batch is copied to. Every read ends in one."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from .. import _core
+from .._arguments import brief
+from .._ring.plan import Arrays
+from .._ring.ring import Ring
+from .._values.batch import Batch, first_rows
+from .._values.nesting import with_paths
+from .._values.ragged import Ragged, is_text, on_numbers
+from .._values.schema import label
+from .._values.tensors import has_dtype, is_tensor, resolve_device, tensor_maker, with_index
+from .planned import Planned, Rows, require_pair, require_refillable
+
+if TYPE_CHECKING:
+    import torch
+
+GATHERING_DEVICES = ("cuda",)  # the kinds of device that can read a ring by themselves
+_ANY_LENGTH = (
+    "out: values of any length need new memory for each batch; drop out=, or leave those values "
+    "out with fields="
+)
+
+
+class Destination(Protocol):
+    def deliver(self, rows: Rows, asked: int) -> Any:
+        """The batch of these rows. They are fewer than were `asked` for if it is partial."""
+
+
+class NewArrays:
+    def deliver(self, rows: Rows, asked: int) -> Any:
+        planned = rows.planned
+        arrays = rows.fill(planned.plan, planned.plan.allocate(rows.size))
+        if planned.finish:
+            arrays = _core.in_batch_memory(planned.finish, arrays)
+        return planned.batch(arrays)
+
+
+class NewTensors:
+    """A small batch for the CPU is read straight into tensors. Any other goes through arrays."""
+
+    def __init__(self, device: "torch.device") -> None:
+        self._make_tensor, self._is_cpu = tensor_maker(device), device.type == "cpu"
+
+    def deliver(self, rows: Rows, asked: int) -> Any:
+        planned, tensors = rows.planned, None
+        plan, make_tensor = planned.plan, self._make_tensor
+        if self._is_cpu and plan.is_direct and not planned.finish:
+            tensors = plan.core.allocate_tensors(Arrays, rows.size)
+        if (arrays := rows.fill(plan, tensors or plan.allocate(rows.size))) is not tensors:
+            if planned.finish:
+                arrays = _core.in_batch_memory(planned.finish, arrays)
+            arrays = arrays.map(on_numbers(make_tensor) if plan.has_any_length else make_tensor)
+        return planned.batch(arrays)
+
+
+NEW_ARRAYS = NewArrays()
+
+
+@dataclass(slots=True)
+class CopiedOut:
+    """`out=`, by way of new arrays, so that it is unchanged if the read fails half way."""
+
+    out: Any
+
+    def deliver(self, rows: Rows, asked: int) -> Any:
+        return copy_into(self.out, NEW_ARRAYS.deliver(rows, asked), asked - rows.size)
+
+
+@dataclass(slots=True)
+class InPlaceOut:
+    """`out=`, filled where it lies if the core can. `targets` are its arrays."""
+
+    out: Any
+    targets: Arrays
+
+    def deliver(self, rows: Rows, asked: int) -> Any:
+        planned, targets = rows.planned, self.targets
+        fits = rows.size == asked and getattr(targets.ids, "shape", None) == (asked,)
+        if fits and planned.plan.is_direct and not planned.finish:
+            try:
+                filled = rows.fill(planned.plan, targets, True)
+                return planned.refilled(self.out, None if filled is targets else len(filled.ids))
+            except BufferError:  # the core takes only contiguous arrays of the right kind
+                pass
+        return CopiedOut(self.out).deliver(rows, asked)
+
+
+def copy_into(out: Any, result: Any, missing: int) -> Any:
+    """`out` with the values of this batch or pair; if rows are `missing`, only its first ones."""
+    is_pair = isinstance(result, tuple)
+    targets, batches = (require_pair(out), result) if is_pair else ((out,), (result,))
+    moves = [move for both in zip(targets, batches, strict=True) for move in _moves(*both, missing)]
+    for target, source in moves:
+        target = target.detach() if is_tensor(target) else target
+        is_converted = is_tensor(target) and not is_tensor(source)
+        target[: len(source)] = (
+            tensor_maker(resolve_device("cpu"))(source) if is_converted else source
+        )
+    if missing:
+        targets = tuple(first_rows(target, batches[0].size) for target in targets)
+        return targets if is_pair else targets[0]
+    return out
+
+
+def _moves(out: Any, batch: Batch, missing: int) -> list[tuple[Any, Any]]:
+    """Each array of `out` with the batch's that belongs there. It checks that all of them fit."""
+    sources = _arrays_by_name(batch)
+    if any(type(source) is Ragged or is_text(source) for source in sources.values()):
+        raise ValueError(_ANY_LENGTH)
+    targets = _arrays_by_name(require_refillable(out, tuple(batch)))
+    if targets.keys() != sources.keys():
+        odd = min(targets.keys() ^ sources.keys())
+        raise ValueError(f"out: expected a batch from such a call, and only one of them has {odd}")
+    for name, source in sources.items():
+        target, shape = targets[name], (len(source) + missing, *source.shape[1:])
+        is_array = is_tensor(target) or (isinstance(target, np.ndarray) and target.flags.writeable)
+        if not (is_array and target.shape == shape and has_dtype(target, source.dtype)):
+            got = f"{target.dtype} {tuple(target.shape)}" if is_array else brief(target)
+            raise ValueError(
+                f"out: expected an array of {source.dtype} {shape} to write {name} to, got {got}"
+            )
+    return [(targets[name], source) for name, source in sources.items()]
+
+
+def _arrays_by_name(batch: Batch) -> dict[str, Any]:
+    fields = {label(path): array for path, array in with_paths(batch._values)}
+    return fields | {f"`{name}`": getattr(batch, name) for name in batch._attributes}
+
+
+def require_device(out: Any, device: Any) -> None:
+    """A call that has both `out=` and `device=` must name the device that `out` is on."""
+    ids = getattr(out[0] if type(out) is tuple and out else out, "ids", None)
+    if device is None or ids is None or (device == "cpu" and getattr(ids, "is_cpu", False)):
+        return
+    place, wanted = ids.device if is_tensor(ids) else None, resolve_device(device)
+    if (
+        not place
+        or place.type != wanted.type
+        or (place.type != "cpu" and place != with_index(wanted))
+    ):
+        raise ValueError(f"out: expected tensors on {wanted}; leave device out to follow out's")
+
+
+class Destinations:
+    """Those of one handle. A GPU can read the `ring` by itself, if there is one."""
+
+    def __init__(self, ring: Ring | None = None) -> None:
+        self._ring = ring
+        self._on_the_host: dict[Any, Destination] = {None: NEW_ARRAYS}
+        self._gathering: dict[torch.device, Destination] = {}
+
+    def choose(self, planned: Planned, device: Any, out: Any, in_place: bool = True) -> Destination:
+        if out is not None:
+            if planned.plan.has_any_length:
+                raise ValueError(_ANY_LENGTH)
+            targets = planned.arrays_in(out)
+            if device is not None:
+                require_device(out, device)
+            return InPlaceOut(out, targets) if in_place else CopiedOut(out)
+        try:
+            return self._on_the_host[device]
+        except (KeyError, TypeError):
+            return self._on(resolve_device(device), device, planned)
+
+    def _on(self, device: "torch.device", given: Any, planned: Planned) -> Destination:
+        if device.type not in GATHERING_DEVICES:
+            return self._on_the_host.setdefault(given, NewTensors(device))
+        if self._ring is None or planned.finish or not planned.plan.is_direct:
+            return NewTensors(device)
+        self._ring.core.require_open()
+        device = with_index(device)
+        if device not in self._gathering:
+            from .gpu_gather import GpuGather
+            from .gpu_memory import bus_to
+
+            gather = GpuGather(bus_to(device, self._ring), self._ring)
+            self._ring.segment.attachment.before_close.callback(self._gathering.clear)
+            self._gathering.setdefault(device, gather)
+        return self._gathering[device]
+
+
+COPYING = Destinations()  # for rows that the CPU must copy: those of a queue or a reader

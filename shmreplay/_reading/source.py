@@ -1,0 +1,147 @@
+"""Sources: what gives a read its ids and their odds."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from .._arguments import require_memory
+from .._ring.limiter import wait_to_sample
+from .._ring.plan import Arrays, Plan, Walk, only_ids
+from .._ring.ring import Ring
+from .._shm.waiting import Deadline
+from .._values.types import Ids
+from .at_random import Draws, RandomRows
+from .by_id import ListedRows, drawable_ids
+from .destinations import Destinations
+from .patience import patiently
+from .planned import Folded, Planned, Rows
+from .ranks import Turns
+from .reasons import fall_short
+from .windows.window import Windows
+
+AnyWindow = TypeVar("AnyWindow")
+
+
+class Source(ABC, Generic[AnyWindow]):
+    """All that `sample` and `loader` need."""
+
+    batch_size: int | None = None
+    # Checks a call's window keywords. The result is only ever handed back to this source.
+    window: Callable[[dict[str, Any]], AnyWindow]
+
+    @abstractmethod
+    def draw(
+        self, window: AnyWindow, draws: Draws, device: Any, out: Any, deadline: Deadline
+    ) -> Any:
+        """One batch or pair, or `EmptyError`. It waits only for a rate limiter."""
+
+    @abstractmethod
+    def draw_patiently(
+        self, window: AnyWindow, draws: Draws, device: Any, out: Any, deadline: Deadline
+    ) -> Any:
+        """As `draw`, but it waits until there is something to draw."""
+
+    def default_size(self) -> int:
+        """For a call that gives no `batch_size`."""
+        if self.batch_size is None:
+            raise TypeError("batch_size is missing: pass it here, or to a buffer's create()")
+        return self.batch_size
+
+
+class RingSource(Source[Planned]):
+    """All the rows of one ring. It also serves `get`, epochs, readers and mixtures.
+
+    A source for some of a ring's rows overrides `random_rows`, `ids` and `mass`.
+    """
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring, self.core, self.batch_size = ring, ring.core, ring.layout.batch_size
+        self.windows, self.destinations = Windows(ring), Destinations(ring)
+        self.window, self.epoch_turns = self.windows.named, Turns(ring.segment)
+        self.is_prioritized = ring.layout.alpha is not None
+
+    def random_rows(self, planned: Planned, size: int, draws: Draws) -> Rows:
+        among = None if draws.newest is None else self.core.newest(draws.newest)
+        return RandomRows(self.core, planned, size, draws, among)
+
+    def ids(self, planned: Planned) -> Ids:
+        """Each that has this window now, whatever its mass, oldest first."""
+        return drawable_ids(self.ring, planned)
+
+    def mass(self) -> float:
+        """Of all its rows together. A batch's probabilities are shares of this."""
+        return self.core.total_mass()
+
+    def draw(
+        self,
+        planned: Planned,
+        draws: Draws,
+        device: Any,
+        out: Any,
+        deadline: Deadline,
+        count: bool = True,
+    ) -> Any:
+        """A mixture passes no `count`, and counts the rows once it has all of its parts."""
+        core, size, batches = self.core, draws.size, draws.batches
+        if batches:
+            planned = Folded(planned, (batches, size), draws.beta if self.is_prioritized else None)
+            size *= batches
+        if is_large := size > planned.plan.modest:
+            most = size if draws.replace or batches else min(size, self.ring.layout.capacity)
+            require_memory("batch_size", most, planned.plan.position_bytes)
+        destination = self.destinations.choose(planned, device, out)
+        if core.limiter():
+            wait_to_sample(core, size, deadline)
+        rows = self.random_rows(planned, size, draws)
+        # Asked before drawing, so that `out` is left alone and the core makes no list in vain.
+        needed = 1 if draws.replace else draws.size
+        if (out is not None or not draws.replace) and (stored := core.size()) < needed:
+            fall_short(core, draws.size, stored, [], draws.partial)
+            rows.size = stored
+        if is_large and not self._draws_one(planned, draws):
+            rows.size = 0
+        result = destination.deliver(rows, size)
+        if count:
+            core.count(0, rows.size)  # only now, so that an error changes nothing
+        return result
+
+    def _draws_one(self, planned: Planned, draws: Draws) -> bool:
+        """Tried before a large batch's memory is touched. It raises unless the call is partial."""
+        plan = planned.plan
+        return bool(len(self.random_rows(planned, 1, draws).fill(plan, plan.allocate(1)).ids))
+
+    def draw_patiently(
+        self, planned: Planned, draws: Draws, device: Any, out: Any, deadline: Deadline
+    ) -> Any:
+        draw = functools.partial(self.draw, planned, draws, device, out, deadline)
+        return patiently(draw, [self.ring], deadline)
+
+    def read(self, planned: Planned, ids: Ids, partial: bool, destination: Any) -> tuple[Any, int]:
+        """The batch of these ids, and its number of rows."""
+        if (size := len(ids)) > planned.plan.modest:
+            require_memory("the number of rows", size, planned.plan.position_bytes)
+        rows = ListedRows(self.ring, planned, size, ids, partial)
+        return destination.deliver(rows, size), rows.size
+
+    def drawable_among(self, planned: Planned, trials: int) -> int:
+        """How many of so many rows, drawn by their mass, have this window. None is counted."""
+        if not (trials and planned.plan.walk.stack):
+            return trials
+        ids = self._draw_ids(Planned(only_ids(Walk())), trials, replace=True).ids
+        found = self.ring.read(planned.probe(), ids, gaps=planned.gaps)
+        return int(np.count_nonzero(found.ids >= 0))
+
+    def drawable_share(self, planned: Planned) -> float:
+        """The exact share of its mass that has this window, which costs a pass over the ring."""
+        if not planned.plan.walk.stack:
+            return 1.0
+        every_one = self._draw_ids(planned, self.core.size(), replace=False)
+        return float(every_one.probabilities.sum(dtype=np.float64))
+
+    def _draw_ids(self, planned: Planned, size: int, *, replace: bool) -> Arrays:
+        plan: Plan = planned.probe()
+        rows = self.random_rows(planned, size, Draws(max(size, 1), replace=replace, partial=True))
+        return rows.fill(plan, plan.allocate(size))
