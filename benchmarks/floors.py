@@ -78,7 +78,20 @@ def reading():
     name = "The same with out="
     yield _beside(name, other, "rows.sample(32, out=out)", "rows.sample(32)", **names)
 
-    names["episodes"] = vector_episodes(VECTOR.capacity, 500)
+    names["episodes"] = episodes = vector_episodes(VECTOR.capacity, 500)
+    # Far more rows than the cache holds, or reading by id would have an easier job than drawing.
+    names["ids"] = itertools.cycle([episodes.sample(256).ids for _ in range(4000)])
+    names["rewards"], names["short"] = (
+        np.ones(256, np.float32),
+        vector_episodes(VECTOR.capacity, 20),
+    )
+    other, drawn = "`sample` of as many", "episodes.sample(256, n_step=3)"
+    name = "Vector get of 256 transitions of 3 steps"
+    yield _beside(name, other, "episodes.get(next(ids), n_step=3)", drawn, **names)
+    name = "An update of one number in 256 steps"
+    yield _beside(name, other, "episodes.update(next(ids), reward=rewards)", drawn, **names)
+    far, near = (f"short.sample(256, offsets={{'obs': [{back}, 0]}})" for back in (-10_000, -50))
+    yield _beside("An offset of -10,000, in episodes of 20", "One of -50", far, near, **names)
     for name, arguments, steps in [
         ("Vector sequences, 256 of 4 steps", "256, 4", 256 * 4),
         (
@@ -99,6 +112,14 @@ def reading():
         atari=atari,
         fields=["obs", "action", "reward", "terminated", "truncated", "mask"],
         copy=PlainCopy(16 * 64 * 4 * FRAME_BYTES, ATARI_STEPS * FRAME_BYTES),
+    )
+
+    yield _beside(
+        "The same with joined=True, which has every observation",
+        "With next_obs",
+        "atari.sample(16, length=64, joined=True)",
+        "atari.sample(16, length=64)",
+        atari=atari,
     )
 
     with atari.loader(512, workers=2) as two, atari.loader(512) as one:

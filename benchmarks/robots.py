@@ -13,6 +13,7 @@ from shmreplay import Field, TrajectoryBuffer
 from . import rivals
 from .measure import FLOOR, OURS, Row, most_private_megabytes, race
 from .rivals.robot import ACT, BATCH, CAMERAS, CHUNK, DATASET, EPISODES, SHAPE, STEPS, filmed
+from .workloads import vector_episodes
 
 WINDOW = {"offsets": {"action": range(CHUNK)}, "fields": ["obs", "action", "mask"]}
 RIVAL = "LeRobot"
@@ -101,32 +102,18 @@ def robot_datasets():
 
 
 def epochs():
-    """An epoch of 200,000 Vector steps, beside as many rows from `sample` (ms)"""
-    rng = np.random.default_rng(0)
-    with TrajectoryBuffer.create(Field(17), Field(6), 201_000) as ours:
-        for _ in range(200):
-            values = rng.random((1001, 17)), rng.random((1000, 6)), np.zeros(1000)
-            ours.add_episode(*values, terminated=True)
-        for name, method, size, window in (
-            ("Sequences of 64, 32 a batch", ours.sample_sequences, 32, {"length": 64}),
-            (
-                "The same, with a stride of 64",
-                ours.sample_sequences,
-                32,
-                {"length": 64, "stride": 64},
-            ),
-            (
-                "Chunks of 50 actions, 256 a batch",
-                ours.sample,
-                256,
-                {"offsets": {"action": range(50)}},
-            ),
-            ("Transitions, 256 a batch", ours.sample, 256, {}),
+    """An epoch of a million Vector steps, beside as many rows from `sample` (ms)"""
+    with vector_episodes(1_001_000, 1000) as ours:
+        for name, size, window in (
+            ("Sequences of 64, 32 a batch", 32, {"length": 64}),
+            ("The same, with a stride of 64", 32, {"length": 64, "stride": 64}),
+            ("Chunks of 50 actions, 256 a batch", 256, {"offsets": {"action": range(50)}}),
+            ("Transitions, 256 a batch", 256, {}),
         ):
             count = len(ours.epoch(size, **window))
             calls = {
                 OURS: "for _ in ours.epoch(size, **window): pass",
-                "sample": f"for _ in range({count}): method(size, **window)",
+                "sample": f"for _ in range({count}): ours.sample(size, **window)",
             }
-            times = race(calls, 7, ours=ours, method=method, size=size, window=window)
+            times = race(calls, 7, ours=ours, size=size, window=window)
             yield Row(name, {key: each / 1000 for key, each in times.items()}).within("sample")

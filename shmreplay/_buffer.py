@@ -22,7 +22,7 @@ from ._shm.interrupts import counted, interrupted_safely, opens
 from ._shm.waiting import Deadline, wait
 from ._storage import loading
 from ._storage.fitting import naming_remedies
-from ._storage.formats import Source
+from ._storage.formats import RowFile
 from ._storage.loading import Load
 from ._storage.recorder import Recording
 from ._storage.sources import open_source
@@ -138,7 +138,7 @@ class RingBuffer(RingHandle, Stored):
     @classmethod
     def _load(
         cls,
-        opened: AbstractContextManager[Source],
+        opened: AbstractContextManager[RowFile],
         options: Mapping[str, Any],
         *,
         capacity: int | None,

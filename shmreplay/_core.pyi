@@ -313,16 +313,23 @@ class Ring(Seats):
         obs_form: Form,
         mode: int,  # its place in `_values.autoreset.MODES`
         chains: _Int64,
-        lanes: _Int64,
+        env_ids: _Int64,
         values: tuple[Any, ...],
         named: _Mapping[str, Any],
         leaf_values: _UInt32 | None,
-        finals: object,  # an array of objects: each lane's last observation, where one ended
+        finals: object,  # an array of objects: each environment's last observation, where one ended
         timeout: object,
         /,
     ) -> _Int64 | None: ...
     def open_episodes(
-        self, form: Form, chains: _Int64, lanes: _Int64, obs: Any, batched: bool, timeout: object, /
+        self,
+        form: Form,
+        chains: _Int64,
+        env_ids: _Int64,
+        obs: Any,
+        batched: bool,
+        timeout: object,
+        /,
     ) -> bool | None: ...
     def add_episode(
         self,

@@ -1,6 +1,7 @@
 """Writes docs/api.md from the docstrings: `python tests/api_reference.py`."""
 
 import ast
+import dataclasses
 import inspect
 import re
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 import shmreplay
 import shmreplay.ray
 import shmreplay.sb3
+from shmreplay._reading.windows import window
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 CONSTRUCTED = {"Collectors", "Field", "Hindsight", "Mixture", "Ragged", "RateLimiter"}
@@ -29,7 +31,30 @@ TYPES = """\
 | `Unpack[...Options]` | The keywords of the call that the text names |
 
 `Ids` is a NumPy vector of int64, and `Pair` a tuple of two batches.
-A `RingBuffer` is a `ReplayBuffer` or a `TrajectoryBuffer`."""
+A `RingBuffer` is a `ReplayBuffer` or a `TrajectoryBuffer`. `One` is a `Batch` and `Sequences` a
+`SequenceBatch`, or from a mixture their mixed kinds.
+
+## Window keywords
+
+These are the `**window` of every reading call. None means not given. Rows have only `fields`, and
+[Episodes](episodes.md#windows) explains the others.
+
+| Window | Keywords, with their defaults |
+| --- | --- |
+"""
+
+
+def windows():
+    def spelled(kind, field):
+        is_plain = isinstance(field.default, int | float)
+        name = f"**`{field.name}`**" if field.name in kind.chosen_by else f"`{field.name}`"
+        return f"`{field.name}={field.default}`" if is_plain else name
+
+    rows = [
+        f"| {kind.__name__} | {', '.join(spelled(kind, f) for f in dataclasses.fields(kind))} |\n"
+        for kind in sorted(window._KINDS, key=lambda kind: kind.chosen_by)
+    ]
+    return "".join(rows) + "\nThe keywords in bold ask for that window."
 
 
 def definition(function):
@@ -73,7 +98,11 @@ def page():
     from shmreplay import minari, torchrl  # too slow to import while tests are being collected
 
     parts, described = (
-        ["# API reference", "Generated from the docstrings. Other names are private.", TYPES],
+        [
+            "# API reference",
+            "Generated from the docstrings. Other names are private.",
+            TYPES + windows(),
+        ],
         {},
     )
     for module in (shmreplay, shmreplay.sb3, torchrl, minari, shmreplay.ray):

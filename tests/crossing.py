@@ -352,7 +352,7 @@ class Expected:
         self.places = {key: place for place, key in enumerate(rows)}
         self.columns = map_tree(lambda *values: np.array(values), *rows.values())
         self.starts = sorted({key[:2] for key in rows})
-        self.has_one_law = window != "pairs"  # their gap is drawn first; see test_pooled.py
+        self.has_one_law = window != "pairs"  # their gap is drawn first; see test_mixture.py
         assert len(self.starts) > 4 * len(subject.models)
 
     def stored(self, source, newest=None):

@@ -40,7 +40,7 @@ def visiting(facts: dict[str, Any], kinds: tuple[type[Handle], ...]) -> Iterator
     with (kind or kinds[0]).attach(facts["name"]) as buffer:
         attachment = buffer._segment.attachment
         if facts["state"] == "abandoned":
-            (attachment.companion or attachment).removes = False
+            (attachment.name_holder or attachment).removes = False
         yield buffer
 
 

@@ -19,7 +19,7 @@ import cloudpickle
 
 from .._arguments import brief
 from .._shm.handle import Handle
-from .pickling import Pickler, Trial, is_of_multiprocessing, is_shared_tensor
+from .pickling import Pickler, TrialPickler, is_of_multiprocessing, is_shared_tensor
 from .script import MAIN
 from .variables import find, globals_of, is_in_script, is_users_module, paths_in, variables_of
 
@@ -116,7 +116,7 @@ class Packer(Pickler):
 
     def _refusal_of(self, value: object) -> Exception | None:
         """The other variables in it are tried on their own."""
-        return Trial(self._paths.keys() - {id(value)}).refusal_of(value)
+        return TrialPickler(self._paths.keys() - {id(value)}).refusal_of(value)
 
     def _meet(self, value: Any, path: str) -> None:
         self.met.add(id(value))
@@ -204,5 +204,5 @@ class Unpacker(pickle.Unpickler):
 def refusal_of(value: object, has_script: bool) -> Exception | None:
     """Why it cannot be pickled, leaving aside the globals that the script's code names."""
     variables = variables_of(MAIN[0]).values() if has_script else ()
-    direct = Trial((), skips_code=has_script).refusal_of(value)
-    return direct or Trial({id(each) for each in variables}).refusal_of(value)
+    direct = TrialPickler((), skips_code=has_script).refusal_of(value)
+    return direct or TrialPickler({id(each) for each in variables}).refusal_of(value)

@@ -55,7 +55,7 @@ def _set_attributes(instance: object, state: dict[str, object]) -> None:
     object.__setattr__(instance, "__dict__", state)
 
 
-class Trial(Pickler):
+class TrialPickler(Pickler):
     """Pickles into nothing. It skips the values with these ids, and if asked all code."""
 
     def __init__(self, skipped: Container[int], skips_code: bool = False) -> None:

@@ -107,7 +107,7 @@ def _become_a_life(setup: "Setup", nursery: int, words: Array) -> None:
     os.environ.update(setup.environment)
     multiprocessing.set_start_method(setup.default_start_method, force=True)
     supervision.in_worker = True
-    names.lent.update(setup.routes)
+    names.routes_from_owner.update(setup.routes)
     _core.pulse_into(words[board.PULSE :])
     signal.set_wakeup_fd(-1)
     faulthandler.register(SHOW_STACK, setup.stacks_fd, all_threads=False)

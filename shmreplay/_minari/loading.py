@@ -18,7 +18,7 @@ from .._storage.datasets.names import checked_keys
 from .._storage.datasets.opening import source_of
 from .._storage.datasets.part import Part
 from .._storage.datasets.report import Report
-from .._storage.formats import Source
+from .._storage.formats import RowFile
 from .._trajectory.buffer import TrajectoryBuffer
 from .._values.ragged import is_text
 from .._values.types import Array, FileKeys
@@ -45,7 +45,7 @@ def load(
 
 
 @contextlib.contextmanager
-def _open(dataset: Any, keys: Any) -> Iterator[Source]:
+def _open(dataset: Any, keys: Any) -> Iterator[RowFile]:
     keys = checked_keys(keys)
     if isinstance(dataset, str):
         dataset = minari.load_dataset(dataset)

@@ -66,7 +66,7 @@ def _stored_path(buffer: Stored, key: Key) -> Path:
 
 
 def _differences_between(buffers: list[Stored]) -> dict[Path, str]:
-    """For each field in which some buffer differs from the first: how."""
+    """A message for each field in which some buffer differs from the first."""
     first, found = buffers[0], {}
     for other in buffers[1:]:
         layouts = first._source.ring.layout, other._source.ring.layout

@@ -190,7 +190,7 @@ class Consumer:
         offer: _core.Offer,
         may_reserve: Callable[[_core.Offer], bool] = lambda _: True,
     ) -> Batch | None:
-        """None if a rival has taken the rows."""
+        """The batch, or None if another consumer has taken the rows."""
         if self._losses:
             self._losses -= 1
             if self._losses > _MEMORY_OF_A_LOSS and may_reserve(offer):
@@ -216,7 +216,7 @@ class Consumer:
             offer.reserve()
 
     def _put_all_back(self) -> None:
-        """Before the handle closes, which would only let go of their slots."""
+        """Returns reserved rows to the queue, since closing would only free their slots."""
         self._is_closing = True
         for _, offer in sorted(self._reserved.items()):
             offer.close()

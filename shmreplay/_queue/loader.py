@@ -22,7 +22,7 @@ class _Taker(Producer):
         return [result for result in tuple(self.results) if type(result) is Ready]
 
     def _next_start(self) -> int:
-        """Behind the rows of the batches that can still be handed over."""
+        """The place in the order just behind the batches that can still be handed over."""
         pending = self._pending()  # first, or one might be accepted in between
         start = self.consumer.core.first()
         for offer, _ in pending:

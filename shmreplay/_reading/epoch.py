@@ -35,7 +35,7 @@ class _StandIns:
         self._left = listed[:0]
 
     def take(self, n: int, batches: int, *, anew: bool) -> Ids:
-        """Up to `n`, and no more than its share of what is left for so many batches.
+        """Up to `n` ids, and no more than a fair part of what must last for so many batches.
 
         With none left, the rank gets one of its rows again.
         """

@@ -17,7 +17,7 @@ from .gpu_memory import Bus, Parcel
 from .planned import Rows
 
 DIRECT_BYTES = 256 << 10
-_GAP_WORDS = 16  # between two columns, that are fetched rather than skipped
+_GAP_WORDS = 16  # a gap between two columns of up to this size is fetched, not skipped
 _HEAD = Column(0, (2,), ID.dtype, ID.dtype)  # a row's stamp and id
 _COMPUTED = range(_core.RETURN, _core.GAP + 1)  # the roles that copy no column
 
@@ -121,7 +121,7 @@ class GpuGather:
 
 
 def _split(flat: Array, heads: list[Array]) -> list[Array]:
-    """One number for each head, shaped as the heads are."""
+    """Cuts a vector with a number for each head into arrays that are shaped as the heads are."""
     parts = np.split(flat, np.cumsum([head.size // 2 for head in heads])[:-1])
     return [part.reshape(head.shape[:-1]) for part, head in zip(parts, heads, strict=True)]
 

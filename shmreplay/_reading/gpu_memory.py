@@ -54,7 +54,7 @@ class Parcel:
 
 
 class Bus:
-    """The CPU as a device: with it, everything but `CudaBus` is tested without a GPU."""
+    """The CPU in the place of a GPU, so that all but `CudaBus` can be tested without one."""
 
     def __init__(self, device: torch.device, ring: Ring) -> None:
         self.device, self._segment, self._layout = device, ring.segment, ring.layout
@@ -80,7 +80,7 @@ class Bus:
         yield
 
     def wait(self) -> None:
-        """Until the device has done what it was given in `side_stream`."""
+        """Returns once the device has done what it was given in `side_stream`."""
 
 
 class CudaBus(Bus):
@@ -93,7 +93,7 @@ class CudaBus(Bus):
 
     @property
     def _stream(self) -> Any:
-        """One for each thread, so that a loader's workers do not wait for each other."""
+        """A stream for each thread, so that a loader's workers do not wait for each other."""
         if not hasattr(self._threads, "stream"):
             self._threads.stream = torch.cuda.Stream(self.device)
         return self._threads.stream

@@ -30,10 +30,10 @@ from .._shm.waiting import Deadline
 from .._values.types import Array, Ids
 
 MAX_RANKS = 4096
-_HEAD = struct.Struct("<16s8sIIqq??I")  # as `_Deal`, and then the number of ranks
+_HEAD = struct.Struct("<16s8sIIqq??I")  # `_Deal`'s fields, and the number of ranks
 _REMEMBERED = 1024  # kinds of epoch, for each handle
 
-_NOBODY = 0  # as a dealer
+_NOBODY = 0  # the dealer of a deal whose handle has closed
 _PATIENCE = 1.0  # seconds, for a handle that is closing
 
 
@@ -48,8 +48,8 @@ class _Turn(NamedTuple):
 class _Deal:
     kind: bytes  # a digest of the seed, the window and the number of ranks
     serial: bytes
-    turn: _Turn  # its dealer's
-    dealer: int  # a token
+    turn: _Turn  # the turn that its dealer was on
+    dealer: int  # the token of the handle that made it
     rows: int
     finished: bool  # some rank has gone through it
     adopted: bool  # by a rank that found no dealer, and may therefore belong to a later job
@@ -95,7 +95,7 @@ def _change(segment: Segment, change: Callable[[list[_Deal]], None], deadline: D
 
 
 def _pass_deals_on(segment: Segment) -> None:
-    """To the ranks that have yet to come, as the handle closes."""
+    """As the handle closes, leaves its finished deals for the ranks that have yet to come."""
 
     def pass_on(deals: list[_Deal]) -> None:
         for deal in deals:
@@ -107,10 +107,10 @@ def _pass_deals_on(segment: Segment) -> None:
 
 
 class Turns:
-    """One handle's, for each kind of epoch and each rank."""
+    """One handle's turns, for each kind of epoch and each rank."""
 
     def __init__(self, segment: Segment) -> None:
-        self._segment, self._forks = segment, -1  # the second, as of its last deal
+        self._segment, self._forks = segment, -1  # `_forks` is as of its last deal
         self._turns = collections.OrderedDict[tuple[bytes, int], _Turn]()
 
     def get(self, kind: bytes, rank: int) -> _Turn:
@@ -130,7 +130,7 @@ class Turns:
 
 
 def _scrambled(ids: Ids, seed: int) -> Array:
-    """Different for any two ids of one ring, since each step can be undone."""
+    """A number for each id. No two ids of one ring get the same, since each step is invertible."""
     numbers = ids.astype(np.uint32)
     for word in np.random.SeedSequence(seed).generate_state(3):
         numbers += word
@@ -153,7 +153,7 @@ class Share:
         self._turn, self._serial = turns.get(self._kind, rank), b""
 
     def join(self, ids: Ids, deadline: Deadline) -> Ids:
-        """From the ids that this rank finds, oldest first, its own.
+        """Returns this rank's part of the ids that it finds, which are oldest first.
 
         If it comes late, newer rows stand in for those that have gone.
         """
@@ -178,7 +178,7 @@ class Share:
         return ids[self._is_ours(numbers)][: len(range(self._rank, self.rows, self._ranks))]
 
     def own(self, ids: Ids) -> Ids:
-        """Those that no other rank will take."""
+        """The ids among these that no other rank will take."""
         return ids[self._is_ours(_scrambled(ids, self._seed))]
 
     def _is_ours(self, numbers: Array) -> Array:
@@ -194,11 +194,11 @@ class Share:
         return _Deal(*head, False, False, cuts, nobody)
 
     def _is_in_force(self, deal: _Deal) -> bool:
-        """Or else it is left over from a job that failed."""
+        """False for a deal that is left over from a job that failed."""
         return deal.dealer == _NOBODY or self._ring.core.is_alive(deal.dealer)
 
     def _deal_to_join(self, deals: list[_Deal]) -> _Deal | None:
-        """The newest of our round, or else the newest. The older ones were not meant for us."""
+        """The newest open deal of our round, or else the newest. We pass the older ones up."""
         open_ = [d for d in deals if d.kind == self._kind and d.is_open_to(self._rank, self._turn)]
         if not open_:
             return None
@@ -208,30 +208,30 @@ class Share:
         return open_[last]
 
     def _is_still_needed(self, deal: _Deal) -> bool:
-        """By a late rank. Our new deal replaces one of its kind that nobody went through."""
+        """Whether a late rank may want it. Our new deal replaces an unfinished one of its kind."""
         if deal.finished:
             return not deal.joined.all()
         return deal.kind != self._kind and (deal.adopted or not deal.joined.all())
 
     def finish(self, deadline: Deadline) -> None:
-        """As the last batch is taken. It can be repeated."""
+        """Called as the last batch is taken. Calling it twice does no harm."""
 
-        def mark(deals: list[_Deal]) -> None:
+        def note_finished(deals: list[_Deal]) -> None:
             for deal in deals:
                 if deal.serial == self._serial:
                     deal.finished = deal.joined[self._rank] = True
 
-        _change(self._ring.segment, mark, deadline)
+        _change(self._ring.segment, note_finished, deadline)
         self._turns.set(self._kind, self._rank, _Turn(self._turn.round + 1))
 
     def leave(self, deadline: Deadline) -> None:
         """Undoes `join`, for a caller who never got the epoch and may ask again."""
 
-        def unmark(deals: list[_Deal]) -> None:
+        def withdraw(deals: list[_Deal]) -> None:
             for deal in deals:
                 if deal.serial == self._serial:
                     deal.joined[self._rank] = False
             deals[:] = [deal for deal in deals if deal.joined.any()]
 
-        _change(self._ring.segment, unmark, deadline)
+        _change(self._ring.segment, withdraw, deadline)
         self._turns.set(self._kind, self._rank, self._turn)

@@ -29,9 +29,9 @@ def read_by_age(source: RingSource, key: Any) -> Batch:
 
 
 def _ids_by_age(ring: Ring, newest: int | None, oldest: int | None) -> range | Ids:
-    """All stored ids; or perhaps only some at one end, if so many of those are all that is needed.
+    """The stored ids. If only so many of the `newest` or `oldest` are needed, perhaps only those.
 
-    A range, in constant time, unless some id is missing from it.
+    They come as a range, in constant time, unless some id is missing.
     """
     span = ring.span()
     in_order = span.gaps_end <= span.first  # or else the oldest rows may be in any slot

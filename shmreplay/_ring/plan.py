@@ -48,11 +48,11 @@ class Arrays(NamedTuple):
         return Arrays.from_flat([_core.in_batch_memory(join, *column) for column in columns])
 
     def as_numpy(self) -> "Arrays":
-        """Over the same memory, if they are tensors on the CPU."""
+        """NumPy arrays over the same memory. Tensors must be on the CPU."""
         return self.map(lambda a: a.detach().numpy()) if is_tensor(self.ids) else self
 
     def found(self) -> "Arrays":
-        """Without the positions that were not filled."""
+        """These arrays without the positions that were not filled."""
         filled = self.ids >= 0
         if np.count_nonzero(filled) == len(filled):
             return self

@@ -61,7 +61,7 @@ def _converted(
 
 
 def _await_rows(ring: Ring, ids: Ids, deadline: Deadline) -> None:
-    """Until each has been free at some moment: with many short views, all at once may never be."""
+    """Waits until each row has been free once. With many short views, all may never be at once."""
 
     def all_were_free() -> bool:
         nonlocal ids
@@ -76,7 +76,7 @@ def _await_rows(ring: Ring, ids: Ids, deadline: Deadline) -> None:
 
 
 def _writer_of(ring: Ring, values: dict[str, Any]) -> RowWriter:
-    """Kept for the next call, unless it may name other parts of a dict."""
+    """The writer is kept for the next call, unless a value is a dict, whose keys may change."""
     schema, names = ring.layout.schema, tuple(values)
     if not (writer := ring.updaters.get(names)):
         writer = RowWriter(ring, schema.part(values))

@@ -25,7 +25,7 @@ class Links(NamedTuple):
     """Where rows go in a ring of episodes. See `struct rows` in csrc/ring/write.h."""
 
     chains: Ids
-    lanes: Ids | None = None
+    chain_of: Ids | None = None
     indexes: Ids | None = None
 
 

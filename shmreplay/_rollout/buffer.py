@@ -129,8 +129,8 @@ class RolloutBuffer(Handle):
         def is_full() -> bool:
             round_ = self._lanes.round()
             replaced = writers_are_replaced(self.name)
-            if not replaced and (orphans := self._lanes.take_orphans(round_)):
-                raise WriterDiedError(orphans)
+            if not replaced and (deserted := self._lanes.take_deserted(round_)):
+                raise WriterDiedError(deserted)
             return bool(self._lanes.finished(round_).all())
 
         wait(self._core, is_full, Deadline(timeout), self._lanes.unfinished)

@@ -84,14 +84,14 @@ class Lanes:
         more = "; and more" * (len(lanes) > _MOST_NAMED)
         return f"lanes to be finished: {'; '.join(parts)}{more}", set(pids.values())
 
-    def take_orphans(self, round_: int) -> list[int]:
+    def take_deserted(self, round_: int) -> list[int]:
         """Unfinished lanes whose writer has gone. Each is returned once, and is vacant after."""
-        orphans, gone = [], {}
+        deserted, gone = [], {}
         for lane in np.flatnonzero(~self.finished(round_)).tolist():
             if (owner := self.owners.of(lane)) not in gone:
                 gone[owner] = self.owners.is_gone(owner)
             # It may have finished between our first look and its going.
             unfinished = gone[owner] and not self.is_finished(lane, round_)
             if unfinished and self.owners.swap(lane, owner, VACANT):
-                orphans.append(lane)
-        return orphans
+                deserted.append(lane)
+        return deserted

@@ -50,12 +50,12 @@ class Attachment:
         self.mapping: _core.Mapping | None = None
         self.identity: bytes | None = None
         self.removes = new  # whether closing may remove the name; not for mere onlookers
-        self.inherited = False  # whether we took over from a keeper that had died
+        self.orphans_on_failure = False  # true if we took over from a keeper that had died
         self.is_resumable = False  # made with `exist_ok`, so that a restart would join it
         self.has_ended_well = False  # its `with` block has, perhaps inside an `except` block
-        self.is_lent = False  # whether another process may know the way to it
+        self.is_known_elsewhere = False  # whether another process may know the way to it
         self._removal, self._lock_counts = _core.NEVER, collections.Counter[int]()
-        self.companion: Attachment | None = None  # for a file: the name that leads to it
+        self.name_holder: Attachment | None = None  # for a file: the segment of its name
         self.before_close = contextlib.ExitStack()
         self._owner: weakref.ref[object] | None = None
         self._warned = False
@@ -78,8 +78,8 @@ class Attachment:
 
     @property
     def name(self) -> str:
-        """That leads to it. Empty for a file that has none."""
-        return place.name if isinstance(place := (self.companion or self).place, Name) else ""
+        """The name that leads to the segment. Empty for a file that has none."""
+        return place.name if isinstance(place := (self.name_holder or self).place, Name) else ""
 
     def enter(self) -> bool:
         """Keeps the name alive. False if it has been removed, or is about to be."""
@@ -101,7 +101,7 @@ class Attachment:
             old.close()
 
     def show_progress(self) -> None:
-        """While it is being filled, so that those who wait for it stay patient."""
+        """Call it while filling the segment, so that processes that wait for it go on waiting."""
         os.utime((self.replacing or self).fd)
 
     def settle_in(self, header: Header) -> None:
@@ -120,12 +120,12 @@ class Attachment:
                 _core.byte_lock(self.lock_fd, byte, kind)
 
     def route(self, name: str) -> Route:
-        """By which other processes reach the segment for as long as we have it open."""
-        self.is_lent = True
-        return Route(f"/proc/{os.getpid()}/fd/{(self.companion or self).fd}", name)
+        """A way for other processes to reach the segment, for as long as we have it open."""
+        self.is_known_elsewhere = True
+        return Route(f"/proc/{os.getpid()}/fd/{(self.name_holder or self).fd}", name)
 
     def close_with(self, owner: object) -> None:
-        """When `owner` is collected."""
+        """Closes this attachment when `owner` is collected."""
         self._owner = weakref.ref(owner, self._owner_has_gone)
 
     @uninterrupted
@@ -133,7 +133,7 @@ class Attachment:
         self.close()
 
     def warn_if_vanished(self) -> None:
-        """Once, if something other than this library has removed the name."""
+        """Warns once if something other than this library has removed the name."""
         try:
             if self._warned or self._draft or self.place.leads_to(self.fd) or REMOVED.read(self.fd):
                 return
@@ -150,7 +150,7 @@ class Attachment:
 
     def rescue(self) -> str:
         """Makes the rows outlive every handle, if it can. Returns a sentence on where they are."""
-        if self.companion:
+        if self.name_holder:
             return f"The rows are still in {self.place}."
         kept = Name.rescued()
         try:  # a second name, which only `shmreplay rm` removes
@@ -164,14 +164,14 @@ class Attachment:
 
     def hand_back(self) -> None:
         """Rows that outlived one failure also outlive this one, for the next start to find."""
-        inherited, self.inherited = self.inherited, False
-        if inherited and self.core is not None:
+        orphans, self.orphans_on_failure = self.orphans_on_failure, False
+        if orphans and self.core is not None:
             self.core.orphan()
 
     def keep_for_restart(self) -> None:
         """Its run has failed. So its rows wait, as after a kill, if a restart would join them."""
         if self.is_resumable and isinstance(self.core, _core.Ring) and self.core.glance():
-            self.inherited = True
+            self.orphans_on_failure = True
         self.hand_back()
 
     def close(self) -> None:
@@ -179,15 +179,15 @@ class Attachment:
         try:
             if not (self.has_ended_well or self.is_given_up) and is_failing():
                 self.keep_for_restart()
-            self.inherited = self.is_resumable = False
+            self.orphans_on_failure = self.is_resumable = False
             self.before_close.close()
         finally:
             try:
                 self._close()
             finally:
                 self._let_the_old_go()
-                if self.companion:
-                    self.companion.close()
+                if self.name_holder:
+                    self.name_holder.close()
 
     def _close(self) -> None:
         while self.core is not None and not self.core.close():
@@ -202,7 +202,7 @@ class Attachment:
                 if self.removes:
                     with contextlib.suppress(OSError):
                         self._remove_if_last()
-                if self.companion and not self._draft and not is_in_use(self.fd):
+                if self.name_holder and not self._draft and not is_in_use(self.fd):
                     self._make_durable()
             finally:
                 _open.remove(self)
@@ -226,8 +226,8 @@ class Attachment:
             _left[self.place] = self.identity
 
     def unlink(self) -> None:
-        if self.companion:
-            self.companion.unlink()
+        if self.name_holder:
+            self.name_holder.unlink()
             return
         with _no_fork:  # our threads share lock_fd, so the guard byte cannot keep them apart
             if self in _open:
@@ -241,7 +241,7 @@ class Attachment:
     def _after_fork(self) -> None:
         """Lets go of the parent's locks. The child takes a seat when it first uses the handle."""
         self.forks += 1
-        self.inherited, self.is_resumable, self.is_lent = False, False, True
+        self.orphans_on_failure, self.is_resumable, self.is_known_elsewhere = False, False, True
         self._lock_counts.clear()
         self.before_close.pop_all()
         if self.core is not None:
@@ -326,7 +326,7 @@ def _in_child() -> None:
 
 def _in_parent() -> None:
     for attachment in _open:
-        attachment.is_lent = True
+        attachment.is_known_elsewhere = True
     _no_fork.release()
 
 

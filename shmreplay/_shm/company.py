@@ -62,7 +62,9 @@ def raise_if_never_written(core: _core.Seats, in_epoch: bool) -> None:
     if not ours or _has_collectors(ours):
         return
     header = read_header(ours.fd, str(ours.place))
-    is_private = header and header.automatic and not ours.is_lent and len(read_seats(core)) == 1
+    is_private = (
+        header and header.automatic and not ours.is_known_elsewhere and len(read_seats(core)) == 1
+    )
     since = _held_up_since.setdefault(ours, time.monotonic())
     if (in_epoch or is_private) and time.monotonic() - since > FIRST_WRITER_PATIENCE:
         raise NoWriterError(

@@ -89,7 +89,7 @@ class Handle(Closing):
         self = cls.__new__(cls)
         self._segment, self._name = segment, name.name
         segment.attachment.close_with(self)
-        segment.core.watch((segment.attachment.companion or segment.attachment).warn_if_vanished)
+        segment.core.watch((segment.attachment.name_holder or segment.attachment).warn_if_vanished)
         self._open()
         return self
 
@@ -124,7 +124,7 @@ class Handle(Closing):
             if file:
                 segment = create(file, blueprint or blueprint_in(file, cls._parsers), lifetime)
                 undo.callback(segment.attachment.close)
-                segment.attachment.companion = named.attachment
+                segment.attachment.name_holder = named.attachment
             yield (self := cls._over(segment, place))
             if seed is not None:
                 stream = segment.core.next_stream(seed)
@@ -164,14 +164,14 @@ class Handle(Closing):
             with closed_on_error(named.attachment):
                 cls._upgrade(file := Place(named.blueprint.path), False)
                 segment = attach(file, cls._parsers, 0, only)
-                segment.attachment.companion = named.attachment
+                segment.attachment.name_holder = named.attachment
         with closed_on_error(segment.attachment):
             return cls._over(segment, place)
 
     @property
     def name(self) -> str:
         """What other processes pass to `attach`."""
-        self._segment.attachment.is_lent = True
+        self._segment.attachment.is_known_elsewhere = True
         return self._name
 
     def shutdown(self) -> None:
@@ -196,7 +196,9 @@ class Handle(Closing):
     def _give_up(self) -> None:
         attachment = self._segment.attachment
         attachment.is_given_up = True
-        attachment.inherited |= attachment.has_replaced  # it has the only rows that are left
+        attachment.orphans_on_failure |= (
+            attachment.has_replaced
+        )  # it has the only rows that are left
         attachment.hand_back()
         self.close()
 

@@ -194,12 +194,12 @@ class Route(Name):
         """There is no name to remove."""
 
 
-lent: dict[str, Route] = {}  # to a worker, by its owner
+routes_from_owner: dict[str, Route] = {}  # in a worker, by name
 
 
 def way_to(name: Name) -> Name:
-    """The name itself, unless it has vanished and this process was lent a route."""
-    if (route := lent.get(name.name)) and not os.path.exists(name.path):
+    """The name itself, unless it has vanished and this worker's owner gave it a route."""
+    if (route := routes_from_owner.get(name.name)) and not os.path.exists(name.path):
         with contextlib.suppress(FileNotFoundError), opened(route) as fd:
             return name if REMOVED.read(fd) else route
     return name

@@ -100,7 +100,7 @@ class Segment:
 
     def become_keeper(self) -> None:
         """If we are killed from now on, a chosen name waits for our successor."""
-        self.attachment.inherited = self.core.become_keeper()
+        self.attachment.orphans_on_failure = self.core.become_keeper()
 
     def totals(self) -> dict[str, int]:
         counts = {**totals(self.core), "nbytes": self.header.total_bytes}

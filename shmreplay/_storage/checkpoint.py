@@ -27,7 +27,7 @@ from .blocks import (
     spec_bytes,
     value_specs,
 )
-from .formats import Past, Source, checksum, layout_in, require_version
+from .formats import Past, RowFile, checksum, layout_in, require_version
 
 VERSION = 3
 _FIRST_WITH_UNEVEN_BLOCKS = 3
@@ -147,7 +147,7 @@ class _Column:
             dataset[at:] = array
 
 
-class Checkpoint(Source):
+class Checkpoint(RowFile):
     sized = True
 
     def __init__(self, file: Any, what: str) -> None:

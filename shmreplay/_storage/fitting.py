@@ -18,7 +18,7 @@ from .._values.nesting import Path, path_in
 from .._values.ragged import bytes_in, is_text
 from .._values.schema import Schema, label
 from .blocks import BLOCK_BYTES, Block
-from .formats import Source
+from .formats import RowFile
 
 _LEAST_SIDE = 32  # a smaller array, such as a grid of symbols, is not taken for an image
 _BLOCKS_TRIED = 8
@@ -73,7 +73,7 @@ def _fixed_and_growing(layout: RingLayout) -> dict[Path, Column]:
     return {path: c for (path, c), f in pairs if f.compress and not (f.ratio or f.is_variable)}
 
 
-def require_room_to_grow(place: Place, layout: RingLayout, source: Source, rows: int) -> None:
+def require_room_to_grow(place: Place, layout: RingLayout, source: RowFile, rows: int) -> None:
     """For compressed fields. If they would not fit raw, blocks from all over the file tell."""
     columns = _fixed_and_growing(layout).values()
     with contextlib.suppress(OSError):
@@ -82,7 +82,7 @@ def require_room_to_grow(place: Place, layout: RingLayout, source: Source, rows:
     place.require_room(min(compressed_bytes(layout, source, rows), enough_for(source)))
 
 
-def enough_for(source: Source) -> int:
+def enough_for(source: RowFile) -> int:
     """The bytes of a store with which a load goes on, even if it must then evict rows.
 
     A run that filled its memory may need a little more to load its own checkpoint than it can get
@@ -92,7 +92,7 @@ def enough_for(source: Source) -> int:
     return had - had // 10 if had else sys.maxsize
 
 
-def bytes_of_any_length(layout: RingLayout, source: Source, block: Block) -> int:
+def bytes_of_any_length(layout: RingLayout, source: RowFile, block: Block) -> int:
     """About the room that this block's values take in a store."""
     import lz4.block
 
@@ -106,7 +106,7 @@ def bytes_of_any_length(layout: RingLayout, source: Source, block: Block) -> int
     return total
 
 
-def compressed_bytes(layout: RingLayout, source: Source, rows: int) -> int:
+def compressed_bytes(layout: RingLayout, source: RowFile, rows: int) -> int:
     """An estimate for so many rows, of the compressed fields with a fixed shape and no ratio."""
     if not (rows and (growing := _fixed_and_growing(layout))):
         return 0

@@ -47,7 +47,7 @@ class Past(NamedTuple):
     store_bytes: int = 0  # that its store had grown to
 
 
-class Source:
+class RowFile:
     """A file of rows. Block i holds rows `bounds[i]` to `bounds[i + 1]`."""
 
     what: str

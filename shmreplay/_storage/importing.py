@@ -15,7 +15,7 @@ from .._shm.exiting import file_work
 from .._shm.interrupts import counted
 from .._values.types import Array
 from .blocks import Block
-from .formats import Source
+from .formats import RowFile
 
 
 class Prepared(NamedTuple):
@@ -29,7 +29,7 @@ class Prepared(NamedTuple):
     has_fragments: bool = False  # some steps may lack the frames before them
 
 
-def importer_for(ring: Ring, source: Source) -> "Importer":
+def importer_for(ring: Ring, source: RowFile) -> "Importer":
     kind = _StepImporter if isinstance(ring.layout, StepLayout) else Importer
     return kind(ring, source)
 
@@ -39,7 +39,7 @@ class Importer:
     again if it fails before a row is stored. `steps` counts the rows that add to the ring's
     length."""
 
-    def __init__(self, ring: Ring, source: Source) -> None:
+    def __init__(self, ring: Ring, source: RowFile) -> None:
         self._core, self._layout, self._source = ring.core, ring.layout, source
         self._writer = RowWriter(ring, ring.layout.row_schema())
         self._jpegs = {path for path, column in ring.layout.columns.items() if column.images}
@@ -96,7 +96,7 @@ class Importer:
 class _StepImporter(Importer):
     """Also links each writer's rows again, under their new ids."""
 
-    def __init__(self, ring: Ring, source: Source) -> None:
+    def __init__(self, ring: Ring, source: RowFile) -> None:
         super().__init__(ring, source)
         self._tails: dict[int, tuple[int, list[int]]] = {}  # by writer: last id in the file, chain
 
@@ -107,32 +107,32 @@ class _StepImporter(Importer):
         writer, ids, previous = (notes[key][order] for key in ("writer", "id", "previous"))
         starts = np.append(True, (writer[1:] != writer[:-1]) | (previous[1:] != ids[:-1]))
         chains, is_new = new_chains([0] * int(starts.sum())), np.zeros(int(starts.sum()), bool)
-        for lane, (key, before) in enumerate(
+        for place, (key, before) in enumerate(
             zip(writer[starts].tolist(), previous[starts].tolist(), strict=True)
         ):
             last, chain = self._tails.get(key, (None, []))
             if last == before:
-                chains[lane] = chain
+                chains[place] = chain
             else:  # of no living writer, so that an episode left open counts as truncated
-                chains[lane, WRITER], is_new[lane] = (
+                chains[place, WRITER], is_new[place] = (
                     _core.seatless_token(secrets.randbits(64)),
                     True,
                 )
-        lanes, sorted_lanes = np.empty_like(order), np.cumsum(starts) - 1
-        lanes[order] = sorted_lanes
+        chain_of, sorted_chains = np.empty_like(order), np.cumsum(starts) - 1
+        chain_of[order] = sorted_chains
         first_rows = np.flatnonzero(starts)[is_new, None] + np.arange(stack)
         are_frames = np.append(notes["index"][order] < 0, np.zeros(stack, bool))[first_rows]
         is_whole = are_frames.all() and not starts[first_rows[:, 1:]].any()
-        links = Links(chains, lanes, np.ascontiguousarray(notes["index"]))
+        links = Links(chains, chain_of, np.ascontiguousarray(notes["index"]))
         return super().prepare(block)._replace(links=links, has_fragments=not is_whole)
 
     def note_written(self, prepared: Prepared) -> None:
         block, links = prepared.block, prepared.links
-        assert links is not None and links.lanes is not None
+        assert links is not None and links.chain_of is not None
         writers, from_end = np.unique(block.notes["writer"][::-1], return_index=True)
         for writer, row in zip(writers.tolist(), (len(block) - 1 - from_end).tolist(), strict=True):
             if block.notes["last"][row]:
                 self._tails.pop(writer, None)
             else:
-                chain = links.chains[links.lanes[row]].tolist()
+                chain = links.chains[links.chain_of[row]].tolist()
                 self._tails[writer] = int(block.notes["id"][row]), chain

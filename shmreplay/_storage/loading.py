@@ -20,10 +20,10 @@ from .._shm.segment import Segment
 from .._shm.waiting import attempts
 from .._values.schema import label
 from . import fitting
-from .formats import Source, checksum
+from .formats import RowFile, checksum
 from .importing import Importer, importer_for
 from .progress import progress_bar
-from .sources import Order, open_source
+from .sources import RowsById, open_source
 
 Result = TypeVar("Result")
 _RING_OPTIONS = ("alpha", "eps", "batch_size", "limiter")
@@ -38,7 +38,7 @@ class Load:
 
     def __init__(
         self,
-        source: Source,
+        source: RowFile,
         fields: RingLayout | None,
         capacity: int | None,
         options: Mapping[str, Any],
@@ -62,7 +62,7 @@ class Load:
         self.lifetime = Lifetime(**lifetime, require=self._require_joinable)
         self.seed, self._limiter_is_given = options.get("seed"), "limiter" in options
         _require_same_fields(source, self.layout)
-        self._source, self._order = source, Order(source, newest=self.layout.capacity)
+        self._source, self._order = source, RowsById(source, newest=self.layout.capacity)
         if self.lifetime.overwrite:
             self.lifetime.store_bytes = self._verified_store_bytes()
 
@@ -144,7 +144,7 @@ def restore(ring: Ring, path: FilePath, keys: Any, progress: bool, clear: bool =
     with open_source(path, type(ring.layout), keys) as source:
         _adopt_stacks(source, ring.layout)
         _require_same_fields(source, ring.layout)
-        order, importer = Order(source), importer_for(ring, source)
+        order, importer = RowsById(source), importer_for(ring, source)
         with progress_bar(progress, "restoring", 2 * order.rows) as advance:
             for run in order.runs():
                 importer.verify(run)
@@ -157,7 +157,9 @@ def restore(ring: Ring, path: FilePath, keys: Any, progress: bool, clear: bool =
 
 
 @finishes
-def _append(ring: Ring, order: Order, importer: Importer, advance: Callable[[int], object]) -> None:
+def _append(
+    ring: Ring, order: RowsById, importer: Importer, advance: Callable[[int], object]
+) -> None:
     """Each step has worked once already. It replaces rows, so from here there is no way back."""
     try:
         for number in range(len(order)):
@@ -190,12 +192,12 @@ def _renew_default_priority(ring: Ring) -> None:
     ring.core.sample(nothing.core, nothing.allocate(1), False, 0.0, True, None, None)
 
 
-def _adopt_stacks(source: Source, layout: RingLayout) -> None:
+def _adopt_stacks(source: RowFile, layout: RingLayout) -> None:
     if source.foreign and layout.frame_stack > 1:
         source.take_as_stacks(layout.options()["frame_stack"])
 
 
-def _require_same_fields(source: Source, layout: RingLayout) -> None:
+def _require_same_fields(source: RowFile, layout: RingLayout) -> None:
     theirs, ours = source.layout.schema.fields, layout.schema.fields
     for path in {**ours, **theirs}:
         shapes = [fields[path].shape if path in fields else "none" for fields in (ours, theirs)]

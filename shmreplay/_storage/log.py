@@ -14,7 +14,7 @@ from .._ring.layout import RingLayout
 from .._shm.header import MAX_DESCRIPTION_BYTES
 from .._values.types import Ids
 from .blocks import Block, array_specs, row_bytes, spec_bytes, value_specs
-from .formats import Source, checksum, layout_in, require_version
+from .formats import RowFile, checksum, layout_in, require_version
 
 MAGIC = b"SHMRPLOG"
 VERSION = 2
@@ -43,7 +43,7 @@ def write_frame(file: BinaryIO, block: Block) -> None:
         _write(file, array.reshape(-1).view(np.uint8).data)
 
 
-class Log(Source):
+class Log(RowFile):
     def __init__(self, fd: int, what: str) -> None:
         self._fd, self.what, size = fd, what, os.fstat(fd).st_size
         _, version, length, expected = _HEADER.unpack(

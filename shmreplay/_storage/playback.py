@@ -13,7 +13,7 @@ from .._values.nesting import Nesting
 from .._values.ragged import Ragged, is_text, join, take_rows
 from .._values.types import Device, FileKeys
 from .blocks import Block, reblock
-from .sources import Order, open_source
+from .sources import RowsById, open_source
 
 
 def read_log(
@@ -27,7 +27,7 @@ def read_log(
     batch_size = integer("batch_size", batch_size, 1)
     with open_source(path, keys=keys) as source:
         tree = source.layout.schema.tree()
-        blocks: Iterator[Block] = (run.decoded(source.layout) for run in Order(source).runs())
+        blocks: Iterator[Block] = (run.decoded(source.layout) for run in RowsById(source).runs())
         dtypes = [field.dtype for field in source.layout.schema.fields.values()]
         if isinstance(source.layout, StepLayout):
             frames = source.layout.observation_arrays

@@ -34,7 +34,7 @@ from .export import BlockReader
 from .formats import Past
 from .log import Log, write_frame, write_header
 from .progress import progress_bar
-from .sources import Order
+from .sources import RowsById
 
 _TOLERATED = 0.02  # the share of rows that may be missing, or come from another lap
 _COPIES = 4  # that are tried
@@ -216,7 +216,7 @@ class _Save:
                 safe_point()
             if self._is_linked and (strays := laps.strays()):
                 raise _Overtaken(strays)
-            order = Order(Log(file.fileno(), "a temporary copy"))
+            order = RowsById(Log(file.fileno(), "a temporary copy"))
             self._write(order.runs(), order.rows, past)
 
     def _temporary_file(self) -> BinaryIO:

@@ -19,13 +19,13 @@ from .._values.types import Ids
 from . import log
 from .blocks import MAX_ID, Block
 from .datasets.names import checked_keys
-from .formats import Past, Source
+from .formats import Past, RowFile
 
 
 @contextlib.contextmanager
 def open_source(
     path: Any, kind: type[RingLayout] | None = None, keys: Any = None
-) -> Iterator[Source]:
+) -> Iterator[RowFile]:
     """Recognises the format by its content. `kind` is the layout that it must have."""
     path, keys = file_path("path", path), checked_keys(keys)
     with contextlib.ExitStack() as stack:
@@ -64,7 +64,7 @@ def _describe(path: str) -> str:
     return f"{'folder' if os.path.isdir(path) else 'file'} {path!r}"
 
 
-def _open_ours(stack: contextlib.ExitStack, path: str) -> Source | None:
+def _open_ours(stack: contextlib.ExitStack, path: str) -> RowFile | None:
     """A log or a checkpoint."""
     what, mode = _describe(path), os.stat(path).st_mode
     if stat.S_ISDIR(mode):
@@ -93,13 +93,13 @@ def _open_ours(stack: contextlib.ExitStack, path: str) -> Source | None:
     return None
 
 
-class Order:
+class RowsById:
     """A file's rows by id, as runs of consecutive ids that lie side by side in one block.
 
     Files are almost in order, so this takes little memory however many rows they hold.
     """
 
-    def __init__(self, source: Source, newest: int | None = None) -> None:
+    def __init__(self, source: RowFile, newest: int | None = None) -> None:
         self._source = source
         self._last: tuple[int, Block] | None = None
         runs = [np.empty((4, 0), np.int64)]

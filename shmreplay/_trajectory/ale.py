@@ -53,14 +53,14 @@ class AleVectorWriter(VectorWriter):
         self._at_ending = []
         if self._mode == NEXT_STEP and np.count_nonzero(self._state[:, INDEX] < 0):
             observations = self._chains.convert_observations(next_obs, True)
-            self._at_ending = [take_rows(array, self._lanes) for array in observations]
+            self._at_ending = [take_rows(array, self._env_ids) for array in observations]
 
     def _open_next_lives(self, timeout: float | None) -> None:
         self._chains.require_mine()
         going_on = self._not_reset & (self._state[:, INDEX] < 0) & (self._state[:, TAIL] >= 0)
         if going_on.any():
             obs = self._rows.observation.nest(self._at_ending)["obs"]
-            self._open(obs, True, self._lanes[going_on], timeout)
+            self._open(obs, True, self._env_ids[going_on], timeout)
 
     def _ready_finals(self, info: Any) -> object:
         return None

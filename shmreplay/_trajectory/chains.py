@@ -18,8 +18,8 @@ from .._values.schema import Schema
 from .._values.types import Array, Ids
 
 _DEFERRED = np.zeros((), np.uint32)
-ONLY_LANE = np.zeros(1, np.int64)
-PER_LANE = "one for each environment"
+ONLY_ENV = np.zeros(1, np.int64)
+PER_ENV = "one for each environment"
 
 
 class EpisodeRows:
@@ -78,20 +78,22 @@ class Chains:
             return _DEFERRED if self._deferring else None
         return encode_priorities(self.rows.core, priority)
 
-    def open(self, obs: Any, batched: bool, lanes: Ids, deadline: Deadline) -> None:
+    def open(self, obs: Any, batched: bool, env_ids: Ids, deadline: Deadline) -> None:
         """Starts an episode on these chains. If `batched`, `obs` has a row for every chain."""
         rows, state = self.rows, self.state
-        if not rows.core.open_episodes(rows.openings.form, state, lanes, obs, batched, deadline):
-            arrays = rows.openings.encoded(self.convert_observations(obs, batched), lanes)
+        if not rows.core.open_episodes(rows.openings.form, state, env_ids, obs, batched, deadline):
+            arrays = rows.openings.encoded(self.convert_observations(obs, batched), env_ids)
             obs = rows.observation.nest(arrays)["obs"]
-            opened = rows.core.open_episodes(rows.openings.form, state, lanes, obs, True, deadline)
+            opened = rows.core.open_episodes(
+                rows.openings.form, state, env_ids, obs, True, deadline
+            )
             assert opened
 
     def convert_observations(self, obs: Any, batched: bool) -> list[Array]:
         hint = "" if batched else "; use vector_writer() for several"
-        lanes = len(self.state)
+        count = len(self.state)
         return self.rows.observation.convert(
-            (obs,), {}, batched=batched, hint=hint, rows=lanes, rows_of=PER_LANE
+            (obs,), {}, batched=batched, hint=hint, rows=count, rows_of=PER_ENV
         )
 
 
@@ -123,7 +125,7 @@ def add_episode(
     try:
         values = chains.leaf_values(priority)
         values = None if values is None else one_each(values, steps)
-        first = rows.openings.encoded([array[:1] for array in observations], ONLY_LANE)
+        first = rows.openings.encoded([array[:1] for array in observations], ONLY_ENV)
         forms, named = (rows.steps.form, rows.openings.form), rows.steps.named(following + others)
         obs = rows.observation.nest(first)["obs"]
         ids = rows.core.add_episode(*forms, chains.state, obs, (), named, values, deadline)

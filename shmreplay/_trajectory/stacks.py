@@ -35,9 +35,9 @@ class StackCheck:
 
     def check(self, observations: list[Array]) -> None:
         """Those that the steps led to."""
-        lanes = (self._known_at == self._tails) & (self._indexes >= 0)
-        if count := np.count_nonzero(lanes):
-            some = slice(None) if count == len(lanes) else lanes
+        env_ids = (self._known_at == self._tails) & (self._indexes >= 0)
+        if count := np.count_nonzero(env_ids):
+            some = slice(None) if count == len(env_ids) else env_ids
             before, after = (
                 [a[some] for a in b] for b in (self._known, self._stacked(observations))
             )
@@ -46,15 +46,15 @@ class StackCheck:
                 if i in self.unproven and _proves(stack.split(before[i]), stack.split(after[i])):
                     self.unproven.remove(i)
 
-    def remember(self, observations: list[Array], lanes: Ids | None = None) -> None:
+    def remember(self, observations: list[Array], env_ids: Ids | None = None) -> None:
         """Those that the chains, or some, now end with."""
-        if lanes is None:
-            lanes = np.flatnonzero(self._indexes >= 0 if self.unproven else self._indexes == 0)
+        if env_ids is None:
+            env_ids = np.flatnonzero(self._indexes >= 0 if self.unproven else self._indexes == 0)
         observations = self._stacked(observations)
         self._known = self._known or [np.empty_like(array) for array in observations]
         for known, array in zip(self._known, observations, strict=True):
-            known[lanes] = array if len(lanes) == len(array) else array[lanes]
-        self._known_at[lanes] = self._tails[lanes]
+            known[env_ids] = array if len(env_ids) == len(array) else array[env_ids]
+        self._known_at[env_ids] = self._tails[env_ids]
 
 
 def _proves(old: Array, new: Array) -> bool:

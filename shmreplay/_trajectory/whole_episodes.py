@@ -54,9 +54,10 @@ def ends_an_episode(head: dict[str, Array]) -> Array:
 
 
 def _finished(ring: Ring, ids: Ids, stack: int) -> tuple[list[Ids], int]:
-    """The rows of each episode that is whole among these, opening frames first, by their ends.
+    """The ids of each episode that is whole among these, in the order in which they ended.
 
-    Also the newest id that ends any other episode, or -1.
+    Each starts with its opening frames. Also returns the newest id that ends any other episode, or
+    -1.
     """
     ids, head = read_heads(ring, ids)
     is_step, joined = head["stamp"] & _core.COUNTED != 0, np.zeros(len(ids), bool)

@@ -17,7 +17,7 @@ from .._values.autoreset import MODES, NEXT_STEP, SAME_STEP, Autoreset, final_ob
 from .._values.convert import fit
 from .._values.ragged import Ragged, is_text, join, take_rows
 from .._values.types import Array, Ids, Numbers, Value, VectorInfo
-from .chains import ONLY_LANE, PER_LANE, Chains
+from .chains import ONLY_ENV, PER_ENV, Chains
 from .stacks import StackCheck
 
 
@@ -29,11 +29,11 @@ class _BaseWriter(StaysInProcess):
         stacks = chains.rows.stacks
         self._stacks = StackCheck(stacks, chains.state) if any(stacks.values()) else None
 
-    def _open(self, obs: Value, batched: bool, lanes: Ids, timeout: float | None) -> None:
+    def _open(self, obs: Value, batched: bool, env_ids: Ids, timeout: float | None) -> None:
         self._chains.require_mine()
-        self._chains.open(obs, batched, lanes, Deadline(timeout))
+        self._chains.open(obs, batched, env_ids, Deadline(timeout))
         if self._stacks:
-            self._stacks.remember(self._chains.convert_observations(obs, batched), lanes)
+            self._stacks.remember(self._chains.convert_observations(obs, batched), env_ids)
 
     @uninterrupted
     def close(self) -> None:
@@ -49,7 +49,7 @@ class Writer(_BaseWriter):
 
     def reset(self, obs: Value, *, timeout: float | None = None) -> None:
         """Start an episode. One that was still open ends as truncated."""
-        self._open(obs, False, ONLY_LANE, timeout)
+        self._open(obs, False, ONLY_ENV, timeout)
 
     @counted
     def step(
@@ -89,10 +89,10 @@ class VectorWriter(_BaseWriter):
     def __init__(self, owner: object, chains: Chains, autoreset: Autoreset) -> None:
         super().__init__(owner, chains)
         self._mode = autoreset.mode
-        self._lanes = np.arange(len(self._state))
-        forms, lanes = (self._rows.steps.form, self._rows.openings.form), self._lanes
+        self._env_ids = np.arange(len(self._state))
+        forms, env_ids = (self._rows.steps.form, self._rows.openings.form), self._env_ids
         self._write = functools.partial(
-            self._rows.core.step, *forms, MODES.index(self._mode), self._state, lanes
+            self._rows.core.step, *forms, MODES.index(self._mode), self._state, env_ids
         )
 
     def reset(
@@ -102,10 +102,10 @@ class VectorWriter(_BaseWriter):
 
         `obs` always has a row for each. Episodes that were still open end as truncated.
         """
-        lanes = self._lanes
+        env_ids = self._env_ids
         if mask is not None:
-            lanes = lanes[fit(mask, lanes.shape, np.dtype(bool), "mask", batched=False)[0]]
-        self._open(obs, True, lanes, timeout)
+            env_ids = env_ids[fit(mask, env_ids.shape, np.dtype(bool), "mask", batched=False)[0]]
+        self._open(obs, True, env_ids, timeout)
 
     @counted
     def step(
@@ -136,7 +136,7 @@ class VectorWriter(_BaseWriter):
             ids = self._write(values, extras, priorities, finals, deadline)
         if ids is None:
             values, extras, finals = self._converted(values, extras, info, must_check)
-            priorities = None if priorities is None else one_each(priorities, len(self._lanes))
+            priorities = None if priorities is None else one_each(priorities, len(self._env_ids))
             ids = self._write(values, extras, priorities, finals, deadline)
             assert ids is not None
         if stacks and stacks.is_due():
@@ -151,8 +151,8 @@ class VectorWriter(_BaseWriter):
         self, values: tuple[Any, ...], extras: dict[str, Any], info: Any, must_check: bool
     ) -> tuple[Any, dict[str, Any], Array | None]:
         """Values, extras and final observations that the core is sure to take; or the error."""
-        schema, observation, n = self._rows.steps.schema, self._rows.observation, len(self._lanes)
-        arrays = schema.convert(values, extras, batched=True, rows=n, rows_of=PER_LANE)
+        schema, observation, n = self._rows.steps.schema, self._rows.observation, len(self._env_ids)
+        arrays = schema.convert(values, extras, batched=True, rows=n, rows_of=PER_ENV)
         self._require_open_episodes()
         named, led_to, finals = schema.nest(arrays), arrays[: len(observation.fields)], None
         restarted = self._state[:, INDEX] < 0
@@ -161,10 +161,10 @@ class VectorWriter(_BaseWriter):
             and (restarted := named["terminated"] | named["truncated"]).any()
         ):
             led_to, finals = self._final(led_to, restarted, info), np.full(n, None)
-            lanes = np.flatnonzero(restarted)
-            last = self._rows.openings.encoded([take_rows(array, lanes) for array in led_to])
-            for row, lane in enumerate(lanes.tolist()):
-                finals[lane] = observation.nest(_row_of(array, row) for array in last)["obs"]
+            env_ids = np.flatnonzero(restarted)
+            last = self._rows.openings.encoded([take_rows(array, env_ids) for array in led_to])
+            for row, env_id in enumerate(env_ids.tolist()):
+                finals[env_id] = observation.nest(_row_of(array, row) for array in last)["obs"]
         if self._stacks and must_check:
             self._stacks.check(led_to)
         named = schema.nest(self._rows.steps.encoded(arrays, restarted))
@@ -180,11 +180,13 @@ class VectorWriter(_BaseWriter):
 
     def _final(self, observations: list[Array], ended: Array, info: Any) -> list[Array]:
         """The observations that the steps led to, where the environment has already moved on."""
-        schema, lanes = self._rows.observation, np.flatnonzero(ended)
-        given = [final_observation(info, lane, schema.structure["obs"]) for lane in lanes.tolist()]
+        schema, env_ids = self._rows.observation, np.flatnonzero(ended)
+        given = [
+            final_observation(info, env_id, schema.structure["obs"]) for env_id in env_ids.tolist()
+        ]
         finals = [schema.convert((final,), {}, batched=False) for final in given]
-        order = self._lanes.copy()
-        order[lanes] = len(order) + np.arange(len(lanes))
+        order = self._env_ids.copy()
+        order[env_ids] = len(order) + np.arange(len(env_ids))
         return [take_rows(join(*parts), order) for parts in zip(observations, *finals, strict=True)]
 
 

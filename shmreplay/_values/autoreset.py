@@ -54,13 +54,13 @@ def is_mode(value: Any) -> bool:
     return isinstance(value, str | Enum)
 
 
-def final_observation(info: Any, lane: int, structure: Any) -> Any:
+def final_observation(info: Any, env_id: int, structure: Any) -> Any:
     """The last one of an episode that ended in SameStep mode. `structure` is its nesting."""
     for key in _FINAL_KEYS:
         if isinstance(info, list | tuple):  # a dict for each, as Stable-Baselines3 gives
-            found = _entry(info[lane], key) if lane < len(info) else None
+            found = _entry(info[env_id], key) if env_id < len(info) else None
         else:
-            found = _row_of(_entry(info, key), lane, structure)
+            found = _row_of(_entry(info, key), env_id, structure)
         if found is not None:
             return found
     raise ValueError(
@@ -68,20 +68,20 @@ def final_observation(info: Any, lane: int, structure: Any) -> Any:
         + (
             "pass info, as in step(action, *envs.step(action))"
             if info is None
-            else f"expected that for environment {lane}, got {brief(info)}"
+            else f"expected that for environment {env_id}, got {brief(info)}"
         )
     )
 
 
-def _row_of(given: Any, lane: int, structure: Any) -> Any:
+def _row_of(given: Any, env_id: int, structure: Any) -> Any:
     """Of an observation for each environment, or of one whose arrays have a row for each."""
     if isinstance(structure, dict) and hasattr(given, "keys"):
-        return {key: _row_of(given[key], lane, structure.get(key)) for key in given.keys()}  # noqa: SIM118
+        return {key: _row_of(given[key], env_id, structure.get(key)) for key in given.keys()}  # noqa: SIM118
     if isinstance(structure, tuple) and isinstance(given, tuple):
         return tuple(
-            _row_of(part, lane, inner) for part, inner in zip(given, structure, strict=False)
+            _row_of(part, env_id, inner) for part, inner in zip(given, structure, strict=False)
         )
-    return None if given is None else given[lane]
+    return None if given is None else given[env_id]
 
 
 def _entry(info: Any, key: str) -> Any:

@@ -10,7 +10,7 @@ from .._errors import FormatError
 from .types import Array
 
 _LONGEST_SIDE = 65_500  # libjpeg's limit
-_MOST_CHANNELS = 16  # a last axis that is no longer is taken for channels, and never for a width
+_MOST_CHANNELS = 16  # a last axis of up to this size is channels, and never a width
 _FULL_COLOUR_FROM = 95  # below this quality, colour has half the resolution
 
 

@@ -86,7 +86,7 @@ def test_a_dataset_survives_a_round_trip(space, minari, ours):
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*reset's row")
-def test_its_file_loads_without_it_unless_images_are_jpeg(minari, tmp_path):
+def test_minaris_file_loads_without_minari_unless_images_are_jpeg(minari, tmp_path):
     dataset = recorded(minari, NESTED)
     for path in dataset.storage.data_path, dataset.storage.data_path / "main_data.hdf5":
         with TrajectoryBuffer.load(path) as buffer:
@@ -135,7 +135,7 @@ def test_saving_says_what_it_left_out_and_leaves_nothing_if_it_fails(minari, our
 
 
 @pytest.mark.slow
-def test_what_its_collector_records(tmp_path, minari, ours):
+def test_a_dataset_from_minaris_collector_loads_with_both_kinds_of_ending(tmp_path, minari, ours):
     """In a process apart, since the collector starts JAX's threads."""
     code = """
         import gymnasium as gym, minari

@@ -17,7 +17,7 @@ from shmreplay._ray.folder import Save, files_in
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_on_two_nodes():
+def test_shards_pass_their_cases_on_two_nodes():
     command = [
         *on_loopback(),
         sys.executable,

@@ -87,7 +87,7 @@ CASES = {
 
 @pytest.mark.parametrize("env", [None, Normalizer()], ids=["raw", "normalized"])
 @pytest.mark.parametrize("case", CASES)
-def test_it_holds_the_same_transitions_as_stable_baselines3s_own(case, env):
+def test_the_adapter_holds_the_same_transitions_as_stable_baselines3s_own(case, env):
     observation_space, action_space, peer_class, options, steps = CASES[case]
     ours, peer = (
         kind(60, observation_space, action_space, "cpu", n_envs=3, **options)

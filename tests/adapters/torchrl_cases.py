@@ -215,7 +215,7 @@ def test_what_cannot_be_honoured_is_refused_at_creation(example, options, error,
     assert not path_of(name).exists()
 
 
-def test_it_iterates_without_end(make):
+def test_the_adapter_iterates_without_end(make):
     buffer = make(numbered(1), batch_size=3)
     buffer.extend(numbered(2))
     assert [batch.shape for batch in itertools.islice(buffer, 5)] == [(3,)] * 5

@@ -217,7 +217,7 @@ def test_many_clients_and_servers_in_processes_and_threads(start):
         thread.join(PATIENCE)
 
 
-def test_the_command_shows_it(channel):
+def test_the_command_shows_a_channel(channel):
     (client := channel.client(2)).submit([1, 2])
     code = "import sys; from shmreplay._cli import main; main(sys.argv[1:])"
     facts = json.loads(python(code, "info", channel.name, "--json").stdout)

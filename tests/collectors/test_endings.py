@@ -118,7 +118,7 @@ def test_another_ranks_collectors_count_before_they_have_added(start):
         marks.add(0), finish(process)
 
 
-def test_it_raises_in_any_process_and_after_join_but_not_after_stop(start):
+def test_a_wait_with_no_writer_left_raises_in_any_process_and_after_join_but_not_after_stop(start):
     with ReplayBuffer.create(NUMBER, 9) as buffer, returned(add_one, buffer) as collectors:
         collectors.join(PATIENCE)
         finish(start(assert_ends, buffer.wait_for, 5))

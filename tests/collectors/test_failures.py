@@ -127,7 +127,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
-def test_a_learner_that_never_waits_learns_of_it_too(draw):
+def test_a_learner_that_never_waits_learns_of_a_failed_collector(draw):
     with numbers(9, 9) as buffer:
         collectors = Collectors(jobs.break_a_leg, 1, restarts=0, start_method="fork")
         eventually(lambda: not collectors.pids)
@@ -183,7 +183,7 @@ def test_health_resets_the_count(monkeypatch):
         (lambda worker: worker.report(x=(n for n in [])), "cannot pickle 'generator'"),
     ],
 )
-def test_other_endings(function, failure):
+def test_each_way_that_a_worker_ends_counts_as_a_return_or_a_failure(function, failure):
     collectors = Collectors(function, 1, restarts=0, start_method="fork")
     if failure is None:
         collectors.join(PATIENCE)

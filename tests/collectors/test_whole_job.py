@@ -100,7 +100,7 @@ class Job:
 
 
 @pytest.mark.parametrize("failures", [len(FAILURES), exhaustive(30)])
-def test_it_comes_back_whole_each_time(failures, name, tmp_path):
+def test_a_killed_job_comes_back_whole_each_time(failures, name, tmp_path):
     job, rng = Job(name, tmp_path), random.Random(failures)
     try:
         job.start()

@@ -207,7 +207,7 @@ def test_a_dtype_may_be_one_of_numpys_codes(config):
 
 
 @pytest.mark.parametrize("shape", ["[null, 3]", "[~, 3]", "[None, 3]", "(None, 3)"])
-def test_fields_of_any_length(shape, tmp_path):
+def test_a_config_may_have_fields_of_any_length(shape, tmp_path):
     lines = ["capacity: 4", "fields:", "  points:", f"    shape: {shape}", "  said: str"]
     (path := tmp_path / "c.yaml").write_text("\n".join([*lines, "  blob: {dtype: bytes}"]))
     with ReplayBuffer.from_config(path) as buffer:

@@ -44,7 +44,7 @@ def run(folder, mishap, ending):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_signals_wait_for_it(ending, number, folder, name):
+def test_signals_wait_for_the_last_save(ending, number, folder, name):
     mishap = f"""
         create = h5py.Group.create_dataset
         def signalled(*arguments, **options):
@@ -60,7 +60,7 @@ def test_signals_wait_for_it(ending, number, folder, name):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_if_it_fails_the_rows_are_kept_and_the_exit_says_so(ending, folder, name):
+def test_if_the_last_save_fails_the_rows_are_kept_and_the_exit_says_so(ending, folder, name):
     result = run(folder, "shutil.rmtree('out')", ending)
     (kept,) = set(re.findall(r"shmreplay save (\S+) FILE", result.stderr))
     try:

@@ -59,13 +59,13 @@ def test_a_config_that_resumes_rejoins_its_rows_however_often_it_is_killed(confi
     assert not path_of(name).exists()
 
 
-def test_so_does_one_with_exist_ok(config, name, start, tmp_path):
+def test_a_config_with_exist_ok_rejoins_its_rows(config, name, start, tmp_path):
     run_and_die(start, path := config(f"name: {name}", "exist_ok: true"), [1], saves=True)
     ReplayBuffer.from_config(path).close()
     assert saved_rows(tmp_path) == [1]
 
 
-def test_it_does_not_take_another_programs_rows_for_its_own(config, name, start):
+def test_a_config_does_not_take_another_programs_rows_for_its_own(config, name, start):
     abandon(start, name=name)
     with pytest.raises(FileExistsError, match="3 rows"):
         ReplayBuffer.from_config(config(f"name: {name}", "load: a.h5"))

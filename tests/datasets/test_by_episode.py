@@ -48,7 +48,7 @@ def test_groups_with_one_more_observation(pattern, suffix, tmp_path, any_blocks)
     assert_episodes(loaded(path, capacity=len(EPISODES[-1]["obs"])), EPISODES[-1:])
 
 
-def test_as_rows_they_are_steps_with_their_next_observations(tmp_path, any_blocks):
+def test_episodes_loaded_as_rows_are_steps_with_their_next_observations(tmp_path, any_blocks):
     path = write(tmp_path / "d.h5", in_groups("episode_{}/", map(as_minari, EPISODES)))
     names = {"obs": "observations", "action": "actions", "reward": "rewards"}
     names |= {"next_obs": "next_observations", "terminated": MINARI[3], "truncated": MINARI[4]}

@@ -52,7 +52,7 @@ def test_a_datasets_stacks_are_stored_a_frame_at_a_time(drq, any_blocks):
         ({"compress": "lz4", "quality": 50}, "quality"),
     ],
 )
-def test_mistakes(options, message, drq):
+def test_mistakes_in_fitting_a_dataset_are_refused(options, message, drq):
     with pytest.raises(ValueError, match=message):
         TrajectoryBuffer.load(drq[0], keys=KEYS, **options)
 

@@ -70,7 +70,7 @@ def test_every_frame_is_a_step(version, codec, rewards, written, any_blocks):
     assert tuple(lengths) == LENGTHS
 
 
-def test_options(written, capsys):
+def test_a_lerobot_folder_loads_with_each_option_and_as_rows(written, capsys):
     root, chunks = written(), {"action": range(3), f"obs.{TOP}": [-1, 0]}
     with TrajectoryBuffer.load(root, compress="jpeg", quality=95, capacity=12, progress=True) as b:
         assert b.fields["obs"][TOP] == Field((64, 80, 3), "uint8", compress="jpeg", quality=95)

@@ -109,7 +109,7 @@ def test_unfilled_slots_do_not_become_steps(fill, slots, kind, path, any_blocks)
         assert_episodes(found, EPISODES)
 
 
-def test_nor_does_the_padding_of_episodes_that_stay_done(path):
+def test_the_padding_of_episodes_that_stay_done_does_not_become_steps(path):
     def padded(e):
         extra = 9 - len(e["action"])
         return {
@@ -140,20 +140,20 @@ def test_without_a_mark_nothing_is_joined_into_one_episode(surplus, marks, keys,
     assert_episodes(found, [whole if surplus else CUT[1]])
 
 
-def test_nor_by_a_step_index_that_is_never_zero(path):
+def test_a_step_index_that_is_never_zero_does_not_make_one_episode(path):
     keys = BARE | {"step_index": "t"}
     write(path, transitions(EPISODES[1], **BARE) | {"t": np.arange(1, 8)})
     (found,) = answered(path, "no array says where", keys | {"episodes": "one"}, keys)
     assert_same(found["step_index"], np.arange(1, 7))
 
 
-def test_nor_is_a_file_an_episode_unless_its_name_or_its_rows_say_so(tmp_path):
+def test_a_file_is_no_episode_unless_its_name_or_its_rows_say_so(tmp_path):
     folder(tmp_path, "{}.npz", [transitions(e, **BARE) for e in EPISODES])
     found = answered(tmp_path, "no array says where", {"episodes": "one"})
     assert [len(e["obs"]) for e in found] == list(LENGTHS)
 
 
-def test_nor_does_a_flag_on_the_last_row_show_that_it_is_one(path):
+def test_a_flag_on_the_last_row_does_not_show_that_a_file_is_one_episode(path):
     write(path, of(EPISODES[1:3], **D4RL))
     with pytest.raises(FormatError, match="no array says where"):
         quietly(path)
@@ -307,7 +307,7 @@ def test_a_dummy_first_row_beside_flags_is_not_taken_for_a_step(dummy, tmp_path)
 
 
 @pytest.mark.parametrize(("rows", "pad"), [("departures", (0, 1)), ("reward_on_arrival", (1, 0))])
-def test_nor_is_a_dummy_last_row(rows, pad, path):
+def test_a_dummy_last_row_is_not_taken_for_a_step(rows, pad, path):
     sparse = [e | {"reward": e["reward"] * e["terminated"]} for e in EPISODES]
     parts = [
         {"obs": e["obs"], "action": np.pad(e["action"], [(0, 1), (0, 0)]), **with_flags(e)}
@@ -342,7 +342,7 @@ def test_a_camera_is_not_dropped_from_the_observation_unasked(path):
     assert_episodes(found, [e | {"obs": {"x": e["obs"]}} for e in EPISODES])
 
 
-def test_nor_are_observations_with_an_unknown_name_dropped_from_rows(tmp_path):
+def test_observations_with_an_unknown_name_are_not_dropped_from_rows(tmp_path):
     parts = [{"states" if name == "obs" else name: a for name, a in e.items()} for e in EPISODES]
     folder(tmp_path, "episode_{}.npz", parts)
     rows = answered(tmp_path, "equally long", {"obs": "states"} | READ, kind=ReplayBuffer)

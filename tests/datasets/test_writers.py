@@ -229,7 +229,7 @@ def saved(written, tmp_path):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_as_episodes(writer, tmp_path, monkeypatch):
+def test_each_programs_layout_loads_as_its_episodes(writer, tmp_path, monkeypatch):
     monkeypatch.setattr("shmreplay._storage.blocks.BLOCK_BYTES", 200)
     path = saved(written := writer(), tmp_path)
     found = answered(path, "holds:", written.answer) if written.answer else quietly(path)
@@ -237,7 +237,7 @@ def test_as_episodes(writer, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_as_rows(writer, tmp_path):
+def test_each_programs_layout_loads_as_rows(writer, tmp_path):
     rows = quietly(saved(written := writer(), tmp_path), kind=ReplayBuffer)
     if written.lacks_steps:
         steps = joined(transitions(e, **PLAIN) for e in written.episodes)

@@ -31,7 +31,7 @@ OPERATIONS = st.tuples(st.sampled_from(["add", "extend", "take", "view", "leave"
 
 @settings(max_examples=150)
 @given(st.sampled_from([1, 2, 7, 300, 1500]), st.lists(OPERATIONS, min_size=10, max_size=60))
-def test_it_agrees_with_a_deque_and_uses_every_slot_that_is_free(capacity, operations):
+def test_a_queue_agrees_with_a_deque_and_uses_every_slot_that_is_free(capacity, operations):
     model, views, count = collections.deque(), [], 0
     with SharedQueue.create(NUMBER, capacity) as queue:
         for operation, share in operations:
@@ -227,7 +227,7 @@ def test_a_forked_child_does_not_release_its_parents_view(queue, start):
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])
-def test_fields_devices_and_out(device, closing):
+def test_a_take_has_fields_devices_and_out(device, closing):
     queue = closing(SharedQueue.create({"a": Field(), "b": Field(2, store_as="float16")}, 8))
     queue.extend(range(5), np.ones((5, 2)))
     batch = queue.take(2, fields=["b", "a"], device=device)
@@ -259,7 +259,7 @@ def test_a_refused_call_changes_nothing(queue, call, error, words):
     assert queue.take(8, partial=True)["x"].tolist() == [0, 1, 2]
 
 
-def test_it_lives_and_shows_as_a_buffer_does(name, capsys):
+def test_a_queue_lives_and_shows_as_a_buffer_does(name, capsys):
     with SharedQueue.create(NUMBER, 4, name=name, persist=True) as queue:
         with pickle.loads(pickle.dumps(queue)) as guest:
             guest.extend([5, 6])

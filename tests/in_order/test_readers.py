@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     PATIENCE,
+    assert_distributed,
     assert_of_any_length,
     assert_same,
     blocked,
@@ -18,7 +19,7 @@ from support import (
     of_any_lengths,
 )
 
-from shmreplay import ClosedError, Field, RateLimiter, ReplayBuffer, TrajectoryBuffer
+from shmreplay import ClosedError, Field, Hindsight, RateLimiter, ReplayBuffer, TrajectoryBuffer
 from shmreplay._ring.follower import Follower
 from shmreplay._ring.layout import STAMP
 
@@ -27,7 +28,7 @@ def rest(reader, key="x", **options):
     return reader.take(10**6, partial=True, **options)[key].tolist()
 
 
-def test_it_starts_at_the_next_or_the_oldest_and_removes_nothing():
+def test_a_reader_starts_at_the_next_or_the_oldest_and_removes_nothing():
     with numbers(8, 11) as buffer:
         fresh, old = buffer.reader(), buffer.reader("oldest")
         assert old.take(2)["x"].tolist() == [3, 4]
@@ -48,7 +49,7 @@ def test_missed_counts_what_was_evicted_or_cleared_first():
         assert rest(reader) == [24] and reader.missed == 21
 
 
-def test_it_steps_over_ids_that_never_come():
+def test_a_reader_steps_over_ids_that_never_come():
     with numbers(16, 16) as buffer, buffer.view(4) as held:
         reader, seen = buffer.reader(), []
         for x in range(100):
@@ -100,7 +101,7 @@ def test_a_limiter_neither_counts_nor_stops_it():
         assert buffer.stats()["sampled"] == 0
 
 
-def test_fields_devices_priorities_and_compression(closing):
+def test_a_reader_has_fields_devices_priorities_and_compression(closing):
     fields = {"a": Field(), "b": Field(50, compress="lz4", ratio=1)}
     buffer = closing(ReplayBuffer.create(fields, 8, alpha=1, eps=0))
     reader = buffer.reader()
@@ -275,3 +276,71 @@ def test_a_reader_gives_values_of_any_length():
         assert_of_any_length(rest := reader.take(30, partial=True))
         assert [*batch["x"].tolist(), *rest["x"]] == list(range(40))
         assert len(reader.take(30, partial=True)["points"]) == 0
+
+
+def counting(buffer, steps, writer=None, ends=False):
+    """Adds so many steps to one episode. A step's action is its index there."""
+    if writer is None:
+        (writer := buffer.writer()).reset(0)
+        writer.index = 0
+    for i in range(steps):
+        writer.step(writer.index, writer.index + 1, 0, ends and i == steps - 1, False)
+        writer.index += 1
+    return writer
+
+
+@pytest.mark.parametrize(
+    ("window", "ready", "in_the_end"),
+    [
+        ({"offsets": {"action": range(-2, 4)}}, range(17), range(21)),
+        ({"future": "final"}, [], range(21)),
+        ({"future": 0.5}, range(11), range(21)),  # 10 steps have 99.9% of its odds
+        ({"min_gap": 2, "max_gap": 5}, range(15), range(19)),
+        ({"min_gap": 2, "max_gap": 5, "same_episode": False}, range(15), range(19)),
+        ({"length": 6}, [0, 6, 12], [0, 6, 12]),
+        ({"length": 6, "burn_in": 2}, [4, 10], [4, 10]),
+        ({"length": 6, "stride": 5}, [0, 5, 10], [0, 5, 10, 15]),
+        ({"length": 6, "stride": 5, "burn_in": 1}, [4, 9], [4, 9, 14]),
+        ({"length": 6, "joined": True}, [0, 6, 12], [0, 6, 12]),
+        ({"length": 6, "pad": "terminated"}, [0, 6, 12], [0, 6, 12, 18]),
+    ],
+    ids=str,
+)
+def test_each_window_comes_once_it_is_complete_and_none_counts_as_missed(window, ready, in_the_end):
+    def take():
+        result = reader.take(99, partial=True, **window)
+        actions = (result[0] if isinstance(result, tuple) else result)["action"]
+        return (actions if actions.ndim == 1 else actions[:, 2 * ("offsets" in window)]).tolist()
+
+    with TrajectoryBuffer.create(Field(), Field(), 64) as buffer:
+        reader, writer, taken = buffer.reader(), counting(buffer, 0), []
+        for _ in range(20):
+            counting(buffer, 1, writer)
+            taken += take()
+        assert taken == list(ready)
+        counting(buffer, 1, writer, ends=True).close()
+        assert taken + take() == list(in_the_end)
+        counting(buffer, 30).close(), take()
+        counting(buffer, 40).close(), take()  # which replaces the steps that had no window
+        assert reader.missed == 0
+
+
+def test_a_reader_that_keeps_up_gets_far_gaps_as_often_as_near_ones():
+    with TrajectoryBuffer.create(Field(), Field(), 64, seed=0) as buffer:
+        reader, writer, gaps = buffer.reader(), counting(buffer, 4), []
+        for _ in range(400):
+            counting(buffer, 1, writer)
+            first, second = reader.take(1, min_gap=1, max_gap=4, timeout=0)
+            gaps += (second["action"] - first["action"]).astype(int).tolist()
+    assert_distributed(gaps, [0, 1, 1, 1, 1])
+
+
+def test_a_relabelling_that_fails_leaves_the_readers_steps_as_they_were():
+    goals = {"achieved_goal": Field(), "desired_goal": Field()}
+    with TrajectoryBuffer.create(goals, Field(), 9) as buffer:
+        reader, obs = buffer.reader(), {"achieved_goal": range(4), "desired_goal": [9] * 4}
+        buffer.add_episode(obs, [0] * 3, [0] * 3, terminated=False)
+        with pytest.raises(ZeroDivisionError):
+            reader.take(3, hindsight=Hindsight(lambda *_: 1 / 0, share=1))
+        batch = reader.take(3, hindsight=Hindsight(lambda *_: 1 / 0, share=0), timeout=0)
+        assert batch["obs"]["desired_goal"].tolist() == [9] * 3

@@ -65,6 +65,12 @@ def test_every_type_that_a_public_call_returns_is_exported():
         each for f in functions if inspect.isfunction(f) for each in typing.get_overloads(f)
     ]
     kinds = [getattr(function, "__annotations__", {}).get("return") for function in functions]
+    kinds += [
+        a
+        for c in classes
+        for base in vars(c).get("__orig_bases__", ())
+        for a in typing.get_args(base)
+    ]
     for kind in kinds:  # which grows
         kinds += [*typing.get_args(kind), *filter(None, [typing.get_origin(kind)])]
     ours = {k for k in kinds if isinstance(k, type) and k.__module__.startswith("shmreplay")}

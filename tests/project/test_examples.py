@@ -36,7 +36,7 @@ def run(example, *arguments, status=0, before=(), timeout=170):
         *map(exhaustive, ["impala_cartpole", "ppo_cartpole"]),  # which learn under kills, below
     ],
 )
-def test_it_learns_its_task(example):
+def test_an_example_learns_its_task(example):
     assert re.search("solved|100 of 100|return -", run(example, timeout=390).splitlines()[-1])
 
 
@@ -62,7 +62,7 @@ def collectors_of(learner):
     ("example", "kills"),
     [exhaustive("apex_cartpole", 30), ("impala_cartpole", 1), ("ppo_cartpole", 1)],
 )
-def test_it_learns_while_collectors_are_killed(example, kills):
+def test_an_example_learns_while_collectors_are_killed(example, kills):
     arguments = command(example, "--seconds", 120)
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as learner:
         try:

@@ -57,7 +57,7 @@ def source(tmp_path_factory):
         *[exhaustive("sdist", f"python3.{n}", "numpy", id=f"3.{n}") for n in (12, 13)],
     ],
 )
-def test_it_installs_and_runs(form, interpreter, numpy, source, tmp_path):
+def test_the_package_installs_and_runs(form, interpreter, numpy, source, tmp_path):
     if subprocess.run(["env", interpreter, "-V"], capture_output=True).returncode:
         pytest.skip(f"needs {interpreter}")
     pattern = "dist/*.whl" if form == "wheel" else "dist/*.tar.gz"

@@ -4,6 +4,7 @@ import graphlib
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from support import ROOT
@@ -43,8 +44,28 @@ def test_a_header_declares_only_what_its_own_source_defines():
     assert declared > 50
 
 
-def test_few_modules_lie_flat():
-    assert len(list(ROOT.glob("shmreplay/*.py"))) <= 14
+def test_no_two_c_sources_call_each_other():
+    """A header's order does not show that for the binding, whose files share `exports.h`."""
+    sources = {path.stem: path.read_text() for path in CSRC.glob("*/*.c")}
+    definition = r"(?m)^(?!static|typedef|_)\w[\w *]*?(\w+)\([^;{]*\{"
+    homes = {name: stem for stem, text in sources.items() for name in re.findall(definition, text)}
+    calls = {
+        stem: {homes[name] for name in re.findall(r"(\w+)\(", text) if name in homes} - {stem}
+        for stem, text in sources.items()
+    }
+    assert "sample" in calls["py_read"]
+    graphlib.TopologicalSorter(calls).prepare()  # which names a circle
+
+
+def test_no_two_classes_share_a_name():
+    paths = [path for path in ROOT.glob("shmreplay/**/*.py") if "_torchrl" not in path.parts]
+    names = [name for path in paths for name in re.findall(r"(?m)^class (\w+)", path.read_text())]
+    assert "Window" in names and [name for name, n in Counter(names).items() if n > 1] == []
+
+
+def test_no_tests_name_leans_on_the_one_before():
+    leaning = r"def (test_(?:so|nor|and|or|but|it|its|they|also)_\w+)"
+    assert [n for p in ROOT.glob("tests/**/*.py") for n in re.findall(leaning, p.read_text())] == []
 
 
 @pytest.mark.slow

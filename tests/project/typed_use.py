@@ -11,9 +11,11 @@ from shmreplay import (
     Collectors,
     Field,
     Loader,
+    MixedSequences,
     Mixture,
     ReplayBuffer,
     RolloutBuffer,
+    SequenceBatch,
     SharedQueue,
     SharedWeights,
     TrajectoryBuffer,
@@ -33,7 +35,7 @@ def rows(env: gym.Env[Any, Any]) -> None:
     ReplayBuffer.load("file", alpha=None)
 
     buffer.add(None)  # type: ignore[arg-type]
-    buffer.sample(4, device=1.5)  # type: ignore[arg-type]
+    buffer.sample(4, device=1.5)  # type: ignore[call-overload]
     buffer.loader(4, bta=0.5)  # type: ignore[call-overload]
     ReplayBuffer.create({"x": (4,)}, 9)  # type: ignore[dict-item]
 
@@ -43,7 +45,13 @@ def episodes(env: gym.Env[Any, Any], envs: gym.vector.VectorEnv[Any, Any, Any]) 
     buffer.writer().step(0, *env.step(0))
     buffer.vector_writer(envs).step([0], *envs.step([0]))
     assert_type(next(buffer.loader(4, min_gap=1, max_gap=2)), tuple[Batch, Batch])
+    assert_type(buffer.sample(4, length=3, joined=True, pad="terminated"), SequenceBatch)
+    assert_type(buffer.sample(4, n_step=None, length=None), Batch)
+    assert_type(buffer.get([1], min_gap=1, max_gap=2, count=True), tuple[Batch, Batch])
+    assert_type(buffer.reader().take(4, length=3), SequenceBatch)
+    buffer.sample(4, length=3, n_step=2, pad="zeros")  # type: ignore[call-overload]
     mixture = Mixture([(buffer, 1)])
+    assert_type(mixture.sample(4, length=3), MixedSequences)
     mixture.update_priorities(mixture.sample_sequences(4, 8, pad=True).to("cpu"), 1.0)
 
 

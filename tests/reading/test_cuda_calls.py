@@ -11,7 +11,6 @@ import pytest
 import torch
 from support import numbers
 
-from shmreplay import ReplayBuffer
 from shmreplay._reading import gpu_memory
 from shmreplay._reading.destinations import require_device
 
@@ -115,7 +114,7 @@ def test_a_loaders_thread_has_its_own_device_stream_and_capture_mode(monkeypatch
     def stream(name):
         return SimpleNamespace(synchronize=lambda: seen.append(f"waited for {name}"))
 
-    def sample(self, n, **_):
+    def draw(*_):
         seen.append(getattr(thread, "device", "GPU 0"))
         return ()
 
@@ -129,7 +128,7 @@ def test_a_loaders_thread_has_its_own_device_stream_and_capture_mode(monkeypatch
     )
     driver = SimpleNamespace(cuThreadExchangeStreamCaptureMode=lambda m: seen.append(m._obj.value))
     monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.__getitem__)
-    monkeypatch.setattr(ReplayBuffer, "sample", sample)
+    monkeypatch.setattr("shmreplay._reading.source.RingSource.draw", draw)
     with numbers(4, 4) as buffer, buffer.loader(2, device=target) as loader:
         next(loader)
     assert seen[:3] == [THREAD_LOCAL, target, "waited for its own"]

@@ -73,7 +73,7 @@ def test_ranks_get_disjoint_parts_and_equally_many_batches_with_none_empty(rows)
     assert sorted(flat(batches)) == list(range(rows))
 
 
-def test_they_do_though_the_buffer_changes_between_their_calls():
+def test_ranks_get_disjoint_parts_though_the_buffer_changes_between_their_calls():
     with numbers(200, 100) as buffer:
         for added in 100, 130:  # and with the same seed, the next epoch still has the newer rows
             first = buffer.epoch(10, seed=0, world_size=2)
@@ -135,7 +135,7 @@ def test_no_rank_gets_an_empty_batch_when_writers_replace_all_of_its_rows():
 
 
 @pytest.mark.parametrize("size", [1, 4])
-def test_nor_when_fewer_rows_are_there_than_it_began_with(size):
+def test_no_rank_gets_an_empty_batch_when_fewer_rows_are_left_than_it_began_with(size):
     with numbers(200, 200) as buffer:
         epochs = [buffer.epoch(size, seed=0, rank=r, world_size=2, prefetch=1) for r in range(2)]
         buffer.clear(), buffer.extend(np.arange(200, 320))
@@ -183,7 +183,7 @@ def test_too_few_rows_for_each_ranks_batches_are_refused():
         assert len(buffer.epoch(1, seed=0, world_size=2, drop_last=True)) == 2
 
 
-def test_the_most_ranks_agree_too():
+def test_the_largest_number_of_ranks_agree():
     with numbers(20_000, 8192) as buffer:
         first = seen(of_rank(buffer, 4095, size=1, ranks=4096))
         buffer.extend(np.arange(9000))
@@ -256,7 +256,7 @@ def test_pairs_have_each_first_step_once_and_any_gap_that_it_can():
         ({"workers": 0, "world_size": 2, "seed": 0}, "workers"),
     ],
 )
-def test_mistakes(options, message):
+def test_mistakes_in_an_epochs_options_are_refused(options, message):
     with numbers(8, 8) as buffer, pytest.raises((TypeError, ValueError), match=message):
         buffer.epoch(4, **options)
 

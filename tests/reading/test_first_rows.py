@@ -14,7 +14,7 @@ def steps(buffer, count):
 
 
 @pytest.mark.parametrize("way", ["sample", "draw", "loader", "mixture", "by priority"])
-def test_it_waits_for_the_first_row(way):
+def test_a_patient_read_waits_for_the_first_row(way):
     with numbers(8, alpha=1) as buffer, numbers(8, 8 * (way == "mixture"), alpha=1) as other:
         mixture = Mixture([(other, 1), (buffer, 1)])
         call = {
@@ -30,7 +30,7 @@ def test_it_waits_for_the_first_row(way):
         assert other.stats()["sampled"] == (way == "mixture")  # none for the tries that failed
 
 
-def test_it_waits_for_a_whole_window_and_for_enough_distinct_rows():
+def test_a_patient_read_waits_for_a_whole_window_and_for_enough_distinct_rows():
     with TrajectoryBuffer.create(Field(), Field(), 100) as buffer:
         steps(buffer, 3)
         sequences = blocked(buffer.sample_sequences, 2, 5, timeout=PATIENCE)
@@ -40,7 +40,7 @@ def test_it_waits_for_a_whole_window_and_for_enough_distinct_rows():
         assert len(set(distinct.result(PATIENCE).ids)) == 8
 
 
-def test_in_the_end_the_error_is_both_kinds_and_says_what_was_missing():
+def test_after_a_timeout_the_error_is_both_kinds_and_says_what_was_missing():
     with TrajectoryBuffer.create(Field(), Field(), 100) as buffer:
         with pytest.raises(EmptyError, match="0.1 s for a batch"):
             next(buffer.loader(2, timeout=0.1))
@@ -75,7 +75,7 @@ def test_a_loader_gives_up_once_every_row_has_been_replaced_in_vain():
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_or_once_writers_are_quiet_unless_it_has_a_timeout(mixed, monkeypatch):
+def test_a_loader_gives_up_once_writers_are_quiet_unless_it_has_a_timeout(mixed, monkeypatch):
     monkeypatch.setattr("shmreplay._reading.patience._QUIET", 0.01)
     with (
         TrajectoryBuffer.create(Field(), Field(), 12) as buffer,

@@ -19,7 +19,7 @@ def loader_threads():
     return [thread for thread in threading.enumerate() if thread.name == "shmreplay loader"]
 
 
-def test_it_samples_only_so_far_ahead_and_never_reuses_a_batch():
+def test_a_loader_samples_only_so_far_ahead_and_never_reuses_a_batch():
     with numbers(1000, 1000) as buffer, buffer.loader(10, prefetch=3, device="cpu") as loader:
         eventually(lambda: buffer.stats()["sampled"] == 30)
         time.sleep(0.05)
@@ -36,7 +36,7 @@ def test_leaving_the_loop_stops_the_thread():
         eventually(lambda: not loader_threads())
 
 
-def test_errors_are_passed_on_and_end_it():
+def test_errors_are_passed_on_and_end_the_loader():
     with numbers(10) as buffer:
         loader = buffer.loader(4, timeout=0.01)
         with pytest.raises(EmptyError):
@@ -72,7 +72,7 @@ def test_a_program_may_exit_with_a_loader_running():
     assert python(code).stderr == ""
 
 
-def test_it_loads_each_kind_of_window():
+def test_a_loader_loads_each_kind_of_window():
     with TrajectoryBuffer.create(Field(), Field(), 20, batch_size=5) as buffer:
         buffer.add_episode(range(10), range(9), np.ones(9), terminated=False)
         assert next(buffer.loader(n_step=99, gamma=1))["next_obs"].tolist() == [9] * 5

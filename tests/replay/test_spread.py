@@ -79,7 +79,7 @@ def test_another_view_changes_no_rows_odds(spread):
 
 
 @pytest.mark.parametrize(("wrapped", "in_place"), [(2000, True), (9, False)])
-def test_nor_does_wrapping_after_a_clear(wrapped, in_place):
+def test_wrapping_after_a_clear_changes_no_rows_odds(wrapped, in_place):
     with numbers(5000, 3000, seed=0) as buffer:
         buffer.clear()
         buffer.extend(range(2000 + wrapped))
@@ -87,7 +87,7 @@ def test_nor_does_wrapping_after_a_clear(wrapped, in_place):
         assert share > 0.75 if in_place else share == 0
 
 
-def test_nor_do_the_gaps_of_a_checkpoint_in_a_larger_ring(tmp_path):
+def test_the_gaps_of_a_checkpoint_in_a_larger_ring_change_no_rows_odds(tmp_path):
     with numbers(1000, 1000, seed=0) as buffer, buffer.view(300):
         buffer.extend(range(2100))  # which steps over the view, lap after lap
         buffer.save(tmp_path / "a.h5")

@@ -42,7 +42,7 @@ def test_others_carry_on_after_a_kill_or_a_stop_at_every_point(tmp_path):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @long_run
-def test_they_do_too_when_the_recoverer_is_struck_at_every_point_of_every_recovery(tmp_path):
+def test_others_carry_on_when_the_recoverer_is_struck_at_every_point_of_every_recovery(tmp_path):
     result = drive(with_fault_points(tmp_path), "twice")
     assert result.returncode == 0, result.stderr
 

@@ -26,7 +26,7 @@ def nbytes(buffer):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("noisy", [1000, WIDTH])
-def test_it_keeps_its_capacity_in_little_more_than_the_datas_bytes(noisy):
+def test_a_growing_buffer_keeps_its_capacity_in_little_more_than_the_datas_bytes(noisy):
     with ReplayBuffer.create(FIELDS, 2000) as buffer:
         empty = nbytes(buffer)
         for start in range(0, 10_000, 100):
@@ -108,7 +108,7 @@ def test_threads_of_one_handle_write_and_read_at_once():
         buffer.check()
 
 
-def test_it_leaves_some_of_its_cgroups_memory(tmp_path, monkeypatch):
+def test_a_growing_buffer_leaves_some_of_its_cgroups_memory(tmp_path, monkeypatch):
     (tmp_path / "membership").write_text("0::/\n")
     (tmp_path / "memory.max").write_text(f"{20 * MB}")
     (tmp_path / "memory.current").write_text(f"{10 * MB}")

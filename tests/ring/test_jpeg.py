@@ -112,7 +112,7 @@ def test_bytes_that_are_no_jpeg_of_its_size_change_nothing(data):
         assert writer.step(0, WHOLE, 0, False, False) == 1 and len(buffer) == 1
 
 
-def test_other_mistakes():
+def test_values_that_are_no_image_of_the_field_are_refused():
     for shape in (40,), (32, 32, 4), (32, 0), (70_000, 20):
         with pytest.raises(ValueError, match="JPEG takes grey or RGB|1 byte"):
             ReplayBuffer.create({"x": Field(shape, "uint8", compress="jpeg")}, 4)

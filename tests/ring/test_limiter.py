@@ -118,7 +118,7 @@ def test_a_full_buffer_of_episodes_has_reached_any_size():
             buffer.wait_for(1, timeout=0)
 
 
-def test_a_buffer_that_is_out_of_compressed_bytes_has_too():
+def test_a_buffer_that_is_out_of_compressed_bytes_has_reached_any_size():
     noise = np.random.default_rng(0).integers(0, 256, (100, 1000))
     fields = {"x": Field(1000, "uint8", compress="lz4", ratio=4)}
     with ReplayBuffer.create(fields, 200, limiter=RateLimiter(1, 100, 50)) as buffer:

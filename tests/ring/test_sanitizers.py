@@ -34,7 +34,7 @@ def env(tmp_path_factory):
 
 
 @pytest.mark.parametrize("marks", ["not slow", exhaustive("slow and not exhaustive")])
-def test_in_the_other_tests(marks, env):
+def test_the_core_is_clean_in_the_other_tests(marks, env):
     ignored = [ROOT / "tests" / path for path in LEFT_OUT]
     assert all(path.exists() for path in ignored)
     command = [
@@ -55,6 +55,6 @@ def test_in_the_other_tests(marks, env):
 
 @pytest.mark.exhaustive
 @long_run
-def test_at_every_fault_point(env):
+def test_the_core_is_clean_at_every_fault_point(env):
     result = drive(env, "once")
     assert result.returncode == 0, result.stderr

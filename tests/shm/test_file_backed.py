@@ -35,7 +35,7 @@ def test_the_rows_live_in_the_file_and_outlast_every_process(file, name, start, 
     assert file.exists()
 
 
-def test_it_recovers_after_everyone_was_killed(file, name, start):
+def test_a_file_backed_buffer_recovers_after_everyone_was_killed(file, name, start):
     def write_and_die():
         buffer = TrajectoryBuffer.create(Field(), Field(), 9, name=name, path=file, alpha=1)
         writer = buffer.writer(defer_priority=True)
@@ -106,7 +106,7 @@ def test_a_file_that_was_open_when_its_machine_went_down_is_refused(reopened, fi
     assert len(ReplayBuffer.open(file)) == 2
 
 
-def test_one_that_was_closed_outlasts_its_machine(file, reboot):
+def test_a_file_that_was_closed_outlasts_its_machine(file, reboot):
     numbers(4, 2, path=file).close()
     reboot()
     assert len(ReplayBuffer.open(file)) == 2

@@ -68,7 +68,7 @@ LONG = ("config", "load", "open", "restore", "save")
     "maker",
     [key if key == "rows" else (exhaustive if key in LONG else slow)(key) for key in MAKERS],
 )
-def test_making_and_closing(maker, name, tmp_path, closing):
+def test_ctrl_c_leaks_nothing_while_making_and_closing(maker, name, tmp_path, closing):
     with numbers(4, 4, path=tmp_path / "ring") as saved:
         saved.save(tmp_path / "a.h5")
     text = f"name: {name}\ncapacity: 4\nfields: {{x: }}\nautosave: auto.h5\noverwrite: true"
@@ -88,7 +88,7 @@ def test_making_and_closing(maker, name, tmp_path, closing):
 
 
 @pytest.mark.parametrize("way", ["attach", slow("exist_ok"), slow("pickle"), slow("dropped")])
-def test_joining_and_leaving(way, closing):
+def test_ctrl_c_leaks_nothing_while_joining_and_leaving(way, closing):
     buffer = closing(numbers(4))
     join = {
         "attach": lambda: ReplayBuffer.attach(buffer.name).close(),
@@ -103,7 +103,7 @@ def test_joining_and_leaving(way, closing):
     leaves_nothing(join[way], check)
 
 
-def test_unlinking(name):
+def test_ctrl_c_leaks_nothing_while_unlinking(name):
     made = []
 
     def check():
@@ -145,7 +145,7 @@ ROW_CALLS = {
 
 
 @pytest.mark.parametrize("call", [exhaustive(key) if key in LONG else key for key in ROW_CALLS])
-def test_using_rows(call, closing, tmp_path):
+def test_ctrl_c_leaks_nothing_while_using_rows(call, closing, tmp_path):
     fields = {"a": Field(2), "b": Field(2, compress="lz4", ratio=1)}
     buffer = closing(ReplayBuffer.create(fields, 8, alpha=1, limiter=RateLimiter(1, 1, 1e9)))
     other = closing(ReplayBuffer.attach(buffer.name))
@@ -191,7 +191,7 @@ QUEUE_CALLS = {
 
 
 @pytest.mark.parametrize("call", QUEUE_CALLS)
-def test_using_a_queue(call, closing):
+def test_ctrl_c_leaks_nothing_while_using_a_queue(call, closing):
     queue = closing(SharedQueue.create({"x": Field(2)}, 4))
 
     def check():
@@ -235,7 +235,7 @@ def add_episode(buffer):
 
 
 @pytest.mark.parametrize("call", [play, play_several, add_episode])
-def test_writing_episodes(call, closing):
+def test_ctrl_c_leaks_nothing_while_writing_episodes(call, closing):
     buffer = closing(TrajectoryBuffer.create(Field(2), Field(), 32, frame_stack=2, alpha=1))
 
     def check():
@@ -248,7 +248,7 @@ def test_writing_episodes(call, closing):
 
 
 @pytest.mark.parametrize("call", ["publish", "pull"])
-def test_sharing_weights(call, closing):
+def test_ctrl_c_leaks_nothing_while_sharing_weights(call, closing):
     weights, mine = closing(SharedWeights.create(MODEL)), {key: np.zeros(2) for key in MODEL}
     other = closing(SharedWeights.attach(weights.name))
 
@@ -263,7 +263,7 @@ def test_sharing_weights(call, closing):
     leaves_nothing(publish if call == "publish" else lambda: weights.pull(mine), check)
 
 
-def test_filling_a_rollout(closing):
+def test_ctrl_c_leaks_nothing_while_filling_a_rollout(closing):
     rollout, ones = closing(RolloutBuffer.create(Field(), Field(), 2, 1)), np.ones(2)
 
     def fill():
@@ -340,7 +340,7 @@ def test_a_handler_that_c_code_has_chained_stays():
     assert result.stdout == "ours\n" and "most recent call first" in result.stderr
 
 
-def test_using_a_channel(closing):
+def test_ctrl_c_leaks_nothing_while_using_a_channel(closing):
     channel = closing(InferenceChannel.create(NUMBER, NUMBER, 2, servers=1))
 
     def call(first=0):

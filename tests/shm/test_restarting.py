@@ -41,7 +41,7 @@ def test_rows_wait_for_a_killed_learner_though_its_guests_leave_cleanly(recovere
     assert_still_there(name)
 
 
-def test_they_do_if_another_rank_of_it_leaves_cleanly(name, start):
+def test_rows_wait_for_a_killed_learner_if_another_rank_of_it_leaves_cleanly(name, start):
     with numbers(8, 3, name=name):
         dead(start(lambda: (numbers(8, name=name, exist_ok=True), die())))
     assert_still_there(name)
@@ -181,7 +181,9 @@ def test_a_pickle_leads_to_that_very_buffer_or_says_to_save(name):
 
 @pytest.mark.filterwarnings("ignore:.*lost its name")
 @pytest.mark.parametrize("in_file", [False, True])
-def test_it_does_even_if_the_name_has_passed_to_another(in_file, name, start, tmp_path):
+def test_the_pickle_of_a_handle_finds_its_buffer_even_if_the_name_has_passed_to_another(
+    in_file, name, start, tmp_path
+):
     with numbers(8, name=name, path=tmp_path / "ring" if in_file else None) as buffer:
         path_of(name).unlink()
         with numbers(8, name=name) as successor:
@@ -201,7 +203,7 @@ def test_a_resumable_runs_rows_wait_after_an_exception(error, name):
     assert_still_there(name)
 
 
-def test_they_wait_after_an_exception_that_ends_the_program(name):
+def test_resumable_rows_wait_after_an_exception_that_ends_the_program(name):
     code = """
         import sys, shmreplay as s
         fields = {"x": s.Field((), "int64")}

@@ -32,7 +32,7 @@ def test_create_keeps_within_the_memory_limit_of_any_cgroup_above_it(
     ReplayBuffer.create(fields, 21, path=tmp_path / "ring").close()
 
 
-def test_and_within_the_machines_memory_however_large_dev_shm_is():
+def test_create_keeps_within_the_machines_memory_however_large_dev_shm_is():
     code = """
         import os, shmreplay
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -122,7 +122,7 @@ def test_any_lengths_in_a_checkpoint_give_the_rows_or_a_clear_error(tmp_path, fo
     assert refused > 40
 
 
-def test_so_do_any_in_a_log(tmp_path, forged):
+def test_any_lengths_in_a_log_give_the_rows_or_a_clear_error(tmp_path, forged):
     rng, path, refused = np.random.default_rng(0), tmp_path / "rows.log", 0
     with of_any_lengths(12, 0) as buffer, buffer.record(path):
         buffer.extend(**of_any_length(range(12)))

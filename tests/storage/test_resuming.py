@@ -54,7 +54,7 @@ def test_a_runs_own_limiter_goes_on_where_it_was(options, run):
         assert passing(resumed.add) == 3
 
 
-def test_so_does_one_in_a_checkpoint_that_has_only_its_counts(run):
+def test_a_limiter_goes_on_from_a_checkpoint_that_has_only_its_counts(run):
     with h5py.File(run, "r+") as file:
         about = json.loads((group := file["_shmreplay"])["description"][()])
         del about["backlog"], about["identity"], group["description"]
@@ -100,7 +100,7 @@ def test_a_limiter_counts_from_when_it_is_set_for_all_processes(start, tmp_path)
         assert_in_step(resumed)
 
 
-def test_it_waits_for_its_min_size_and_a_refill_after_clear_is_no_debt():
+def test_a_limiter_waits_for_its_min_size_and_does_not_count_the_refill_after_clear():
     with numbers(1000, 4) as buffer:
         buffer.limiter = LIMITER
         for missing in 6, 10:

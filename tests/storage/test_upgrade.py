@@ -82,7 +82,7 @@ def test_processes_that_open_it_at_once_all_get_it(start, tmp_path):
     finish(*[start(opens_whole, path) for _ in range(4)])
 
 
-def test_it_is_left_alone_while_it_is_open_elsewhere_or_may_be_torn(tmp_path):
+def test_an_old_file_is_left_alone_while_it_is_open_elsewhere_or_may_be_torn(tmp_path):
     path = unzipped("frames-v2", tmp_path)
     with open(path, "r+b") as file:
         _core.byte_lock(file.fileno(), _core.PRESENCE_BYTE, _core.SHARED)

@@ -228,7 +228,7 @@ def test_beside_writers_it_sees_only_whole_rows_and_episodes(start, closing):
             assert figures[name]["min"] == figures[name]["max"] == value, name
 
 
-def test_its_memory_does_not_grow_with_the_buffer():
+def test_the_memory_of_describe_does_not_grow_with_the_buffer():
     code = """
     import tracemalloc
     import numpy as np

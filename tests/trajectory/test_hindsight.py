@@ -95,7 +95,7 @@ def test_only_the_goal_and_reward_of_the_chosen_share_change(buffer, batches, de
     assert buffer.stats()["sampled"] == 2 * chosen.size
 
 
-def test_it_goes_with_fields_mixtures_loaders_and_other_names(buffer):
+def test_hindsight_goes_with_fields_mixtures_loaders_and_other_names(buffer):
     hindsight = Stored(distance, share=1, future="final", achieved="at")
     with Mixture([(buffer, 1), (buffer, 1)]).loader(
         8, hindsight=hindsight, fields=["reward", "action"]
@@ -156,7 +156,7 @@ def test_a_bad_option_is_named(option, error):
 
 
 @pytest.mark.parametrize("observation", [Field(), GOALS | {"desired_goal": Field(2)}])
-def test_it_needs_two_goals_of_one_shape(observation):
+def test_hindsight_needs_two_goals_of_one_shape(observation):
     with (
         TrajectoryBuffer.create(observation, Field(), 9) as buffer,
         pytest.raises(ValueError, match="hindsight"),

@@ -55,7 +55,7 @@ def test_offsets_and_first_only_take_them(buffer):
         ({"offsets": {"action": [0]}, "hindsight": Hindsight(max)}, "no offsets"),
     ],
 )
-def test_mistakes(options, message, buffer):
+def test_paths_that_lead_nowhere_or_overlap_are_refused(options, message, buffer):
     with pytest.raises((ValueError, TypeError), match=message):
         buffer.sample(2, **options)
 

@@ -84,7 +84,7 @@ def one_by_one(envs, steps):
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 @pytest.mark.parametrize("stacked", [False, True], ids=["frames", "stacks"])
 @pytest.mark.parametrize("endings", [0.1, 0.003], ids=["in every step", "in a few steps"])
-def test_it_stores_what_single_writers_do(mode, stacked, endings):
+def test_a_vector_step_stores_what_single_writers_do(mode, stacked, endings):
     expected = one_by_one(Environments(mode, stacked, endings), 30)
     for compress, spelling in (None, tuple), (None, as_lists), ("lz4", tuple):
         envs, ids = Environments(mode, stacked, endings), []

@@ -15,7 +15,7 @@ def rounded(values):
 
 
 @pytest.mark.parametrize("spelling", [torch.bfloat16, ml_dtypes.bfloat16, np.dtype("bfloat16")])
-def test_it_is_spelled_as_any_library_does(spelling):
+def test_bfloat16_is_spelled_as_any_library_does(spelling):
     assert Field(3, store_as=spelling) == HALVED
     assert repr(HALVED) == "Field((3,), 'float32', store_as='bfloat16')"
     with pytest.raises(TypeError, match="store_as='bfloat16'"):
@@ -57,7 +57,7 @@ def test_a_finite_number_never_becomes_infinite(value):
     ],
     ids=["torch", "with a gradient", "ml_dtypes", "a list"],
 )
-def test_it_is_taken_as_values_and_as_priorities(field, convert):
+def test_bfloat16_is_taken_as_values_and_as_priorities(field, convert):
     with ReplayBuffer.create({"x": field}, 16, alpha=1, eps=0) as buffer:
         ids = buffer.extend(convert(VALUES[1:]), priority=convert(np.arange(1.0, 8)))
         buffer.add(convert(VALUES[0]), priority=convert(np.array([8.0]))[0])
@@ -89,7 +89,7 @@ def test_reads_without_a_copy_give_bfloat16():
 
 
 @pytest.mark.parametrize("compress", [None, "lz4"])
-def test_it_survives_updates_checkpoints_and_logs(compress, tmp_path):
+def test_bfloat16_survives_updates_checkpoints_and_logs(compress, tmp_path):
     field = Field(3, store_as="bfloat16", compress=compress, ratio=compress and 1)
     with ReplayBuffer.create({"x": field}, 8) as buffer:
         with buffer.record(tmp_path / "log"):

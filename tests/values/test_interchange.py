@@ -42,7 +42,7 @@ def test_torch_maps_over_a_batch_and_over_a_view(varied):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", ["pass", "import jax, torch"])
-def test_neither_library_is_imported_and_either_may_come_before_or_after(first):
+def test_neither_jax_nor_torch_is_imported_and_either_may_come_before_or_after(first):
     code = f"""
     import importlib.util, sys
     {first}

@@ -48,7 +48,7 @@ PROGRAM = """
 """
 
 
-def test_it_is_refused_before_it_is_allocated():
+def test_an_oversized_value_is_refused_before_it_is_allocated():
     assert python(PROGRAM).stderr == ""
 
 

@@ -26,7 +26,7 @@ def ragged(device=None, leading=(4,), dtype=np.int32):
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])
-def test_it_is_indexed_as_a_list_is(device):
+def test_a_ragged_is_indexed_as_a_list_is(device):
     flat, square = ragged(device), ragged(device, (2, 2))
     assert flat.offsets.tolist() == square.offsets.tolist() == [0, 3, 3, 203, 204]
     assert (len(flat), flat.shape, square.shape) == (4, (4, None), (2, 2, None))
@@ -40,7 +40,7 @@ def test_it_is_indexed_as_a_list_is(device):
 
 @pytest.mark.parametrize("device", [None, "cpu"])
 @pytest.mark.parametrize("dtype", [np.int32, np.uint16])
-def test_padded_and_mask(device, dtype):
+def test_a_ragged_pads_and_masks_its_values(device, dtype):
     square = ragged(device, (2, 2), dtype)
     expected = [np.pad(part, (0, 201 - len(part)), constant_values=999) for part in PARTS]
     assert_same(square.padded(999, 201), np.reshape(expected, (2, 2, 201)))
@@ -157,7 +157,7 @@ def test_a_mistake_names_its_field_and_changes_nothing(name, value, message):
 
 
 @pytest.mark.parametrize("size", [5 << 20, slow(2**30)])
-def test_a_long_value(size):
+def test_a_value_may_be_long_but_not_above_a_gibibyte(size):
     data = np.random.default_rng(0).bytes(2**20) * (size >> 20)
     with ReplayBuffer.create({"data": Field((), bytes)}, 2) as buffer:
         buffer.add(data)
@@ -183,7 +183,7 @@ def test_what_cannot_be_is_refused_with_the_reason(call, reason):
         call()
 
 
-def test_they_are_not_read_in_place_or_into_old_memory():
+def test_values_of_any_length_are_not_read_in_place_or_into_old_memory():
     with of_any_lengths(32, 20) as buffer:
         for call in buffer.arrays, lambda: buffer.view(4).__enter__():
             with pytest.raises(ValueError, match="'points' is of any length.*fields="):

@@ -91,7 +91,7 @@ def test_a_writer_takes_each_kind():
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_a_vector_writer_does(mode):
+def test_a_vector_writer_takes_each_kind_of_space(mode):
     SPACE.seed(0)
     log = []
     envs = gym.vector.SyncVectorEnv([lambda: Varied(log)] * 3, autoreset_mode=mode)

@@ -127,7 +127,7 @@ def compile_and_shard(store):
 
 
 @pytest.mark.slow
-def test_ddp_compile_and_fsdp(tmp_path):
+def test_models_under_ddp_compile_and_fsdp_are_shared_or_refused(tmp_path):
     code = """
         import sys
         sys.path[:0] = sys.argv[2:]

@@ -80,11 +80,11 @@ class Updates:
     """The ids that one learner is updating. If it is killed they stay: one of them may be lost."""
 
     def __init__(self, capacity: int) -> None:
-        self._marks = shared_array(capacity)
+        self._updating = shared_array(capacity)
 
     def mark(self, ids: Array, updating: bool) -> None:
-        self._marks[ids % len(self._marks)] = ids + 1 if updating else 0
+        self._updating[ids % len(self._updating)] = ids + 1 if updating else 0
 
     def has(self, ids: Array) -> Array:
-        marked: Array = self._marks[ids % len(self._marks)] == ids + 1
+        marked: Array = self._updating[ids % len(self._updating)] == ids + 1
         return marked

@@ -190,7 +190,7 @@ def _needs_terminated() -> ValueError:
 
 
 class _TerminalSteps:
-    """Looks through new rows now and then, so that a rare terminal step is not found by chance."""
+    """Scans new rows for terminal steps now and then, since draws could miss rare ones."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring, self._seen = ring, 0

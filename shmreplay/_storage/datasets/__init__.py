@@ -7,8 +7,8 @@
 | Split | The parts: the whole file, or a table for each episode | `shapes`, `tianshou` |
 | Compare | The columns that all the parts have | `columns` |
 | Name | Each column's role, from one table of names or from `keys=` | `names`, `roles` |
-| Cut | Parts that have one time axis, and only real rows | `lanes`, `lists`, `padding` |
-| Survey | What the marks say at each row | `survey` |
+| Cut | Parts that have one time axis, and only real rows | `env_axis`, `lists`, `padding` |
+| Survey | What its indicators, such as `done`, say at each row | `survey` |
 | Settle | The episodes | `episodes`, from `candidates`, `boundaries`, `alignment`, `endings` |
 | Read | Blocks for a ring | `steps`, `sources` |
 

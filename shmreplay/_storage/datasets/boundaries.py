@@ -1,8 +1,8 @@
-"""Refusing a dataset whose marks do not settle its time axis, or where its episodes end."""
+"""Refusing a dataset whose indicators do not settle its time axis, or where its episodes end."""
 
 from ..._arguments import brief
 from . import candidates
-from .lanes import TIME_AXES
+from .env_axis import TIME_AXES
 from .names import VAGUE
 from .report import Answer
 from .survey import Survey
@@ -40,20 +40,20 @@ def require_all_ends(survey: Survey) -> None:
     has_inner = (survey.ends & ~survey.closes_part).any()
     if not answers and (
         (survey.has("done", "truncated") and (is_flagged or marks_both))
-        or ("next_obs" in survey.values and (survey.marks or has_inner or several))
+        or ("next_obs" in survey.values and (survey.indicators or has_inner or several))
         or (not has_inner and _parts_are_episodes(survey))
         or survey.is_ogbench
     ):
         return
     if not has_inner:
-        whole = "each group, file or lane" if several else "it"
+        whole = "each group, file or environment" if several else "it"
         raise survey.report.refusal(
             "no array says where episodes end, as 'terminals' and 'timeouts' would",
             *answers,
             Answer(f"{whole} is one episode", {"episodes": "one"}),
         )
     answers.append(Answer("only the marked rows end episodes", _MARKED))
-    if (name := survey.marks.get("terminated")) in VAGUE and not survey.has("truncated"):
+    if (name := survey.indicators.get("terminated")) in VAGUE and not survey.has("truncated"):
         entries = {"done": name, "terminated": "none"}
         answers.append(Answer(f"{name!r} is set at time limits too", entries))
     raise survey.report.refusal("episodes may also end where no known flag is set", *answers)
@@ -88,7 +88,7 @@ def require_order(survey: Survey) -> None:
     is_stream = survey.has("first") and survey.roles.flags_observations() and not survey.has_surplus
     if is_stream and len(survey.lengths) > 1 and not survey.flags["first"][survey.opens_part].all():
         raise survey.report.refusal(
-            f"{brief(survey.marks['first'])} shows that some parts begin in the middle of an "
+            f"{brief(survey.indicators['first'])} shows that some parts begin in the middle of an "
             "episode, so they are pieces of streams",
             Answer("episodes may be cut, and lose a step, where a piece ends", _MARKED),
         )

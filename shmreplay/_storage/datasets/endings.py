@@ -11,7 +11,7 @@ from .survey import Survey
 
 
 def flagged_terminal(survey: Survey, alignment: str, steps: Array) -> Array:
-    """For each episode, by the mark that says most. `steps` has their lengths."""
+    """For each episode, by the indicator that says most. `steps` has their lengths."""
     flags, lasts = survey.flags, np.flatnonzero(survey.ends)
     if survey.has("terminated"):
         terminated = flags["terminated"][lasts] & (not survey.is_ogbench)
@@ -27,7 +27,7 @@ def require_terminal(survey: Survey, alignment: str, steps: Array, terminated: A
     """Refuses if what passes for a terminal state may as well be a time limit."""
     if "time_limit" in survey.settings or not terminated.any():
         return
-    name = survey.marks.get("terminated")
+    name = survey.indicators.get("terminated")
     is_vague = name in VAGUE and not ("terminated" in survey.roles.named or survey.has("done"))
     if is_vague and _seems_done(survey, alignment, terminated):
         raise survey.report.refusal(
@@ -44,8 +44,8 @@ def require_terminal(survey: Survey, alignment: str, steps: Array, terminated: A
         return
     if len(steps) > 1 and (steps >= longest).sum() == 1:  # a limit would make several as long
         survey.report.remark(
-            f"each {brief(survey.marks['done'])} is a terminal state, since no two episodes share "
-            "the greatest length"
+            f"each {brief(survey.indicators['done'])} is a terminal state, since no two episodes "
+            "share the greatest length"
         )
         return
     answers = [
@@ -58,16 +58,16 @@ def require_terminal(survey: Survey, alignment: str, steps: Array, terminated: A
     if is_unfinished and not ("rows" in survey.settings or "next_obs" in survey.values):
         answers.append(Answer(ALIGNMENTS["late_flags"], {"rows": "late_flags"}))
     raise survey.report.refusal(
-        f"{brief(survey.marks['done'])} ends episodes, but nothing tells terminal states from "
+        f"{brief(survey.indicators['done'])} ends episodes, but nothing tells terminal states from "
         "time limits",
         *answers,
     )
 
 
 def _seems_done(survey: Survey, alignment: str, terminated: Array) -> bool:
-    """Whether the other marks, or the episodes' lengths, speak against terminal states."""
+    """Whether the other indicators, or the episodes' lengths, speak against terminal states."""
     if survey.has("discount") and alignment not in LATE:
-        masks = survey.numbers(survey.marks["discount"])
+        masks = survey.numbers(survey.indicators["discount"])
         if np.isin(masks, (0, 1)).all() and masks[survey.ends][terminated].any():
             return True
     if survey.has("truncated"):
@@ -77,8 +77,9 @@ def _seems_done(survey: Survey, alignment: str, terminated: Array) -> bool:
 
 
 def _spares_limits(survey: Survey, is_long: Array) -> bool:
-    """Whether `done` is not set at a time limit: an episode goes on after it, or a whole one that
-    is as long as any ends without it.
+    """Whether `done` is not set at time limits.
+
+    That shows if an episode goes on after a `done`, or if a longest episode ends without one.
     """
     if (survey.flagged & ~survey.ends).any():
         return True

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 
 from ..._arguments import brief
 from ..._errors import FormatError
-from ..formats import Source
+from ..formats import RowFile
 from . import candidates
 from .alignment import find_alignment
 from .columns import Columns
+from .env_axis import split_env_axis
 from .files import Files, is_zarr
 from .framewise import Conventions, as_steps
-from .lanes import in_lanes
 from .lists import in_listed_episodes
 from .names import ENDINGS, NAMES, Keys
 from .padding import without_padding, without_reset_rows
@@ -22,7 +22,7 @@ from .part import Part
 from .report import Refusal, Report, some
 from .roles import Roles
 from .shapes import Splitter
-from .sources import StepRows, Table, Transitions
+from .sources import StepRows, Table, TransitionRows
 from .survey import Survey
 
 _MOST_ADVISED = 12
@@ -30,7 +30,7 @@ _MOST_TRIED = 40
 
 
 @contextlib.contextmanager
-def open_dataset(path: str, what: str, keys: Keys | None, *, episodes: bool) -> Iterator[Source]:
+def open_dataset(path: str, what: str, keys: Keys | None, *, episodes: bool) -> Iterator[RowFile]:
     report = Report(what)
     with contextlib.ExitStack() as stack:
         if recorded := _frame_by_frame(path, report, stack):
@@ -80,8 +80,8 @@ def source_of(
     *,
     episodes: bool,
     cut: Callable[[Roles, bool], Roles] | None = None,
-) -> Source:
-    def attempt(keys: Keys, report: Report) -> Source:
+) -> RowFile:
+    def attempt(keys: Keys, report: Report) -> RowFile:
         columns = Columns(split(keys, report), report)
         report.show(brief(columns.parts[0].label) if columns.has_parts else "It", columns.entries)
         roles = (cut or _cut)(Roles(columns, keys), episodes)
@@ -118,7 +118,7 @@ def source_of(
 
 def _cut(roles: Roles, episodes: bool) -> Roles:
     in_episodes = functools.partial(in_listed_episodes, only_if_needed=not episodes)
-    for cut in in_lanes, in_episodes, without_reset_rows, without_padding:
+    for cut in split_env_axis, in_episodes, without_reset_rows, without_padding:
         if actions := roles.readable("action"):  # their rows count the steps
             roles = cut(roles, actions[0])
     return roles
@@ -135,7 +135,7 @@ def _survey(roles: Roles) -> Survey:
     return Survey(roles)
 
 
-def _rows(roles: Roles) -> Source:
+def _rows(roles: Roles) -> RowFile:
     """As they are, unless a row of the file is not a whole step."""
     columns, obs, action = roles.columns, roles.readable("obs"), roles.readable("action")
     if not (obs and action):
@@ -147,11 +147,11 @@ def _rows(roles: Roles) -> Source:
         or roles.keys.settings.get("rows", "steps") != "steps"
         or roles.columns_of("next_obs") == obs
     ):
-        return Transitions(Survey(roles))
+        return TransitionRows(Survey(roles))
     may_have_dummies = (
         roles.flags_observations() or "discount" in roles or ("reward" in roles and not endings)
     )
     if not (columns.has_parts and may_have_dummies) or "next_obs" in roles:
         return Table(roles)
     survey = Survey(roles)
-    return Table(roles) if find_alignment(survey) == "steps" else Transitions(survey)
+    return Table(roles) if find_alignment(survey) == "steps" else TransitionRows(survey)

@@ -1,4 +1,4 @@
-"""A dataset as a `Source`: a plain table, its episodes' steps as rows, or those episodes."""
+"""A dataset as a `RowFile`: a plain table, its episodes' steps as rows, or those episodes."""
 
 import itertools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from ..._values.ragged import is_text
 from ..._values.schema import Schema
 from ..._values.types import Array
 from ..blocks import Block
-from ..formats import Source
+from ..formats import RowFile
 from . import candidates
 from .arrays import NO_ROWS
 from .columns import is_metadata
@@ -27,7 +27,7 @@ from .steps import Steps
 from .survey import Survey
 
 
-class _Dataset(Source):
+class _Dataset(RowFile):
     foreign = True
 
     def _lay_out(self, report: Report, counts: Any, layout: Callable[[int], RingLayout]) -> None:
@@ -85,7 +85,7 @@ def _equally_long(roles: Roles) -> list[str]:
     return kept
 
 
-class Transitions(_Dataset):
+class TransitionRows(_Dataset):
     """A row for each step, under the file's names, with its next observation and how it ended."""
 
     def __init__(self, survey: Survey) -> None:

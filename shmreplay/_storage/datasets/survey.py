@@ -1,4 +1,4 @@
-"""`Survey`: what a dataset's marks say at each row. Rows are numbered through all the parts."""
+"""`Survey`: what a dataset's indicators say at each row. Rows count through all the parts."""
 
 import functools
 
@@ -8,7 +8,7 @@ from ..._arguments import brief
 from ..._values.nesting import flatten_tree, with_paths
 from ..._values.types import Array
 from .columns import Tree
-from .lanes import TIME_AXES
+from .env_axis import TIME_AXES
 from .names import DIVIDERS, ENDINGS, NAMES, VALUES
 from .report import Answer
 from .roles import Roles
@@ -16,7 +16,7 @@ from .roles import Roles
 
 class Survey:
     """`values` has a tree of columns for obs, action, and if the file has them reward and next_obs.
-    `marks` has a column for each other role. Of the arrays with a flag for each row, `flagged` has
+    `indicators` has a column for each other role. Of the arrays with a flag a row, `flagged` has
     the endings that the file flags, `divided` those that a divider shows, and `jumps` those that
     the next observations show. `ends` and `opens` have each episode's last and first row.
     """
@@ -30,8 +30,8 @@ class Survey:
         if self.values.get("next_obs") == self.values["obs"]:
             del self.values["next_obs"]
         self.has_next = self.has_surplus or "next_obs" in self.values
-        self.marks = {
-            r: m for r in NAMES if r in roles and r not in VALUES and (m := self._mark(r))
+        self.indicators = {
+            r: m for r in NAMES if r in roles and r not in VALUES and (m := self._indicator(r))
         }
         self._require_lengths()
         self.closes_part = self._at_ends(np.ones(len(self.lengths), bool))
@@ -52,7 +52,7 @@ class Survey:
         return [name for r in roles if r in self.values for name in flatten_tree(self.values[r])]
 
     def has(self, *roles: str) -> bool:
-        return any(role in self.marks for role in roles)
+        return any(role in self.indicators for role in roles)
 
     def numbers(self, name: str) -> Array:
         """Of a column with one number a row. One for a whole part lies on its last row, and of
@@ -76,7 +76,7 @@ class Survey:
     @functools.cached_property
     def is_ogbench(self) -> bool:
         """Its `terminals` lie on the last observations of episodes that a time limit ends."""
-        is_bare = self.marks == {"terminated": "terminals"} and "reward" not in self.values
+        is_bare = self.indicators == {"terminated": "terminals"} and "reward" not in self.values
         is_stated = "terminated" in self.roles.named or "time_limit" in self.settings
         is_flat = not (self.has_next or self.columns.has_parts)
         return is_bare and is_flat and not is_stated and self.is_periodic(self.flagged)
@@ -99,7 +99,7 @@ class Survey:
         found[lengths.cumsum()[lengths > 0] - 1] = values[lengths > 0]
         return found
 
-    def _mark(self, role: str) -> str | None:
+    def _indicator(self, role: str) -> str | None:
         """The column of a role that has one number a row, or one for the episode."""
         columns, (name, *others) = self.columns, self.roles.columns_of(role)
         columns.require_numbers([name])
@@ -125,9 +125,9 @@ class Survey:
         columns.require_length(self.of("action", "reward", "next_obs"), like)
 
     def _flags(self, role: str) -> Array:
-        if role not in self.marks:
+        if role not in self.indicators:
             return np.zeros_like(self.closes_part)
-        numbers = self.numbers(self.marks[role])
+        numbers = self.numbers(self.indicators[role])
         if role == "episode":
             return _differ(numbers, np.roll(numbers, 1))
         flags: Array = np.nan_to_num(numbers) != 0

@@ -1,5 +1,5 @@
 /* FAULT marks each step of a protocol. The tests build a core in which a process can be told to
- * kill or stop itself at one (tests/faults/faults.c); in the real build the marks are nothing. */
+ * kill or stop itself at one (tests/faults/faults.c); in the real build they are nothing. */
 #pragma once
 
 #ifdef SHMREPLAY_FAULTS

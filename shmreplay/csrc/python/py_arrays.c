@@ -65,7 +65,7 @@ bool parse_shape(PyObject *tuple, int *ndim, npy_intp *shape, size_t *count) {
                 for (int k = 0; k < 4; k++) out[row * width + k] = in[k * rows + row];             \
     }
 
-/* Vector environments keep their state as [numbers, lanes], and give its transpose. NumPy would
+/* Vector environments keep their state as [numbers, envs], and give its transpose. NumPy would
  * start a loop for each short row of that. */
 static PyArrayObject *contiguous_copy(PyArrayObject *array) {
     npy_intp size = PyArray_ITEMSIZE(array);

@@ -161,7 +161,7 @@ static PyObject *py_clear(Ring *self, PyObject *unused) {
     if (!may_write(&self->base) || !stores_map_all(self)) return NULL;
     double backlog = limiter_backlog(&self->ring);
     ring_clear(&self->ring);
-    limiter_start(&self->ring, NULL, backlog); /* or the free adds that refill it would be a debt */
+    limiter_start(&self->ring, NULL, backlog); /* so the refill does not count against writers */
     while (self->ring.stored.fields && ring_evict_cleared(&self->ring)) {}
     Py_RETURN_NONE;
 }

@@ -8,25 +8,25 @@
 
 enum autoreset { NEXT_STEP, SAME_STEP, DISABLED }; /* as in _values/autoreset.py */
 
-/* The rows that open episodes in some lanes, with their frames in memory of our own. */
+/* The rows that open episodes in some environments, with their frames in memory of our own. */
 struct openings {
     struct pass pass;
     struct values values;
     void *memory;
 };
 
-/* Prepares the oldest `frames` rows of each of these lanes' observations. An entry with fewer
- * frames than the largest stack repeats its oldest. */
+/* Prepares the oldest `frames` rows of each of these environments' observations. An entry with
+ * fewer frames than the largest stack repeats its oldest. */
 static bool gather_openings(struct openings *openings, const Form *form, struct source *sources,
                             const struct source *observations, struct chain *chains,
-                            const i64 *lanes, size_t n, size_t frames) {
+                            const i64 *envs, size_t n, size_t frames) {
     size_t rows = n * frames, row_bytes = 3 * sizeof(i64);
     for (Py_ssize_t c = 0; c < form->columns; c++) row_bytes += form->column[c].bytes;
-    i64 *lane_of = openings->memory = PyMem_Malloc(rows * row_bytes);
-    if (!lane_of) return PyErr_NoMemory();
-    i64 *indexes = lane_of + rows, *ids = indexes + rows;
+    i64 *chain_of = openings->memory = PyMem_Malloc(rows * row_bytes);
+    if (!chain_of) return PyErr_NoMemory();
+    i64 *indexes = chain_of + rows, *ids = indexes + rows;
     for (size_t row = 0; row < rows; row++) {
-        lane_of[row] = lanes[row / frames];
+        chain_of[row] = envs[row / frames];
         indexes[row] = row % frames + 1 == form->stack ? NEWEST_FRAME : EARLIER_FRAME;
     }
     char *to = (char *)(ids + rows);
@@ -35,14 +35,15 @@ static bool gather_openings(struct openings *openings, const Form *form, struct 
         sources[c] = (struct source){{.data = to}, column->bytes};
         for (size_t row = 0; row < rows; row++, to += column->bytes) {
             size_t age = Py_MIN(form->stack - 1 - row % frames, column->frames - 1);
-            const char *newest = observations[c].numbers.data + lane_of[row] * observations[c].step;
+            const char *newest =
+                observations[c].numbers.data + chain_of[row] * observations[c].step;
             copy_bytes(to, newest - age * column->bytes, column->bytes);
         }
     }
     openings->values.form = form, openings->values.source = sources;
     openings->values.sources = form->columns;
     openings->pass = (struct pass){&openings->values,
-                                   {.chains = chains, .lanes = lane_of, .indexes = indexes},
+                                   {.chains = chains, .chain_of = chain_of, .indexes = indexes},
                                    rows,
                                    .ids = ids};
     return true;
@@ -74,28 +75,28 @@ static bool write_whole(Ring *self, PyObject *timeout, struct pass *passes, size
 }
 
 PyObject *py_open_episodes(Ring *self, PyObject *args) {
-    PyObject *object, *chain_array, *lane_array, *obs, *timeout;
+    PyObject *object, *chain_array, *env_array, *obs, *timeout;
     int batched;
-    if (!PyArg_ParseTuple(args, "OOOOpO", &object, &chain_array, &lane_array, &obs, &batched,
+    if (!PyArg_ParseTuple(args, "OOOOpO", &object, &chain_array, &env_array, &obs, &batched,
                           &timeout) ||
         !observations_suit(self, object))
         return NULL;
     const Form *form = (Form *)object;
     npy_intp count, n = -1;
     struct chain *chains = chains_in(chain_array, &count);
-    const i64 *lanes = chains ? array_data(lane_array, NPY_INT64, &n, false) : NULL;
-    if (!lanes) return NULL;
+    const i64 *envs = chains ? array_data(env_array, NPY_INT64, &n, false) : NULL;
+    if (!envs) return NULL;
     for (npy_intp i = 0; i < n; i++)
-        if ((u64)lanes[i] >= (u64)count) return PyErr_Format(PyExc_IndexError, "no such chain");
+        if ((u64)envs[i] >= (u64)count) return PyErr_Format(PyExc_IndexError, "no such chain");
     struct values given;
     struct source sources[form->columns], gathered[form->columns];
     if (!values_take(&given, form, &obs, batched, sources)) return unusual();
     struct openings openings;
     openings.memory = NULL;
-    bool done = given.rows == count &&
-                gather_openings(&openings, form, gathered, sources, chains, lanes, (size_t)n,
-                                form->stack) &&
-                write_whole(self, timeout, &openings.pass, 1, NULL, 0);
+    bool done =
+        given.rows == count &&
+        gather_openings(&openings, form, gathered, sources, chains, envs, (size_t)n, form->stack) &&
+        write_whole(self, timeout, &openings.pass, 1, NULL, 0);
     PyMem_Free(openings.memory);
     values_release(&given);
     return done ? Py_NewRef(Py_True) : unusual();
@@ -144,7 +145,7 @@ enum {
     OBS_FORM,
     MODE,
     CHAINS,
-    LANES,
+    ENV_IDS,
     POSITIONAL,
     NAMED,
     LEAF_VALUES,
@@ -160,7 +161,7 @@ struct vector_step {
     long mode;
     struct values values;
     struct pass pass;
-    i64 *restarted; /* lanes */
+    i64 *restarted; /* environments */
     size_t restarts;
     struct openings openings;
     char *led_to;   /* observations, with the final ones in place */
@@ -168,7 +169,7 @@ struct vector_step {
 };
 
 /* A writer must be reset before its first step, and unless that is automatic, after each ending. */
-static bool lanes_are_open(const struct chain *chains, size_t n, long mode) {
+static bool chains_are_open(const struct chain *chains, size_t n, long mode) {
     i64 least = 0;
     for (size_t i = 0; i < n; i++) least |= mode == NEXT_STEP ? chains[i].tail : chains[i].index;
     return least >= 0;
@@ -185,13 +186,13 @@ static bool find_restarts(struct vector_step *step) {
     const char *terminated = flags_at(&step->values, offsetof(struct step, terminated));
     const char *truncated = flags_at(&step->values, offsetof(struct step, truncated));
     if (!terminated || !truncated) return false;
-    for (size_t lane = 0; lane < step->pass.n; lane++) {
-        if (step->mode == SAME_STEP ? !terminated[lane] && !truncated[lane]
-                                    : step->pass.rows.chains[lane].index >= 0)
+    for (size_t env = 0; env < step->pass.n; env++) {
+        if (step->mode == SAME_STEP ? !terminated[env] && !truncated[env]
+                                    : step->pass.rows.chains[env].index >= 0)
             continue;
         if (!step->restarted && !(step->restarted = PyMem_New(i64, step->pass.n)))
             return PyErr_NoMemory();
-        step->restarted[step->restarts++] = (i64)lane;
+        step->restarted[step->restarts++] = (i64)env;
     }
     return true;
 }
@@ -213,10 +214,10 @@ static bool open_restarts(struct vector_step *step, struct source *gathered, siz
 }
 
 /* Gymnasium's array of objects, or NULL. */
-static PyObject **final_observations(PyObject *given, npy_intp lanes) {
+static PyObject **final_observations(PyObject *given, npy_intp envs) {
     PyArrayObject *array = (PyArrayObject *)given;
     bool plain = PyArray_CheckExact(given) && PyArray_TYPE(array) == NPY_OBJECT &&
-                 PyArray_NDIM(array) == 1 && PyArray_SIZE(array) == lanes &&
+                 PyArray_NDIM(array) == 1 && PyArray_SIZE(array) == envs &&
                  PyArray_ISCARRAY_RO(array);
     return plain ? PyArray_DATA(array) : NULL;
 }
@@ -225,19 +226,18 @@ static PyObject **final_observations(PyObject *given, npy_intp lanes) {
 static bool put_in_finals(struct vector_step *step) {
     const Form *form = step->obs_form;
     struct source *own = step->values.source;
-    size_t lanes = step->pass.n, row_bytes = 0;
+    size_t envs = step->pass.n, row_bytes = 0;
     for (Py_ssize_t c = 0; c < form->columns; c++) row_bytes += form->column[c].bytes;
-    char *to = step->led_to = PyMem_Malloc(lanes * row_bytes);
+    char *to = step->led_to = PyMem_Malloc(envs * row_bytes);
     if (!to) return PyErr_NoMemory();
-    for (Py_ssize_t c = 0; c < form->columns; to += lanes * form->column[c++].bytes) {
-        size_t bytes = form->column[c].bytes, at_once = own[c].step == bytes ? lanes : 1;
-        for (size_t lane = 0; lane < lanes; lane += at_once)
-            copy_bytes(to + lane * bytes, own[c].numbers.data + lane * own[c].step,
-                       at_once * bytes);
+    for (Py_ssize_t c = 0; c < form->columns; to += envs * form->column[c++].bytes) {
+        size_t bytes = form->column[c].bytes, at_once = own[c].step == bytes ? envs : 1;
+        for (size_t env = 0; env < envs; env += at_once)
+            copy_bytes(to + env * bytes, own[c].numbers.data + env * own[c].step, at_once * bytes);
         own[c].numbers.data = to, own[c].step = bytes;
     }
     for (size_t i = 0; i < step->restarts; i++) {
-        PyObject **finals = final_observations(step->args[FINALS], (npy_intp)lanes);
+        PyObject **finals = final_observations(step->args[FINALS], (npy_intp)envs);
         PyObject *given = finals ? Py_XNewRef(finals[step->restarted[i]]) : NULL;
         struct values final;
         struct source sources[form->columns];
@@ -270,8 +270,8 @@ static PyObject *write_step(Ring *self, struct vector_step *step) {
     if (!result ||
         !write_whole(self, step->args[TIMEOUT], passes, 1 + (step->restarts > 0), own, own->n))
         return Py_XDECREF(result), NULL;
-    for (size_t lane = 0; step->mode == NEXT_STEP && lane < step->pass.n; lane++)
-        step->pass.ids[lane] = step->pass.rows.chains[lane].index ? step->pass.ids[lane] : -1;
+    for (size_t env = 0; step->mode == NEXT_STEP && env < step->pass.n; env++)
+        step->pass.ids[env] = step->pass.rows.chains[env].index ? step->pass.ids[env] : -1;
     return result;
 }
 
@@ -283,7 +283,7 @@ static bool starts_with(const Form *form, const Form *part) {
     return true;
 }
 
-/* LANES must be 0, 1, 2 and so on, and POSITIONAL must start with the observations. */
+/* ENV_IDS must be 0, 1, 2 and so on, and POSITIONAL must start with the observations. */
 PyObject *py_step(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "step() takes 10 arguments");
     if (!form_suits(self, args[FORM]) || !observations_suit(self, args[OBS_FORM]) ||
@@ -295,17 +295,17 @@ PyObject *py_step(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     step.restarted = NULL, step.openings.memory = NULL, step.led_to = NULL, step.restarts = 0,
     step.kept = NULL;
     step.pass = (struct pass){.values = &step.values};
-    npy_intp lanes;
+    npy_intp envs;
     struct source sources[form->columns];
     if (((step.mode = PyLong_AsLong(args[MODE])) < 0 && PyErr_Occurred()) ||
-        !(step.pass.rows.chains = chains_in(args[CHAINS], &lanes)) ||
-        !(step.pass.rows.lanes = array_data(args[LANES], NPY_INT64, &lanes, false)) ||
-        !parse_leaf_values(&step.pass.rows, args[LEAF_VALUES], lanes) ||
-        !lanes_are_open(step.pass.rows.chains, step.pass.n = (size_t)lanes, step.mode) ||
+        !(step.pass.rows.chains = chains_in(args[CHAINS], &envs)) ||
+        !(step.pass.rows.chain_of = array_data(args[ENV_IDS], NPY_INT64, &envs, false)) ||
+        !parse_leaf_values(&step.pass.rows, args[LEAF_VALUES], envs) ||
+        !chains_are_open(step.pass.rows.chains, step.pass.n = (size_t)envs, step.mode) ||
         !starts_with(form, step.obs_form) ||
         !values_take_call(&step.values, form, args[POSITIONAL], args[NAMED], true, sources))
         return unusual();
-    bool fits = step.values.rows == lanes && PyTuple_GET_SIZE(args[POSITIONAL]);
+    bool fits = step.values.rows == envs && PyTuple_GET_SIZE(args[POSITIONAL]);
     PyObject *result = fits ? write_step(self, &step) : unusual();
     PyMem_Free(step.restarted), PyMem_Free(step.openings.memory), PyMem_Free(step.led_to);
     Py_XDECREF(step.kept);

@@ -81,19 +81,19 @@ PyObject *py_require_room(Ring *self, PyObject *args) {
     return fits ? Py_NewRef(Py_None) : NULL;
 }
 
-/* False with no error set if there is not one row for each lane: Python says so. */
+/* False with no error set if there is not one row for each environment: Python says so. */
 static bool parse_links(struct rows *rows, PyObject *links, npy_intp count) {
-    PyObject *chains, *lanes, *indexes;
-    if (!PyArg_UnpackTuple(links, "links", 3, 3, &chains, &lanes, &indexes)) return false;
+    PyObject *chains, *chain_of, *indexes;
+    if (!PyArg_UnpackTuple(links, "links", 3, 3, &chains, &chain_of, &indexes)) return false;
     if (indexes != Py_None && !(rows->indexes = array_data(indexes, NPY_INT64, &count, false)))
         return false;
     npy_intp words = -1, n = -1;
     if (!(rows->chains = array_data(chains, NPY_INT64, &words, true))) return false;
-    if (lanes != Py_None &&
-        (!(rows->lanes = array_data(lanes, NPY_INT64, &n, false)) || n != count))
+    if (chain_of != Py_None &&
+        (!(rows->chain_of = array_data(chain_of, NPY_INT64, &n, false)) || n != count))
         return false;
     for (npy_intp row = 0; row < count; row++)
-        if ((u64)(rows->lanes ? rows->lanes[row] : 0) >= (u64)words / 3)
+        if ((u64)(rows->chain_of ? rows->chain_of[row] : 0) >= (u64)words / 3)
             return PyErr_Format(PyExc_IndexError, "no such chain");
     return true;
 }

@@ -194,13 +194,13 @@ void queue_resume(struct queue *queue, size_t n, const u32 *slots) {
 }
 
 /* It changes whenever a row comes or goes. */
-static u64 traffic_mark(const struct queue *queue) {
+static u64 traffic_so_far(const struct queue *queue) {
     return 2 * order_first(queue) + order_size(queue) + 1;
 }
 
 void queue_note_shortage(struct queue *queue) {
-    u64 mark = traffic_mark(queue);
-    if (atomic_exchange(&queue->head->short_at, mark) != mark)
+    u64 traffic = traffic_so_far(queue);
+    if (atomic_exchange(&queue->head->short_at, traffic) != traffic)
         bell_ring(queue->ring->seats->control); /* a consumer may have stale rows to drop */
 }
 
@@ -216,19 +216,20 @@ static u64 room_of_waiting_rows(const struct queue *queue, const struct store *s
 
 /* Up to a sixteenth of each page may be free and not yet searched. */
 void queue_make_do(struct queue *queue, struct store *store, u64 row_bytes) {
-    u64 mark = traffic_mark(queue), size = store_size(store);
-    if (queue->short_at == mark && room_of_waiting_rows(queue, store) + row_bytes > size - size / 8)
-        atomic_store(&queue->head->stuck_at, mark);
-    queue->short_at = mark;
+    u64 traffic = traffic_so_far(queue), size = store_size(store);
+    if (queue->short_at == traffic &&
+        room_of_waiting_rows(queue, store) + row_bytes > size - size / 8)
+        atomic_store(&queue->head->stuck_at, traffic);
+    queue->short_at = traffic;
     queue_tidy(queue, queue->ring->capacity, NULL);
 }
 
 bool queue_is_short(const struct queue *queue) {
-    return atomic_load(&queue->head->short_at) == traffic_mark(queue);
+    return atomic_load(&queue->head->short_at) == traffic_so_far(queue);
 }
 
 /* A view will give room back. */
 bool queue_is_stuck(const struct queue *queue) {
     return queue->ring->stored.fields &&
-           atomic_load(&queue->head->stuck_at) == traffic_mark(queue) && !queue_held(queue);
+           atomic_load(&queue->head->stuck_at) == traffic_so_far(queue) && !queue_held(queue);
 }

@@ -67,7 +67,7 @@ static inline char *move_rows(struct moves *moves, char *to, const struct visit 
     return to;
 }
 
-/* The newest of the stack of rows that starts here. */
+/* Moves the newest frames of the stack of rows that starts here. */
 static inline char *move_frames(const struct plan *plan, struct moves *moves, char *to,
                                 const struct visit *stack) {
     u32 frames = moves->output->frames;
@@ -184,7 +184,7 @@ static float discount_after(const struct plan *plan, const struct walk *walk) {
     return last->terminated ? 0 : (float)discount;
 }
 
-/* On a timeline, that is the first that is no padding. */
+/* On a timeline, the first step that is not padding. */
 static inline u32 first_step(const struct plan *plan, const struct walk *walk) {
     return plan->timeline ? walk->begin : plan->burn_in;
 }

@@ -139,7 +139,7 @@ static void try_quickly(struct drawing *drawing) {
 
 /* The last resort: a list, from which each row that fails is struck */
 
-/* It was listed as whole, so what has gone since went to a writer. */
+/* The row was listed as whole. So if a part of its window has gone, a writer has just taken it. */
 static void note_failure(struct drawing *drawing, struct entry entry, const struct walk *walk,
                          i64 oldest) {
     struct request *request = drawing->reader.request;
@@ -169,7 +169,7 @@ static bool try_listed(struct drawing *drawing, struct shortlist *list, i64 olde
     }
     finish_group(drawing, picks, n);
     for (size_t i = 0; i < n; i++) {
-        /* The first has the least gap. Another's row may yet suit a shorter one. */
+        /* The first position has the least gap. A row that failed a longer one may yet suit. */
         if (reader->walks[i].ok || (i && reader->walks[i].obstacle == NO_PARTNER)) continue;
         if (!request->replace || shortlist_has(list, entries[i])) /* once for each row */
             note_failure(drawing, list->entries[entries[i]], &reader->walks[i], oldest);

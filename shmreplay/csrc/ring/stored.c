@@ -8,7 +8,8 @@ static void free_field(struct ring *ring, u64 slot, u32 field) {
     *reference = (struct reference){0};
 }
 
-/* The row names a version before any extent does, or an audit would take that for an orphan. */
+/* The row names a version before any extent does, or an audit would take that extent for unowned.
+ */
 void stored_adopt(struct ring *ring, u64 slot, struct reference *staged) {
     u64 stamp = load_relaxed(&row_at(ring, slot)->stamp);
     u32 version = (u32)(stamp >> COUNT_SHIFT);

@@ -137,8 +137,8 @@ void tree_fold(const struct tree *tree) {
     u64 blocks[FOLD_BATCH + 64], words = divide_up(tree->width[0], 64);
     size_t n = 0;
     for (u64 group = 0; group * 64 < words; group++) {
-        for (u64 marks = take_bits(&tree->summary[group]); marks; marks &= marks - 1) {
-            u64 word = group * 64 + __builtin_ctzll(marks);
+        for (u64 dirty = take_bits(&tree->summary[group]); dirty; dirty &= dirty - 1) {
+            u64 word = group * 64 + __builtin_ctzll(dirty);
             if (word >= words) break;
             for (u64 bits = take_bits(&tree->dirty[word]); bits; bits &= bits - 1) {
                 blocks[n] = word * 64 + __builtin_ctzll(bits);

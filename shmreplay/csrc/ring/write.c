@@ -125,7 +125,7 @@ INLINED size_t commit_each(struct ring *shared, const struct claim *claims, size
         FAULT("commit: copied");
         struct claim claim = *claims++;
         struct row *row = row_at(&ring, claim.slot);
-        struct chain *chain = rows.lanes ? &rows.chains[rows.lanes[at]] : rows.chains;
+        struct chain *chain = rows.chain_of ? &rows.chains[rows.chain_of[at]] : rows.chains;
         if (rows.indexes) chain->index = rows.indexes[at];
         bool counted = !chain || chain->index >= 0;
         i64 previous = chain ? chain->tail : -1;

@@ -19,8 +19,8 @@ struct rows {
     const u32 *values; /* for the leaves */
     size_t value_step; /* 0: the same for every row */
     struct chain *chains;
-    const i64 *lanes;   /* each row's chain, or NULL for the first */
-    const i64 *indexes; /* in its episode; or NULL to follow the chain */
+    const i64 *chain_of; /* each row's chain, or NULL for the first */
+    const i64 *indexes;  /* in its episode; or NULL to follow the chain */
 };
 
 /* Commits these as `rows` says from its row `first` on, and returns how many are counted. */

@@ -183,7 +183,7 @@ static void audit(struct store *store, struct page *page) {
         span = span_at(store, page, at);
         u64 mark = load_acquire(&extent_in(page, at)->owner);
         if (!mark || !is_void(store, mark)) continue;
-        FAULT("store: orphan found");
+        FAULT("store: unowned extent found");
         if (compare_swap(&extent_in(page, at)->owner, &mark, 0))
             atomic_fetch_sub(&store->seats->mine->stored, span);
     }

@@ -42,8 +42,8 @@ static size_t walk_back(const struct ring *ring, const struct plan *plan, i64 fl
     return visits;
 }
 
-/* Decides, at a window's newest step, whether to go on. Only a timeline shows how its last step
- * ended, so only there is a full window's last link read. */
+/* Decides, at a window's newest step, whether to go on. A full window's last link is read only for
+ * a timeline, since no other window shows how its last step ended. */
 static inline void look_ahead(struct ring *ring, const struct plan *plan, struct walk *walk,
                               u64 *alive) {
     bool full = walk->end == plan->burn_in + plan->steps;

@@ -11,7 +11,7 @@ static inline const struct step *step_of(struct visit visit) {
 }
 
 /* The id of the episode's next step, or why there is none. `alive` is a token that was alive a
- * moment ago, or 0: the lanes of one handle live and die together, and asking is a system call. */
+ * moment ago, or 0: all writers of one handle die together, and asking is a system call. */
 static inline i64 successor(struct ring *ring, const struct step *step, u64 *alive) {
     if (step->terminated || step->truncated) return ENDED;
     i64 next = load_acquire(&step->next);

@@ -1,4 +1,4 @@
-"""Arrays that have an axis for environments or episodes beside time. Each place on it is a lane."""
+"""Arrays that have an axis for environments or episodes beside time."""
 
 import dataclasses
 import functools
@@ -18,8 +18,8 @@ TIME_AXES = (
 )
 
 
-def in_lanes(roles: Roles, action: str) -> Roles:
-    """A part for each lane, if `keys=` gives a time axis. With a length, a lane is one episode."""
+def split_env_axis(roles: Roles, action: str) -> Roles:
+    """A part for each environment, if `keys=` gives a time axis. With lengths, each an episode."""
     columns, setting = roles.columns, roles.keys.settings.get("time_axis", "none")
     if setting == "none":
         return roles
@@ -28,37 +28,37 @@ def in_lanes(roles: Roles, action: str) -> Roles:
             f"keys: expected two axes for 'time_axis', but {brief(action)} has shape {shape}"
         )
     columns.require_rows([action])
-    time_axis, lanes = int(setting), []
+    time_axis, envs = int(setting), []
 
-    @functools.lru_cache(len(columns.entries))  # one part's, since a lane may cross every row
-    def by_lane(number: int, name: str) -> Array:
+    @functools.lru_cache(len(columns.entries))  # one part's arrays, which each env reads again
+    def by_env(number: int, name: str) -> Array:
         part = columns.parts[number]
         array = part.read(name, 0, part.entries[name].rows)
         return array[:, None] if array.ndim == 1 else array.swapaxes(0, 1 - time_axis)
 
-    def reader(number: int, lane: int) -> Callable[[str, int, int], Array]:
-        return lambda name, start, stop: by_lane(number, name)[lane, start:stop]
+    def reader(number: int, env: int) -> Callable[[str, int, int], Array]:
+        return lambda name, start, stop: by_env(number, name)[env, start:stop]
 
     lengths = None
     for number, part in enumerate(columns.parts):
         count = part.entries[action].shape[1 - time_axis]
-        entries = {name: _in_lane(e, time_axis, count) for name, e in part.entries.items()}
+        entries = {name: _for_one_env(e, time_axis, count) for name, e in part.entries.items()}
         lengths = next((n for n in list_names(roles, "lengths") if not entries[n].shape), None)
         for i in range(count):
-            lane = Part(f"{part.label} lane {i}".strip(), entries, reader(number, i))
+            env = Part(f"{part.label} env {i}".strip(), entries, reader(number, i))
             if lengths and not (entries[lengths].problem or entries[lengths].is_text):
-                rows, steps = entries[action].rows, lane.read(lengths, 0, 1)[0]
+                rows, steps = entries[action].rows, env.read(lengths, 0, 1)[0]
                 if not 0 <= steps <= rows:
                     raise columns.report.refusal(
                         f"expected lengths of 0 to {rows} in {brief(lengths)}, got {steps}"
                     )
-                lane = dataclasses.replace(lane.shortened(rows, int(steps)), is_episode=True)
-            lanes.append(lane)
-    return roles.over(lanes, used="lengths" if lengths else None)
+                env = dataclasses.replace(env.shortened(rows, int(steps)), is_episode=True)
+            envs.append(env)
+    return roles.over(envs, used="lengths" if lengths else None)
 
 
-def _in_lane(entry: Entry, time_axis: int, lanes: int) -> Entry:
+def _for_one_env(entry: Entry, time_axis: int, envs: int) -> Entry:
     shape = entry.shape
-    if len(shape) > 1 and shape[1 - time_axis] == lanes:
+    if len(shape) > 1 and shape[1 - time_axis] == envs:
         return entry._replace(shape=(shape[time_axis], *shape[2:]))
-    return entry._replace(shape=()) if shape == (lanes,) else entry.without_rows()
+    return entry._replace(shape=()) if shape == (envs,) else entry.without_rows()

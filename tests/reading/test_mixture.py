@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from support import assert_distributed, assert_of_any_length, assert_same, numbers, of_any_lengths
@@ -6,8 +8,10 @@ from shmreplay import (
     Batch,
     EmptyError,
     Field,
+    MixedBatch,
     Mixture,
     ReplayBuffer,
+    SequenceBatch,
     TrajectoryBuffer,
 )
 
@@ -215,3 +219,44 @@ def test_rows_with_no_obs_are_mixed_by_fields_and_empty_ones_give_a_partial_batc
             assert mixture.sample(2, fields=["x"], partial=True).size == 0
             with pytest.raises(EmptyError):
                 mixture.sample(2)
+
+
+def test_by_priority_pairs_have_the_gaps_and_steps_that_one_buffer_would_give(closing):
+    lengths = 3, 7  # only the second spans a gap above 2
+    buffers = [closing(TrajectoryBuffer.create(Field(), Field(), 99, seed=0)) for _ in lengths]
+    for buffer, first, length in zip(buffers, (0, 3), lengths, strict=True):
+        buffer.add_episode(
+            first + np.arange(length + 1), [0] * length, [0] * length, terminated=True
+        )
+    first, second = Mixture(buffers, by="priority").sample(4000, batches=2, min_gap=1, max_gap=999)
+    spans = np.array([2, 1, 0, 6, 5, 4, 3, 2, 1, 0])[:, None] >= np.arange(1, 7)
+    gaps = (second["obs"] - first["obs"]).astype(int)
+    assert_distributed(6 * first["obs"].astype(int) + gaps - 1, (spans / spans.sum(0)).ravel())
+    assert abs(gaps[0].mean() - gaps[1].mean()) < 0.2 and (first.source == second.source).all()
+
+
+def test_a_mixed_batch_of_sequences_is_a_sequence_batch(episodes):
+    batch = episodes.sample(8, length=3)
+    for each in batch, pickle.loads(pickle.dumps(batch)), batch.take([0, 7]).to("cpu"):
+        assert isinstance(each, SequenceBatch) and isinstance(each, MixedBatch)
+        assert each.step_ids.shape == (each.size, 3) and each.source[-1] == 1
+
+
+def test_keys_keep_the_first_buffers_order_when_it_gives_no_row(closing):
+    one = closing(ReplayBuffer.create({"a": Field(), "b": Field()}, 2))
+    other = closing(ReplayBuffer.create({"b": Field(), "a": Field()}, 2))
+    other.add(a=3, b=4)
+    for mixture in Mixture([(one, 0), (other, 1)]), Mixture([one, other], by="priority"):
+        assert [values.tolist() for values in mixture.sample(1).values()] == [[3], [4]]
+
+
+def test_a_mixtures_sample_that_fails_counts_no_row_and_leaves_out_alone():
+    with numbers(4, 4) as first, numbers(4, 4) as second:
+        mixture = Mixture([(first, 1), (second, 1)])
+        (out := mixture.sample(4))["x"][:] = -1
+        with pytest.raises(ValueError, match=r"out: expected an array of int64 \(6,\)"):
+            mixture.sample(6, out=out)
+        second.clear()
+        with pytest.raises(EmptyError):
+            mixture.sample(4, out=out)
+        assert first.stats()["sampled"] == 2 and (out["x"] == -1).all()
