@@ -155,6 +155,11 @@ def plain_key(value: object, /) -> tuple[object, ...] | None:
     """Equal only for values that have the same types and contents. None unless those are numbers,
     text, ranges, lists, tuples and dicts, since others may change while they stay equal."""
 
+def arrays_in(
+    kind: type[_Kind], names: tuple[str, ...], values: dict[str, Any], /, *ids_and_odds: Any
+) -> _Kind | None:
+    """A batch's parts as `Arrays`, with its values flattened. None if it has other keys."""
+
 def by_name(names: dict[str, Any], items: Iterable[Any], /) -> dict[str, Any]:
     """A dict with these keys, of as many of the items as that takes."""
 
@@ -480,7 +485,7 @@ class Offer:
     size: int  # how many of them it delivers
     def choose(self, places: _Int64, passed: int, /) -> None:
         """Narrows it to its first `passed` rows, and delivers only these among them."""
-    def copy(self, plan: Plan, arrays: _Arrays, fetched: list[Any], /) -> bool: ...
+    def copy(self, plan: Plan, arrays: _Arrays, fetched: list[Any], is_out: bool, /) -> bool: ...
     def place(self) -> tuple[int, _Int64] | None:
         """If the rows are neighbours: their first slot, and their ids."""
     def reserve(self) -> bool:

@@ -102,9 +102,9 @@ class Mixed(Source[Window]):
         if out is not None:
             missing = draws.size - first_of_pair(result).size if draws.partial else 0
             result = copy_into(out, result, missing)
-        for part, rows in zip(parts, attempt.drawn, strict=True):
-            if rows:
-                part.core.count(0, rows)
+        drawn = zip(parts, attempt.drawn, strict=True)
+        counts = [functools.partial(part.core.count, 0, rows) for part, rows in drawn if rows]
+        list(map(operator.call, counts))  # all in C, so Ctrl-C cannot come in between
         return result
 
     @abstractmethod

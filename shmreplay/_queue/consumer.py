@@ -65,7 +65,7 @@ class _Copy:
 
     def fill(self, plan: Plan, arrays: Arrays, used: bool = False) -> Arrays:
         fetched = plan.nothing_fetched()
-        if not self.offer.copy(plan.core, arrays, fetched):
+        if not self.offer.copy(plan.core, arrays, fetched, used):
             raise _LostRace
         return arrays if plan.is_direct else plan.completed(arrays, fetched)
 

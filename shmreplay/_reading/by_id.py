@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from .. import _core
+from .._ring.limiter import starve
 from .._ring.plan import Arrays, Plan, only_ids
 from .._ring.ring import Ring
 from .._values.types import Ids
@@ -21,6 +22,7 @@ class ListedRows:
     size: int
     ids: Ids
     partial: bool
+    may_starve: bool = False  # the caller counts for a rate limiter, and so may hold writers up
 
     def fill(self, plan: Plan, arrays: Arrays, used: bool = False) -> Arrays:
         if used:
@@ -33,11 +35,17 @@ class ListedRows:
 
     def _without_the_missing(self, arrays: Arrays) -> Arrays:
         missing = np.flatnonzero(arrays.ids < 0)
+        is_open = arrays.ids[missing] == ~_core.STILL_OPEN
+        # Only writers could make this call give rows, so the limiter must not hold them up.
+        needs_writers = (
+            len(missing) == self.size and is_open.any() if self.partial else is_open.all()
+        )
+        note = starve(self.ring.core) if self.may_starve and needs_writers else ""
         if not self.partial:
             reason = reason_for(~int(arrays.ids[missing[0]]), self.planned)
             raise KeyError(
                 f"id {self.ids[missing[0]]} is not stored whole ({len(missing)} of these are not): "
-                f"{reason}; partial=True leaves such ids out"
+                f"{reason}; partial=True leaves such ids out{note}"
             )
         self.ids, self.size = np.delete(self.ids, missing), self.size - len(missing)
         return arrays.found()

@@ -1,29 +1,31 @@
 """The reading calls, each written once. A public class gets them by having a `_source`."""
 
-from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, TypeVar, Unpack, overload
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import flag
-from .._ring.limiter import starve, wait_to_sample
+from .._ring.limiter import wait_to_sample
 from .._shm.interrupts import opens
 from .._shm.supervision import check_collectors, failed
 from .._shm.waiting import FOREVER, Deadline
-from .._values.batch import Batch, Pair, SequenceBatch
+from .._values.batch import Batch, Pair, SequenceBatch, ids_in
 from .._values.convert import as_id_array
 from .._values.types import Device
 from .at_random import Draws
 from .epoch import Epoch
 from .loader import Loader
 from .planned import Folded
+from .reader import TakeOptions
 from .source import RingSource, Source
-from .windows import OneBatchKeywords, PairKeywords, SequenceKeywords, WindowKeywords
+from .windows import WindowKeywords
 
 One = TypeVar("One", bound=Batch)
 Sequences = TypeVar("Sequences", bound=Batch)
 
 
-class _DrawKeywords(TypedDict, total=False):
+class _DrawKeywords(WindowKeywords, total=False):
     beta: float
     replace: bool
     partial: bool
@@ -33,22 +35,28 @@ class _DrawKeywords(TypedDict, total=False):
     timeout: float | None
 
 
-class _GetKeywords(TypedDict, total=False):
-    partial: bool
-    count: bool
-    device: Device | None
+class SampleOptions(_DrawKeywords, total=False):
     out: Any
+
+
+class _LoaderOptions(_DrawKeywords, total=False):
+    prefetch: int
+    workers: int
+
+
+class _GetOptions(TakeOptions, total=False):
+    count: bool
+
+
+class _EpochOptions(WindowKeywords, total=False):
+    seed: int | None
+    rank: int
+    world_size: int
+    drop_last: bool
+    device: Device | None
+    prefetch: int
+    workers: int
     timeout: float | None
-
-
-# fmt: off
-class BatchOptions(_DrawKeywords, OneBatchKeywords): ...
-class SequenceOptions(_DrawKeywords, SequenceKeywords): ...
-class PairOptions(_DrawKeywords, PairKeywords): ...
-class _GetBatch(_GetKeywords, OneBatchKeywords): ...
-class _GetSequences(_GetKeywords, SequenceKeywords): ...
-class _GetPairs(_GetKeywords, PairKeywords): ...
-# fmt: on
 
 
 class Sampled(Generic[One, Sequences]):
@@ -58,14 +66,17 @@ class Sampled(Generic[One, Sequences]):
 
     # fmt: off
     @overload
-    def sample(self, batch_size: int | None = None, *, min_gap: int, max_gap: int, out: Any = None,
-               **keywords: Unpack[PairOptions]) -> tuple[One, One]: ...
+    def sample(self, batch_size: int | None = None, *,
+               min_gap: int, max_gap: int | None, length: int | None = None,
+               **keywords: Unpack[SampleOptions]) -> tuple[One, One]: ...
     @overload
-    def sample(self, batch_size: int | None = None, *, length: int, out: Any = None,
-               **keywords: Unpack[SequenceOptions]) -> Sequences: ...
+    def sample(self, batch_size: int | None = None, *,
+               length: int, min_gap: None = None, max_gap: int | None = None,
+               **keywords: Unpack[SampleOptions]) -> Sequences: ...
     @overload
-    def sample(self, batch_size: int | None = None, *, out: Any = None,
-               **keywords: Unpack[BatchOptions]) -> One: ...
+    def sample(self, batch_size: int | None = None, *,
+               length: None = None, min_gap: None = None, max_gap: int | None = None,
+               **keywords: Unpack[SampleOptions]) -> One: ...
     # fmt: on
     def sample(
         self,
@@ -102,15 +113,17 @@ class Sampled(Generic[One, Sequences]):
 
     # fmt: off
     @overload
-    def loader(self, batch_size: int | None = None, *, prefetch: int = 2, workers: int = 1,
-               min_gap: int, max_gap: int,
-               **keywords: Unpack[PairOptions]) -> Loader[tuple[One, One]]: ...
+    def loader(self, batch_size: int | None = None, *,
+               min_gap: int, max_gap: int | None, length: int | None = None,
+               **keywords: Unpack[_LoaderOptions]) -> Loader[tuple[One, One]]: ...
     @overload
-    def loader(self, batch_size: int | None = None, *, prefetch: int = 2, workers: int = 1,
-               length: int, **keywords: Unpack[SequenceOptions]) -> Loader[Sequences]: ...
+    def loader(self, batch_size: int | None = None, *,
+               length: int, min_gap: None = None, max_gap: int | None = None,
+               **keywords: Unpack[_LoaderOptions]) -> Loader[Sequences]: ...
     @overload
-    def loader(self, batch_size: int | None = None, *, prefetch: int = 2, workers: int = 1,
-               **keywords: Unpack[BatchOptions]) -> Loader[One]: ...
+    def loader(self, batch_size: int | None = None, *,
+               length: None = None, min_gap: None = None, max_gap: int | None = None,
+               **keywords: Unpack[_LoaderOptions]) -> Loader[One]: ...
     # fmt: on
     def loader(
         self,
@@ -152,28 +165,24 @@ class SampledSteps(Sampled[One, Sequences]):
         self,
         batch_size: int | None,
         length: int,
-        *,
-        out: Sequences | None = None,
-        **keywords: Unpack[SequenceOptions],
+        **keywords: Unpack[SampleOptions],
     ) -> Sequences:
         """Another name for `sample(batch_size, length=length)`."""
         if length is None:
             raise TypeError("length: expected a whole number, got None")
-        return self.sample(batch_size, length=length, out=out, **keywords)
+        return self.sample(batch_size, length=length, **keywords)
 
     def sample_pairs(
         self,
         batch_size: int | None,
         min_gap: int,
         max_gap: int,
-        *,
-        out: tuple[One, One] | None = None,
-        **keywords: Unpack[PairOptions],
+        **keywords: Unpack[SampleOptions],
     ) -> tuple[One, One]:
         """Another name for `sample(batch_size, min_gap=min_gap, max_gap=max_gap)`."""
         if min_gap is None:
             raise TypeError("min_gap: expected a whole number, got None")
-        return self.sample(batch_size, min_gap=min_gap, max_gap=max_gap, out=out, **keywords)
+        return self.sample(batch_size, min_gap=min_gap, max_gap=max_gap, **keywords)
 
 
 class Stored(Sampled[Batch, SequenceBatch]):
@@ -186,17 +195,21 @@ class Stored(Sampled[Batch, SequenceBatch]):
 
     # fmt: off
     @overload
-    def get(self, ids: ArrayLike, *, min_gap: int, max_gap: int,
-            **keywords: Unpack[_GetPairs]) -> Pair: ...
+    def get(self, ids: ArrayLike | Batch, *,
+            min_gap: int, max_gap: int | None, length: int | None = None,
+            **keywords: Unpack[_GetOptions]) -> Pair: ...
     @overload
-    def get(self, ids: ArrayLike, *, length: int,
-            **keywords: Unpack[_GetSequences]) -> SequenceBatch: ...
+    def get(self, ids: ArrayLike | Batch, *,
+            length: int, min_gap: None = None, max_gap: int | None = None,
+            **keywords: Unpack[_GetOptions]) -> SequenceBatch: ...
     @overload
-    def get(self, ids: ArrayLike, **keywords: Unpack[_GetBatch]) -> Batch: ...
+    def get(self, ids: ArrayLike | Batch, *,
+            length: None = None, min_gap: None = None, max_gap: int | None = None,
+            **keywords: Unpack[_GetOptions]) -> Batch: ...
     # fmt: on
     def get(
         self,
-        ids: ArrayLike,
+        ids: ArrayLike | Batch,
         *,
         partial: bool = False,
         count: bool = False,
@@ -208,11 +221,13 @@ class Stored(Sampled[Batch, SequenceBatch]):
         """Copy the rows with these ids, or the windows that start at them, deferred ones too.
 
         One that is gone or still lacks steps raises `KeyError`, or with `partial` is left out.
-        With `count` they count as sampled, for a learner that picks its own ids. The call then
-        waits for a rate limiter as `sample` does, for at most `timeout` seconds.
+        `ids` may have any shape, or be a batch. With `count` the rows count as sampled, for a
+        learner that picks its own ids. The call then waits for a rate limiter as `sample` does, for
+        at most `timeout` seconds.
         """
         source = self._source
-        planned, (wanted, axes) = source.window(window), as_id_array(ids, source.ring.end)
+        given = ids if type(ids) is np.ndarray else ids_in(ids)
+        planned, (wanted, axes) = source.window(window), as_id_array(given, source.ring.end)
         partial, count = flag("partial", partial), flag("count", count)
         deadline = FOREVER if timeout is None else Deadline(timeout)
         if len(axes) > 1:
@@ -220,21 +235,28 @@ class Stored(Sampled[Batch, SequenceBatch]):
                 raise ValueError(f"partial=True needs a vector of ids, and got shape {axes}")
             planned = Folded(planned, axes)
         destination = source.destinations.choose(planned, device, out, in_place=False)
-        if not (count and len(wanted)):
-            return source.read(planned, wanted, partial, destination)[0]
-        check_collectors()
-        wait_to_sample(source.core, len(wanted), deadline)
-        try:
-            batch, found = source.read(planned, wanted, partial, destination)
-        except KeyError:
-            starve(source.core)  # or writers would never add the steps that it lacks
-            raise
-        if found:
+        if count := count and len(wanted) > 0:
+            check_collectors()
+            wait_to_sample(source.core, len(wanted), deadline)
+        batch, found = source.read(planned, wanted, destination, partial, may_starve=count)
+        if count and found:
             source.core.count(0, found)
-        else:
-            starve(source.core)
         return batch
 
+    # fmt: off
+    @overload
+    def epoch(self, batch_size: int | None = None, *,
+              min_gap: int, max_gap: int | None, length: int | None = None,
+              **keywords: Unpack[_EpochOptions]) -> Epoch[Pair]: ...
+    @overload
+    def epoch(self, batch_size: int | None = None, *,
+              length: int, min_gap: None = None, max_gap: int | None = None,
+              **keywords: Unpack[_EpochOptions]) -> Epoch[SequenceBatch]: ...
+    @overload
+    def epoch(self, batch_size: int | None = None, *,
+              length: None = None, min_gap: None = None, max_gap: int | None = None,
+              **keywords: Unpack[_EpochOptions]) -> Epoch[Batch]: ...
+    # fmt: on
     @opens
     def epoch(
         self,
@@ -248,7 +270,7 @@ class Stored(Sampled[Batch, SequenceBatch]):
         prefetch: int = 2,
         workers: int = 1,
         timeout: float | None = None,
-        **window: Unpack[WindowKeywords],
+        **window: Any,
     ) -> Epoch[Any]:
         """A loader with a `len`, of each row or window that can be drawn now, once, shuffled.
 
@@ -260,7 +282,7 @@ class Stored(Sampled[Batch, SequenceBatch]):
         return Epoch(
             self,
             source,
-            source.window(dict(window)),
+            source.window(window),
             source.default_size() if batch_size is None else batch_size,
             seed=seed,
             rank=rank,

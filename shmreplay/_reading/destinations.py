@@ -1,20 +1,26 @@
 """Destinations: whose memory a batch is copied to. Every read ends in one."""
 
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-import numpy as np
-
 from .. import _core
-from .._arguments import brief
 from .._ring.plan import Arrays
 from .._ring.ring import Ring
+from .._shm.interrupts import uninterrupted
 from .._values.batch import Batch, first_rows
 from .._values.nesting import with_paths
 from .._values.ragged import Ragged, is_text, on_numbers
 from .._values.schema import label
-from .._values.tensors import has_dtype, is_tensor, resolve_device, tensor_maker, with_index
-from .planned import Planned, Rows, require_pair, require_refillable
+from .._values.tensors import (
+    has_numpy_view,
+    is_tensor,
+    resolve_device,
+    tensor_maker,
+    with_index,
+    write_to,
+)
+from .planned import Planned, Rows, require_array, require_pair, require_refillable
 
 if TYPE_CHECKING:
     import torch
@@ -81,26 +87,35 @@ class InPlaceOut:
     def deliver(self, rows: Rows, asked: int) -> Any:
         planned, targets = rows.planned, self.targets
         fits = rows.size == asked and getattr(targets.ids, "shape", None) == (asked,)
-        if fits and planned.plan.is_direct and not planned.finish:
-            try:
-                filled = rows.fill(planned.plan, targets, True)
-                return planned.refilled(self.out, None if filled is targets else len(filled.ids))
-            except BufferError:  # the core takes only contiguous arrays of the right kind
-                pass
-        return CopiedOut(self.out).deliver(rows, asked)
+        if not (fits and planned.plan.is_direct) or planned.finish:
+            return CopiedOut(self.out).deliver(rows, asked)
+        try:
+            filled = rows.fill(planned.plan, targets, True)
+        except BufferError:  # the core takes only contiguous arrays of the right kind
+            return self._through_numpy(rows, asked)
+        return planned.refilled(self.out, None if filled is targets else len(filled.ids))
+
+    def _through_numpy(self, rows: Rows, asked: int) -> Any:
+        """With an older torch, the core can fill CPU tensors only as NumPy's views of them."""
+        tensors = self.targets.flat()
+        if not all(map(has_numpy_view, tensors)):
+            return CopiedOut(self.out).deliver(rows, asked)
+        result = InPlaceOut(self.out, self.targets.as_numpy()).deliver(rows, asked)
+        sys.modules["torch"].autograd.graph.increment_version(tensors)
+        return result
 
 
+@uninterrupted
 def copy_into(out: Any, result: Any, missing: int) -> Any:
-    """`out` with the values of this batch or pair; if rows are `missing`, only its first ones."""
+    """Copies a batch or a pair of arrays. Returns `out`; if rows are `missing`, its first ones."""
     is_pair = isinstance(result, tuple)
     targets, batches = (require_pair(out), result) if is_pair else ((out,), (result,))
     moves = [move for both in zip(targets, batches, strict=True) for move in _moves(*both, missing)]
+    places = [_place_of(target) for target, source in moves if source.size]
+    if len(set(places)) < len(places):
+        raise ValueError("out: expected memory of its own for each array, and two have the same")
     for target, source in moves:
-        target = target.detach() if is_tensor(target) else target
-        is_converted = is_tensor(target) and not is_tensor(source)
-        target[: len(source)] = (
-            tensor_maker(resolve_device("cpu"))(source) if is_converted else source
-        )
+        write_to(target, source)
     if missing:
         targets = tuple(first_rows(target, batches[0].size) for target in targets)
         return targets if is_pair else targets[0]
@@ -112,19 +127,19 @@ def _moves(out: Any, batch: Batch, missing: int) -> list[tuple[Any, Any]]:
     sources = _arrays_by_name(batch)
     if any(type(source) is Ragged or is_text(source) for source in sources.values()):
         raise ValueError(_ANY_LENGTH)
-    targets = _arrays_by_name(require_refillable(out, tuple(batch)))
+    targets = _arrays_by_name(require_refillable(out, tuple(batch), type(batch)))
     if targets.keys() != sources.keys():
         odd = min(targets.keys() ^ sources.keys())
         raise ValueError(f"out: expected a batch from such a call, and only one of them has {odd}")
     for name, source in sources.items():
-        target, shape = targets[name], (len(source) + missing, *source.shape[1:])
-        is_array = is_tensor(target) or (isinstance(target, np.ndarray) and target.flags.writeable)
-        if not (is_array and target.shape == shape and has_dtype(target, source.dtype)):
-            got = f"{target.dtype} {tuple(target.shape)}" if is_array else brief(target)
-            raise ValueError(
-                f"out: expected an array of {source.dtype} {shape} to write {name} to, got {got}"
-            )
+        require_array(targets[name], source, name, missing)
     return [(targets[name], source) for name, source in sources.items()]
+
+
+def _place_of(array: Any) -> tuple[Any, int]:
+    if is_tensor(array):
+        return array.device, array.data_ptr()
+    return None, array.__array_interface__["data"][0]
 
 
 def _arrays_by_name(batch: Batch) -> dict[str, Any]:

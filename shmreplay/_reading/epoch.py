@@ -84,26 +84,27 @@ class _Batches:
         self._owner = owner  # keeps the handle open
         self._source, self._planned, self._ids, self._size = source, planned, ids, size
         self.count, self._bounds = count, _bounds(len(ids), count, size).data
+        self._is_counted = bytearray(count)
 
     def read(self, number: int, device: Any, timeout: float | None) -> Any:
         if number >= self.count:
             raise StopIteration
         source, planned = self._source, self._planned
         wanted = self._ids[self._bounds[number] : self._bounds[number + 1]]
-        if source.core.limiter():
+        if source.core.limiter() and not self._is_counted[number]:
             wait_to_sample(source.core, len(wanted), Deadline(timeout), in_epoch=True)
         destination = source.destinations.choose(planned, device, None)
-        batch, found = source.read(planned, wanted, True, destination)
+        batch, found = source.read(planned, wanted, destination, True)
         tries = 0
         while not found and self.stand_ins and tries < _TRIES:
             wanted = self.stand_ins.take(self._size, self.count - number, anew=tries > 0)
-            batch, found = source.read(planned, wanted, True, destination)
+            batch, found = source.read(planned, wanted, destination, True)
             tries += 1
-        source.core.count(0, len(wanted))
+        rows = len(wanted)
+        if not self._is_counted[number]:  # it is read again after Ctrl-C, or by a rival thread
+            self._is_counted[number] = True
+            source.core.count(0, rows)
         return batch
-
-    def uncount(self, number: int) -> None:
-        self._source.core.count(0, self._bounds[number] - self._bounds[number + 1])
 
 
 class Epoch(Loader[Item], Generic[Item]):
@@ -200,7 +201,6 @@ class Epoch(Loader[Item], Generic[Item]):
             if turn == self._turn:
                 self._turn = turn + 1
                 return batch
-            self._batches.uncount(turn)  # another thread has got that batch
 
     def close(self) -> None:
         """Stop reading, and wait for the threads."""

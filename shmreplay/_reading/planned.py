@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
+
+from .. import _core
 from .._arguments import brief
 from .._ring.plan import Arrays, Plan, only_ids
 from .._values.batch import Batch, Borrowed, first_rows
 from .._values.nesting import Nesting
-from .._values.tensors import is_tensor
+from .._values.tensors import has_dtype, is_tensor
 
 
 class Planned:
@@ -29,11 +32,15 @@ class Planned:
 
     def arrays_in(self, out: Any) -> Arrays:
         """The reverse of `batch`, for `out=`. Refuses a batch that has other keys."""
-        fields = self.fields
-        if type(out) is not Batch or tuple(out._values) != fields.names:  # a quick look first
-            require_refillable(out, fields.names)
-        outputs = fields.unnest(out._values.values())
-        return tuple.__new__(Arrays, (outputs, out.ids, out.weights, out.probabilities))
+        names = self.fields.names
+        if type(out) is not Batch:
+            require_refillable(out, names)
+        arrays = _core.arrays_in(
+            Arrays, names, out._values, out.ids, out.weights, out.probabilities
+        )
+        if arrays is None:
+            raise _other_keys(out, names)
+        return arrays
 
     def refilled(self, out: Any, size: int | None) -> Any:
         """What the caller gets once `arrays_in(out)` is filled, or its first `size` positions."""
@@ -76,7 +83,7 @@ class Folded(Planned):
         return self._flat.arrays_in(out).map(self._unfold)
 
     def refilled(self, out: Any, size: int | None) -> Any:
-        self._weigh(self.arrays_in(out))
+        self._weigh(self.arrays_in(out).as_numpy())
         return self._flat.refilled(out, None)
 
     def _unfold(self, array: Any) -> Any:
@@ -103,17 +110,41 @@ def weights_of(probabilities: Any, beta: float) -> Any:
     return (least[..., None] / probabilities) ** beta
 
 
-def require_refillable(out: object, names: tuple[str, ...]) -> Batch:
+def require_refillable(out: object, names: tuple[str, ...], kind: type[Batch] = Batch) -> Batch:
+    """`out`, if it has these keys and the attributes of this kind of batch."""
     if not isinstance(out, Batch):
         raise TypeError(f"out: expected a Batch from an earlier call, got {brief(out)}")
     if isinstance(out, Borrowed):
         raise ValueError("out: a view is the buffer's own memory; pass a batch from sample()")
     if tuple(out) != names:
-        raise ValueError(f"out: expected a batch of {', '.join(names)}, got {out!r}")
+        raise _other_keys(out, names)
+    if out._attributes != kind._attributes:
+        raise ValueError(f"out: expected a {kind.__name__}, got a {type(out).__name__}")
     return out
+
+
+def _other_keys(out: Batch, names: tuple[str, ...]) -> ValueError:
+    return ValueError(f"out: expected a batch of {', '.join(names)}, got {out!r}")
 
 
 def require_pair(out: object) -> tuple[Any, Any]:
     if not (isinstance(out, tuple) and len(out) == 2):
         raise TypeError(f"out: expected the pair of batches from an earlier call, got {brief(out)}")
     return out
+
+
+def require_array(target: Any, like: Any, name: str, missing: int = 0) -> None:
+    """That `out` has a place to write such an array to, with room for the `missing` rows too."""
+    shape = (len(like) + missing, *like.shape[1:])
+    if is_tensor(target):
+        is_expanded = any(
+            n > 1 and not s for n, s in zip(target.shape, target.stride(), strict=True)
+        )
+        is_writable = not (target.is_meta or (is_expanded and target.numel()))
+    else:
+        is_writable = isinstance(target, np.ndarray) and target.flags.writeable
+    if not (is_writable and target.shape == shape and has_dtype(target, like.dtype)):
+        got = f"{target.dtype} {tuple(target.shape)}" if is_writable else brief(target)
+        raise ValueError(
+            f"out: expected an array of {like.dtype} {shape} to write {name} to, got {got}"
+        )

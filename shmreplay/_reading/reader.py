@@ -1,7 +1,8 @@
 """`Reader`: rows in the order in which they came, instead of at random."""
 
-import collections
 import dataclasses
+import itertools
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple, Unpack, overload
 
@@ -16,13 +17,20 @@ from .._shm.supervision import check_collectors
 from .._shm.waiting import Deadline, wait_or_drain
 from .._values.batch import Batch, Pair, SequenceBatch
 from .._values.tensors import usable_device
-from .._values.types import Device, Ids
+from .._values.types import Array, Device, Ids
 from .destinations import COPYING
 from .planned import Planned
 from .source import RingSource
-from .windows import OneBatchKeywords, PairKeywords, SequenceKeywords
+from .windows import WindowKeywords
 
-_LOOK_AHEAD = 1024  # ids, at least
+_LOOK_AHEAD, _LINKS_AT_ONCE = 1024, 1 << 18  # ids to group at once, unless their windows are long
+
+
+class TakeOptions(WindowKeywords, total=False):
+    partial: bool
+    device: Device | None
+    out: Any
+    timeout: float | None
 
 
 class Grouped(NamedTuple):
@@ -30,6 +38,7 @@ class Grouped(NamedTuple):
 
     groups: Ids  # a row for each whole window, oldest first: the ids that it delivers
     incomplete: Ids
+    passed_over: Ids  # steps that will never have this window
     evicted: int
 
 
@@ -58,10 +67,14 @@ class _ReadAlready:
         return Arrays.concatenate([self.arrays]) if self.planned.finish else self.arrays
 
 
-def count_evicted(verdicts: Ids) -> int:
-    """From the ids that a read gave. The other obstacles mean that a step never had a window."""
-    obstacles = collections.Counter((~verdicts[verdicts < 0]).tolist())
-    return obstacles[_core.GONE] + obstacles[_core.BUSY] + obstacles[_core.NO_FRAMES]
+def _is_among(*obstacles: int) -> Callable[[Ids], Array]:
+    """A test on the ids that a read gave, in which an obstacle stands as its complement."""
+    table = np.isin(np.arange(_core.NO_MASS + 2), np.add(obstacles, 1))
+    return lambda verdicts: table[np.maximum(-verdicts, 0)]
+
+
+was_evicted = _is_among(_core.GONE, _core.BUSY, _core.NO_FRAMES)
+has_no_window = _is_among(_core.UNALIGNED, _core.TOO_SHORT, _core.NO_PARTNER)
 
 
 class Reader:
@@ -78,11 +91,12 @@ class Reader:
         self._source, self._ring = source, source.ring
         self._follower = Follower(self._ring, from_oldest=start == "oldest")
         self._cut = Cut(source.window({}))
-        # An id that has arrived is in one of these three until it is delivered. Windows are read
+        # An id that has arrived is in one of these four until it is delivered. Windows are read
         # as they come, since the ring may evict them before the batch is full.
         self._incomplete: Ids = np.empty(0, np.int64)
         self._groups: Ids = np.empty((0, 1), np.int64)
         self._read: list[tuple[Ids, Arrays]] = []  # groups, and their windows
+        self._passed_over: list[Ids] = []  # kept in case the next take asks for another window
         self._evicted = 0
         self._has_looked = False  # in this take; what is evicted after that, we were too slow for
 
@@ -96,16 +110,17 @@ class Reader:
 
     # fmt: off
     @overload
-    def take(self, n: int, *, partial: bool = False, device: Device | None = None, out: Any = None,
-             timeout: float | None = None, min_gap: int, max_gap: int,
-             **window: Unpack[PairKeywords]) -> Pair: ...
+    def take(self, n: int, *,
+             min_gap: int, max_gap: int | None, length: int | None = None,
+             **keywords: Unpack[TakeOptions]) -> Pair: ...
     @overload
-    def take(self, n: int, *, partial: bool = False, device: Device | None = None, out: Any = None,
-             timeout: float | None = None, length: int,
-             **window: Unpack[SequenceKeywords]) -> SequenceBatch: ...
+    def take(self, n: int, *,
+             length: int, min_gap: None = None, max_gap: int | None = None,
+             **keywords: Unpack[TakeOptions]) -> SequenceBatch: ...
     @overload
-    def take(self, n: int, *, partial: bool = False, device: Device | None = None, out: Any = None,
-             timeout: float | None = None, **window: Unpack[OneBatchKeywords]) -> Batch: ...
+    def take(self, n: int, *,
+             length: None = None, min_gap: None = None, max_gap: int | None = None,
+             **keywords: Unpack[TakeOptions]) -> Batch: ...
     # fmt: on
     def take(
         self,
@@ -122,7 +137,8 @@ class Reader:
         After `shutdown` it gives what is left, the last batch short, and then raises `ClosedError`.
         A call that raises has taken nothing. The other keywords are `sample`'s.
         """
-        batch, self._read = self._prepare(self._cut_for(window), n, partial, device, out, timeout)
+        cut = self._cut_for(window)
+        batch, self._read, self._passed_over = self._prepare(cut, n, partial, device, out, timeout)
         return batch
 
     def _cut_for(self, keywords: dict[str, Any]) -> Cut:
@@ -130,13 +146,13 @@ class Reader:
 
     def _group(self, arrived: Ids) -> Grouped:
         """`arrived` is sorted. Each row is a window of its own."""
-        return Grouped(arrived[:, None], arrived[:0], 0)
+        return Grouped(arrived[:, None], arrived[:0], arrived[:0], 0)
 
     @interrupted_safely
     def _prepare(
         self, cut: Cut, n: int, partial: bool, device: Any, out: Any, timeout: float | None
-    ) -> tuple[Any, list[tuple[Ids, Arrays]]]:
-        """The batch, and the windows that stay read once the caller has it."""
+    ) -> tuple[Any, list[tuple[Ids, Arrays]], list[Ids]]:
+        """The batch, and what is left of `_read` and `_passed_over` once the caller has it."""
         n, partial, deadline = integer("n", n, 1), flag("partial", partial), Deadline(timeout)
         planned, core = cut.planned, self._ring.core
         destination = COPYING.choose(planned, usable_device(device), out, in_place=False)
@@ -155,12 +171,31 @@ class Reader:
             check_collectors()
         arrays, rest = self._first_read(n)
         core.set_probabilities(arrays)
-        return destination.deliver(_ReadAlready(planned, len(arrays.ids), arrays), n), rest
+        ahead = self._passed_over_beyond(arrays)
+        return destination.deliver(_ReadAlready(planned, len(arrays.ids), arrays), n), rest, ahead
+
+    def _passed_over_beyond(self, arrays: Arrays) -> list[Ids]:
+        """The steps that were passed over, but for those before these windows or within them."""
+        if not (self._passed_over and len(arrays.ids)):
+            return self._passed_over
+        ids = np.concatenate(self._passed_over)
+        within = getattr(self._cut.planned.batch(arrays), "step_ids", ())
+        ids = np.setdiff1d(ids[ids > arrays.ids.max()], within)
+        return [ids] if len(ids) else []
+
+    def _with_passed_over(self, ids: Ids) -> list[Ids]:
+        """`_passed_over` with these, and without its oldest parts if the ring has evicted those."""
+        parts = self._passed_over
+        if len(ids):
+            first = self._ring.span().first
+            parts = [*itertools.dropwhile(lambda part: part.max() < first, parts), ids]
+        return parts
 
     def _regroup_for(self, cut: Cut) -> None:
-        grouped = [self._groups, *(groups for groups, _ in self._read)]
+        grouped = [self._groups, *(groups for groups, _ in self._read), *self._passed_over]
         none, ids = self._groups[:0], np.concatenate([self._incomplete, *map(np.ravel, grouped)])
         self._cut, self._incomplete, self._groups, self._read = cut, ids, none, []
+        self._passed_over = []
 
     def _read_up_to(self, n: int) -> int:
         """Returns how many windows have been read. It looks no further than the cursor is now."""
@@ -176,22 +211,25 @@ class Reader:
         return count
 
     def _group_arrivals_or_nothing(self, end: int, wanted: int) -> None:
-        ours = self._groups, self._incomplete, self._evicted, self._has_looked
+        ours = self._groups, self._incomplete, self._passed_over, self._evicted
         position = self._follower.position()
         try:
             self._group_arrivals(end, wanted)
         except BaseException:
-            self._groups, self._incomplete, self._evicted, self._has_looked = ours
+            self._groups, self._incomplete, self._passed_over, self._evicted = ours
             self._follower.go_back_to(position)
             raise
 
     def _group_arrivals(self, end: int, wanted: int) -> None:
-        most = max(wanted, len(self._incomplete), _LOOK_AHEAD)
+        walk = self._cut.planned.plan.walk
+        ahead = min(_LOOK_AHEAD, _LINKS_AT_ONCE // (walk.burn_in + walk.steps))
+        most = max(wanted, len(self._incomplete), ahead)
         ids = np.concatenate([self._incomplete, self._follower.arrivals(end, most)])
         ids.sort()
-        self._groups, self._incomplete, evicted = self._group(ids)
+        self._groups, self._incomplete, passed_over, evicted = self._group(ids)
+        self._passed_over = self._with_passed_over(passed_over)
         self._evicted += evicted
-        if evicted and self._has_looked and self._cut.planned.plan.walk.steps > 1:
+        if evicted and self._has_looked and walk.steps > 1:
             self._get_ahead_of_writers()
         self._has_looked = True
 
@@ -203,12 +241,18 @@ class Reader:
 
     def _read_groups(self, most: int) -> int:
         groups, later, planned = self._groups[:most], self._groups[most:], self._cut.planned
-        arrays = self._ring.read(planned.plan, groups[:, 0].copy(), gaps=planned.gaps)
-        found = groups[arrays.ids >= 0]
-        evicted = count_evicted(arrays.ids) * groups.shape[1] if len(found) < len(groups) else 0
+        ids = groups[:, 0].copy()
+        arrays, is_whole = self._ring.read_into(
+            planned.plan, planned.plan.allocate(len(ids)), ids, False, planned.gaps
+        )
+        found, passed_over, evicted = groups, self._passed_over, 0
+        if not is_whole:
+            evicted = int(was_evicted(arrays.ids).sum()) * groups.shape[1]
+            passed_over = self._with_passed_over(groups[has_no_window(arrays.ids)].ravel())
+            found, arrays = groups[arrays.ids >= 0], arrays.found()
         if len(found):
-            self._read.append((found, arrays.found()))
-        self._groups = later
+            self._read.append((found, arrays))
+        self._groups, self._passed_over = later, passed_over
         self._evicted += evicted
         return len(found)
 

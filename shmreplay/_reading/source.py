@@ -15,7 +15,7 @@ from .._shm.waiting import Deadline
 from .._values.types import Ids
 from .at_random import Draws, RandomRows
 from .by_id import ListedRows, drawable_ids
-from .destinations import Destinations
+from .destinations import Destination, Destinations
 from .patience import patiently
 from .planned import Folded, Planned, Rows
 from .ranks import Turns
@@ -119,12 +119,14 @@ class RingSource(Source[Planned]):
         draw = functools.partial(self.draw, planned, draws, device, out, deadline)
         return patiently(draw, [self.ring], deadline)
 
-    def read(self, planned: Planned, ids: Ids, partial: bool, destination: Any) -> tuple[Any, int]:
+    def read(
+        self, planned: Planned, ids: Ids, to: Destination, partial: bool, may_starve: bool = False
+    ) -> tuple[Any, int]:
         """The batch of these ids, and its number of rows."""
         if (size := len(ids)) > planned.plan.modest:
             require_memory("the number of rows", size, planned.plan.position_bytes)
-        rows = ListedRows(self.ring, planned, size, ids, partial)
-        return destination.deliver(rows, size), rows.size
+        rows = ListedRows(self.ring, planned, size, ids, partial, may_starve)
+        return to.deliver(rows, size), rows.size
 
     def drawable_among(self, planned: Planned, trials: int) -> int:
         """How many of so many rows, drawn by their mass, have this window. None is counted."""

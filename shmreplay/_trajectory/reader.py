@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _core
 from .._reading.planned import Planned
-from .._reading.reader import Cut, Grouped, Reader, count_evicted
+from .._reading.reader import Cut, Grouped, Reader, has_no_window, was_evicted
 from .._ring.plan import only_ids
 from .._ring.ring import Ring
 from .._values.types import Array, Ids
@@ -22,8 +22,9 @@ class EpisodeReader(Reader):
     """
 
     def _cut_for(self, keywords: dict[str, Any]) -> Cut:
+        as_given = super()._cut_for(keywords)  # first, for the errors that any call would raise
         if keywords.get("length") is None:
-            return super()._cut_for(keywords)
+            return as_given
         if keywords.get("same_episode") is None:
             keywords["same_episode"] = bool(keywords.get("pad") or keywords.get("joined"))
         has_stride = keywords.get("stride") is not None
@@ -42,7 +43,8 @@ class EpisodeReader(Reader):
         # Newest first: if a step's window is complete, those before it were already.
         verdicts = self._ring.read(only_ids(planned.plan.walk), arrived[::-1].copy()).ids[::-1]
         waiting = np.concatenate([arrived[verdicts == ~_core.STILL_OPEN], too_new])
-        return Grouped(arrived[verdicts >= 0, None], waiting, count_evicted(verdicts))
+        passed_over, evicted = arrived[has_no_window(verdicts)], int(was_evicted(verdicts).sum())
+        return Grouped(arrived[verdicts >= 0, None], waiting, passed_over, evicted)
 
 
 def _steps_by_writer(ring: Ring, arrived: Ids) -> tuple[Ids, dict[str, Array], Array, int]:
@@ -61,7 +63,9 @@ def _back_to_back(ring: Ring, arrived: Ids, length: int) -> Grouped:
     in_a_piece = np.arange(len(ids)) - first < (last + 1 - first) // length * length
     groups = ids[in_a_piece].reshape(-1, length)
     waiting = ~in_a_piece & (head["next"][last] != _core.LINK_CUT)  # or else its writer has closed
-    return Grouped(groups[np.argsort(groups[:, -1])], ids[waiting], evicted)
+    return Grouped(
+        groups[np.argsort(groups[:, -1])], ids[waiting], ids[~in_a_piece & ~waiting], evicted
+    )
 
 
 def _too_new(ring: Ring, arrived: Ids, planned: Planned) -> Ids:

@@ -25,9 +25,10 @@ class Stack(NamedTuple):
             return Stack(frames, shape, shape[1:], None)
         axis = CHANNELS_LAST if len(shape) == 3 and shape[-1] < shape[0] else 0
         if not shape or shape[axis] % frames:
+            which = "; its last axis counts as channels, since that is shorter than its first"
             raise ValueError(
                 f"{label(path)}: frame_stack={frames} needs a first axis of that length, or "
-                f"channels that are a multiple of it, got shape {shape}"
+                f"channels that are a multiple of it, got shape {shape}{which if axis else ''}"
             )
         frame_shape = list(shape)
         frame_shape[axis] //= frames

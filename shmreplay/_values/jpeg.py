@@ -44,7 +44,8 @@ class Images(NamedTuple):
         if len(shape) < 2 or not is_width or 0 in shape or max(size) > _LONGEST_SIDE:
             raise ValueError(
                 f"{label}: JPEG takes grey or RGB images, of up to {_LONGEST_SIDE:,} pixels a "
-                f"side, got shape {shape}; use compress='lz4', or frame_stack for a stack"
+                f"side, and over {_MOST_CHANNELS} wide unless their channels come last, got shape "
+                f"{shape}; use compress='lz4', or frame_stack for a stack"
             )
         return Images(shape, leading, (size[0], size[1], size[2]), channels_first, quality or 0)
 

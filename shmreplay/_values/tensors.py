@@ -101,6 +101,20 @@ def torch_dtype(dtype: np.dtype[Any]) -> Any:
     return getattr(sys.modules["torch"], dtype.name)
 
 
+def has_numpy_view(value: Any) -> bool:
+    """Whether it is a tensor whose memory NumPy can write to."""
+    is_plain = is_tensor(value) and value.is_cpu and value.layout == sys.modules["torch"].strided
+    return is_plain and not value.is_neg() and value.dtype != sys.modules["torch"].bfloat16
+
+
+def write_to(target: Any, values: Any) -> None:
+    """Into the first rows of an array or a tensor, even one that requires a gradient."""
+    if is_tensor(target):
+        target.detach()[: len(values)] = sys.modules["torch"].as_tensor(values, device="cpu")
+    else:
+        target[: len(values)] = _to_array(values) if is_tensor(values) else values
+
+
 def copied(array: Any) -> Any:
     return array.clone() if is_tensor(array) else _core.in_batch_memory(array.copy)
 

@@ -76,7 +76,7 @@ def rows_in(buffer):
     if isinstance(buffer, SharedQueue):
         plan, offer = Plan.of_rows(buffer._layout), buffer._core.offer(0, buffer.capacity, 0)
         arrays, got = plan.allocate(offer.size), plan.nothing_fetched()
-        assert offer.copy(plan.core, arrays, got)
+        assert offer.copy(plan.core, arrays, got, False)
         batch = buffer._consumer._windows.named({}).batch(plan.completed(arrays, got))
     else:
         batch = buffer.get(range(buffer._ring.end()), partial=True)

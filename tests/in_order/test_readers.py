@@ -344,3 +344,26 @@ def test_a_relabelling_that_fails_leaves_the_readers_steps_as_they_were():
             reader.take(3, hindsight=Hindsight(lambda *_: 1 / 0, share=1))
         batch = reader.take(3, hindsight=Hindsight(lambda *_: 1 / 0, share=0), timeout=0)
         assert batch["obs"]["desired_goal"].tolist() == [9] * 3
+
+
+@pytest.mark.parametrize(
+    ("window", "next_step"),
+    [
+        ({"length": 4}, 4),
+        ({"length": 2, "stride": 3}, 2),
+        ({"length": 4, "joined": True}, 4),
+        ({"length": 4, "burn_in": 1}, 8),
+        ({"min_gap": 7, "max_gap": 8}, 1),
+    ],
+    ids=str,
+)
+def test_steps_that_one_window_passes_over_are_still_there_for_another(window, next_step):
+    with TrajectoryBuffer.create(Field(), Field(), 99) as buffer:
+        for first in 0, 10, 20:
+            buffer.add_episode(range(11), first + np.arange(10), [0] * 10, terminated=True)
+        failed, served = buffer.reader("oldest"), buffer.reader("oldest")
+        with pytest.raises(TimeoutError):
+            failed.take(50, timeout=0, **window)
+        served.take(1, **window)
+        assert failed.take(99, partial=True)["action"].tolist() == list(range(30))
+        assert served.take(99, partial=True)["action"].tolist() == list(range(next_step, 30))

@@ -1,5 +1,6 @@
 """`get`, and the list of ids that an epoch goes through."""
 
+import contextlib
 import itertools
 import threading
 
@@ -50,6 +51,22 @@ def test_writers_pass_while_a_counted_get_lacks_its_steps(partial):
             assert not partial
         waiting.result(PATIENCE)
         assert buffer.get([first], length=9, count=True).size == 1
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_writers_still_wait_after_a_counted_get_of_an_id_that_is_gone(partial):
+    with numbers(4, 0, limiter=RateLimiter(1, 2, 2)) as buffer:
+        buffer.extend(range(4))
+        with contextlib.suppress(KeyError):
+            buffer.get([-1], count=True, partial=partial)
+        with pytest.raises(TimeoutError):
+            buffer.add(4, timeout=0)
+
+
+def test_get_takes_a_batch_for_its_ids():
+    with numbers(9, 9) as buffer:
+        batch = buffer.sample(4, batches=2, device="cpu")
+        assert buffer.get(batch)["x"].tolist() == batch["x"].tolist()
 
 
 def test_get_says_why_an_id_has_no_window_and_leaves_out_alone():

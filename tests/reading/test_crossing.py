@@ -15,6 +15,8 @@ from shmreplay._reading.source import RingSource
 from shmreplay._reading.windows import WindowKeywords, window
 from shmreplay._reading.windows.transitions import Transitions
 
+KEYWORDS = {*WindowKeywords.__annotations__, "length", "min_gap", "max_gap"}
+
 
 @pytest.mark.parametrize("kind", WINDOWS)
 @pytest.mark.parametrize("source", LOCAL)
@@ -75,14 +77,14 @@ def test_none_means_not_given_in_every_call(kind):
         first = results[0][0] if kind == "pairs" else results[0]
         return [(key, np.shape(value)[first.ids.ndim :]) for key, value in first.items()]
 
-    nothing, given = dict.fromkeys(WindowKeywords.__annotations__), WINDOWS[kind].keywords
+    nothing, given = dict.fromkeys(KEYWORDS), WINDOWS[kind].keywords
     for read in every_call(kind):
         assert shapes(read(**nothing | given)) == shapes(read(**given))
 
 
 def test_the_types_name_every_windows_keywords():
     names = {field.name for kind in window._KINDS for field in dataclasses.fields(kind)}
-    assert names == set(WindowKeywords.__annotations__)
+    assert names == KEYWORDS
 
 
 def test_a_keyword_that_changes_in_place_gives_a_new_window():

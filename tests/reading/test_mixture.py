@@ -260,3 +260,11 @@ def test_a_mixtures_sample_that_fails_counts_no_row_and_leaves_out_alone():
         with pytest.raises(EmptyError):
             mixture.sample(4, out=out)
         assert first.stats()["sampled"] == 2 and (out["x"] == -1).all()
+
+
+@pytest.mark.parametrize("window", [{}, {"length": 2}, {"min_gap": 1, "max_gap": 2}])
+def test_a_buffer_and_a_mixture_do_not_refill_each_others_batches(window, episodes):
+    buffer = episodes._buffers[0]
+    for ours, theirs in (buffer, episodes), (episodes, buffer):
+        with pytest.raises(ValueError, match="out: expected a.* Mixed"):
+            ours.sample(4, out=theirs.sample(4, **window), **window)

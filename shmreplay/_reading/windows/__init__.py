@@ -1,7 +1,7 @@
 """Windows: which rows are read around an id, and what batch they make.
 
 `window.py` turns a call's keywords into one checked, frozen `Window`. Each other file is one kind
-of window, which every call takes once it is imported here. The classes below only tell type
+of window, which every call takes once it is imported here. The class below only tells type
 checkers the keywords.
 """
 
@@ -13,28 +13,18 @@ from . import pairs, sequences, transitions  # noqa: F401
 from .hindsight import Hindsight
 
 
-class PairKeywords(TypedDict, total=False):
+class WindowKeywords(TypedDict, total=False):
+    """All but `length`, `min_gap` and `max_gap`. Signatures name those, for their result's type."""
+
     fields: Iterable[Key] | None
+    n_step: int | None
     gamma: float | None
-    same_episode: bool | None
-
-
-class SequenceKeywords(PairKeywords, total=False):
+    future: str | float | None
+    offsets: Mapping[Any, Iterable[int]] | None
+    hindsight: Hindsight | None
     burn_in: int | None
     stride: int | None
     pad: bool | Literal["edge", "terminated"] | None
     joined: bool | None
     first_only: Iterable[Key] | None
-
-
-class OneBatchKeywords(SequenceKeywords, total=False):
-    n_step: int | None
-    future: str | float | None
-    hindsight: Hindsight | None
-    offsets: Mapping[Any, Iterable[int]] | None
-    length: int | None
-
-
-class WindowKeywords(OneBatchKeywords, total=False):
-    min_gap: int | None
-    max_gap: int | None
+    same_episode: bool | None

@@ -128,8 +128,14 @@ class _Relabelling:
     def planned(self, hindsight: Hindsight) -> Planned:
         planned = Planned(self._plan)
         planned.fields, planned.horizon = self._shown, self._horizon
-        planned.finish = functools.partial(self._relabel, hindsight)
+        planned.finish = functools.partial(self._finish, hindsight)
         return planned
+
+    def _finish(self, hindsight: Hindsight, drawn: Arrays) -> Arrays:
+        try:
+            return self._relabel(hindsight, drawn)
+        except StopIteration as error:  # which would pass for the end of a loader
+            raise RuntimeError("hindsight: one of its functions raised StopIteration") from error
 
     def _relabel(self, hindsight: Hindsight, drawn: Arrays) -> Arrays:
         """Changes the arrays in place. The batch's own outputs come first in the plan."""

@@ -4,6 +4,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ... import _core
 from ..._arguments import flag, integer
 from ..._ring.layout import ID
@@ -11,8 +13,8 @@ from ..._ring.plan import Arrays, Output, Plan, Walk
 from ..._ring.ring import Ring
 from ..._values.batch import Batch, Pair, first_rows
 from ..._values.nesting import Keys, Nesting, chosen, flatten_tree
-from ..._values.tensors import copied
-from ..planned import Planned, require_pair, require_refillable
+from ..._values.tensors import copied, write_to
+from ..planned import Planned, require_array, require_pair, require_refillable
 from .transitions import as_gamma, step_layout, transition_outputs
 from .window import Kept, Window, keyword
 
@@ -70,12 +72,16 @@ class _PlannedPairs(Planned):
         first, second = (
             require_refillable(batch, self.fields.names) for batch in require_pair(out)
         )
+        for name in "weights", "probabilities":  # which the core does not see
+            like = np.empty(getattr(first.ids, "shape", 0) or 0, np.float32)
+            require_array(getattr(second, name), like, f"the second batch's `{name}`")
         outputs = list(flatten_tree((dict(first), dict(second), second.ids)))
         return Arrays(outputs, first.ids, first.weights, first.probabilities)
 
     def refilled(self, out: Pair, size: int | None) -> Pair:
         first, second = out
-        second.weights[:], second.probabilities[:] = first.weights, first.probabilities
+        for name in "weights", "probabilities":
+            write_to(getattr(second, name), getattr(first, name))
         return out if size is None else (first_rows(first, size), first_rows(second, size))
 
     def probe(self) -> Plan:

@@ -121,9 +121,7 @@ class _PlannedSequences(Planned):
         batch.step_ids = outputs[-1]
         return batch
 
-    def arrays_in(self, out: object) -> Arrays:
-        batch = require_refillable(out, self.fields.names)
-        if not isinstance(batch, SequenceBatch):
-            raise ValueError(f"out: expected a batch of sequences from this buffer, got {out!r}")
+    def arrays_in(self, out: Any) -> Arrays:
+        batch: Any = require_refillable(out, self.fields.names, SequenceBatch)
         outputs = [*self.fields.unnest(batch.values()), batch.step_ids]
         return Arrays(outputs, batch.ids, batch.weights, batch.probabilities)

@@ -19,9 +19,11 @@ _OF_OTHER_CALLS = {
     **dict.fromkeys(("beta", "replace", "newest", "batches"), _ONLY_WHEN_DRAWING),
     "out": "since it reads the next batch while you use this one",
     "partial": "since its batches are as full as they can be",
-    "count": "which only `get` needs; `sample`, loaders and epochs always count",
+    "count": "which only `get` has; `sample`, loaders and epochs always count",
+    **dict.fromkeys(("prefetch", "workers"), "which is for `loader` and `epoch`"),
+    **dict.fromkeys(("seed", "rank", "world_size", "drop_last"), "which is for `epoch`"),
 }
-_OTHER_KEYWORDS = (*_OF_OTHER_CALLS, "device", "timeout", "prefetch", "workers", "drop_last")
+_OTHER_KEYWORDS = (*_OF_OTHER_CALLS, "device", "timeout")
 
 _KINDS: list[type["Window"]] = []
 Made = TypeVar("Made")

@@ -70,11 +70,13 @@ extern PyGetSetDef wrapper_attributes[];
 
 /* py_plain.c */
 PyObject *py_plain_key(PyObject *module, PyObject *value);
+PyObject *py_arrays_in(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *py_by_name(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 
 /* py_tensors.c: reading a CPU tensor where it lies, and making one. */
 bool numbers_of_tensor(PyObject *value, struct numbers *numbers);     /* false sets no error */
 bool numbers_of_own_tensor(PyObject *value, struct numbers *numbers); /* one from new_tensor */
+bool note_tensors_changed(PyObject *list); /* so that a `backward` that needs them raises */
 bool can_make_tensors(void);
 PyObject *new_tensor(enum type type, int ndim, const npy_intp *shape, void **data);
 PyObject *py_bytes_of(PyObject *module, PyObject *value);

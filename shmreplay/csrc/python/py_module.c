@@ -119,6 +119,7 @@ static PyObject *py_sum_backwards(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     METHOD("plain_key", py_plain_key, METH_O),
+    METHOD("arrays_in", py_arrays_in, METH_FASTCALL),
     METHOD("by_name", py_by_name, METH_FASTCALL),
     METHOD("in_batch_memory", py_in_batch_memory, METH_FASTCALL),
     METHOD("sum_backwards", py_sum_backwards, METH_VARARGS),

@@ -91,11 +91,11 @@ static bool still_stands(const Offer *self) {
 
 static PyObject *offer_copy(Offer *self, PyObject *const *args, Py_ssize_t nargs) {
     Ring *ring = self->ring;
-    if (nargs != 3) return PyErr_Format(PyExc_TypeError, "copy() takes 3 arguments");
+    if (nargs != 4) return PyErr_Format(PyExc_TypeError, "copy() takes 4 arguments");
     if (!plan_suits(ring, args[0], false)) return NULL;
     const Plan *plan = (Plan *)args[0];
     char *outputs[plan->plan.outputs + 1];
-    struct destination to = {.outputs = outputs};
+    struct destination to = {.outputs = outputs, .is_ours = args[3] != Py_True};
     if (!plan_locate(plan, args[1], &to) || !seated(&ring->base)) return NULL;
     if (to.n != self->size) return PyErr_Format(PyExc_ValueError, "expected a row for each");
     if (!still_stands(self)) Py_RETURN_FALSE;

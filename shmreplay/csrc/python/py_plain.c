@@ -1,4 +1,4 @@
-/* Two steps of every read that are a tenth of a small one's time if Python does them. */
+/* Steps of every read, each of which is a tenth of a small one's time if Python does it. */
 #include "python/exports.h"
 
 enum { MAX_DEPTH = 3 }; /* as in offsets={("obs", "state"): [-1, 0]} */
@@ -48,4 +48,44 @@ PyObject *py_by_name(PyObject *module, PyObject *const *args, Py_ssize_t nargs) 
     }
     Py_XDECREF(items);
     return named;
+}
+
+static bool append_leaves(PyObject *node, PyObject *leaves) {
+    if (!PyDict_Check(node) && !PyTuple_Check(node)) return !PyList_Append(leaves, node);
+    if (Py_EnterRecursiveCall(" in a batch")) return false;
+    bool good = true;
+    PyObject *child;
+    if (PyDict_Check(node))
+        for (Py_ssize_t at = 0; good && PyDict_Next(node, &at, NULL, &child);)
+            good = append_leaves(child, leaves);
+    else
+        for (Py_ssize_t i = 0; good && i < PyTuple_GET_SIZE(node); i++)
+            good = append_leaves(PyTuple_GET_ITEM(node, i), leaves);
+    Py_LeaveRecursiveCall();
+    return good;
+}
+
+static bool has_keys(PyObject *dict, PyObject *names) {
+    PyObject *key;
+    bool same = PyDict_Size(dict) == PyTuple_GET_SIZE(names);
+    for (Py_ssize_t at = 0, i = 0; same && PyDict_Next(dict, &at, &key, NULL); i++)
+        same = key == PyTuple_GET_ITEM(names, i) ||
+               (PyUnicode_Check(key) && !PyUnicode_Compare(key, PyTuple_GET_ITEM(names, i)));
+    return same;
+}
+
+PyObject *py_arrays_in(PyObject *module, PyObject *const *args, Py_ssize_t nargs) {
+    enum { KIND, NAMES, VALUES, ARGUMENTS = VALUES + PARTS };
+    if (nargs != ARGUMENTS || !is_kind_of_tuple(args[KIND]) || !PyTuple_Check(args[NAMES]) ||
+        !PyDict_Check(args[VALUES]))
+        return PyErr_Format(PyExc_TypeError, "expected a class, names, and a batch's parts");
+    if (!has_keys(args[VALUES], args[NAMES])) Py_RETURN_NONE;
+    PyTypeObject *kind = (PyTypeObject *)args[KIND];
+    PyObject *outputs = PyList_New(0);
+    PyObject *arrays =
+        outputs && append_leaves(args[VALUES], outputs) ? kind->tp_alloc(kind, PARTS) : NULL;
+    for (int i = 0; arrays && i < PARTS; i++)
+        PyTuple_SET_ITEM(arrays, i, Py_NewRef(i == OUTPUTS ? outputs : args[VALUES + i]));
+    Py_XDECREF(outputs);
+    return arrays;
 }

@@ -186,6 +186,20 @@ bool locate_ids_and_odds(PyObject *arrays, struct destination *to) {
            arrays_do_not_fit();
 }
 
+/* Of the caller's own arrays, which are about to be filled. False with an error set. */
+static bool tell_autograd(PyObject *arrays) {
+    PyObject *outputs = PyTuple_GET_ITEM(arrays, OUTPUTS), *tensors = NULL;
+    bool good = true;
+    for (Py_ssize_t i = IDS - PARTS; good && i < PyList_GET_SIZE(outputs); i++) {
+        PyObject *array = i < 0 ? PyTuple_GET_ITEM(arrays, PARTS + i) : PyList_GET_ITEM(outputs, i);
+        if (!PyArray_Check(array))
+            good = (tensors || (tensors = PyList_New(0))) && !PyList_Append(tensors, array);
+    }
+    good = good && (!tensors || note_tensors_changed(tensors));
+    Py_XDECREF(tensors);
+    return good;
+}
+
 bool plan_locate(const Plan *self, PyObject *arrays, struct destination *to) {
     if (!locate_ids_and_odds(arrays, to)) return false;
     PyObject *outputs = PyTuple_GET_ITEM(arrays, OUTPUTS);
@@ -196,8 +210,11 @@ bool plan_locate(const Plan *self, PyObject *arrays, struct destination *to) {
         to->outputs[i] = memory_of(PyList_GET_ITEM(outputs, i), self->plan.output[i].type,
                                    layout->ndim, layout->shape + 1, to);
         if (!to->outputs[i]) return arrays_do_not_fit();
+        for (size_t earlier = 0; !to->is_ours && earlier < i; earlier++)
+            if (to->outputs[earlier] == to->outputs[i]) return arrays_do_not_fit();
     }
-    return true;
+    if (to->weights == to->probabilities) return arrays_do_not_fit();
+    return to->is_ours || tell_autograd(arrays);
 }
 
 /* A new array or tensor, whose numbers are at `*data`. */
@@ -249,8 +266,7 @@ static PyObject *new_arrays(const Plan *self, PyTypeObject *kind, npy_intp n, ma
 
 /* The batch size, or -1 with an error set. */
 static npy_intp parse_allocation(PyObject *const *args, Py_ssize_t nargs) {
-    if (nargs != 2 || !PyType_Check(args[0]) ||
-        !PyType_FastSubclass((PyTypeObject *)args[0], Py_TPFLAGS_TUPLE_SUBCLASS))
+    if (nargs != 2 || !is_kind_of_tuple(args[0]))
         return PyErr_Format(PyExc_TypeError, "expected a class of tuples, and a batch size"), -1;
     npy_intp n = PyLong_AsSsize_t(args[1]);
     if (n < 0 && !PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "not a batch size");

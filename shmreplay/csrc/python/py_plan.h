@@ -10,6 +10,11 @@ extern PyTypeObject PlanType;
 /* The tuple that Python calls Arrays. Its outputs are a list. */
 enum { OUTPUTS, IDS, WEIGHTS, PROBABILITIES, PARTS };
 
+static inline bool is_kind_of_tuple(PyObject *kind) {
+    return PyType_Check(kind) &&
+           PyType_FastSubclass((PyTypeObject *)kind, Py_TPFLAGS_TUPLE_SUBCLASS);
+}
+
 struct layout {
     PyArray_Descr *descr;
     int ndim;

@@ -149,7 +149,7 @@ PyObject *py_fetch(Ring *self, PyObject *args) {
     if (!plan_suits(self, object, Py_IS_TYPE(object, &PlanType) && plan_has_gaps(plan)))
         return NULL;
     char *outputs[plan->plan.outputs + 1];
-    struct destination to = {.outputs = outputs};
+    struct destination to = {.outputs = outputs, .is_ours = true};
     int outcome =
         plan_locate(plan, arrays, &to) ? fetch_values(self, plan, &to, (size_t)to.n, fetched) : -1;
     return outcome < 0 ? NULL : PyBool_FromLong(outcome);

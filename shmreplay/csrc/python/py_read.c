@@ -49,7 +49,7 @@ enum { PLAN, ARRAYS, ANEW, BETA, REPLACE, GAPS, AMONG, ARGUMENTS };
 
 PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     if (nargs != ARGUMENTS) return PyErr_Format(PyExc_TypeError, "sample() takes 7 arguments");
-    struct request request = {.replace = args[REPLACE] == Py_True};
+    struct request request = {.replace = args[REPLACE] == Py_True, .anew = args[ANEW] == Py_True};
     double beta = PyFloat_AsDouble(args[BETA]);
     if (PyErr_Occurred() || !parse_gaps(args[GAPS], &request) ||
         (args[AMONG] != Py_None &&
@@ -58,16 +58,15 @@ PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
         return NULL;
     const Plan *plan = (Plan *)args[PLAN];
     char *outputs[plan->plan.outputs + 1];
-    struct destination to = {.outputs = outputs, .is_ours = args[ANEW] != Py_True};
+    struct destination to = {.outputs = outputs, .is_ours = !request.anew};
     if (!plan_locate(plan, args[ARRAYS], &to) || !begin(self, &request, plan, &to)) return NULL;
-    if (args[ANEW] == Py_True) memset(to.ids, 0xff, request.n * sizeof *to.ids);
     request.random = random_next(&self->base.random);
 
     PyThreadState *state = leave_gil(&self->base, effort(&request));
     i64 unfilled = sample_fill(&self->ring, &request);
     if (!unfilled && self->ring.tree.leaves)
         picker_weigh(request.n, request.probabilities, beta, to.weights);
-    else
+    else if (unfilled >= 0)
         for (size_t i = 0; i < request.n; i++) to.weights[i] = 1;
     reenter(&self->base, state);
     if (!finish(self, &request, unfilled)) return NULL;

@@ -29,7 +29,7 @@ struct dl_exchange {
 
 enum { DL_CPU = 1, DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 
-static PyObject *tensor_type, *parameter_type, *is_neg;
+static PyObject *tensor_type, *parameter_type, *is_neg, *increment_version;
 static const struct dl_exchange *exchange;
 
 static void meet_torch(void) {
@@ -39,8 +39,11 @@ static void meet_torch(void) {
     PyObject *nn = is_neg ? PyObject_GetAttrString(torch, "nn") : NULL;
     parameter_type = nn ? PyObject_GetAttrString(nn, "Parameter") : NULL;
     Py_XDECREF(nn);
+    PyObject *graph = parameter_type ? PyImport_ImportModule("torch.autograd.graph") : NULL;
+    increment_version = graph ? PyObject_GetAttrString(graph, "increment_version") : NULL;
+    Py_XDECREF(graph);
     PyObject *capsule =
-        parameter_type ? PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__") : NULL;
+        increment_version ? PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__") : NULL;
     const struct dl_exchange *found =
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     if (found && found->major == 1 && found->export_borrowed) exchange = found;
@@ -93,6 +96,12 @@ bool numbers_of_own_tensor(PyObject *value, struct numbers *numbers) {
         return false;
     numbers->owner = Py_NewRef(value);
     return true;
+}
+
+bool note_tensors_changed(PyObject *list) {
+    PyObject *result = PyObject_CallOneArg(increment_version, list);
+    Py_XDECREF(result);
+    return result;
 }
 
 bool can_make_tensors(void) {

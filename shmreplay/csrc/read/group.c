@@ -34,6 +34,7 @@ bool reader_open(struct reader *reader, struct ring *ring, struct request *reque
     reader->paths = malloc(2 * group * length * sizeof(struct visit) +
                            (1 + request->pairs) * request->n * sizeof(size_t));
     if (!reader->paths) return false;
+    if (request->anew) memset(request->ids, 0xff, request->n * sizeof *request->ids);
     for (size_t i = 0; i < group; i++) {
         reader->walks[i].path = reader->paths + i * length;
         reader->partners[i].path = reader->paths + (group + i) * length;

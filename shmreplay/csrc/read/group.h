@@ -16,6 +16,7 @@ struct request {
     struct notes *notes;
     struct newest among;
     bool replace;
+    bool anew; /* fill every position, whatever its id */
     u64 random;
     /* Set if it falls short: */
     bool raced; /* a window changed under us, so that another try may do better */
