@@ -291,13 +291,17 @@ def as_tensors(read, size):
     return results
 
 
-def as_on_a_gpu(read, size):
-    """The device reads the ring by itself, with the CPU standing in for it."""
-    with (
-        mock.patch("shmreplay._reading.destinations.GATHERING_DEVICES", ("cpu",)),
-        mock.patch("shmreplay._reading.gpu_gather.DIRECT_BYTES", 0),
-    ):
-        return read(device="cpu:0")
+def as_on_a_gpu(direct_bytes):
+    """The CPU stands in for it. It reads batches of so many bytes by itself, and is sent others."""
+
+    def gather(read, size):
+        with (
+            mock.patch("shmreplay._reading.destinations.GATHERING_DEVICES", ("cpu",)),
+            mock.patch("shmreplay._reading.gpu_gather.DIRECT_BYTES", direct_bytes),
+        ):
+            return read(device="cpu:0")  # a name that the handle has not met as the host's
+
+    return gather
 
 
 def refilling(device):
@@ -319,7 +323,8 @@ def refilling(device):
 DESTINATIONS = {
     "arrays": lambda read, size: read(),
     "tensors": as_tensors,
-    "a GPU": as_on_a_gpu,
+    "a GPU that reads": as_on_a_gpu(0),
+    "a GPU that is sent": as_on_a_gpu(2**60),
     "out": refilling(None),
     "out as tensors": refilling("cpu"),
 }

@@ -105,7 +105,7 @@ class Chooser:
         while True:
             offer = self._core.offer(start, looked_at, 0)
             assert offer is not None
-            if not offer.copy(plan.core, arrays := plan.allocate(offer.size), []):
+            if not offer.copy(plan.core, arrays := plan.allocate(offer.size), [], False):
                 return None
             fresh = np.ones(offer.size, bool)
             for array, (_, bound) in zip(arrays.outputs[len(self._budgets) :], minima, strict=True):

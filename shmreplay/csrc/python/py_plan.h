@@ -47,8 +47,7 @@ struct destination {
     char **outputs; /* the caller gives room for a pointer to each */
     i64 *ids;
     float *weights, *probabilities;
-    bool is_ours; /* the caller says that they come from the plan, so that tensors need less
-                     checking */
+    bool is_ours; /* set by the caller: they come from `allocate`, and are no user's `out=` */
 };
 
 bool plan_suits(const Ring *ring, PyObject *plan, bool with_gaps); /* or an error is set */
