@@ -195,6 +195,13 @@ def load(source, **keywords):
         return [next(loader)]
 
 
+def go_through(source, **keywords):
+    results = list(source.epoch(3, seed=0, **keywords))
+    sizes = [in_halves(result)[0].size for result in results]
+    assert set(sizes[:-1]) == {3} and sizes[-1], "it listed ids that have no window"
+    return results
+
+
 def take(source, out=None, **keywords):
     return [source.reader("oldest").take(99, partial=True, out=out, **keywords)]
 
@@ -216,7 +223,7 @@ CALLS = {
     "`sample(newest=)`": sampling(newest=NEWEST),
     "`sample(replace=False)`": sampling(200, replace=False, partial=True),
     "`get`": get,
-    "`epoch`": lambda source, **keywords: list(source.epoch(7, seed=0, **keywords)),
+    "`epoch`": go_through,
     "`reader().take`": take,
 }
 EACH_ONCE = "`sample(replace=False)`", "`get`", "`epoch`", "`reader().take`"

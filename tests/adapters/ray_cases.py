@@ -83,20 +83,22 @@ def test_shards_wait_for_their_first_sequences_and_take_a_batch_for_its_ids(clus
         assert buffer.stats()["updated"] == 4 and "2 shards" in repr(buffer)
 
 
-@pytest.mark.parametrize("window", crossing.WINDOWS)
-def test_each_call_and_destination_gives_the_models_windows(cluster, window):
-    if window == "rows":
+@pytest.mark.parametrize("has_rows", [True, False], ids=["rows", "episodes"])
+def test_each_call_and_destination_gives_the_models_windows(cluster, has_rows):
+    if has_rows:
         sharded = ShardedBuffer.create({"x": crossing.NUMBER}, **crossing.OPTIONS)
     else:
         options = crossing.OPTIONS | {"extras": crossing.EXTRAS}
         sharded = ShardedBuffer.create_trajectories(*crossing.STEP, **options)
-    fill = crossing.fill_with_rows if window == "rows" else crossing.fill_with_steps
+    fill = crossing.fill_with_rows if has_rows else crossing.fill_with_steps
     with sharded:
         kind, models = type(sharded.local()), []
         for number in range(2):  # both nodes are on this machine
             with kind.attach(f"{sharded._name}.{number}") as shard:
                 models.append(fill(shard, number))
-        crossing.cross(crossing.SHARDS, crossing.Subject(sharded, models), window)
+        for window in crossing.WINDOWS:
+            if (window == "rows") == has_rows:
+                crossing.cross(crossing.SHARDS, crossing.Subject(sharded, models), window)
 
 
 def test_a_plain_handle_works_in_tasks_and_actors(cluster):

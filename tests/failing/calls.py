@@ -237,7 +237,7 @@ def join_an_epoch(world, make):
 
     def call():
         epoch = buffer.epoch(1, seed=0, rank=1, world_size=2)
-        world.got = epoch._count
+        world.got = epoch._batches.count  # with no call, in which Ctrl-C could land
         world.epoch = epoch
 
     world.callback(lambda: hasattr(world, "epoch") and world.epoch.close())
