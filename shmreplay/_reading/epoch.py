@@ -20,7 +20,7 @@ from .ranks import MAX_RANKS, Share
 from .source import RingSource
 
 _TRIES = 4  # to fill a batch that writers have emptied
-_WORTH_A_THREAD = 256 << 10  # bytes in a batch; the core keeps the GIL while it copies fewer
+_WORTH_A_THREAD = 1 << 20  # bytes in a batch; a smaller one is read sooner than it is handed over
 
 
 class _StandIns:

@@ -15,12 +15,13 @@ enum {
 i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, bool any_lap) {
     struct reader reader;
     if (!reader_open(&reader, ring, request)) return -1;
-    size_t filled = 0;
+    size_t filled = 0, fetched = 0;
     for (size_t next = 0; next < reader.unfilled;) {
         size_t n = 0;
         for (; next < reader.unfilled && n < reader.group; next++) {
-            if (next + AHEAD < reader.unfilled)
-                prefetch_row(ring, slot_of(ring, wanted[reader.pending[next + AHEAD]]));
+            /* The next group's rows arrive while this one is copied. */
+            for (; fetched < reader.unfilled && fetched <= next + MAX_GROUP; fetched++)
+                prefetch_row(ring, slot_of(ring, wanted[reader.pending[fetched]]));
             struct walk *walk = &reader.walks[n++];
             i64 id = wanted[walk->position = reader.pending[next]];
             walk_start(ring, request->plan, reader.floor, slot_of(ring, id), walk);
