@@ -37,9 +37,8 @@ class ListedRows:
         missing = np.flatnonzero(arrays.ids < 0)
         is_open = arrays.ids[missing] == ~_core.STILL_OPEN
         # Only writers could make this call give rows, so the limiter must not hold them up.
-        needs_writers = (
-            len(missing) == self.size and is_open.any() if self.partial else is_open.all()
-        )
+        is_empty = len(missing) == self.size
+        needs_writers = (is_empty and is_open.any()) if self.partial else is_open.all()
         note = starve(self.ring.core) if self.may_starve and needs_writers else ""
         if not self.partial:
             reason = reason_for(~int(arrays.ids[missing[0]]), self.planned)

@@ -49,6 +49,7 @@ class Cut(NamedTuple):
     back_to_back: bool = False  # each sequence starts where its writer's last one ended
 
     def same_as(self, other: "Cut") -> bool:
+        """Hindsight has a new `Planned` in each call, though it reads the same rows."""
         ours, theirs = self.planned, other.planned
         same_way = ours.gaps == theirs.gaps and self.back_to_back == other.back_to_back
         return ours.plan is theirs.plan and same_way
@@ -159,7 +160,7 @@ class Reader:
         most = min(n, self._ring.layout.capacity) if partial else n
         require_memory("n", most, planned.plan.position_bytes)
         self._has_looked = False
-        if cut != self._cut and not cut.same_as(self._cut):
+        if not cut.same_as(self._cut):
             self._regroup_for(cut)
 
         def has(least: int) -> bool:

@@ -35,9 +35,9 @@ class StackCheck:
 
     def check(self, observations: list[Array]) -> None:
         """Those that the steps led to."""
-        env_ids = (self._known_at == self._tails) & (self._indexes >= 0)
-        if count := np.count_nonzero(env_ids):
-            some = slice(None) if count == len(env_ids) else env_ids
+        is_known = (self._known_at == self._tails) & (self._indexes >= 0)
+        if count := np.count_nonzero(is_known):
+            some = slice(None) if count == len(is_known) else is_known
             before, after = (
                 [a[some] for a in b] for b in (self._known, self._stacked(observations))
             )
