@@ -85,7 +85,16 @@ __all__ = [
 ]
 
 # Pickles then name these by their public path, wherever their files may move.
-for _kind in Batch, Field, MixedBatch, MixedSequences, Ragged, RateLimiter, SequenceBatch:
+for _kind in (
+    Batch,
+    Field,
+    Hindsight,
+    MixedBatch,
+    MixedSequences,
+    Ragged,
+    RateLimiter,
+    SequenceBatch,
+):
     _kind.__module__ = __name__
 
 _pytrees.register()

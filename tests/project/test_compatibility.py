@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import operator
 import pickle
 
 import numpy as np
@@ -12,6 +13,7 @@ from support import DATA, assert_of_any_length, assert_same, path_of, picture, u
 from shmreplay import (
     Field,
     FormatError,
+    Hindsight,
     RateLimiter,
     ReplayBuffer,
     SharedQueue,
@@ -211,3 +213,9 @@ def test_pickled_batches_still_load():
     assert unpickled("row").rows()[0].x == 5
     assert unpickled("view")["x"].tolist() == [7]
     assert unpickled("mixed_batch").source.tolist() == [0, 0]
+
+
+def test_a_pickled_hindsight_still_loads():
+    loaded = pickle.loads((DATA / "hindsight-v2.pkl").read_bytes())
+    assert loaded == Hindsight(operator.sub, share=0.5, future=0.9)
+    assert b"_reading" not in pickle.dumps(loaded)
