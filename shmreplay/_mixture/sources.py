@@ -16,13 +16,13 @@ from .._reading.calls import Stored
 from .._reading.destinations import copy_into, require_device
 from .._reading.patience import patiently
 from .._reading.planned import Planned
-from .._reading.pooled import draw_as_one, halves, map_results, require_one_law
+from .._reading.pooled import draw_as_one, map_results, require_one_law
 from .._reading.source import RingSource, Source
 from .._reading.windows.window import Window, window_of
 from .._ring.limiter import wait_to_sample
 from .._ring.ring import Ring
 from .._shm.waiting import Deadline
-from .._values.batch import Batch, first_of_pair
+from .._values.batch import Batch, first_of_pair, from_halves, halves
 from .._values.ragged import join, take_rows
 from .._values.tensors import largest
 from .._values.types import Array
@@ -60,7 +60,7 @@ class _Attempt:
             mixed_from(dict(zip(results, side, strict=True)), first.fields, self.device)
             for side in sides
         ]
-        return tuple(mixed) if len(mixed) > 1 else mixed[0]
+        return from_halves(mixed)
 
 
 class Mixed(Source[Window]):
@@ -100,8 +100,7 @@ class Mixed(Source[Window]):
         attempt = _Attempt(parts, device if out is None else None, deadline, lacking)
         result = _core.in_batch_memory(self._mix, attempt, window, draws)
         if out is not None:
-            missing = draws.size - first_of_pair(result).size if draws.partial else 0
-            result = copy_into(out, result, missing)
+            result = copy_into(out, result, draws.missing_from(result))
         drawn = zip(parts, attempt.drawn, strict=True)
         counts = [functools.partial(part.core.count, 0, rows) for part, rows in drawn if rows]
         list(map(operator.call, counts))  # all in C, so Ctrl-C cannot come in between

@@ -12,12 +12,12 @@ from ray import cloudpickle
 from .._errors import EmptyError, ShutDownError, StillEmptyError
 from .._reading.at_random import Draws
 from .._reading.destinations import copy_into, require_device
-from .._reading.pooled import draw_as_one, halves, require_one_law
+from .._reading.pooled import draw_as_one, require_one_law
 from .._reading.source import Source
 from .._reading.windows.window import Window, window_of
 from .._shm.supervision import check_collectors
 from .._shm.waiting import Deadline
-from .._values.batch import SequenceBatch, first_of_pair, first_rows
+from .._values.batch import SequenceBatch, first_rows, from_halves, halves
 from . import shard
 from .calls import PATIENCE, Calls
 
@@ -44,12 +44,8 @@ class AllShards(Source[Window]):
         largest = (int(half.ids.max(initial=0)) for half in halves(result))
         self.largest_id = max(self.largest_id, *largest)
         if out is not None:
-            missing = draws.size - first_of_pair(result).size if draws.partial else 0
-            return copy_into(out, result, missing)
-        if device is None:
-            return result
-        moved = [half.to(device) for half in halves(result)]
-        return tuple(moved) if len(moved) > 1 else moved[0]
+            return copy_into(out, result, draws.missing_from(result))
+        return result if device is None else from_halves([h.to(device) for h in halves(result)])
 
     def draw_patiently(
         self, window: Window, draws: Draws, device: Any, out: Any, deadline: Deadline
@@ -89,7 +85,7 @@ class AllShards(Source[Window]):
             more = self._fetch(window, short, False, patience) if short else {}
             if more.keys() == short.keys() and all(each.mass for each in more.values()):
                 drawn |= more
-                return [self._piece(i, drawn[i], n, total) for i, n in enumerate(counts) if n]
+                return [self._piece(i, drawn[i], k, total) for i, k in enumerate(counts) if k]
 
     def _piece(self, number: int, drawn: shard.Drawn, count: int, total: float) -> Any:
         """The first rows that a shard sent, under ids that name the shard too."""
@@ -101,7 +97,7 @@ class AllShards(Source[Window]):
                 piece.step_ids = np.where(steps < 0, -1, steps * self._count + number)
             shares = piece.probabilities * np.float32(drawn.mass / total)
             piece.probabilities = np.maximum(shares, np.float32(1e-37))
-        return tuple(pieces) if len(pieces) > 1 else pieces[0]
+        return from_halves(pieces)
 
     def _fetch(
         self, window: Window, counts: dict[int, int], partial: bool, patience: float

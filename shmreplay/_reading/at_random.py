@@ -9,6 +9,7 @@ from .._arguments import flag, integer, real
 from .._errors import EmptyError
 from .._ring.plan import Arrays, Plan
 from .._shm.waiting import attempts
+from .._values.batch import first_of_pair
 from .planned import Planned
 from .reasons import BUSY, counted_reasons, fall_short
 
@@ -42,6 +43,10 @@ class Draws:
                 raise ValueError("batches= takes no partial=True, since they could differ in size")
         self.size, self.beta, self.replace = size, beta, replace
         self.partial, self.newest, self.batches = partial, newest, batches
+
+    def missing_from(self, result: Any) -> int:
+        """The rows by which this batch or pair falls short."""
+        return self.size - int(first_of_pair(result).size) if self.partial else 0
 
     def resized(self, size: int, batches: int | None) -> "Draws":
         return Draws(size, self.beta, self.replace, self.partial, self.newest, batches)

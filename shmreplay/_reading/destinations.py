@@ -8,7 +8,7 @@ from .. import _core
 from .._ring.plan import Arrays
 from .._ring.ring import Ring
 from .._shm.interrupts import uninterrupted
-from .._values.batch import Batch, first_rows
+from .._values.batch import Batch, first_rows, from_halves, halves
 from .._values.nesting import with_paths
 from .._values.ragged import Ragged, is_text, on_numbers
 from .._values.schema import label
@@ -108,8 +108,8 @@ class InPlaceOut:
 @uninterrupted
 def copy_into(out: Any, result: Any, missing: int) -> Any:
     """Copies a batch or a pair of arrays. Returns `out`; if rows are `missing`, its first ones."""
-    is_pair = isinstance(result, tuple)
-    targets, batches = (require_pair(out), result) if is_pair else ((out,), (result,))
+    batches = halves(result)
+    targets = require_pair(out) if len(batches) > 1 else (out,)
     moves = [move for both in zip(targets, batches, strict=True) for move in _moves(*both, missing)]
     places = [_place_of(target) for target, source in moves if source.size]
     if len(set(places)) < len(places):
@@ -117,8 +117,7 @@ def copy_into(out: Any, result: Any, missing: int) -> Any:
     for target, source in moves:
         write_to(target, source)
     if missing:
-        targets = tuple(first_rows(target, batches[0].size) for target in targets)
-        return targets if is_pair else targets[0]
+        return from_halves([first_rows(target, batches[0].size) for target in targets])
     return out
 
 

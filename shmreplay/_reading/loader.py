@@ -15,7 +15,7 @@ from .._shm import company, supervision
 from .._shm.handle import StaysInProcess
 from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
-from .._values.batch import Batch, arrays_of
+from .._values.batch import Batch, arrays_of, halves
 from .._values.tensors import hand_over, resolve_device, settle, use_own_cuda_stream, with_index
 from .._values.types import Device
 from .patience import Drought
@@ -180,7 +180,7 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
         return Producer(sample, *options)
 
     def _batches_in(self, result: Any) -> tuple[Batch, ...]:
-        return result if isinstance(result, tuple) else (result,)
+        return halves(result)
 
     def __next__(self) -> Item:
         while True:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _core
 from .._errors import EmptyError
-from .._values.batch import Batch, first_of_pair, map_batches
+from .._values.batch import first_of_pair, from_halves, halves, map_batches
 from .._values.ragged import join, take_rows
 from .at_random import Draws
 from .planned import weights_of
@@ -20,16 +20,10 @@ from .windows.window import Window
 DrawPieces = Callable[[Window, int, bool], list[Any]]
 
 
-def halves(result: Any) -> tuple[Batch, ...]:
-    """The batch, or the two of a pair."""
-    return result if isinstance(result, tuple) else (result,)
-
-
 def map_results(change: Callable[..., Any], results: list[Any]) -> Any:
     """As `map_batches`, for batches or for pairs."""
-    if isinstance(results[0], tuple):
-        return tuple(map_batches(change, *side) for side in zip(*results, strict=True))
-    return map_batches(change, *results)
+    sides = zip(*map(halves, results), strict=True)
+    return from_halves([map_batches(change, *side) for side in sides])
 
 
 def require_one_law(draws: Draws, whose: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arguments import require_memory
 from .._ring.limiter import wait_to_sample
-from .._ring.plan import Arrays, Plan, Walk, only_ids
+from .._ring.plan import Arrays, Walk, only_ids
 from .._ring.ring import Ring
 from .._shm.waiting import Deadline
 from .._values.types import Ids
@@ -84,7 +84,7 @@ class RingSource(Source[Planned]):
         deadline: Deadline,
         count: bool = True,
     ) -> Any:
-        """A mixture passes no `count`, and counts the rows once it has all of its parts."""
+        """A mixture turns `count` off, and counts the rows once it has all of its parts."""
         core, size, batches = self.core, draws.size, draws.batches
         if batches:
             planned = Folded(planned, (batches, size), draws.beta if self.is_prioritized else None)
@@ -144,6 +144,6 @@ class RingSource(Source[Planned]):
         return float(every_one.probabilities.sum(dtype=np.float64))
 
     def _draw_ids(self, planned: Planned, size: int, *, replace: bool) -> Arrays:
-        plan: Plan = planned.probe()
+        plan = planned.probe()
         rows = self.random_rows(planned, size, Draws(max(size, 1), replace=replace, partial=True))
         return rows.fill(plan, plan.allocate(size))

@@ -2,7 +2,15 @@
 
 import collections
 import functools
-from collections.abc import Callable, ItemsView, Iterable, Iterator, MutableMapping, ValuesView
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterable,
+    Iterator,
+    MutableMapping,
+    Sequence,
+    ValuesView,
+)
 from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -211,6 +219,16 @@ def _mapped(change: Callable[..., Any], first: SomeBatch, *others: Batch) -> Som
     for name in result._attributes:
         setattr(result, name, change(*map(attrgetter(name), batches)))
     return result
+
+
+def halves(result: Any) -> tuple[Batch, ...]:
+    """The one batch, or the two of a pair."""
+    return result if isinstance(result, tuple) else (result,)
+
+
+def from_halves(batches: Sequence[Batch]) -> Any:
+    """The reverse of `halves`."""
+    return tuple(batches) if len(batches) > 1 else batches[0]
 
 
 def first_of_pair(rows: Any) -> Any:

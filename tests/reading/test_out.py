@@ -69,7 +69,7 @@ def test_autograd_notices_that_a_batch_was_refilled(read, steps):
 
 def test_ctrl_c_at_any_moment_leaves_out_whole_and_counts_each_batch_once():
     code = """
-        import itertools, random, signal, time
+        import itertools, random, signal, timeit
         import numpy as np
         from shmreplay import Field, Mixture, TrajectoryBuffer
 
@@ -97,17 +97,17 @@ def test_ctrl_c_at_any_moment_leaves_out_whole_and_counts_each_batch_once():
             lambda **out: steps.get(np.random.randint(1, 2000, 4), count=True, **out),
             lambda **out: mixture.sample(4, **out),
         ):
-            out, began = read(), time.perf_counter()
-            read(out=out)
-            within, strikes = time.perf_counter() - began, 0
+            out, strikes = read(), 0
+            within = min(timeit.repeat(lambda: read(out=out), number=1))
             while strikes < 300:
                 strikes += struck(lambda: read(out=out), within)
                 assert (out["obs"] + 1 == out.ids).all() and (out["next_obs"] == out.ids).all()
                 assert steps.stats()["sampled"] % 4 == 0
 
+        within = 3 * min(timeit.repeat(steps.epoch(2).__next__, number=1))  # so most get through
         before, epoch, ids = steps.stats()["sampled"], steps.epoch(2), []
         while len(ids) < 1000:
-            struck(lambda: ids.extend(itertools.islice(epoch, 1)), 2e-5)
+            struck(lambda: ids.extend(itertools.islice(epoch, 1)), within + 2e-5)
         assert steps.stats()["sampled"] - before == len({i for b in ids for i in b.ids}) == 2000
     """
     python(code)

@@ -50,7 +50,6 @@ def test_ids_that_jax_has_narrowed_are_refused_once_they_could_be_wrong(monkeypa
         batch, mixed = jax.device_put((buffer.sample(4), mixture.sample(4)))
         assert buffer.update_priorities(batch, np.ones(4)) == 4
         monkeypatch.setattr(buffer._ring, "end", lambda: 2**31 + 1)
-        monkeypatch.setattr(buffer._access, "end", buffer._ring.end)
         for call in (
             lambda: buffer.update_priorities(batch, 1),
             lambda: mixture.update_priorities(mixed, 1),
