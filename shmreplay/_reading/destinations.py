@@ -101,7 +101,9 @@ class InPlaceOut:
         if not all(map(has_numpy_view, tensors)):
             return CopiedOut(self.out).deliver(rows, asked)
         result = InPlaceOut(self.out, self.targets.as_numpy()).deliver(rows, asked)
-        sys.modules["torch"].autograd.graph.increment_version(tensors)
+        for tensor in tensors:
+            if not tensor.is_inference():  # which has no version for autograd to check
+                sys.modules["torch"].autograd.graph.increment_version(tensor)
         return result
 
 
