@@ -16,14 +16,13 @@ from .._reading.calls import Stored
 from .._reading.destinations import copy_into, require_device
 from .._reading.patience import patiently
 from .._reading.planned import Planned
-from .._reading.pooled import draw_as_one, map_results, require_one_law
+from .._reading.pooled import draw_as_one, joined_in_order, require_one_law
 from .._reading.source import RingSource, Source
 from .._reading.windows.window import Window, window_of
 from .._ring.limiter import wait_to_sample
 from .._ring.ring import Ring
 from .._shm.waiting import Deadline
 from .._values.batch import Batch, first_of_pair, from_halves, halves
-from .._values.ragged import join, take_rows
 from .._values.tensors import largest
 from .._values.types import Array
 from .batches import mixed_from
@@ -129,7 +128,7 @@ class InShares(Mixed):
         ]
         group_of = {pattern: i for i, pattern in enumerate(repeats)}
         order = np.argsort(np.argsort([group_of[pattern] for pattern in counts], kind="stable"))
-        return map_results(lambda *arrays: take_rows(join(*arrays), order), groups)
+        return joined_in_order(groups, order)
 
     def _counts(self, size: int, chances: Array) -> list[tuple[int, ...]]:
         """For each batch, each buffer's rows: its share, rounded so as to be right on average.

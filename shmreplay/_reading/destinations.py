@@ -8,7 +8,7 @@ from .. import _core
 from .._ring.plan import Arrays
 from .._ring.ring import Ring
 from .._shm.interrupts import uninterrupted
-from .._values.batch import Batch, first_rows, from_halves, halves
+from .._values.batch import Batch, first_of_pair, first_rows, from_halves, halves
 from .._values.nesting import with_paths
 from .._values.ragged import Ragged, is_text, on_numbers
 from .._values.schema import label
@@ -150,7 +150,7 @@ def _arrays_by_name(batch: Batch) -> dict[str, Any]:
 
 def require_device(out: Any, device: Any) -> None:
     """A call that has both `out=` and `device=` must name the device that `out` is on."""
-    ids = getattr(out[0] if type(out) is tuple and out else out, "ids", None)
+    ids = getattr(first_of_pair(out), "ids", None)
     if device is None or ids is None or (device == "cpu" and getattr(ids, "is_cpu", False)):
         return
     place, wanted = ids.device if is_tensor(ids) else None, resolve_device(device)

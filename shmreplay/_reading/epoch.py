@@ -1,6 +1,5 @@
 """`Epoch`: each row or step once, shuffled, and shared out between ranks."""
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, Generic
@@ -8,9 +7,8 @@ from typing import Any, Generic
 import numpy as np
 
 from .._arguments import flag, integer
-from .._errors import ClosedError, EmptyError
+from .._errors import EmptyError
 from .._ring.limiter import wait_to_sample
-from .._shm import supervision
 from .._shm.interrupts import interrupted_safely
 from .._shm.waiting import Deadline
 from .._values.types import Device, Ids
@@ -131,16 +129,13 @@ class Epoch(Loader[Item], Generic[Item]):
         workers: int,
         timeout: float | None,
     ) -> None:
-        size, ranks = (
-            integer("batch_size", size, 1),
-            integer("world_size", world_size, 1, MAX_RANKS),
-        )
+        size = integer("batch_size", size, 1)
+        ranks = integer("world_size", world_size, 1, MAX_RANKS)
         rank, drop_last = integer("rank", rank, 0, ranks - 1), flag("drop_last", drop_last)
         if seed is None and ranks > 1:
             raise TypeError("seed is missing: ranks need the same one, such as the epoch's number")
         seed = source.core.random() if seed is None else integer("seed", seed, 0, 2**128)
-        self._timeout, self._pid = timeout, os.getpid()
-        self._is_closed, plan = False, planned.plan
+        self._timeout, self._is_closed, plan = timeout, False, planned.plan
         is_slow = (
             planned.finish or plan.reads_a_store or not plan.is_direct or source.core.limiter()
         )
@@ -190,10 +185,7 @@ class Epoch(Loader[Item], Generic[Item]):
             return super().__next__()
         if self._is_closed:
             raise StopIteration
-        if self._pid != os.getpid():
-            raise ClosedError("a loader belongs to the process that made it")
-        if supervision.failed:
-            supervision.check_collectors()
+        self._require_usable()
         while True:
             turn = self._turn
             batch: Item = self._batches.read(turn, self._device, self._timeout)

@@ -161,6 +161,7 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
         prefetch = integer("prefetch", prefetch, 1, 1024)
         workers = integer("workers", workers, 1, MAX_WORKERS)
         self._workers, self._turn = workers, 0  # `_turn` counts the batches handed over
+        self._pid = os.getpid()
         self._producers: list[Producer] = []
         self._start(sample, prefetch, timeout)
 
@@ -182,16 +183,19 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
     def _batches_in(self, result: Any) -> tuple[Batch, ...]:
         return halves(result)
 
+    def _require_usable(self) -> None:
+        if self._pid != os.getpid():
+            raise ClosedError("a loader belongs to the process that made it")
+        if supervision.failed:
+            supervision.check_collectors()
+
     def __next__(self) -> Item:
         while True:
             turn = self._turn
             producer = self._producers[turn % self._workers]
             if producer.stopped:
                 raise StopIteration
-            if producer.pid != os.getpid():
-                raise ClosedError("a loader belongs to the process that made it")
-            if supervision.failed:
-                supervision.check_collectors()
+            self._require_usable()
             if not producer.results:
                 producer.await_result()
                 continue

@@ -10,6 +10,7 @@ from .. import _core
 from .._errors import EmptyError
 from .._values.batch import first_of_pair, from_halves, halves, map_batches
 from .._values.ragged import join, take_rows
+from .._values.types import Array
 from .at_random import Draws
 from .planned import weights_of
 from .windows.pairs import Pairs
@@ -20,10 +21,15 @@ from .windows.window import Window
 DrawPieces = Callable[[Window, int, bool], list[Any]]
 
 
-def map_results(change: Callable[..., Any], results: list[Any]) -> Any:
+def _map_results(change: Callable[..., Any], results: list[Any]) -> Any:
     """As `map_batches`, for batches or for pairs."""
     sides = zip(*map(halves, results), strict=True)
     return from_halves([map_batches(change, *side) for side in sides])
+
+
+def joined_in_order(results: list[Any], order: Array) -> Any:
+    """One batch or pair of all these ones' rows, which `order` indexes."""
+    return _map_results(lambda *arrays: take_rows(join(*arrays), order), results)
 
 
 def require_one_law(draws: Draws, whose: str) -> None:
@@ -49,11 +55,10 @@ def draw_as_one(
     if (found := sum(first_of_pair(piece).size for piece in pieces)) < size:
         axes = (found,)
     if in_turn and not draws.batches:
-        result = map_results(join, pieces) if pieces[1:] else pieces[0]
+        result = _map_results(join, pieces) if pieces[1:] else pieces[0]
     else:
         order = rng.permutation(found).reshape(axes)
-        order = np.sort(order) if in_turn else order
-        result = map_results(lambda *arrays: take_rows(join(*arrays), order), pieces)
+        result = joined_in_order(pieces, np.sort(order) if in_turn else order)
     for half in halves(result) if found else ():
         half.weights = _core.in_batch_memory(weights_of, half.probabilities, draws.beta)
     return result
