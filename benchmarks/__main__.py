@@ -27,6 +27,7 @@ SECTIONS = {
     "cliffs": "cliffs",
     "apex_load": "apex_load",
     "goals": "goals",
+    **dict.fromkeys(("choosing", "choosing_large", "choosing_rivals"), "choosing"),
     **dict.fromkeys(("contention", "latency"), "contention"),
     **dict.fromkeys(("queues", "spread"), "in_order"),
     "large_weights": "large_weights",

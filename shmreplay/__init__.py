@@ -29,6 +29,8 @@ from ._replay.zero_copy import Draw
 from ._ring.limiter import RateLimiter
 from ._rollout.buffer import RolloutBuffer
 from ._rollout.writer import RolloutWriter
+from ._selection.rows import Rows
+from ._selection.selection import Selection
 from ._storage.playback import read_log
 from ._storage.recorder import Recording
 from ._summary.description import Description
@@ -72,6 +74,8 @@ __all__ = [
     "Requests",
     "RolloutBuffer",
     "RolloutWriter",
+    "Rows",
+    "Selection",
     "SequenceBatch",
     "SharedQueue",
     "SharedWeights",

@@ -9,12 +9,14 @@ from numpy.typing import ArrayLike
 
 from ._arguments import FilePath, file_path, flag, integer
 from ._config.config import Config
-from ._reading.calls import Stored
 from ._reading.source import RingSource
 from ._ring.layout import RingLayout
 from ._ring.limiter import RateLimiter, current, replace_limiter
-from ._ring.priorities import checked_priorities
+from ._ring.priorities import checked_priorities, stored_priorities
+from ._ring.removal import remove_rows, used_ids
 from ._ring.ring import Ring, RingHandle
+from ._selection.rule import Rule, Weight, Where
+from ._selection.selection import Selection
 from ._shm.creating import Lifetime
 from ._shm.exiting import file_work
 from ._shm.header import HISTORY
@@ -27,8 +29,10 @@ from ._storage.loading import Load
 from ._storage.recorder import Recording
 from ._storage.sources import open_source
 from ._storage.upgrade import upgrade
+from ._summary.calls import Listed
 from ._values.batch import Batch, ids_in
-from ._values.convert import as_id_array, one_row_each
+from ._values.convert import as_id_array, one_row_each, outline
+from ._values.nesting import Key
 from ._values.types import Array, FileKeys, Numbers
 
 
@@ -78,7 +82,7 @@ class Access:
         return checked_priorities(self.ring.core, priorities, rows)
 
 
-class RingBuffer(RingHandle, Stored):
+class RingBuffer(RingHandle, Listed):
     _layout_type: ClassVar[type[RingLayout]]
     _upgrade = staticmethod(upgrade)
 
@@ -225,7 +229,7 @@ class RingBuffer(RingHandle, Stored):
         """For a `with` block: copy rows to a new log as any process adds them, up to `limit`.
 
         Writers never wait for it. If they overtake it, leaving the block raises `OverrunError`.
-        Meanwhile `update` is refused in every process.
+        Meanwhile `update` and `remove` are refused in every process.
         """
         return Recording(self, self._ring, path, limit)
 
@@ -259,6 +263,34 @@ class RingBuffer(RingHandle, Stored):
             applied = self._core.update_priorities(flat, priorities)
         return applied
 
+    def priorities(self, ids: ArrayLike | Batch) -> Array:
+        """These rows' priorities as they were given, to float32's precision, in the shape of `ids`.
+
+        NaN stands for a row that is gone, for id -1, and for a deferred step that has none yet.
+        """
+        flat = used_ids(self._ring, given := ids_in(ids))
+        return stored_priorities(self._ring, flat).reshape(outline(given))
+
+    def select(
+        self,
+        where: Where | None = None,
+        *,
+        ids: ArrayLike | Batch | None = None,
+        weight: Weight | None = None,
+        balance: Key | None = None,
+        half_life: float | None = None,
+    ) -> Selection:
+        """A live view of some rows, which draws by a law of its own.
+
+        `where` is a dict from paths to a value or a list of values, or a function from `Rows` to a
+        bool for each. `ids` keeps only those rows. A row's mass is `weight`, which is a number, a
+        path or such a function, or else its mass in the buffer. `half_life` halves it for every so
+        many newer rows. With `balance`, each "episode", or each value of that field, is equally
+        likely among those that have a window to draw, and the mass decides within it.
+        """
+        self._core.require_open()
+        return Selection(self, Rule(self._source, where, ids, weight, balance, half_life))
+
     def wait_for(self, size: int, timeout: float | None = None) -> None:
         """Sleep until `len(self) >= size`, or raise `TimeoutError` after `timeout` seconds.
 
@@ -271,6 +303,15 @@ class RingBuffer(RingHandle, Stored):
             return core.size() >= size or core.is_full()
 
         wait(core, is_ready, Deadline(timeout), f"{size} rows", rows_of=[core])
+
+    @counted
+    def remove(self, ids: ArrayLike | Batch, *, timeout: float | None = None) -> int:
+        """Take these rows out, or these steps' whole episodes, and return how many went.
+
+        Rows that are gone are passed over, as is id -1. If an episode is still being written, its
+        rest is dropped as it comes. It waits, and is refused beside a log, as `update` is.
+        """
+        return remove_rows(self._ring, used_ids(self._ring, ids), timeout)
 
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""

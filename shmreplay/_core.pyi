@@ -65,6 +65,10 @@ UNIFORM: int
 FINAL: int
 GEOMETRIC: int
 BUSY: int
+UNBALANCED: int
+BY_KEY: int
+BY_EPISODE: int
+TAKEN_OUT: int
 GONE: int
 NOT_A_STEP: int
 UNALIGNED: int
@@ -405,6 +409,8 @@ class Ring(Seats):
         """
     def drawable_ids(self, plan: Plan, gap: int, /) -> _Int64:
         """Of the rows that have the plan's steps ahead, and `gap` more. See index/drawable.h."""
+    def episode_table(self, ids: _Int64, marked: _Int64, rewards: tuple[int, int], /) -> bytes:
+        """A `struct table_row` for each episode of these steps. See index/table.h."""
     def rows_scanned(self) -> int:
         """By this handle's last resorts so far."""
     def is_full(self) -> bool:
@@ -422,7 +428,8 @@ class Ring(Seats):
     def span(self) -> tuple[int, int, int, int]:
         """The first and end of ids that cover every slot in use; `gaps_end`; `evicted`."""
     def occupants(self, ids: _Int64, /) -> _Int64:
-        """The id now in the slot of each of these; -1 for none, -2 if it is being written."""
+        """The id now in the slot of each of these; -1 for none, -2 if it is being written,
+        and -3 if that very row was removed."""
     def stamps(self, ids: _Int64, /) -> _Int64:
         """0 for a row that is not stored."""
     def stored_bytes(self, field: int, references: _Int64, /) -> int:
@@ -443,7 +450,16 @@ class Ring(Seats):
     def clear(self) -> None: ...
     def seek(self, id: int, /) -> None:
         """Moves the cursor on, in a ring that nobody else can attach yet."""
-    def remove(self, id: int, /) -> bool: ...
+    def mark_removed(self, ids: _Int64, /) -> None:
+        """In such a ring too. The writes that follow pass over these ids."""
+    def evict(self, id: int, /) -> bool: ...
+    def episode_rows(self, ids: _Int64, stack: int, openings_too: bool, /) -> _Int64:
+        """All that `remove` needs for these steps' episodes. See ring/remove.h."""
+    def remove(self, ids: _Int64, insists: bool, /) -> int | None:
+        """The rows or steps that went. It leaves in `ids` those that were taken, and else -1.
+        It gives None and changes nothing if a row is taken and it does not insist."""
+    def expect_new_rewards(self) -> None:
+        """Before an update of rewards: selections then no longer rely on the returns they know."""
     def default_leaf_value(self) -> int: ...
     def limiter(self) -> tuple[float, int, float] | None:
         """`RateLimiter`'s arguments, as they are now. Needs no seat."""
@@ -476,6 +492,49 @@ class Queue(Ring):
         """A consumer waits for more rows, so no producer should hold back for another."""
     def can_spare(self, slots: int, /) -> bool:
         """Whether so many more may be held for long: half stay, and no store has ever run out."""
+
+class Selector:
+    """A selection's index of one ring. See select/follow.h."""
+
+    def __new__(
+        cls,
+        ring: Ring,
+        /,
+        asks: bool,
+        weight: float,
+        balance: int,
+        half_life: float,
+        rewards: tuple[int, int],
+    ) -> Selector: ...
+    def go_on(self, begins: bool, most: int, /) -> _Int64 | None:
+        """The ids to judge now, which may be none; or None once it has caught up."""
+    def accept(self, verdicts: NDArray[np.float32], keys: _Int64 | None, /) -> None: ...
+    def put_off_changed(self) -> bool:
+        """In place of `accept`. Says whether any of those rows had changed."""
+    def forget_verdicts(self) -> None: ...
+    def follow_priorities(self) -> None:
+        """From now on, a row with a new priority is judged again."""
+    def outcomes(self, ids: _Int64, /) -> tuple[_Int64, NDArray[np.float64]] | None:
+        """The lengths and returns of these steps' episodes. The first call gives None, and starts
+        the index again so as to ask only about finished episodes."""
+    def count(self, plan: Plan, gap: int, /) -> int: ...
+    def ids(self, plan: Plan, gap: int, /) -> _Int64:
+        """In no order."""
+    def mass(self, plan: Plan, gap: int, /) -> float: ...
+    def draw(
+        self,
+        plan: Plan,
+        arrays: _Arrays,
+        anew: bool,
+        beta: float,
+        replace: bool,
+        gaps: tuple[int, int] | None,
+        corrections: NDArray[np.float64],
+        batch_size: int,
+        /,
+    ) -> tuple[bool, bool] | None:
+        """As `Ring.sample`. If it falls short: whether another try may do better, and `anew` if
+        the arrays are untouched."""
 
 class Offer:
     """Rows that are still in their queue. Each method that gives False has lost to a rival."""

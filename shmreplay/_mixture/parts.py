@@ -29,6 +29,11 @@ def in_shares(pairs: list[Any]) -> tuple[list[Stored], Array | None]:
 def as_one(buffers: list[Any]) -> list[Stored]:
     if not buffers or not all(isinstance(buffer, Stored) for buffer in buffers):
         raise TypeError(f"by='priority': expected buffers with no shares, got {brief(buffers)}")
+    if not all(buffer._source.has_the_rings_masses for buffer in buffers):
+        raise ValueError(
+            "by='priority' takes no selection with weight=, balance= or half_life=, whose masses "
+            "are not priorities; give the parts shares"
+        )
     layouts = [buffer._source.ring.layout for buffer in buffers]
     if len(rules := {(each.alpha, each.eps if each.alpha else None) for each in layouts}) > 1:
         raise ValueError(f"by='priority': expected one alpha and eps in all buffers, got {rules}")

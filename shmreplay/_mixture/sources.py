@@ -41,9 +41,13 @@ class _Attempt:
         self.drawn = [0] * len(parts)
 
     def wait_for_limiters(self, rows: list[int]) -> None:
+        """Several parts may be selections of one buffer."""
+        of_each = collections.Counter[_core.Ring]()
         for part, count in zip(self.parts, rows, strict=True):
             if count and part.core.limiter():
-                wait_to_sample(part.core, count, self.deadline)
+                of_each[part.core] += count
+        for core, count in of_each.items():
+            wait_to_sample(core, count, self.deadline)
 
     def draw(self, source: int, planned: Planned, draws: Draws, share: float) -> Any:
         result = self.parts[source].draw(planned, draws, self.device, None, self.deadline, False)
@@ -111,44 +115,59 @@ class Mixed(Source[Window]):
 
 
 class InShares(Mixed):
-    def __init__(self, buffers: list[Stored], shares: Array) -> None:
+    def __init__(self, buffers: list[Stored], shares: Array, skips_empty: bool) -> None:
         super().__init__(buffers)
-        self.shares = shares
+        self._shares, self._skips_empty = shares, skips_empty
 
     def _mix(self, attempt: _Attempt, window: Window, draws: Draws) -> Any:
         planned = [part.windows.planned(window) for part in attempt.parts]
-        counts = self._counts(draws.size, attempt.parts[0].core.fractions(draws.batches or 1))
+        shares = self._shares_now(attempt, planned, draws) if self._skips_empty else self._shares
+        counts = self._counts(
+            shares, draws.size, attempt.parts[0].core.fractions(draws.batches or 1)
+        )
         attempt.wait_for_limiters(list(map(sum, zip(*counts, strict=True))))
         if counts.count(counts[0]) == len(counts):
-            return self._with_counts(attempt, planned, draws, counts[0])
+            return self._with_counts(attempt, planned, draws, shares, counts[0])
         repeats = collections.Counter(counts)
         groups = [
-            self._with_counts(attempt, planned, draws.resized(draws.size, batches), pattern)
+            self._with_counts(attempt, planned, draws.resized(draws.size, batches), shares, pattern)
             for pattern, batches in repeats.items()
         ]
         group_of = {pattern: i for i, pattern in enumerate(repeats)}
         order = np.argsort(np.argsort([group_of[pattern] for pattern in counts], kind="stable"))
         return joined_in_order(groups, order)
 
-    def _counts(self, size: int, chances: Array) -> list[tuple[int, ...]]:
+    def _shares_now(self, attempt: _Attempt, planned: list[Planned], draws: Draws) -> Array:
+        """If all parts are empty they keep their shares, and the first one asked says why."""
+        parts = zip(attempt.parts, planned, self._shares.tolist(), strict=True)
+        shares = np.array([share and share * p.has_any(w, draws) for p, w, share in parts])
+        return shares / shares.sum() if shares.any() else self._shares
+
+    def _counts(self, shares: Array, size: int, chances: Array) -> list[tuple[int, ...]]:
         """For each batch, each buffer's rows: its share, rounded so as to be right on average.
 
         The batch is cut at the shares' running sums, all moved by one chance from 0 to 1.
         """
         # Rounded, so that a whole number stays one.
-        cuts = [round(total * size, 9) for total in itertools.accumulate(self.shares.tolist())]
+        cuts = [round(total * size, 9) for total in itertools.accumulate(shares.tolist())]
         moved = ([min(int(cut + chance), size) for cut in cuts] for chance in chances.tolist())
         return [tuple(map(operator.sub, ends, [0, *ends])) for ends in moved]
 
     def _with_counts(
-        self, attempt: _Attempt, planned: list[Planned], draws: Draws, counts: tuple[int, ...]
+        self,
+        attempt: _Attempt,
+        planned: list[Planned],
+        draws: Draws,
+        shares: Array,
+        counts: tuple[int, ...],
     ) -> Any:
         results, is_weighed = {}, False
         for source, (part, rows) in enumerate(zip(attempt.parts, counts, strict=True)):
             if not rows:
                 continue
-            attempt.lacking[:] = [part.ring]  # if it raises `EmptyError`
-            own, share = draws.resized(rows, draws.batches), float(self.shares[source])
+            if not self._skips_empty:
+                attempt.lacking[:] = [part.ring]  # if it raises `EmptyError`
+            own, share = draws.resized(rows, draws.batches), float(shares[source])
             results[source] = result = attempt.draw(source, planned[source], own, share)
             for half in halves(result) if part.is_prioritized else ():
                 is_weighed |= _give_each_row_a_weight_of_one_on_average(half)
@@ -173,7 +192,7 @@ class ByPriority(Mixed):
 
         def draw_pieces(window: Window, size: int, partial: bool) -> list[Any]:
             planned = [part.windows.planned(window) for part in attempt.parts]
-            masses = np.array([part.mass() for part in attempt.parts])
+            masses = np.array([p.mass(w) for p, w in zip(attempt.parts, planned, strict=True)])
             counts = _counts_by_mass(attempt.parts, planned, masses, size, rng)
             shares, results = (masses / (masses.sum() or 1)).tolist(), {}
             for source, rows in enumerate(counts):

@@ -40,8 +40,8 @@ def draw(buffer: Any, window: Window, n: int, partial: bool) -> Drawn:
         return Drawn(result)
     for trials in _TRIALS, 32 * _TRIALS:
         if (found := source.drawable_among(planned, trials)) >= 32:
-            return Drawn(result, source.mass(), found / trials)
-    return Drawn(result, source.mass(), source.drawable_share(planned))
+            return Drawn(result, source.mass(planned), found / trials)
+    return Drawn(result, source.mass(planned), source.drawable_share(planned))
 
 
 def _opened(

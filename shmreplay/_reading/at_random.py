@@ -10,6 +10,7 @@ from .._errors import EmptyError
 from .._ring.plan import Arrays, Plan
 from .._shm.waiting import attempts
 from .._values.batch import first_of_pair
+from .._values.types import Array
 from .planned import Planned
 from .reasons import BUSY, counted_reasons, fall_short
 
@@ -99,11 +100,14 @@ class RandomRows:
                 return given
         else:
             reasons = [BUSY]
-        filled = arrays.ids >= 0
-        self.size = int(filled.sum())
-        fall_short(self.core, len(filled), self.size, reasons, partial)
-        for array in arrays.flat():
-            array[: self.size] = array[filled]
-        arrays = arrays.map(itemgetter(slice(self.size)))
+        arrays = self._closed_up(arrays, arrays.ids >= 0, reasons)
         self.core.sample(plan.core, arrays, *options)  # for the weights
         return arrays
+
+    def _closed_up(self, arrays: Arrays, filled: Array, reasons: list[str]) -> Arrays:
+        """The positions that are filled, if the call is partial; or else `EmptyError`."""
+        self.size = int(filled.sum())
+        fall_short(self.core, len(filled), self.size, reasons, self.draws.partial)
+        for array in arrays.flat():
+            array[: self.size] = array[filled]
+        return arrays.map(itemgetter(slice(self.size)))

@@ -144,7 +144,7 @@ class Epoch(Loader[Item], Generic[Item]):
         deadline, rows, stand_ins = Deadline(timeout), len(ids), None
         try:
             if ranks > 1:
-                kind = plan.walk, planned.gaps
+                kind = plan.walk, planned.gaps, source.name
                 self._share = share = Share(
                     source.ring, source.epoch_turns, kind, seed, rank, ranks
                 )

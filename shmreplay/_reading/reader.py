@@ -75,7 +75,7 @@ def _is_among(*obstacles: int) -> Callable[[Ids], Array]:
 
 
 was_evicted = _is_among(_core.GONE, _core.BUSY, _core.NO_FRAMES)
-has_no_window = _is_among(_core.UNALIGNED, _core.TOO_SHORT, _core.NO_PARTNER)
+has_no_window = _is_among(_core.UNALIGNED, _core.TOO_SHORT, _core.NO_PARTNER, _core.TAKEN_OUT)
 
 
 class Reader:

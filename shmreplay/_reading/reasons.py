@@ -19,6 +19,7 @@ def reason_for(obstacle: int, planned: Planned, longest: int | None = None) -> s
     words = {
         _core.GONE: "the row has been replaced, or was never added",
         _core.BUSY: BUSY,
+        _core.TAKEN_OUT: "the row, or another in its window, was removed",
         _core.NOT_A_STEP: "the row is the observation that opens an episode, and not a step",
         _core.UNALIGNED: f"a step's index in its episode must be a multiple of {walk.stride}",
         _core.NO_MASS: "a row has priority 0, or a deferred one that was not yet given",

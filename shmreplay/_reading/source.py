@@ -16,6 +16,7 @@ from .._values.types import Ids
 from .at_random import Draws, RandomRows
 from .by_id import ListedRows, drawable_ids
 from .destinations import Destination, Destinations
+from .keys import KeyPlans
 from .patience import patiently
 from .planned import Folded, Planned, Rows
 from .ranks import Turns
@@ -57,21 +58,28 @@ class RingSource(Source[Planned]):
     A source for some of a ring's rows overrides `random_rows`, `ids` and `mass`.
     """
 
+    name = ""  # tells its epochs from those of the ring's other sources, in every process
+    has_the_rings_masses = True
+
     def __init__(self, ring: Ring) -> None:
         self.ring, self.core, self.batch_size = ring, ring.core, ring.layout.batch_size
         self.windows, self.destinations = Windows(ring), Destinations(ring)
         self.window, self.epoch_turns = self.windows.named, Turns(ring.segment)
+        self.key_plans = KeyPlans(ring)
         self.is_prioritized = ring.layout.alpha is not None
 
     def random_rows(self, planned: Planned, size: int, draws: Draws) -> Rows:
         among = None if draws.newest is None else self.core.newest(draws.newest)
         return RandomRows(self.core, planned, size, draws, among)
 
+    def in_batches(self, planned: Planned, draws: Draws, batches: int) -> Planned:
+        return Folded(planned, (batches, draws.size), draws.beta if self.is_prioritized else None)
+
     def ids(self, planned: Planned) -> Ids:
         """Each that has this window now, whatever its mass, oldest first."""
         return drawable_ids(self.ring, planned)
 
-    def mass(self) -> float:
+    def mass(self, planned: Planned) -> float:
         """Of all its rows together. A batch's probabilities are shares of this."""
         return self.core.total_mass()
 
@@ -87,7 +95,7 @@ class RingSource(Source[Planned]):
         """A mixture turns `count` off, and counts the rows once it has all of its parts."""
         core, size, batches = self.core, draws.size, draws.batches
         if batches:
-            planned = Folded(planned, (batches, size), draws.beta if self.is_prioritized else None)
+            planned = self.in_batches(planned, draws, batches)
             size *= batches
         if is_large := size > planned.plan.modest:
             most = size if draws.replace or batches else min(size, self.ring.layout.capacity)
@@ -127,6 +135,11 @@ class RingSource(Source[Planned]):
             require_memory("the number of rows", size, planned.plan.position_bytes)
         rows = ListedRows(self.ring, planned, size, ids, partial, may_starve)
         return to.deliver(rows, size), rows.size
+
+    def has_any(self, planned: Planned, draws: Draws) -> bool:
+        """Whether it could draw one such window now. If not, a rate limiter lets writers through."""
+        plan, one = planned.probe(), Draws(1, partial=True, newest=draws.newest)
+        return bool(len(self.random_rows(planned, 1, one).fill(plan, plan.allocate(1)).ids))
 
     def drawable_among(self, planned: Planned, trials: int) -> int:
         """How many of so many rows, drawn by their mass, have this window. None is counted."""

@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from .._values.types import Array, Ids
-from .ring import BEING_WRITTEN, Ring
+from .ring import BEING_WRITTEN, REMOVED, Ring
 
 Position = tuple[int, int, Ids, Array]
 
@@ -42,7 +42,8 @@ class Follower:
         arrived = occupants == ids
         if len(self._awaited) or not arrived.all():
             expired = (ids < oldest) & (occupants != BEING_WRITTEN) | (occupants > ids)
-            self._await(ids, ~arrived & ~expired, ~arrived & expired, kept_up=not overtaken_by)
+            absent = ~arrived & (occupants != REMOVED)
+            self._await(ids, absent & ~expired, absent & expired, kept_up=not overtaken_by)
         found: Ids = ids[arrived]
         return found
 

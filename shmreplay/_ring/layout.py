@@ -25,6 +25,7 @@ from .older import FIRST_WITH_STORES, OldStore
 _REFERENCE_BYTES = 16  # struct reference in csrc/base/layout.h
 _MAX_BUDGET = 2**43
 _CACHE_LINE = 64
+_FIRST_WITH_A_CHANGE_LOG = 4
 _LARGE = 1024  # fields from this size on start on a cache line, after the small ones
 
 
@@ -116,6 +117,7 @@ class RingLayout:
         in_a_pool = self.version == 2 and not only_frames
         self.columns, self.stride = self._place_columns(self.is_outdated and not in_a_pool)
         self.rows_at = _core.index_bytes(self.capacity, self.alpha is not None)
+        self.rows_at += self._change_log_bytes()
         self.body_bytes = self.stores_at = round_up(self.rows_at + self.capacity * self.stride, 128)
         self.pages, self.page_bytes = self._size_budget()
         if self.is_outdated:
@@ -201,6 +203,12 @@ class RingLayout:
         # A row that starts on a cache line touches one line fewer, which is worth a little padding.
         aligned = round_up(end, _CACHE_LINE)
         return columns, aligned if aligned - end <= aligned // 6 else round_up(end, 8)
+
+    def _change_log_bytes(self) -> int:
+        """An entry for every 8 to 16 slots, so a pass over the ring costs little for each."""
+        if self.version < _FIRST_WITH_A_CHANGE_LOG or self.core_type is not _core.Ring:
+            return 0
+        return 8 * max(16, 1 << (self.capacity // 16).bit_length())
 
     def _budget(self) -> tuple[int, int, int]:
         """Of the fields with a ratio: the bytes that they ask for, their values, and a raw row.

@@ -1,15 +1,23 @@
 """Between users' priorities and the values that the tree's leaves hold."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
 from .._values.convert import as_array, is_large, outline
+from .._values.types import Ids
+from .ring import Ring
 
 LeafValues = NDArray[np.uint32]
+Result = TypeVar("Result")
+
+_ROUNDING = 2.0**-23  # of a float32
+_watcher: ContextVar[Callable[[], None] | None] = ContextVar("watcher", default=None)
 
 
 def as_priorities(priorities: Any, rows: int | None = None) -> NDArray[np.float64]:
@@ -57,3 +65,29 @@ def checked_priorities(core: _core.Ring, priorities: Any, rows: int) -> NDArray[
 
 def masses_of(values: LeafValues) -> NDArray[np.float64]:
     return (values & np.uint32(_core.GIVEN - 1)).view(np.float32).astype(np.float64)
+
+
+def priorities_from(masses: NDArray[np.float64], alpha: float, eps: float) -> NDArray[np.float64]:
+    """What is within the mass's rounding of 0 is 0."""
+    priorities = masses ** (1 / alpha) - eps
+    return np.where(priorities > eps * _ROUNDING * (1 + 1 / alpha), priorities, 0)
+
+
+def stored_priorities(ring: Ring, ids: Ids) -> NDArray[np.float64]:
+    """NaN for a row that is gone, and for a step that has none yet."""
+    if ring.layout.alpha == 0:
+        raise ValueError("with alpha=0 every mass is 1, so this buffer keeps no priorities")
+    if tell := _watcher.get():
+        tell()
+    values = ring.core.leaf_values(ids)
+    priorities = priorities_from(masses_of(values), ring.layout.alpha or 1, ring.layout.eps)
+    return np.where((values != 0) & (ids >= 0), priorities, np.nan)
+
+
+def on_reading(tell: Callable[[], None], function: Callable[[Any], Result], given: Any) -> Result:
+    """Calls `function`, and `tell` whenever that reads any priorities."""
+    token = _watcher.set(tell)
+    try:
+        return function(given)
+    finally:
+        _watcher.reset(token)

@@ -19,7 +19,7 @@ from .layout import RingLayout
 from .plan import Arrays, Plan
 from .room import Room
 
-NO_ROW, BEING_WRITTEN = -1, -2  # what the core's `occupants` gives instead of an id
+NO_ROW, BEING_WRITTEN, REMOVED = -1, -2, -3  # what the core's `occupants` gives instead of an id
 
 
 class Span(NamedTuple):

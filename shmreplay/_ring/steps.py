@@ -15,7 +15,7 @@ from .._values.types import Ids
 from .layout import STAMP, Column, RingLayout
 
 MAX_STACK = 1024
-WRITER, TAIL, INDEX = range(3)  # a row of `new_chains`: struct chain in csrc/ring/write.h
+WRITER, TAIL, INDEX, DROPPING = range(4)  # a row of `new_chains`: struct chain in csrc/ring/write.h
 
 # The head of each row: struct step in csrc/base/layout.h.
 STEP_HEAD = {
@@ -33,8 +33,8 @@ RESERVED_IN_EPISODES = ("obs", "action", *_OUTCOME, "next_obs", "discount", "mas
 
 def new_chains(tokens: Sequence[int]) -> Ids:
     """The state of a chain for each writer's token, before its first row."""
-    chains = np.full((len(tokens), 3), -1, np.int64)
-    chains[:, WRITER] = tokens
+    chains = np.full((len(tokens), 4), -1, np.int64)
+    chains[:, WRITER], chains[:, DROPPING] = tokens, 0
     return chains
 
 

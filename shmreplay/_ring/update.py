@@ -12,7 +12,7 @@ from .ring import Ring
 from .write import RowWriter
 
 _KEPT = 32
-_PATIENCE = 1.0  # seconds: for a call that has begun, or a thread that may be waiting for itself
+PATIENCE = 1.0  # seconds: for a call that has begun, or a thread that may be waiting for itself
 
 
 def update_rows(ring: Ring, ids: Any, values: dict[str, Any], timeout: float | None) -> int:
@@ -20,26 +20,32 @@ def update_rows(ring: Ring, ids: Any, values: dict[str, Any], timeout: float | N
         raise TypeError("update() needs at least one field, as in update(ids, reward=...)")
     deadline, writer = FOREVER if timeout is None else Deadline(timeout), _writer_of(ring, values)
     left, axes = as_id_array(ids, ring.end)[0].copy(), outline(ids)
-    ring.core.require_writable()
-    if _core.byte_is_locked(ring.segment.attachment.fd, _core.LOG_BYTE):
-        raise ValueError(
-            "update() is refused while a log is recorded, which would keep the old values; add "
-            "each row once it is complete, or use save() instead of record()"
-        )
+    refuse_beside_a_log(ring, "update()", "old values; add each row once it is complete")
+    if "reward" in values:
+        ring.core.expect_new_rewards()
 
     def attempt(named: dict[str, Any], insists: bool) -> int | None:
         # With all rows free the core hardly ever waits. If it must, it has changed some already.
-        patience = deadline if deadline.forever else Deadline(max(deadline.left(), _PATIENCE))
+        patience = deadline.with_at_least(PATIENCE)
         return ring.core.update(writer.form, (), named, left, False, insists, patience)
 
     changed = attempt(values, False) if len(axes) == 1 else None
     if changed is None:  # the values are unusual, or a row is taken
         changed = attempt(named := _converted(writer, values, axes, len(left)), False)
     if changed is None:
-        _await_rows(ring, left, deadline)
+        await_rows(ring, left, deadline)
         changed = attempt(named, True)
     assert changed is not None
     return changed
+
+
+def refuse_beside_a_log(ring: Ring, call: str, kept_and_remedy: str) -> None:
+    ring.core.require_writable()
+    if _core.byte_is_locked(ring.segment.attachment.fd, _core.LOG_BYTE):
+        raise ValueError(
+            f"{call} is refused while a log is recorded, which would keep the {kept_and_remedy}, "
+            "or use save() instead of record()"
+        )
 
 
 def _converted(
@@ -60,7 +66,7 @@ def _converted(
     return writer.named(arrays)
 
 
-def _await_rows(ring: Ring, ids: Ids, deadline: Deadline) -> None:
+def await_rows(ring: Ring, ids: Ids, deadline: Deadline) -> None:
     """Waits until each row has been free once. With many short views, all may never be at once."""
 
     def all_were_free() -> bool:
@@ -71,7 +77,7 @@ def _await_rows(ring: Ring, ids: Ids, deadline: Deadline) -> None:
 
     what = "rows that a view holds, or another process updates"
     if deadline.forever and ring.is_held_by_this_thread():
-        deadline, what = Deadline(_PATIENCE), f"{what}; leave this thread's view first"
+        deadline, what = Deadline(PATIENCE), f"{what}; leave this thread's view first"
     wait(ring.core, all_were_free, deadline, what)
 
 

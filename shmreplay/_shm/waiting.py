@@ -30,6 +30,9 @@ class Deadline:
     def left(self) -> float:
         return self._end - time.monotonic()
 
+    def with_at_least(self, seconds: float) -> "Deadline":
+        return self if self.forever else Deadline(max(self.left(), seconds))
+
     def expired(self, what: str, suspects: Collection[int] = ()) -> TimeoutError:
         """It shows where our collectors are: those with these pids, and those that were silent."""
         stacks = whereabouts(self.timeout / 2, suspects) if self.timeout >= _PATIENCE else []

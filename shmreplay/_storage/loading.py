@@ -19,6 +19,7 @@ from .._shm.names import is_in_use
 from .._shm.segment import Segment
 from .._shm.waiting import attempts
 from .._values.schema import label
+from .._values.types import Ids
 from . import fitting
 from .formats import RowFile, checksum
 from .importing import Importer, importer_for
@@ -63,6 +64,10 @@ class Load:
         self.seed, self._limiter_is_given = options.get("seed"), "limiter" in options
         _require_same_fields(source, self.layout)
         self._source, self._order = source, RowsById(source, newest=self.layout.capacity)
+        self._keeps_ids = self._order.fits(self.layout.capacity)
+        self._is_one_lap = self._order.end - self._order.first <= self.layout.capacity
+        if self._is_one_lap or not self._keeps_ids:
+            self._order.join_across_gaps()
         if self.lifetime.overwrite:
             self.lifetime.store_bytes = self._verified_store_bytes()
 
@@ -103,13 +108,11 @@ class Load:
         core, order, importer = ring.core, self._order, importer_for(ring, self._source)
         place = ring.segment.attachment.place
         fitting.require_room_to_grow(place, ring.layout, self._source, order.rows)
-        keep_ids = order.fits(ring.layout.capacity)
-        if not keep_ids:
-            core.seek(order.end - order.rows)
+        core.seek(order.first if self._keeps_ids else order.end - order.rows)
         with progress_bar(progress, "loading", order.rows) as advance:
             for run in order.runs():
-                if keep_ids:
-                    core.seek(int(run.notes["id"][0]))
+                if self._keeps_ids:
+                    self._pass_over_gaps(ring, run.notes["id"])
                 importer.write(prepared := importer.prepare(run))
                 importer.note_written(prepared)
                 ring.segment.attachment.show_progress()
@@ -128,6 +131,13 @@ class Load:
         _renew_default_priority(ring)
         ring.segment.mark_as_copy(self._digest())
 
+    def _pass_over_gaps(self, ring: Ring, ids: Ids) -> None:
+        """So that the next rows get these ids."""
+        start = ring.end() if self._is_one_lap else int(ids[0])
+        if ids[-1] - start >= len(ids):
+            ring.core.mark_removed(np.delete(np.arange(start, ids[-1] + 1), ids - start))
+        ring.core.seek(int(ids[0]))
+
     def _backlog(self) -> float:
         """A run's own limiter goes on where it was. A different limiter starts at zero."""
         past, limiter = self._source.past, self.layout.limiter
@@ -145,6 +155,7 @@ def restore(ring: Ring, path: FilePath, keys: Any, progress: bool, clear: bool =
         _adopt_stacks(source, ring.layout)
         _require_same_fields(source, ring.layout)
         order, importer = RowsById(source), importer_for(ring, source)
+        order.join_across_gaps()
         with progress_bar(progress, "restoring", 2 * order.rows) as advance:
             for run in order.runs():
                 importer.verify(run)

@@ -21,7 +21,7 @@ from .. import _core
 from .._arguments import HDF5_SUFFIXES, FilePath, brief, file_path, warn_of_suffix
 from .._errors import OverrunError
 from .._ring.limiter import current
-from .._ring.ring import NO_ROW, Ring, Span
+from .._ring.ring import NO_ROW, REMOVED, Ring, Span
 from .._ring.steps import StepLayout
 from .._shm.interrupts import safe_point
 from .._shm.names import Place
@@ -150,9 +150,10 @@ class _Reading:
                 at = start
             ids = np.arange(at, min(at + min(missing, self._block_rows), span.end))
             block = self._reader.read(ids := self._reader.in_blocks(ids)[0])
-            self._note_holes(len(ids) - len(block))
+            removed = np.count_nonzero(self._ring.core.occupants(ids) == REMOVED)
+            self._note_holes(max(0, len(ids) - len(block) - int(removed)))
             self._taken, self._evicted = self._taken + len(block), self._evicted - len(block)
-            at, in_vain = int(ids[-1]) + 1, 0 if len(block) else in_vain + 1
+            at, in_vain = int(ids[-1]) + 1, 0 if len(block) or removed else in_vain + 1
             yield block
 
     def _missing(self, span: Span) -> int:
@@ -171,8 +172,10 @@ class _Reading:
         if len(block) == len(places):
             return block, places[:0]
         left = places[~np.isin(places % capacity, block.notes["id"] % capacity)]
-        is_busy = self._ring.core.occupants(left) != NO_ROW
+        occupants = self._ring.core.occupants(left)
+        is_busy = (occupants != NO_ROW) & (occupants != REMOVED)
         was_evicted = (left >= self._span.evicted) & (left < self._ring.span().evicted)
+        was_evicted &= occupants != REMOVED
         self._evicted += int(np.count_nonzero(was_evicted & ~is_busy))
         return block, left[is_busy]
 
@@ -217,6 +220,7 @@ class _Save:
             if self._is_linked and (strays := laps.strays()):
                 raise _Overtaken(strays)
             order = RowsById(Log(file.fileno(), "a temporary copy"))
+            order.join_across_gaps()
             self._write(order.runs(), order.rows, past)
 
     def _temporary_file(self) -> BinaryIO:

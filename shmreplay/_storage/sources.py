@@ -121,12 +121,22 @@ class RowsById:
         self._start, self._block = (start + skipped)[kept], block_of[kept]
         self.rows = int(self._length.sum())
         self.end = int((self._first + self._length).max(initial=0))
+        self.first = int(self._first.min(initial=self.end))
 
     def fits(self, capacity: int) -> bool:
         """Whether every row has a slot of its own, under its own id, in a ring of this capacity."""
         order = np.argsort(self._first % capacity)
         starts, lengths = self._first[order] % capacity, self._length[order]
         return bool((starts + lengths <= np.append(starts[1:], starts[:1] + capacity)).all())
+
+    def join_across_gaps(self) -> None:
+        """Removals leave many short runs. From here on a run's ids only ascend. After `fits`."""
+        ends = self._start + self._length
+        goes_on = (self._block[1:] == self._block[:-1]) & (self._start[1:] == ends[:-1])
+        if goes_on.any():
+            firsts = np.flatnonzero(np.append(True, ~goes_on))
+            self._length = np.add.reduceat(self._length, firsts)
+            self._start, self._block = self._start[firsts], self._block[firsts]
 
     def __len__(self) -> int:
         return len(self._block)

@@ -89,7 +89,7 @@ def _replace(place: Place, fd: int, header: Header, old: RingLayout, force: bool
 
 def _fill(ring: Ring, old: RingLayout, source: Array) -> None:
     layout, core, body = ring.layout, ring.core, ring.segment.body()
-    body[: layout.rows_at] = source[: old.rows_at]
+    body[: old.rows_at] = source[: old.rows_at]
     head = Column(0, (layout.head_bytes,), np.dtype(np.uint8), np.dtype(np.uint8))
     for column, was in zip(
         (head, *layout.columns.values()), (head, *old.columns.values()), strict=True
@@ -123,6 +123,6 @@ def _fill_field(ring: Ring, path: Path, old: RingLayout, source: Array) -> None:
             if data := old.old_store.value(memory, where, seal, column.nbytes):
                 values[row] = np.frombuffer(data, np.uint8)
             else:  # the earlier release would have dropped this row on reading it
-                ring.core.remove(int(part[row]))
+                ring.core.evict(int(part[row]))
         arrays = [values.view(column.stored).reshape(len(part), *column.shape)]
         ring.core.update(writer.form, (), writer.named(arrays), part.copy(), True, True, 0)

@@ -8,7 +8,7 @@ import numpy as np
 from .. import _core
 from .._ring.layout import STAMP
 from .._ring.plan import Arrays, Plan
-from .._ring.priorities import masses_of
+from .._ring.priorities import masses_of, priorities_from
 from .._ring.ring import Ring
 from .._ring.steps import StepLayout
 from .._storage.blocks import cut_by_size
@@ -116,7 +116,7 @@ class _PrioritySurvey:
         if alpha := self._ring.layout.alpha:
             masses = masses_of(self._ring.core.leaf_values(ids))
             masses = masses[self._ring.core.occupants(ids) == ids]
-            self._priorities.add(np.maximum(masses ** (1 / alpha) - self._ring.layout.eps, 0))
+            self._priorities.add(priorities_from(masses, alpha, self._ring.layout.eps))
             self._mass += float(masses.sum())
             self._squares += float(np.square(masses).sum())
 

@@ -10,6 +10,15 @@ from .._values.types import Array
 _AT_ONCE = 1 << 15  # numbers, so that their float64 copy stays in the cache
 
 
+def pooled(count: int, mean: Any, squares: Any, more: int, its_mean: Any, its_squares: Any) -> Any:
+    """The mean of two sets of numbers, and their squared distances from it.
+
+    This is Chan's formula, since a plain sum of squares would lose a small spread of large values.
+    """
+    shift, share = its_mean - mean, more / (count + more)
+    return mean + shift * share, squares + its_squares + count * share * shift * shift
+
+
 class Tally:
     """NaN and infinite numbers are counted, and left out of the other figures."""
 
@@ -37,12 +46,10 @@ class Tally:
         self._most = max(self._most, part.max().item() + 0)
         wide = part.astype(np.float64)
         wide -= (mean := float(wide.mean()))
-        # Chan's formula, since a sum of squares would lose a small spread of large values.
-        shift, share = mean - self._mean, len(part) / (self._finite + len(part))
-        self._squares += (
-            float(np.square(wide, out=wide).sum()) + self._finite * share * shift * shift
+        squares = float(np.square(wide, out=wide).sum())
+        self._mean, self._squares = pooled(
+            self._finite, self._mean, self._squares, len(part), mean, squares
         )
-        self._mean += shift * share
         self._finite += len(part)
 
     def figures(self) -> dict[str, Any]:

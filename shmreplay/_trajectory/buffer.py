@@ -1,6 +1,6 @@
 """`TrajectoryBuffer`: episodes, stored one observation a step and cut into windows when sampled."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Self
 
@@ -15,22 +15,22 @@ from .._ring.update import update_rows
 from .._shm.creating import Lifetime
 from .._shm.interrupts import counted, opens
 from .._shm.waiting import Deadline
+from .._summary.calls import ListedSteps
 from .._summary.description import Description
+from .._summary.episodes import episode_figures
 from .._summary.rows import describe_ring
 from .._values.autoreset import Autoreset
 from .._values.batch import Batch, SequenceBatch
 from .._values.field import Field, FieldTree
-from .._values.nesting import Key, as_keys
-from .._values.types import Device, Ids, Numbers, Value, VectorEnv
+from .._values.nesting import Key
+from .._values.types import Ids, Numbers, Value, VectorEnv
 from .ale import AleVectorWriter
 from .chains import Chains, EpisodeRows, add_episode
-from .outcomes import episode_figures
 from .reader import EpisodeReader
-from .whole_episodes import whole_episodes
 from .writers import VectorWriter, Writer
 
 
-class TrajectoryBuffer(RingBuffer, SampledSteps[Batch, SequenceBatch]):
+class TrajectoryBuffer(RingBuffer, ListedSteps, SampledSteps[Batch, SequenceBatch]):
     """Episodes from any number of processes, sampled as n-step transitions, sequences or pairs.
 
     `capacity` counts stored observations (frames, with `frame_stack`), and `len` counts the steps
@@ -160,24 +160,9 @@ class TrajectoryBuffer(RingBuffer, SampledSteps[Batch, SequenceBatch]):
         """Follow the steps in order, from the "next" to be added or the "oldest" that is stored."""
         return EpisodeReader(self, self._source, start)
 
-    def episodes(
-        self,
-        *,
-        newest: int | None = None,
-        fields: Iterable[Key] | None = None,
-        device: Device | None = None,
-    ) -> Iterator[Batch]:
-        """Each finished episode that is stored whole, oldest first.
-
-        An episode has T + 1 rows of obs and T of everything else, as `add_episode` takes it.
-        `newest=N` gives only the N that finished last, and `fields` names the only keys to copy.
-        """
-        episodes = whole_episodes(self, self._ring, self._layout, newest, as_keys(fields))
-        return episodes if device is None else (episode.to(device) for episode in episodes)
-
     def describe(self, *, fields: Iterable[Key] | None = None) -> Description:
         """As `ReplayBuffer.describe`, with the finished episodes' lengths and returns.
 
         Each stored frame of an observation counts once.
         """
-        return describe_ring(self._ring, fields, episodes=episode_figures(self._ring))
+        return describe_ring(self._ring, fields, episodes=episode_figures(self.episode_table()))

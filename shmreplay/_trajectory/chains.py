@@ -7,8 +7,9 @@ import numpy as np
 
 from .._errors import ClosedError
 from .._ring.priorities import LeafValues, encode_priorities, one_each
+from .._ring.removal import remove_rows
 from .._ring.ring import Ring
-from .._ring.steps import StepLayout, new_chains
+from .._ring.steps import DROPPING, INDEX, TAIL, StepLayout, new_chains
 from .._ring.write import RowWriter
 from .._shm.interrupts import interrupted_safely, uninterrupted
 from .._shm.waiting import Deadline
@@ -26,7 +27,7 @@ class EpisodeRows:
     """What all of one handle's writers share: the ways to write a step, and an opening frame."""
 
     def __init__(self, ring: Ring, layout: StepLayout) -> None:
-        self.attachment, self.core = ring.segment.attachment, ring.core
+        self.ring, self.attachment, self.core = ring, ring.segment.attachment, ring.core
         self.stacks = {path: c.stack for path, c in layout.columns.items() if path[0] == "obs"}
         self.serials = itertools.count()
         tree = layout.schema.tree()
@@ -88,6 +89,17 @@ class Chains:
                 rows.openings.form, state, env_ids, obs, True, deadline
             )
             assert opened
+
+    @interrupted_safely
+    def discard(self, env_ids: Ids, timeout: float | None) -> int:
+        """The flag is for an episode whose rows have all been evicted, and so get no notice."""
+        self.require_mine()
+        under_way = env_ids[self.state[env_ids, INDEX] >= 0]
+        dropping = self.state[:, DROPPING].copy()
+        dropping[under_way] = True
+        removed = remove_rows(self.rows.ring, self.state[under_way, TAIL], timeout, True)
+        self.state[:, DROPPING] = dropping
+        return removed
 
     def convert_observations(self, obs: Any, batched: bool) -> list[Array]:
         hint = "" if batched else "; use vector_writer() for several"

@@ -7,10 +7,10 @@ import numpy as np
 from .. import _core
 from .._reading.planned import Planned
 from .._reading.reader import Cut, Grouped, Reader, has_no_window, was_evicted
+from .._reading.whole_episodes import ends_an_episode, read_heads, runs
 from .._ring.plan import only_ids
 from .._ring.ring import Ring
 from .._values.types import Array, Ids
-from .whole_episodes import ends_an_episode, read_heads, runs
 
 
 class EpisodeReader(Reader):

@@ -82,6 +82,15 @@ class Writer(_BaseWriter):
             stacks.remember(observations)
         return row_id
 
+    @counted
+    def discard(self, *, timeout: float | None = None) -> int:
+        """Remove the episode under way, and return how many steps went.
+
+        Its further steps are dropped, until the next `reset`. An episode that has ended is no
+        longer under way: give the id of any of its steps to the buffer's `remove`.
+        """
+        return self._chains.discard(ONLY_ENV, timeout)
+
 
 class VectorWriter(_BaseWriter):
     """Records a vector environment. Made by `TrajectoryBuffer.vector_writer`."""
@@ -102,10 +111,21 @@ class VectorWriter(_BaseWriter):
 
         `obs` always has a row for each. Episodes that were still open end as truncated.
         """
+        self._open(obs, True, self._chosen_by(mask), timeout)
+
+    @counted
+    def discard(self, mask: ArrayLike | None = None, *, timeout: float | None = None) -> int:
+        """As `Writer.discard`, in every environment or in those that `mask` selects.
+
+        In "SameStep" mode, the next episode is under way as soon as one has ended.
+        """
+        return self._chains.discard(self._chosen_by(mask), timeout)
+
+    def _chosen_by(self, mask: ArrayLike | None) -> Ids:
         env_ids = self._env_ids
         if mask is not None:
             env_ids = env_ids[fit(mask, env_ids.shape, np.dtype(bool), "mask", batched=False)[0]]
-        self._open(obs, True, env_ids, timeout)
+        return env_ids
 
     @counted
     def step(

@@ -10,7 +10,7 @@ import pytest
 from support import ROOT
 
 CSRC = ROOT / "shmreplay" / "csrc"
-LAYERS = ["base", "channel", "store", "ring", "queue", "walk", "index", "read", "python"]
+LAYERS = ["base", "channel", "store", "ring", "queue", "walk", "index", "read", "select", "python"]
 # The tests' build supplies the first, and in the binding all methods of a type reach each other.
 SHARED_HEADERS = ["faults.h", "exports.h", "write_rows.h"]
 

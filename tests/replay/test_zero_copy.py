@@ -94,7 +94,7 @@ def test_an_update_does_not_wait_for_the_view_of_a_killed_process(start):
 
 
 def test_an_update_does_not_wait_for_ever_for_its_own_threads_view(monkeypatch):
-    monkeypatch.setattr("shmreplay._ring.update._PATIENCE", 0.01)
+    monkeypatch.setattr("shmreplay._ring.update.PATIENCE", 0.01)
     with numbers(16, 16) as buffer, buffer.view(5):
         with pytest.raises(TimeoutError, match="leave this thread's view"):
             buffer.update(range(16), x=range(100, 116))

@@ -32,8 +32,7 @@ def parts(request, monkeypatch):
         monkeypatch.setattr("shmreplay._summary.rows._SLOTS_AT_ONCE", 37)
         monkeypatch.setattr("shmreplay._summary.rows._BYTES_AT_ONCE", 500)
         monkeypatch.setattr("shmreplay._summary.tally._AT_ONCE", 50)
-        monkeypatch.setattr("shmreplay._trajectory.outcomes._IDS_AT_ONCE", 7)
-        monkeypatch.setattr("shmreplay._trajectory.whole_episodes._FIRST_LOOK", 2)
+        monkeypatch.setattr("shmreplay._reading.whole_episodes._FIRST_LOOK", 2)
 
 
 def assert_figures(found, values):

@@ -5,14 +5,15 @@
  *   SEATS_AT     struct seat[SEATS]
  *   SEATS_END    the description, as JSON (written by _shm/header.py)
  *   after that   notices, up to the body (written by _shm/notices.py)
- *   body         struct ring_head, dirty bits, tree, leaves, rows
+ *   body         struct ring_head, dirty bits, tree, leaves, change log, rows
  *                with stored fields: the head of each store, and the budget's pages
  *                for a queue: struct queue_head, entries, and each slot's first id
  *   after it     the pages of the store that grows
  *
  * All zeros is a valid empty body. Moving a word, or changing its meaning, needs a new
  * LAYOUT_VERSION; a new word in unused room does not, if 0 means what files without it meant.
- * Up to version 3, notices have only the padding before the body, and a queue no first ids.
+ * Up to version 3, notices have only the padding before the body, a queue no first ids, and the
+ * change log only the one entry in the ring's head.
  * Versions 1 and 2 also differ for compressed fields: see _storage/upgrade.py.
  */
 #pragma once
@@ -123,6 +124,7 @@ struct ring_head {
     _Atomic u64 limiter_version;
     struct shared_limiter limiters[2]; /* the current one is at version % 2 */
     _Atomic i64 longest_link;          /* the most ids between two linked rows; raised by writers */
+    _Atomic i64 looked_at;             /* rows with ids below it come late; raised by selections */
     alignas(128) _Atomic u32 lock;     /* guards the tree: see tree_lock.c */
     _Atomic i64 gaps_end;              /* ids from here on were all used; raised on a skip */
     _Atomic i64 evicted;    /* ids below were looked at for eviction; raised by writers */
@@ -130,15 +132,28 @@ struct ring_head {
     _Atomic u64 starved_at; /* the rows sampled + 1, when a sampler last found none; stored by it */
     _Atomic u64 evicted_early; /* rows evicted for their bytes; raised by writers */
     _Atomic i64 emptied; /* the slots of ids below have no row, and will get none; as `evicted` */
+    _Atomic i64 changes_end;    /* of the change log; raised by whoever has entered something */
+    _Atomic i64 changes_wanted; /* nothing need be entered from here on; raised by selections */
+    _Atomic u64 only_change;    /* the log, where it has no room of its own */
+    _Atomic u64 removals;       /* raised after each */
+    _Atomic u64 sweeps;         /* raised by recovery, after it may have changed any slot */
+    _Atomic u64 cuts;           /* raised by writers that have closed in mid-episode */
+    _Atomic u32 rewards_change; /* set for good before the first update of a reward */
 };
 
-/* A stamp: count (48 bits), seat (12), COUNTED (1), state (3). The count rises whenever the row's
- * bytes may change, so a reader that sees the same count before and after has read one write. */
+/* An entry of the change log is like a queue's, below, with this in place of PUT_BACK. */
+#define ONLY_PRIORITY 0x80000000u
+
+/* A stamp: count (48 bits), WAS_COUNTED and REMOVED (1 each), seat (10), COUNTED (1), state (3).
+ * The count rises whenever the row's bytes may change, so a reader that sees the same count before
+ * and after has read one write. */
 enum state { EMPTY, READY, HELD, WRITING, UPDATING };
 enum {
     STATE_BITS = 7,
     COUNTED = 8, /* counts in the length and may be drawn: all but the rows that open an episode */
     SEAT_SHIFT = 4,
+    REMOVED = 1 << 14,     /* the slot is EMPTY, but keeps its row's id and links */
+    WAS_COUNTED = 1 << 15, /* that row was */
     COUNT_SHIFT = 16,
 };
 
@@ -146,6 +161,10 @@ static inline enum state state_of(u64 stamp) { return (enum state)(stamp & STATE
 static inline u32 seat_of(u64 stamp) { return stamp >> SEAT_SHIFT & (SEATS - 1); }
 static inline bool is_readable(u64 stamp) { return state_of(stamp) - (u32)READY <= HELD - READY; }
 static inline bool is_taken(u64 stamp) { return state_of(stamp) >= HELD; }
+static inline bool is_unclaimed(u64 stamp) { return (stamp & (STATE_BITS | REMOVED)) < HELD; }
+static inline bool has_head(u64 stamp) {
+    return state_of(stamp) == EMPTY ? stamp & REMOVED : state_of(stamp) != WRITING;
+}
 static inline bool same_count(u64 stamp, u64 other) { return !((stamp ^ other) >> COUNT_SHIFT); }
 static inline u64 raised(u64 stamp) { return stamp + (1 << COUNT_SHIFT); }
 static inline u64 restamp(u64 stamp, enum state state, u32 seat) {
@@ -170,6 +189,9 @@ struct step {
 };
 
 #define LINK_CUT ((i64)1 << 62) /* the episode goes no further than this row */
+/* A link that tells the row's writer that its episode was removed: see ring/remove.h. Swapped from
+ * an open link by the remover, and for LINK_CUT by that writer. */
+static inline i64 notice_for(i64 id) { return id | LINK_CUT; }
 enum { STEP_BYTES = offsetof(struct step, truncated) + 1 };
 
 /* A leaf: lap + 1 (32 bits; the whole leaf is 0 for no row), GIVEN (1), mass (a float32 without

@@ -38,6 +38,7 @@ static inline enum obstacle judge_next(struct backward_pass *pass, i64 id) {
     u64 stamp = pass->stamp = load_acquire(&step->row.stamp);
     u32 *reach = &pass->reach[id - pass->start];
     *reach = UNKNOWN_REACH;
+    if (row_was_removed(&step->row, stamp, id)) *reach = 0;
     if (state_of(stamp) == EMPTY) return GONE;
     if (state_of(stamp) == WRITING || load_relaxed(&step->row.id) != id) return NO_OBSTACLE;
     if (!plan->stack) return *reach = !!(stamp & COUNTED), NO_OBSTACLE;

@@ -6,7 +6,7 @@
 #include "python/py_plan.h"
 
 extern PyTypeObject RingType, QueueType, AdderType, QueueAdderType, ShieldedType, CountedType,
-    ChannelType;
+    ChannelType, SelectorType;
 
 /* Parses an array of ids, and makes an equally long one for the answers. */
 static inline PyObject *answers_for(Ring *self, PyObject *id_array, const i64 **ids, npy_intp *n,
@@ -31,12 +31,21 @@ PyObject *py_add_episode(Ring *self, PyObject *args);
 PyObject *py_update(Ring *self, PyObject *args);
 PyObject *py_step(Ring *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *py_open_episodes(Ring *self, PyObject *args);
+PyObject *py_expect_new_rewards(Ring *self, PyObject *unused);
+
+/* py_remove.c */
+PyObject *py_clear(Ring *self, PyObject *unused);
+PyObject *py_mark_removed(Ring *self, PyObject *id_array);
+PyObject *py_evict(Ring *self, PyObject *args);
+PyObject *py_episode_rows(Ring *self, PyObject *args);
+PyObject *py_remove(Ring *self, PyObject *args);
 
 /* py_read.c */
 PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *py_read(Ring *self, PyObject *args);
 PyObject *py_rows_scanned(Ring *self, PyObject *unused);
 PyObject *py_drawable_ids(Ring *self, PyObject *args);
+PyObject *py_episode_table(Ring *self, PyObject *args);
 PyObject *py_newest(Ring *self, PyObject *args);
 
 /* py_priorities.c */

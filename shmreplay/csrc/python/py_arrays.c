@@ -40,6 +40,13 @@ PyObject *new_vector(npy_intp n, int numpy_type, void *data_pointer) {
     return array;
 }
 
+PyObject *vector_of(const i64 *items, size_t n) {
+    i64 *copy;
+    PyObject *array = new_vector((npy_intp)n, NPY_INT64, &copy);
+    if (array && n) memcpy(copy, items, n * sizeof *items);
+    return array;
+}
+
 bool parse_shape(PyObject *tuple, int *ndim, npy_intp *shape, size_t *count) {
     bool good = PyTuple_GET_SIZE(tuple) <= MAX_DIMS;
     *ndim = (int)PyTuple_GET_SIZE(tuple);

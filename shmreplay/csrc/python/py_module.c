@@ -11,6 +11,7 @@
 #include "base/dying.h"
 #include "base/linux.h"
 #include "channel/server.h"
+#include "select/follow.h"
 
 static PyObject *py_byte_lock(PyObject *module, PyObject *args) {
     int fd, kind;
@@ -198,6 +199,10 @@ static const struct {
     CONSTANT(GEOMETRIC),
     CONSTANT(BUSY),
     CONSTANT(GONE),
+    CONSTANT(UNBALANCED),
+    CONSTANT(BY_KEY),
+    CONSTANT(BY_EPISODE),
+    CONSTANT(TAKEN_OUT),
     CONSTANT(NOT_A_STEP),
     CONSTANT(UNALIGNED),
     CONSTANT(NO_FRAMES),
@@ -240,7 +245,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = FormatError ? PyModule_Create(&definition) : NULL;
     PyTypeObject *types[] = {&MappingType,    &SeatsType,   &RingType,     &FormType,
                              &PlanType,       &AdderType,   &ShieldedType, &QueueType,
-                             &QueueAdderType, &ChannelType, &OfferType,    &CountedType};
+                             &QueueAdderType, &ChannelType, &OfferType,    &CountedType,
+                             &SelectorType};
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     for (size_t i = 0; module && i < sizeof constants / sizeof *constants; i++)

@@ -2,16 +2,17 @@
 #include "python/exports.h"
 
 #include "python/py_arrays.h"
-#include "python/py_plan.h"
+#include "python/py_read.h"
 #include "python/py_store.h"
 #include "base/random.h"
 #include "index/drawable.h"
+#include "index/table.h"
 #include "read/picker.h"
 #include "read/sample.h"
 
 /* Each thread that reads at once has notes to itself, so they need no lock. */
-static bool begin(Ring *self, struct request *request, const Plan *plan,
-                  const struct destination *to) {
+bool reading_begin(Ring *self, struct request *request, const Plan *plan,
+                   const struct destination *to) {
     if (!seated(&self->base)) return false;
     struct notes *notes = self->notes ? self->notes : calloc(1, sizeof *notes);
     if (!notes) return PyErr_NoMemory();
@@ -21,14 +22,14 @@ static bool begin(Ring *self, struct request *request, const Plan *plan,
     return true;
 }
 
-static bool finish(Ring *self, struct request *request, i64 unfilled) {
+bool reading_finish(Ring *self, struct request *request, i64 unfilled) {
     request->notes->next = self->notes;
     self->notes = request->notes;
     return unfilled < 0 ? !!PyErr_NoMemory() : stores_are_whole(self);
 }
 
 /* Each window costs a cache miss or more, which takes as long as copying this many bytes. */
-static size_t effort(const struct request *request) {
+size_t reading_effort(const struct request *request) {
     return request->n * (request->plan->bytes + (request->pairs ? 4096 : 64));
 }
 
@@ -40,7 +41,7 @@ static PyObject *shortfall_of(const struct request *request) {
                          request->census.longest, array);
 }
 
-static bool parse_gaps(PyObject *gaps, struct request *request) {
+bool parse_gaps(PyObject *gaps, struct request *request) {
     return !(request->pairs = gaps != Py_None) ||
            PyArg_Parse(gaps, "(II)", &request->least_gap, &request->most_gap);
 }
@@ -59,17 +60,18 @@ PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
     const Plan *plan = (Plan *)args[PLAN];
     char *outputs[plan->plan.outputs + 1];
     struct destination to = {.outputs = outputs, .is_ours = !request.anew};
-    if (!plan_locate(plan, args[ARRAYS], &to) || !begin(self, &request, plan, &to)) return NULL;
+    if (!plan_locate(plan, args[ARRAYS], &to) || !reading_begin(self, &request, plan, &to))
+        return NULL;
     request.random = random_next(&self->base.random);
 
-    PyThreadState *state = leave_gil(&self->base, effort(&request));
+    PyThreadState *state = leave_gil(&self->base, reading_effort(&request));
     i64 unfilled = sample_fill(&self->ring, &request);
     if (!unfilled && self->ring.tree.leaves)
         picker_weigh(request.n, request.probabilities, beta, to.weights);
     else if (unfilled >= 0)
         for (size_t i = 0; i < request.n; i++) to.weights[i] = 1;
     reenter(&self->base, state);
-    if (!finish(self, &request, unfilled)) return NULL;
+    if (!reading_finish(self, &request, unfilled)) return NULL;
     return unfilled ? shortfall_of(&request) : Py_NewRef(Py_None);
 }
 
@@ -85,13 +87,13 @@ PyObject *py_read(Ring *self, PyObject *args) {
     struct destination to = {.outputs = outputs, .is_ours = true};
     const i64 *wanted =
         plan_locate(plan, arrays, &to) ? array_data(ids, NPY_INT64, &to.n, false) : NULL;
-    if (!wanted || !begin(self, &request, plan, &to)) return NULL;
+    if (!wanted || !reading_begin(self, &request, plan, &to)) return NULL;
     if (plan->plan.future || request.pairs) request.random = random_next(&self->base.random);
-    PyThreadState *state = leave_gil(&self->base, effort(&request));
+    PyThreadState *state = leave_gil(&self->base, reading_effort(&request));
     i64 unfilled = sample_read(&self->ring, &request, wanted, any_lap);
     for (size_t i = 0; i < request.n; i++) to.weights[i] = 1, to.probabilities[i] = 0;
     reenter(&self->base, state);
-    if (!finish(self, &request, unfilled)) return NULL;
+    if (!reading_finish(self, &request, unfilled)) return NULL;
     return unfilled ? PyBool_FromLong(request.raced) : Py_NewRef(Py_None);
 }
 
@@ -112,6 +114,26 @@ PyObject *py_drawable_ids(Ring *self, PyObject *args) {
     reenter(&self->base, state);
     Py_SETREF(array, n < 0 ? PyErr_NoMemory() : PySequence_GetSlice(array, 0, n));
     return array;
+}
+
+PyObject *py_episode_table(Ring *self, PyObject *args) {
+    PyObject *id_array, *marked_array;
+    struct table table = {0};
+    npy_intp n = -1, marks = -1;
+    const i64 *ids, *marked;
+    if (!PyArg_ParseTuple(args, "OO(II)", &id_array, &marked_array, &table.rewards.offset,
+                          &table.rewards.count) ||
+        !(ids = array_data(id_array, NPY_INT64, &n, false)) ||
+        !(marked = array_data(marked_array, NPY_INT64, &marks, false)) || !has_episodes(self) ||
+        !has_rewards(self, table.rewards) || !seated(&self->base))
+        return NULL;
+    PyThreadState *state = leave_gil(&self->base, 64 * (size_t)n);
+    bool filled = table_fill(&table, &self->ring, ids, (size_t)n, marked, (size_t)marks);
+    reenter(&self->base, state);
+    Py_ssize_t bytes = (Py_ssize_t)(table.n * table_row_bytes(&table));
+    PyObject *rows = filled ? PyBytes_FromStringAndSize(table.rows, bytes) : PyErr_NoMemory();
+    free(table.rows);
+    return rows;
 }
 
 PyObject *py_newest(Ring *self, PyObject *args) {

@@ -7,13 +7,19 @@
 #include "ring/limiter.h"
 #include "ring/priority.h"
 #include "ring/recover.h"
-#include "ring/remove.h"
 #include "ring/tree_lock.h"
 #include "ring/write.h"
 
 static u64 mend(struct seats *seats, u32 number) {
     Ring *self = (Ring *)((char *)seats - offsetof(Ring, base.seats));
     return ring_mend(&self->ring, number);
+}
+
+/* It has what room there is between the tree and the rows. */
+static void place_change_log(struct ring *ring, char *start) {
+    u64 entries = (u64)(ring->rows - start) / sizeof(u64);
+    ring->changes.entries = entries ? (_Atomic u64 *)start : &ring->head->only_change;
+    ring->changes.bits = 63 - __builtin_clzll(entries | 1);
 }
 
 static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -46,7 +52,7 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
         Py_DECREF(self);
         return PyErr_Format(PyExc_ValueError, "the ring does not fit its segment");
     }
-    if (prioritized) tree_place(&ring.tree, ring.capacity, base + tree_at);
+    size_t tree_bytes = prioritized ? tree_place(&ring.tree, ring.capacity, base + tree_at) : 0;
     ring.unit_value &= ~GIVEN;
     ring.limiter.origin = (double)ring.limiter.min_size * ring.limiter.samples_per_insert;
     ring.seats = &self->base.seats;
@@ -54,6 +60,7 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     ring.tree.rows = ring.rows = base + rows_at;
     ring.tree.stride = ring.stride;
     ring.episodes = episodes;
+    place_change_log(&ring, base + tree_at + tree_bytes);
     memcpy(&self->ring, &ring, sizeof ring);
     self->base.seats.mend = mend;
     if (!stores_open(self, stores)) Py_CLEAR(self);
@@ -137,6 +144,8 @@ static PyObject *py_occupants(Ring *self, PyObject *id_array) {
         u64 stamp;
         ids[i] = ring_id_at(&self->ring, slot_of(&self->ring, places[i]), floor, &stamp);
         if (state_of(stamp) == WRITING) ids[i] = -2;
+        if (row_was_removed(row_at(&self->ring, slot_of(&self->ring, places[i])), stamp, places[i]))
+            ids[i] = -3;
     }
     return array;
 }
@@ -157,27 +166,11 @@ static PyObject *py_stamps(Ring *self, PyObject *id_array) {
     return array;
 }
 
-static PyObject *py_clear(Ring *self, PyObject *unused) {
-    if (!may_write(&self->base) || !stores_map_all(self)) return NULL;
-    double backlog = limiter_backlog(&self->ring);
-    ring_clear(&self->ring);
-    limiter_start(&self->ring, NULL, backlog); /* so the refill does not count against writers */
-    while (self->ring.stored.fields && ring_evict_cleared(&self->ring)) {}
-    Py_RETURN_NONE;
-}
-
 static PyObject *py_seek(Ring *self, PyObject *args) {
     i64 id;
     if (!PyArg_ParseTuple(args, "L", &id) || !may_write(&self->base)) return NULL;
     ring_seek(&self->ring, id);
     Py_RETURN_NONE;
-}
-
-static PyObject *py_remove(Ring *self, PyObject *args) {
-    i64 id;
-    if (!PyArg_ParseTuple(args, "L", &id) || !seated(&self->base)) return NULL;
-    raise_to(&self->ring.head->gaps_end, id + 1);
-    return PyBool_FromLong(ring_remove(&self->ring, id));
 }
 
 static PyObject *py_is_full(Ring *self, PyObject *unused) {
@@ -265,7 +258,8 @@ static PyObject *py_end_chains(Ring *self, PyObject *args) {
     struct chain *chains = array_data(array, NPY_INT64, &words, true);
     if (!chains || (deferring && !prioritized(self))) return NULL;
     if (!self->base.seats.mine || !self->ring.episodes) Py_RETURN_NONE; /* closing ends them too */
-    for (npy_intp i = 0; i < words / 3; i++) ring_end_chain(&self->ring, &chains[i], deferring);
+    for (npy_intp i = 0; i < words / CHAIN_WORDS; i++)
+        ring_end_chain(&self->ring, &chains[i], deferring);
     if (deferring) count_up(&self->base.seats.mine->busy, (u32)-DEFERRING);
     Py_RETURN_NONE;
 }
@@ -291,6 +285,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("rows_scanned", py_rows_scanned, METH_NOARGS),
     METHOD("fetch", py_fetch, METH_VARARGS),
     METHOD("drawable_ids", py_drawable_ids, METH_VARARGS),
+    METHOD("episode_table", py_episode_table, METH_VARARGS),
     METHOD("newest", py_newest, METH_VARARGS),
     METHOD("is_full", py_is_full, METH_NOARGS),
     METHOD("starve", py_starve, METH_NOARGS),
@@ -309,7 +304,11 @@ static PyMethodDef ring_methods[] = {
     METHOD("set_leaf_values", py_set_leaf_values, METH_VARARGS),
     METHOD("clear", py_clear, METH_NOARGS),
     METHOD("seek", py_seek, METH_VARARGS),
+    METHOD("mark_removed", py_mark_removed, METH_O),
+    METHOD("evict", py_evict, METH_VARARGS),
+    METHOD("episode_rows", py_episode_rows, METH_VARARGS),
     METHOD("remove", py_remove, METH_VARARGS),
+    METHOD("expect_new_rewards", py_expect_new_rewards, METH_NOARGS),
     METHOD("map_store", py_map_store, METH_VARARGS),
     METHOD("grow", py_grow, METH_VARARGS),
     METHOD("make_do", py_make_do, METH_VARARGS),

@@ -75,6 +75,10 @@ static inline void reenter(Seats *self, PyThreadState *state) {
 }
 
 /* Or false, with an error set. */
+static inline bool has_episodes(Ring *self) {
+    return self->ring.episodes || PyErr_Format(PyExc_TypeError, "not a ring of episodes");
+}
+
 static inline bool prioritized(Ring *self) {
     return self->ring.tree.leaves ||
            PyErr_Format(PyExc_ValueError,

@@ -3,7 +3,7 @@
 #include "base/linux.h"
 #include "base/vectors.h"
 #include "queue/room.h"
-#include "ring/remove.h"
+#include "ring/evict.h"
 #include "ring/stored.h"
 #include "store/lz4.h"
 

@@ -52,7 +52,7 @@ static bool gather_openings(struct openings *openings, const Form *form, struct 
 static struct chain *chains_in(PyObject *array, npy_intp *count) {
     npy_intp words = -1;
     struct chain *chains = array_data(array, NPY_INT64, &words, true);
-    *count = words / 3;
+    *count = words / CHAIN_WORDS;
     return chains;
 }
 

@@ -3,6 +3,7 @@
 #include "python/exports.h"
 
 #include "python/write_rows.h"
+#include "ring/changes.h"
 
 enum { PUT_OFF_BITS = 1 << 15, AHEAD = 16 };
 
@@ -39,6 +40,7 @@ static enum outcome update_row(struct write *write, size_t row, struct shortage 
     }
     copy_in(self, values, row, staged, &claim, 1);
     ring_commit_stamp(ring, claim.slot);
+    changes_note(ring, &id, 1, 0);
     return CHANGED;
 }
 
@@ -97,6 +99,13 @@ static PyObject *update_rows(Ring *self, struct update *update, bool insists, Py
                     : update_on(&write, &(struct shortage){0}) || write_patiently(write, false);
     note_stored(update->pass.done);
     return done ? PyLong_FromSize_t(update->pass.done) : NULL;
+}
+
+PyObject *py_expect_new_rewards(Ring *self, PyObject *unused) {
+    if (!may_write(&self->base)) return NULL;
+    if (!atomic_load(&self->ring.head->rewards_change))
+        atomic_store(&self->ring.head->rewards_change, 1);
+    Py_RETURN_NONE;
 }
 
 PyObject *py_update(Ring *self, PyObject *args) {

@@ -93,7 +93,7 @@ static bool parse_links(struct rows *rows, PyObject *links, npy_intp count) {
         (!(rows->chain_of = array_data(chain_of, NPY_INT64, &n, false)) || n != count))
         return false;
     for (npy_intp row = 0; row < count; row++)
-        if ((u64)(rows->chain_of ? rows->chain_of[row] : 0) >= (u64)words / 3)
+        if ((u64)(rows->chain_of ? rows->chain_of[row] : 0) >= (u64)words / CHAIN_WORDS)
             return PyErr_Format(PyExc_IndexError, "no such chain");
     return true;
 }

@@ -84,8 +84,7 @@ static bool draw_by_mass(struct ring *ring, struct picker *picker, u64 *random) 
     const struct tree *tree = tree_acquire(ring, &spare);
     if (!tree) return false;
     picker->total = picker_mass(ring, tree, picker->least_id);
-    if (load_relaxed(&ring->head->top_priority) != tree_top(tree))
-        store_relaxed(&ring->head->top_priority, tree_top(tree));
+    priority_note_top(ring, tree);
     tree_leave_out(tree, &picker->left_out);
     double total = descend(ring, tree, picker, random);
     picker->heavy = 8 * total / picker->size;

@@ -150,7 +150,7 @@ static void note_failure(struct drawing *drawing, struct entry entry, const stru
     ring_span(drawing->reader.ring, &oldest_now);
     request->raced |= walk->obstacle == NO_FRAMES
                           ? walk->at_id >= oldest && walk->at_id < oldest_now
-                          : walk->obstacle <= BUSY && entry.reach != UNKNOWN_REACH;
+                          : walk->obstacle <= TAKEN_OUT && entry.reach != UNKNOWN_REACH;
 }
 
 /* Reads one group. Returns whether it ended at a row that is too short for its position's gap. */

@@ -12,12 +12,23 @@ bool ring_claim_stamp(struct ring *ring, struct row *row, u64 stamp, enum state 
     return true;
 }
 
+bool ring_slot_has_notice(struct ring *ring, u64 slot, u64 stamp) {
+    const struct step *step = (const struct step *)row_at(ring, slot);
+    return stamp & REMOVED && ring->episodes &&
+           load_acquire(&step->next) == notice_for(load_relaxed(&step->row.id)) &&
+           token_is_alive(ring->seats, step->writer);
+}
+
 static bool claim_busy_slot(struct ring *ring, struct claim claim, struct run *run) {
     struct row *row = row_at(ring, claim.slot);
     for (u32 recovered = SEATS;;) {
         u64 stamp = load_acquire(&row->stamp);
         if (!is_taken(stamp)) {
-            if (load_relaxed(&row->id) > claim.id) break; /* we were lapped */
+            if (load_relaxed(&row->id) > claim.id) break;     /* we were lapped */
+            if (row_was_removed(row, stamp, claim.id)) break; /* see ring_mark_removed */
+            /* Unless it finds no other slot, or the notices' own writers could never go on. */
+            if (run->skipped < ring->capacity && ring_slot_has_notice(ring, claim.slot, stamp))
+                break;
             if (ring_claim_stamp(ring, row, stamp, WRITING)) return true;
             continue;
         }
@@ -47,7 +58,7 @@ size_t ring_claim(struct ring *shared, struct run *run, size_t most, struct clai
         prefetch_for_writing(&ring, next.slot);
         struct row *row = row_at(&ring, next.slot);
         u64 stamp = load_acquire(&row->stamp);
-        bool claimed = !is_taken(stamp) && load_relaxed(&row->id) <= next.id &&
+        bool claimed = is_unclaimed(stamp) && load_relaxed(&row->id) <= next.id &&
                        ring_claim_stamp(&ring, row, stamp, WRITING);
         if (claimed || claim_busy_slot(shared, next, run)) claims[got++] = next;
         next.id++;

@@ -9,7 +9,7 @@ static i64 count_down(const struct ring *ring, i64 start, i64 end, i64 *left, bo
     for (i64 id = end - 1; id >= start; id--) {
         u64 stamp;
         bool stored = ring_id_at(ring, slot_of(ring, id), 0, &stamp) == id;
-        *committed &= stored;
+        *committed &= stored || row_was_removed(row_at(ring, slot_of(ring, id)), stamp, id);
         if (stored && stamp & COUNTED && !--*left) return id;
     }
     return -1;
@@ -42,18 +42,19 @@ struct newest newest_find(const struct ring *ring, struct tally *tallies, i64 n)
     if (n >= ring_size(ring)) return (struct newest){0};
     if (!ring->episodes && n <= (i64)span && atomic_load(&ring->head->gaps_end) <= end - n)
         return (struct newest){end - n, n};
+    u64 losses = atomic_load(&ring->head->removals) + atomic_load(&ring->head->sweeps);
     for (i64 start; end > first; end = start) {
         i64 block = (end - 1) / BLOCK, before = left;
         struct tally *tally = &tallies[(u64)block % newest_tallies(ring)];
         start = block * BLOCK > first ? block * BLOCK : first;
         bool whole = end - start == BLOCK;
-        if (whole && tally->block == block + 1 && tally->count < left) {
+        if (whole && tally->block == block + 1 && tally->losses == losses && tally->count < left) {
             left -= tally->count;
             continue;
         }
         i64 id = count_down(ring, start, end, &left, &whole);
         if (id >= 0) return (struct newest){id, n};
-        if (whole) *tally = (struct tally){block + 1, before - left};
+        if (whole) *tally = (struct tally){block + 1, before - left, losses};
     }
     return find_in_earlier_laps(ring, first, n, left);
 }

@@ -12,6 +12,7 @@ struct newest {
 struct tally {
     i64 block; /* plus one */
     i64 count;
+    u64 losses; /* the removals and sweeps so far */
 };
 
 size_t newest_tallies(const struct ring *ring); /* how many to pass, zeroed at first */

@@ -4,6 +4,7 @@
 
 #include "base/bytes.h"
 #include "base/faults.h"
+#include "ring/changes.h"
 
 static u32 given(float mass) {
     u32 bits;
@@ -55,6 +56,7 @@ size_t priority_update(struct ring *ring, size_t n, const i64 *ids, const u32 *v
         if (may_be_stored(ring, id, cursor) && update_leaf(ring, id, values[i])) applied++;
         else stale++;
     }
+    changes_note(ring, ids, n, ONLY_PRIORITY);
     ring_end(ring);
     count_up(&ring->seats->mine->updated, applied);
     count_up(&ring->seats->mine->stale_updates, stale);
@@ -68,6 +70,7 @@ void priority_undefer(const struct ring *ring, i64 id) {
         return;
     FAULT("priority: undeferred");
     tree_touch(&ring->tree, slot);
+    changes_note(ring, &id, 1, ONLY_PRIORITY);
 }
 
 void priority_drop_cleared(const struct ring *ring, u64 slot, i64 floor) {

@@ -13,6 +13,10 @@ static inline u32 priority_default(const struct ring *ring) {
     u32 top = load_relaxed(&ring->head->top_priority);
     return top > GIVEN ? top & ~GIVEN : ring->unit_value; /* never 0, or it would not be drawn */
 }
+static inline void priority_note_top(const struct ring *ring, const struct tree *folded) {
+    if (load_relaxed(&ring->head->top_priority) != tree_top(folded))
+        store_relaxed(&ring->head->top_priority, tree_top(folded));
+}
 size_t priority_update(struct ring *ring, size_t n, const i64 *ids, const u32 *values); /* serial */
 void priority_undefer(const struct ring *ring, i64 id);
 void priority_drop_cleared(const struct ring *ring, u64 slot, i64 floor);

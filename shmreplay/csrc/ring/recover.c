@@ -19,10 +19,23 @@ static bool take_back(struct ring *ring, u32 number, u64 slot) {
         store_release(&row->stamp, restamp(stamp, READY, 0));
     } else {
         stored_forget(ring, slot);
-        ring_erase(ring, &ring->seats->all[number], slot);
+        ring_erase(ring, &ring->seats->all[number], slot, has_head(stamp) ? REMOVED : 0);
     }
     FAULT("recover: slot taken back");
     return true;
+}
+
+/* A writer that died before it could drop a step: see look_for_notice. This takes that for it. */
+static void claim_if_unwanted(struct ring *ring, u32 number, u64 token, u64 slot) {
+    struct step *step = (struct step *)row_at(ring, slot);
+    u64 stamp = load_acquire(&step->row.stamp);
+    i64 previous = load_relaxed(&step->previous);
+    if (state_of(stamp) != READY || !(stamp & COUNTED) || !same_stay(step->writer, token) ||
+        load_relaxed(&step->next) >= 0 || previous < 0)
+        return;
+    struct step *before = (struct step *)row_at(ring, slot_of(ring, previous));
+    if (load_acquire(&before->next) == notice_for(previous))
+        compare_swap(&step->row.stamp, &stamp, restamp(raised(stamp), UPDATING, number));
 }
 
 static void undefer_if_written_by(struct ring *ring, u64 token, u64 slot, i64 floor) {
@@ -40,11 +53,13 @@ static u64 sweep(struct ring *ring, u32 number) {
     raise_to(&ring->head->gaps_end, cursor); /* it may have taken ids and used none */
     ring_finish_commit(ring, seat);
     for (u64 slot = 0; slot < ring->capacity && (i64)slot < cursor; slot++) {
+        if (ring->episodes) claim_if_unwanted(ring, number, token, slot);
         slots += take_back(ring, number, slot);
         if (!ring->tree.leaves) continue;
         if (floor) priority_drop_cleared(ring, slot, floor);
         if (ring->episodes) undefer_if_written_by(ring, token, slot, floor);
     }
+    atomic_fetch_add(&ring->head->sweeps, 1);
     return slots;
 }
 

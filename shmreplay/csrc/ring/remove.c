@@ -1,126 +1,120 @@
-/* A clear raises the floor. Any other removal is a claim and a commit like a write's; it is for a
- * store that runs out of room before the ring's slots do. */
 #include "ring/remove.h"
 
 #include "base/faults.h"
-#include "ring/priority.h"
+#include "ring/changes.h"
+#include "ring/head.h"
 #include "ring/stored.h"
 #include "ring/write.h"
 
-void ring_clear(struct ring *ring) {
-    ring_begin(ring);
-    atomic_store(&ring->head->floor, atomic_fetch_add(&ring->head->clears, 1) | INT64_MIN);
-    FAULT("clear: requested");
-    i64 floor = ring_floor(ring);
-    if (ring->tree.leaves) {
-        /* Samplers reject leaves that outlive their rows; recovery finishes this sweep. */
-        for (u64 slot = 0; slot < ring->capacity; slot++) priority_drop_cleared(ring, slot, floor);
-        store_relaxed(&ring->head->top_priority, 0);
+enum { AHEAD = 16 };
+
+static bool read_head(const struct ring *ring, i64 floor, i64 id, struct head *head) {
+    return id >= floor && head_copy(step_at(ring, slot_of(ring, id)), id, head);
+}
+
+struct search {
+    const struct ring *ring;
+    i64 floor;
+    u32 stack;
+    u64 *seen; /* a bit for each slot */
+    struct list *rows;
+};
+
+static bool enter(struct search *search, i64 id, struct head head) {
+    bit_set(search->seen, slot_of(search->ring, id), true);
+    return head.stamp & REMOVED || list_push(search->rows, id);
+}
+
+/* Backwards first, since eviction may take the oldest rows while we are on our way. */
+static bool list_episode(struct search *search, i64 given, struct head own) {
+    struct list *rows = search->rows;
+    size_t start = rows->n;
+    struct head head = own;
+    i64 id = given;
+    for (u32 openings = 0;;) {
+        if (!enter(search, id, head)) return false;
+        if ((openings += !head.is_step) == search->stack) break;
+        if (!read_head(search->ring, search->floor, id = head.previous, &head)) break;
+        if (openings && head.is_step) break;
     }
+    list_reverse_from(rows, start);
+    for (id = given, head = own; next_step(id, head.next) >= 0;) {
+        if (!read_head(search->ring, search->floor, id = head.next, &head)) break;
+        if (!enter(search, id, head)) return false;
+    }
+    /* A removal that was cut short may have left the last link open. */
+    return !(head.stamp & REMOVED) || head.next >= 0 || list_push(rows, id);
+}
+
+bool ring_episode_rows(const struct ring *ring, u32 stack, const i64 *ids, size_t n,
+                       bool openings_too, struct list *rows) {
+    struct search search = {ring, ring_floor(ring), stack, bits_new(ring->capacity), rows};
+    bool has_memory = search.seen;
+    for (size_t i = 0; has_memory && i < n; i++) {
+        struct head head;
+        if (read_head(ring, search.floor, ids[i], &head) && (head.is_step || openings_too) &&
+            !bit_at(search.seen, slot_of(ring, ids[i])))
+            has_memory = list_episode(&search, ids[i], head);
+    }
+    free(search.seen);
+    return has_memory;
+}
+
+static bool is_stored(const struct ring *ring, i64 id, u64 *stamp) {
+    return id >= 0 && ring_id_at(ring, slot_of(ring, id), ring_floor(ring), stamp) == id;
+}
+
+bool ring_any_is_taken(struct ring *ring, const i64 *ids, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        if (i + AHEAD < n) prefetch_to_write(row_at(ring, slot_of(ring, ids[i + AHEAD])));
+        u64 stamp;
+        if (is_stored(ring, ids[i], &stamp) && is_taken(stamp)) return true;
+    }
+    return false;
+}
+
+/* Returns the id of the episode's next step, if it has one after all; or -1. */
+static i64 leave_notice(const struct ring *ring, i64 id) {
+    struct step *step = (struct step *)row_at(ring, slot_of(ring, id));
+    i64 next = ~id;
+    if (!ring->episodes || step->terminated || step->truncated) return -1;
+    if (compare_swap(&step->next, &next, notice_for(id))) FAULT("remove: notice left");
+    return next_step(id, next);
+}
+
+/* The notice comes before the stamp, so that no writer finds the slot free in between. */
+static bool remove_row(struct ring *ring, i64 id, i64 *next, size_t *counted) {
+    struct claim claim;
+    struct head head;
+    u64 stamp;
+    while (!ring_claim_stored(ring, id, &claim)) {
+        if (!is_stored(ring, id, &stamp)) {
+            bool was_removed = ring->episodes && read_head(ring, ring_floor(ring), id, &head);
+            *next = was_removed ? leave_notice(ring, id) : -1;
+            return true;
+        }
+        if (is_taken(stamp)) return false;
+    }
+    *counted += !!(load_relaxed(&row_at(ring, claim.slot)->stamp) & COUNTED);
+    *next = leave_notice(ring, id);
+    stored_free(ring, claim.slot);
+    ring_erase(ring, ring->seats->mine, claim.slot, REMOVED);
+    FAULT("remove: row gone");
+    changes_note(ring, &id, 1, 0);
+    return true;
+}
+
+size_t ring_remove(struct ring *ring, i64 *ids, size_t n) {
+    size_t counted = 0;
+    ring_begin(ring);
+    /* Rows are told by their ids alone while there are no gaps. Steps never are. */
+    if (!ring->episodes && n) raise_to(&ring->head->gaps_end, atomic_load(&ring->head->cursor));
+    for (size_t i = 0; i < n; i++) {
+        for (i64 next; ids[i] >= 0 && remove_row(ring, ids[i], &next, &counted);)
+            ids[i] = i + 1 < n && ids[i + 1] == next ? -1 : next;
+    }
+    atomic_fetch_add(&ring->head->removals, 1);
     ring_end(ring);
     bell_ring(ring->seats->control);
-}
-
-bool ring_remove(struct ring *ring, i64 id) {
-    struct claim claim;
-    ring_begin(ring);
-    bool claimed = ring_claim_row(ring, id, &claim);
-    if (claimed) stored_free(ring, claim.slot), ring_erase(ring, ring->seats->mine, claim.slot);
-    ring_end(ring);
-    return claimed;
-}
-
-/* Where the ids begin whose slots may have rows, cleared ones too. */
-static i64 first_in_use(const struct ring *ring, i64 cursor) {
-    i64 lapped = cursor > (i64)ring->capacity ? cursor - (i64)ring->capacity : 0;
-    i64 emptied = atomic_load(&ring->head->emptied);
-    return emptied > lapped ? emptied : lapped;
-}
-
-/* Whether this id's slot is empty for the rest of its lap. A writer that has taken the id may be
- * slow, or dead. So a slot that it has not claimed gets a later id, and the writer skips it. */
-static bool empty_for_good(struct ring *ring, i64 id, i64 floor) {
-    struct row *row = row_at(ring, slot_of(ring, id));
-    u64 stamp = load_acquire(&row->stamp);
-    i64 last = load_relaxed(&row->id);
-    if (last > id) return true;
-    if (state_of(stamp) != EMPTY) return false;
-    if (id < floor || (last == id && stamp)) return row_unchanged(row, stamp);
-    ring_begin(ring);
-    bool claimed = ring_claim_stamp(ring, row, stamp, WRITING);
-    if (claimed) {
-        store_relaxed(&row->id, id + 1);
-        FAULT("evict: unused id closed");
-        store_release(&row->stamp, restamp(raised(stamp), EMPTY, 0));
-    }
-    ring_end(ring);
-    return claimed;
-}
-
-/* So that readers need not look at the slots that eviction has left behind. */
-static void note_emptied(struct ring *ring) {
-    i64 cursor = atomic_load(&ring->head->cursor), passed = atomic_load(&ring->head->evicted);
-    i64 id = first_in_use(ring, cursor), floor = ring_floor(ring);
-    while (id < passed && id < cursor && empty_for_good(ring, id, floor)) id++;
-    raise_to(&ring->head->emptied, id);
-}
-
-/* The row in this id's slot, if it is no newer and could be evicted now; or -1. */
-static i64 evictable(const struct ring *ring, i64 id, i64 spared) {
-    u64 stamp;
-    i64 stored = ring_id_at(ring, slot_of(ring, id), 0, &stamp);
-    return stored > id || stored == spared || state_of(stamp) != READY ? -1 : stored;
-}
-
-/* Returns the id of the row that it evicted from the slots of ids below `end`, or -1. To `resume`
- * is to look only at the oldest of those that were passed over before. */
-static i64 evict_first(struct ring *ring, bool resume, i64 end, i64 spared) {
-    i64 cursor = atomic_load(&ring->head->cursor), passed = atomic_load(&ring->head->evicted);
-    for (i64 id = first_in_use(ring, cursor); id < end && id < cursor;
-         id = resume && passed > id ? passed : id + 1) {
-        i64 stored = evictable(ring, id, spared);
-        if (stored < 0) continue;
-        raise_to(&ring->head->evicted, id + 1); /* first, so that a missing row is explained */
-        if (ring_remove(ring, stored)) return note_emptied(ring), stored;
-    }
-    return -1;
-}
-
-bool ring_evict_cleared(struct ring *ring) {
-    i64 floor = ring_floor(ring);
-    if (evict_first(ring, true, floor, -1) >= 0) return true;
-    raise_to(&ring->head->evicted, floor);
-    if (floor) note_emptied(ring);
-    return false;
-}
-
-static bool others_keep_room(const struct ring *ring) {
-    for (u32 number = 0, used = seats_used(ring->seats); number < used; number++) {
-        const struct seat *seat = &ring->seats->all[number];
-        u32 jobs = load_acquire(&seat->busy) % DEFERRING;
-        if (load_acquire(&seat->held) || jobs > (seat == ring->seats->mine)) return true;
-    }
-    return false;
-}
-
-bool ring_can_free(struct ring *ring, const struct store *store, u64 bytes, i64 spared) {
-    if (!others_keep_room(ring)) return true;
-    i64 cursor = atomic_load(&ring->head->cursor);
-    u64 found = 0;
-    for (i64 id = first_in_use(ring, cursor); id < cursor && found < bytes; id++)
-        if (evictable(ring, id, spared) >= 0) found += stored_room(ring, slot_of(ring, id), store);
-    return found >= bytes || (seats_patrol(ring->seats, MID_CALL) && !others_keep_room(ring));
-}
-
-/* Rows that were busy or held when their turn came are looked for again, and the dead recovered. */
-bool ring_evict_oldest(struct ring *ring, i64 spared) {
-    i64 id = evict_first(ring, true, INT64_MAX, spared);
-    if (id < 0)
-        seats_patrol(ring->seats, MID_CALL), id = evict_first(ring, false, INT64_MAX, spared);
-    u64 age = (u64)atomic_load(&ring->head->cursor) - (u64)id;
-    if (id >= ring_floor(ring) && age < ring->capacity) { /* the next write would take the oldest */
-        raise_to(&ring->head->crowded, id + 1);
-        atomic_fetch_add(&ring->head->evicted_early, 1);
-    }
-    return id >= 0;
+    return counted;
 }

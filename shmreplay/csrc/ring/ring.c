@@ -16,6 +16,16 @@ i64 ring_settle_floor(const struct ring *ring) {
     return floor;
 }
 
+void ring_mark_removed(struct ring *ring, i64 id) {
+    struct row *row = row_at(ring, slot_of(ring, id));
+    if (load_relaxed(&row->stamp)) return;
+    store_relaxed(&row->id, id);
+    store_relaxed(&row->stamp, raised(REMOVED));
+    if (!ring->episodes) return;
+    store_relaxed(&((struct step *)row)->previous, -1);
+    store_relaxed(&((struct step *)row)->next, LINK_CUT);
+}
+
 void ring_seek(struct ring *ring, i64 id) {
     i64 cursor = atomic_load(&ring->head->cursor);
     if (id <= cursor) return;
@@ -46,7 +56,7 @@ i64 ring_tally(const struct ring *ring) {
 
 i64 ring_size(const struct ring *ring) {
     i64 size = ring_tally(ring); /* seats are read one by one, so it can be off while they write */
-    return size < 0 ? 0 : size > (i64)ring->capacity ? (i64)ring->capacity : size;
+    return size<0 ? 0 : size>(i64) ring->capacity ? (i64)ring->capacity : size;
 }
 
 /* Opening frames take slots but do not count, and a store may run out before the slots. */

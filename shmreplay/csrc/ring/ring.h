@@ -27,6 +27,10 @@ struct ring {
     bool episodes; /* slots start with struct step */
     struct tree tree;
     struct {
+        _Atomic u64 *entries;
+        int bits; /* of their number, which is a power of two */
+    } changes;
+    struct {
         u32 references_at, fields, budgeted; /* in a row; the budgeted come first */
         struct store *in;                    /* STORES of them, if there are such fields */
     } stored;
@@ -81,12 +85,22 @@ static inline bool row_still_is(const struct row *row, i64 id) {
     return state != WRITING && state != EMPTY && load_relaxed(&row->id) == id;
 }
 
+/* The same, for a row that may also have been removed. */
+static inline bool row_has_head(const struct row *row, i64 id) {
+    atomic_thread_fence(memory_order_acquire);
+    return has_head(load_acquire(&row->stamp)) && load_relaxed(&row->id) == id;
+}
+
 /* Or -1. A row that is being updated is stored, though it cannot be read just now. */
 static inline i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp) {
     struct row *row = row_at(ring, slot);
     *stamp = load_acquire(&row->stamp);
     i64 id = load_relaxed(&row->id);
     return (is_readable(*stamp) || state_of(*stamp) == UPDATING) && id >= floor ? id : -1;
+}
+
+static inline bool row_was_removed(const struct row *row, u64 stamp, i64 id) {
+    return stamp & REMOVED && load_relaxed(&row->id) == id;
 }
 
 static inline void raise_to(_Atomic i64 *word, i64 value) {
@@ -102,8 +116,9 @@ static inline i64 ring_floor(const struct ring *ring) {
 }
 u64 ring_span(const struct ring *ring, i64 *first); /* ids whose slots cover every stored row */
 i64 ring_size(const struct ring *ring);
-i64 ring_tally(const struct ring *ring);    /* ring_size before it is kept within bounds */
-void ring_seek(struct ring *ring, i64 id);  /* only while nobody else can attach */
+i64 ring_tally(const struct ring *ring);           /* ring_size before it is kept within bounds */
+void ring_seek(struct ring *ring, i64 id);         /* only while nobody else can attach */
+void ring_mark_removed(struct ring *ring, i64 id); /* the same; writers then pass over this id */
 bool ring_is_full(const struct ring *ring); /* as it can get, which may be below its capacity */
 
 /* Brackets a job that would need recovery if its process died in the middle. Both serial. */

@@ -8,8 +8,8 @@ struct scan {
     const struct ring *ring;
     i64 floor;
     i64 gone_below, stored_from; /* only the ids in between need be looked for */
-    u32 stack;
-    i64 steps;          /* that cannot be read */
+    bool (*visit)(void *argument, i64 id);
+    void *argument;
     i64 least_previous; /* in this block; -1 if it must be looked at each time */
 };
 
@@ -25,19 +25,6 @@ static bool is_stored(const struct scan *scan, i64 id, u64 near, i64 near_id) {
     return id >= scan->stored_from || (id >= scan->gone_below && stored(scan, id, near, near_id));
 }
 
-/* From a row that has none before it. Returns whether a whole stack of opening frames starts it. */
-static bool count_from(struct scan *scan, const struct step *step, u64 slot, i64 id) {
-    u32 frames = 0;
-    for (u32 rows = 1; step; rows++) {
-        bool is_step = load_relaxed(&step->row.stamp) & COUNTED;
-        scan->steps += is_step, frames += !is_step;
-        if (rows >= scan->stack) break;
-        i64 next = load_acquire(&step->next) & ~LINK_CUT;
-        step = next > id ? stored(scan, next, slot, id) : NULL;
-    }
-    return frames == scan->stack;
-}
-
 static void scan_block(struct scan *scan, i64 start, i64 end) {
     const struct ring *ring = scan->ring;
     scan->least_previous = INT64_MAX;
@@ -45,38 +32,66 @@ static void scan_block(struct scan *scan, i64 start, i64 end) {
          start++, slot = slot + 1 < ring->capacity ? slot + 1 : 0) {
         if (slot + AHEAD < ring->capacity) __builtin_prefetch(row_at(ring, slot + AHEAD));
         i64 id = ring_id_at(ring, slot, scan->floor, &stamp);
-        if (id != start) scan->least_previous = -1;
+        if (id != start && !row_was_removed(row_at(ring, slot), stamp, start))
+            scan->least_previous = -1;
         if (id < 0) continue;
         const struct step *step = (const struct step *)row_at(ring, slot);
         i64 previous = load_relaxed(&step->previous);
         if (!is_stored(scan, previous, slot, id))
-            previous = count_from(scan, step, slot, id) ? INT64_MAX : -1;
+            previous = scan->visit(scan->argument, id) ? INT64_MAX : -1;
         if (previous < scan->least_previous) scan->least_previous = previous;
     }
 }
 
-i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stack) {
+void visit_fronts(const struct ring *ring, struct block_note *notes,
+                  bool (*visit)(void *argument, i64 id), void *argument) {
     i64 first;
-    u64 span = ring_span(ring, &first), recovered = 0;
+    u64 span = ring_span(ring, &first), sweeps = load_acquire(&ring->head->sweeps);
     i64 evicted = load_acquire(&ring->head->evicted), oldest = evicted > first ? evicted : first;
     i64 gaps_end = load_acquire(&ring->head->gaps_end),
         last = gaps_end > oldest ? gaps_end : oldest;
-    if (!last) return 0;
+    if (!last) return;
     u64 reach = (u64)last - (u64)first + (u64)load_acquire(&ring->head->longest_link) + 1;
-    for (u32 number = 0, used = seats_used(ring->seats); number < used; number++)
-        recovered += load_acquire(&ring->seats->all[number].recovered);
-    struct scan scan = {ring, ring_floor(ring), gaps_end > first ? 0 : first, last, .stack = stack};
+    struct scan scan = {ring, ring_floor(ring), gaps_end > first ? 0 : first, last, visit, argument,
+                        0};
     size_t count = unreadable_notes(ring), place = (u64)first / BLOCK % count;
     for (i64 start = first, end = first + (i64)(reach < span ? reach : span), stop; start < end;
          start = stop, place = place + 1 < count ? place + 1 : 0) {
         i64 block = start / BLOCK + 1;
         stop = end - start < BLOCK - start % BLOCK ? end : start - start % BLOCK + BLOCK;
         struct block_note *note = &notes[place];
-        if (note->block == block && note->recovered == recovered && start >= oldest &&
+        if (note->block == block && note->sweeps == sweeps && start >= oldest &&
             note->least_previous >= oldest)
             continue;
         scan_block(&scan, start, stop);
-        if (stop % BLOCK == 0) *note = (struct block_note){block, scan.least_previous, recovered};
+        if (stop % BLOCK == 0) *note = (struct block_note){block, scan.least_previous, sweeps};
     }
-    return scan.steps;
+}
+
+struct count {
+    struct scan scan; /* only to find rows with */
+    u32 stack;
+    i64 steps; /* that cannot be read */
+};
+
+/* From a row that has none before it. Returns whether a whole stack of opening frames starts it. */
+static bool count_from(void *argument, i64 id) {
+    struct count *count = argument;
+    u64 slot = slot_of(count->scan.ring, id);
+    const struct step *step = stored(&count->scan, id, slot, id);
+    u32 frames = 0;
+    for (u32 rows = 1; step; rows++) {
+        bool is_step = load_relaxed(&step->row.stamp) & COUNTED;
+        count->steps += is_step, frames += !is_step;
+        if (rows >= count->stack) break;
+        i64 next = load_acquire(&step->next) & ~LINK_CUT;
+        step = next > id ? stored(&count->scan, next, slot, id) : NULL;
+    }
+    return frames == count->stack;
+}
+
+i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stack) {
+    struct count count = {{.ring = ring, .floor = ring_floor(ring)}, stack, 0};
+    visit_fronts(ring, notes, count_from, &count);
+    return count.steps;
 }

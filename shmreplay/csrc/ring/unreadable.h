@@ -11,9 +11,12 @@
 struct block_note {
     i64 block; /* its number, plus one */
     i64 least_previous;
-    u64 recovered; /* slots, so far: recovery may erase a row anywhere */
+    u64 sweeps; /* so far: recovery may erase a row anywhere */
 };
 
 size_t unreadable_notes(const struct ring *ring); /* how many a handle needs, zeroed at first */
+/* Calls `visit` with each such first row, and maybe again unless it returns true. */
+void visit_fronts(const struct ring *ring, struct block_note *notes,
+                  bool (*visit)(void *argument, i64 id), void *argument);
 /* Serial. `stack` is the number of rows in an observation. */
 i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stack);

@@ -2,7 +2,9 @@
 
 #include "base/faults.h"
 #include "base/vectors.h"
+#include "ring/changes.h"
 #include "ring/priority.h"
+#include "ring/stored.h"
 
 void ring_commit_stamp(struct ring *ring, u64 slot) {
     struct row *row = row_at(ring, slot);
@@ -12,9 +14,22 @@ void ring_commit_stamp(struct ring *ring, u64 slot) {
 
 /* Only an open link can be swapped, and it spells its own row's id, so a writer that comes late
  * cannot touch the slot's next occupant. */
-static inline void link_from(struct row *row, i64 id, i64 next) {
+static inline bool link_from(struct row *row, i64 id, i64 next) {
     i64 open = ~id;
-    compare_swap(&((struct step *)row)->next, &open, next);
+    return compare_swap(&((struct step *)row)->next, &open, next);
+}
+
+/* Whether the episode of this row was removed. Its slot is then free for other writers. */
+static inline bool take_notice(struct row *row, i64 id) {
+    i64 notice = notice_for(id);
+    _Atomic i64 *next = &((struct step *)row)->next;
+    return load_relaxed(next) == notice && compare_swap(next, &notice, LINK_CUT);
+}
+
+/* The row before is usually close, which saves a division. */
+static inline struct row *row_before(const struct ring *ring, u64 slot, i64 id, i64 previous) {
+    slot -= (u64)id - (u64)previous;
+    return row_at(ring, slot < ring->capacity ? slot : slot_of(ring, previous));
 }
 
 /* What a commit does, as the journal has it. */
@@ -30,18 +45,20 @@ static inline void stamp_row(struct row *row, struct commit commit) {
     FAULT("commit: stamped");
 }
 
-/* The rest of a commit. `previous` is the step to link from, or -1. */
-static inline void count_and_link(const struct ring *ring, struct seat *owner, struct commit commit,
+/* The rest of a commit. `previous` is the step to link from, or -1. False if that failed. */
+static inline bool count_and_link(const struct ring *ring, struct seat *owner, struct commit commit,
                                   i64 previous) {
     store_release(&owner->size, commit.size);
     FAULT("commit: counted");
+    bool linked = true;
     if (previous >= 0) {
-        u64 slot = commit.slot - ((u64)commit.id - (u64)previous); /* it is usually close */
-        link_from(row_at(ring, slot < ring->capacity ? slot : slot_of(ring, previous)), previous,
-                  commit.stamp & COUNTED ? commit.id : commit.id | LINK_CUT);
+        linked =
+            link_from(row_before(ring, commit.slot, commit.id, previous), previous,
+                      commit.stamp & (COUNTED | WAS_COUNTED) ? commit.id : commit.id | LINK_CUT);
         FAULT("commit: linked");
     }
     store_release(&owner->journal.slot, 0);
+    return linked;
 }
 
 /* Returns the floor, under which the seat's size is then counted. */
@@ -57,7 +74,7 @@ static inline i64 count_under_floor(const struct ring *ring, struct seat *owner)
 
 /* A commit changes the stamp, the id, the length and a link. They cannot change as one, so they
  * are first written to the journal: dying before that erases the row, dying after completes it. */
-static inline void commit(const struct ring *ring, struct seat *owner, i64 floor, u64 slot, i64 id,
+static inline bool commit(const struct ring *ring, struct seat *owner, i64 floor, u64 slot, i64 id,
                           u64 flags, i64 previous) {
     struct row *row = row_at(ring, slot);
     u64 claimed = load_relaxed(&row->stamp);
@@ -73,7 +90,7 @@ static inline void commit(const struct ring *ring, struct seat *owner, i64 floor
     atomic_signal_fence(memory_order_seq_cst); /* death cuts the program in this order */
     FAULT("commit: journal sealed");
     stamp_row(row, commit);
-    count_and_link(ring, owner, commit, previous);
+    return count_and_link(ring, owner, commit, previous);
 }
 
 /* Each step can be repeated, and is left out if the slot has gone on to another row. */
@@ -113,6 +130,32 @@ static inline bool replace(struct row *row, i64 id, i64 floor) {
     return true;
 }
 
+/* A step of a removed episode is committed as removed. */
+static void drop_step(struct ring *ring, i64 floor, struct claim claim, i64 previous) {
+    stored_free(ring, claim.slot);
+    if (ring->tree.leaves) store_relaxed(&ring->tree.leaves[claim.slot], 0);
+    FAULT("commit: dropping");
+    if (!commit(ring, ring->seats->mine, floor, claim.slot, claim.id, REMOVED | WAS_COUNTED,
+                previous))
+        take_notice(row_at(ring, slot_of(ring, previous)), previous);
+}
+
+/* For a row that could not be linked: the notice may have come while it was being committed. If we
+ * die before we have taken that, recovery removes the step. */
+static void look_for_notice(struct ring *ring, struct claim claim, struct chain *chain,
+                            i64 previous, bool is_step) {
+    struct row *before = row_at(ring, slot_of(ring, previous));
+    if (load_acquire(&((struct step *)before)->next) != notice_for(previous)) return;
+    FAULT("commit: notice found");
+    if (is_step && ring_claim_row(ring, claim.id, &claim)) {
+        stored_free(ring, claim.slot);
+        ring_erase(ring, ring->seats->mine, claim.slot, REMOVED);
+        changes_note(ring, &claim.id, 1, 0);
+    }
+    chain->dropping = is_step;
+    take_notice(before, previous);
+}
+
 INLINED size_t commit_each(struct ring *shared, const struct claim *claims, size_t n,
                            const struct rows rows, size_t first) {
     const struct ring ring = geometry_of(shared);
@@ -131,16 +174,26 @@ INLINED size_t commit_each(struct ring *shared, const struct claim *claims, size
         i64 previous = chain ? chain->tail : -1;
         if (previous >= 0 && claim.id - previous > longest_link)
             raise_to(&shared->head->longest_link, longest_link = claim.id - previous);
-        if (chain) join_chain((struct step *)row, claim.id, counted, chain);
+        counted_rows += counted;
+        if (chain) {
+            join_chain((struct step *)row, claim.id, counted, chain);
+            bool is_told = previous >= 0 &&
+                           take_notice(row_before(&ring, claim.slot, claim.id, previous), previous);
+            if ((is_told || chain->dropping) && (chain->dropping = counted)) {
+                drop_step(shared, floor, claim, previous);
+                continue;
+            }
+        }
         if (leaves) {
             if (claim.slot % 8 == 0 && claim.slot + 2 * WRITE_AHEAD < ring.capacity)
                 prefetch_to_write(&leaves[claim.slot + 2 * WRITE_AHEAD]);
             u64 leaf = leaf_of(claim.lap, rows.values[at * rows.value_step]);
             store_relaxed(&leaves[claim.slot], counted ? leaf : 0);
         }
-        if (chain || !replace(row, claim.id, floor))
-            commit(&ring, mine, floor, claim.slot, claim.id, READY | counted * COUNTED, previous);
-        counted_rows += counted;
+        if (!chain && replace(row, claim.id, floor)) continue;
+        u64 flags = READY | counted * COUNTED;
+        if (!commit(&ring, mine, floor, claim.slot, claim.id, flags, previous))
+            look_for_notice(shared, claim, chain, previous, counted);
     }
     return counted_rows;
 }
@@ -169,30 +222,36 @@ void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size
     } else {
         count_up(&ring->seats->mine->added, counted);
     }
+    /* A selection that has been here either saw our claims, or is seen by us. */
+    i64 looked_at = atomic_load(&ring->head->looked_at);
+    for (size_t i = 0; i < n && claims[i].id < looked_at; i++)
+        changes_note(ring, &claims[i].id, 1, 0);
     FAULT("commit: announced");
     bell_ring(ring->seats->control);
 }
 
-void ring_erase(struct ring *ring, struct seat *owner, u64 slot) {
+void ring_erase(struct ring *ring, struct seat *owner, u64 slot, u64 flags) {
+    struct row *row = row_at(ring, slot);
+    if (flags && load_relaxed(&row->stamp) & COUNTED) flags |= WAS_COUNTED;
     if (ring->tree.leaves) {
         atomic_store(&ring->tree.leaves[slot], 0);
         tree_touch(&ring->tree, slot);
     }
-    commit(ring, owner, count_under_floor(ring, owner), slot, load_relaxed(&row_at(ring, slot)->id),
-           EMPTY, -1);
+    commit(ring, owner, count_under_floor(ring, owner), slot, load_relaxed(&row->id), flags, -1);
 }
 
 /* Dying here changes nothing: a dead writer's open link counts as cut, and recovery undefers. */
 void ring_end_chain(struct ring *ring, struct chain *chain, bool deferring) {
-    if (chain->tail >= 0)
-        link_from(row_at(ring, slot_of(ring, chain->tail)), chain->tail, LINK_CUT);
+    struct row *tail = chain->tail >= 0 ? row_at(ring, slot_of(ring, chain->tail)) : NULL;
+    if (tail && !link_from(tail, chain->tail, LINK_CUT)) take_notice(tail, chain->tail);
     FAULT("chain: cut");
-    for (i64 id = chain->tail; deferring && id >= 0;) {
+    if (chain->index > 0) atomic_fetch_add(&ring->head->cuts, 1);
+    for (i64 id = chain->tail; deferring && id >= 0;) { /* through removed episodes too */
         struct step *step = (struct step *)row_at(ring, slot_of(ring, id));
-        if (!row_still_is(&step->row, id)) break;
+        if (!row_has_head(&step->row, id)) break;
         i64 previous = load_relaxed(&step->previous);
         priority_undefer(ring, id);
-        id = row_still_is(&step->row, id) && previous < id ? previous : -1;
+        id = row_has_head(&step->row, id) && previous < id ? previous : -1;
     }
     chain->tail = chain->index = -1;
 }

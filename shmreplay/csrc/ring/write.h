@@ -6,10 +6,12 @@
 
 /* One writer's place in a ring of episodes. Private to its process. */
 struct chain {
-    i64 writer; /* a token */
-    i64 tail;   /* id of its last row, or -1 */
-    i64 index;  /* of its next step in the episode, or -1 between episodes */
+    i64 writer;   /* a token */
+    i64 tail;     /* id of its last row, or -1 */
+    i64 index;    /* of its next step in the episode, or -1 between episodes */
+    i64 dropping; /* that episode was removed, so its steps are not kept */
 };
+enum { CHAIN_WORDS = sizeof(struct chain) / sizeof(i64) };
 
 /* In place of an index, for the rows that open an episode. No step can follow part of a stack. */
 enum { EARLIER_FRAME = -2, NEWEST_FRAME = -1 };
@@ -27,7 +29,8 @@ struct rows {
 size_t ring_commit(struct ring *ring, const struct claim *claims, size_t n, const struct rows *rows,
                    size_t first);
 void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted);
-void ring_commit_stamp(struct ring *ring, u64 slot);              /* if no count or link changes */
-void ring_erase(struct ring *ring, struct seat *owner, u64 slot); /* a slot that owner claimed */
+void ring_commit_stamp(struct ring *ring, u64 slot); /* if no count or link changes */
+/* A slot that `owner` has claimed. `flags` is REMOVED or 0. */
+void ring_erase(struct ring *ring, struct seat *owner, u64 slot, u64 flags);
 void ring_finish_commit(struct ring *ring, struct seat *owner);
 void ring_end_chain(struct ring *ring, struct chain *chain, bool deferring);

@@ -12,9 +12,9 @@ static inline bool arrive(const struct ring *ring, i64 floor, struct walk *walk,
                           struct visit *visit) {
     visit->row = row_at(ring, walk->at_slot);
     visit->stamp = load_acquire(&visit->row->stamp);
-    return (is_readable(visit->stamp) && load_relaxed(&visit->row->id) == walk->at_id &&
-            walk->at_id >= floor) ||
-           walk_meets(walk, state_of(visit->stamp) == UPDATING ? BUSY : NO_FRAMES);
+    bool has_the_id = load_relaxed(&visit->row->id) == walk->at_id && walk->at_id >= floor;
+    return (is_readable(visit->stamp) && has_the_id) ||
+           walk_meets(walk, why_unreadable(visit->stamp, has_the_id, NO_FRAMES));
 }
 
 /* Within one episode */

@@ -68,6 +68,7 @@ struct plan {
 enum obstacle {
     GONE,       /* its row is not stored */
     BUSY,       /* one of its rows was being rewritten */
+    TAKEN_OUT,  /* one of its rows was removed */
     NOT_A_STEP, /* its row opens an episode */
     UNALIGNED,
     NO_FRAMES, /* a row before it, or within it, has been evicted */
@@ -142,6 +143,12 @@ static inline void prefetch_row(const struct ring *ring, u64 slot) {
     prefetch_start((const char *)row_at(ring, slot), ring->stride);
 }
 
+static inline enum obstacle why_unreadable(u64 stamp, bool has_the_id, enum obstacle otherwise) {
+    return state_of(stamp) == UPDATING     ? BUSY
+           : stamp & REMOVED && has_the_id ? TAKEN_OUT
+                                           : otherwise;
+}
+
 /* Starts a walk at whatever row the slot holds. */
 static inline bool walk_start(const struct ring *ring, const struct plan *plan, i64 floor, u64 slot,
                               struct walk *walk) {
@@ -153,7 +160,7 @@ static inline bool walk_start(const struct ring *ring, const struct plan *plan, 
     walk->end = walk->begin + 1;
     walk->path[plan->stack + walk->begin] = (struct visit){row, stamp};
     if (!is_readable(stamp) || walk->id < floor)
-        return walk_meets(walk, state_of(stamp) == UPDATING ? BUSY : GONE);
+        return walk_meets(walk, why_unreadable(stamp, walk->id >= floor, GONE));
     if (!plan->stack) return walk_meets(walk, NO_OBSTACLE);
     return walk_meets(walk, judge_start(plan->stride, stamp, ((const struct step *)row)->index));
 }

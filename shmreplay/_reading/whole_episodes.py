@@ -53,11 +53,11 @@ def ends_an_episode(head: dict[str, Array]) -> Array:
     return ends
 
 
-def _finished(ring: Ring, ids: Ids, stack: int) -> tuple[list[Ids], int]:
+def _finished(ring: Ring, ids: Ids, stack: int, among: Ids | None) -> tuple[list[Ids], int]:
     """The ids of each episode that is whole among these, in the order in which they ended.
 
     Each starts with its opening frames. Also returns the newest id that ends any other episode, or
-    -1.
+    -1. With `among`, an episode counts only if it has one of those steps.
     """
     ids, head = read_heads(ring, ids)
     is_step, joined = head["stamp"] & _core.COUNTED != 0, np.zeros(len(ids), bool)
@@ -66,19 +66,24 @@ def _finished(ring: Ring, ids: Ids, stack: int) -> tuple[list[Ids], int]:
     last, ends = runs(joined & is_step)[1], ends_an_episode(head) & is_step
     firsts = np.flatnonzero(is_step & (head["index"] == 0) & has_opening & ends[last])
     ends[last[firsts]] = False
+    if among is not None:
+        so_far = np.cumsum(np.isin(ids, among))
+        firsts = firsts[so_far[last[firsts]] > so_far[firsts - 1]]
     firsts = firsts[np.argsort(ids[last[firsts]])]
     return [ids[first - stack : last[first] + 1] for first in firsts], ids[ends].max(initial=-1)
 
 
-def _finished_last(ring: Ring, stack: int, count: int) -> list[Ids]:
+def _finished_last(ring: Ring, stack: int, count: int, among: Ids | None) -> list[Ids]:
     """It looks further and further back, until no episode that ended as late can be missing."""
     looked_at = _FIRST_LOOK
     while looked_at < (span := ring.span()).end - span.first:
-        episodes, other_end = _finished(ring, np.arange(span.end - looked_at, span.end), stack)
+        episodes, other_end = _finished(
+            ring, np.arange(span.end - looked_at, span.end), stack, among
+        )
         if len(episodes) >= count and episodes[-count][-1] > other_end:
             return episodes[-count:]
         looked_at *= 4
-    return _finished(ring, ring.stored_ids(), stack)[0][-count:]
+    return _finished(ring, ring.stored_ids(), stack, among)[0][-count:]
 
 
 def _observations(layout: StepLayout, paths: list[Path], frames: list[Any], count: int) -> Any:
@@ -90,7 +95,12 @@ def _observations(layout: StepLayout, paths: list[Path], frames: list[Any], coun
 
 
 def whole_episodes(
-    owner: object, ring: Ring, layout: StepLayout, newest: int | None, fields: Keys
+    owner: object,
+    ring: Ring,
+    layout: StepLayout,
+    newest: int | None,
+    fields: Keys,
+    among: Ids | None,
 ) -> Iterator[Batch]:
     """It checks its arguments at once, and reads each episode when that is asked for."""
     stack = layout.frame_stack
@@ -115,9 +125,9 @@ def whole_episodes(
     def episodes(owner: object) -> Iterator[Batch]:
         """It takes the `owner`, so that the handle stays open while the iterator lives."""
         if newest is None:
-            found = _finished(ring, ring.stored_ids(), stack)[0]
+            found = _finished(ring, ring.stored_ids(), stack, among)[0]
         else:
-            found = _finished_last(ring, stack, newest)
+            found = _finished_last(ring, stack, newest, among)
         for ids in sorted(found, key=itemgetter(stack)):
             if (episode := _core.in_batch_memory(read, ids)) is not None:
                 yield episode

@@ -1,0 +1,39 @@
+/* The steps that a selection has chosen, group by group. */
+#pragma once
+
+#include "select/odds.h"
+#include "select/seen.h"
+
+enum { KEPT_WINDOWS = 8 }; /* as many as `fits` has bits */
+
+struct members {
+    struct seen *seen;
+    const u32 *group_of; /* for each slot; or NULL, and then all are in group 0 */
+    struct group *groups;
+    u32 room;
+    struct odds odds[KEPT_WINDOWS];
+    uint8_t kept;                  /* the bits of the odds that are kept */
+    i64 with_window[KEPT_WINDOWS]; /* how many members have each */
+};
+
+static inline u32 group_at(const struct members *members, u64 slot) {
+    return members->group_of ? members->group_of[slot] : 0;
+}
+
+/* Or NULL. */
+static inline struct member *member_at(const struct members *members, u64 slot) {
+    u32 place = members->seen->slots[slot].place;
+    return place ? &members->groups[group_at(members, slot)].members[place - 1] : NULL;
+}
+
+static inline i64 id_of(const struct seen *seen, struct member member) {
+    return seen->end - (u32)((u32)seen->end - member.id);
+}
+
+void members_free(struct members *members);
+void members_put(struct members *members, u64 slot, struct member member); /* new or changed */
+void members_drop(struct members *members, u64 slot);                      /* if it is one */
+/* Takes a window's bit from every member; or with `to_all` gives it. */
+void members_reset_window(struct members *members, int window, bool to_all);
+/* Summed, and kept from now on. NULL for want of memory. */
+struct odds *members_odds(struct members *members, int window);
