@@ -98,7 +98,7 @@ def _keeping_up(steps):
 
 def _looking(steps):
     buffer, capacity = steps.buffer, steps.buffer.capacity
-    stride = buffer.stats()["nbytes"] // capacity // 64 * 64
+    stride = buffer._layout.stride
     with ReplayBuffer.create({"x": Field(), "rest": Field(stride - 20, "uint8")}, capacity) as same:
         calls = {
             "A selection's first sample": f"buffer.select({{'task': range({TASKS // 2})}}).{SAMPLE}",

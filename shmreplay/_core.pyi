@@ -421,6 +421,8 @@ class Ring(Seats):
         """Also recovers processes that died in the middle of something."""
     def readable_steps(self, size: int, stack: int, /) -> int:
         """`size`, less the steps that lack a frame before them. Needs no seat."""
+    def readable_ids(self, stack: int, /) -> _Int64:
+        """Of those steps, or of all plain rows, in the order of their slots from the oldest."""
     def note_gap(self) -> None:
         """Says that rows have been written whose earlier frames are missing."""
     def glance(self) -> int:

@@ -55,7 +55,7 @@ class Source(ABC, Generic[AnyWindow]):
 class RingSource(Source[Planned]):
     """All the rows of one ring. It also serves `get`, epochs, readers and mixtures.
 
-    A source for some of a ring's rows overrides `random_rows`, `ids` and `mass`.
+    A source for some of a ring's rows overrides `random_rows`, `all_ids`, `ids` and `mass`.
     """
 
     name = ""  # tells its epochs from those of the ring's other sources, in every process
@@ -74,6 +74,10 @@ class RingSource(Source[Planned]):
 
     def in_batches(self, planned: Planned, draws: Draws, batches: int) -> Planned:
         return Folded(planned, (batches, draws.size), draws.beta if self.is_prioritized else None)
+
+    def all_ids(self) -> Ids:
+        """Oldest first."""
+        return self.ring.readable_ids()
 
     def ids(self, planned: Planned) -> Ids:
         """Each that has this window now, whatever its mass, oldest first."""

@@ -66,6 +66,11 @@ class Ring:
         ids = self.core.occupants(np.arange(span.first, span.end))
         return np.sort(ids[ids >= 0], kind="stable")  # nearly sorted already, which this sort likes
 
+    def readable_ids(self) -> Ids:
+        """Of the rows or steps that count in its length, oldest first."""
+        (ids := self.core.readable_ids(self.layout.frame_stack)).sort(kind="stable")
+        return ids
+
     def read(
         self, plan: Plan, ids: Ids, *, any_lap: bool = False, gaps: tuple[int, int] | None = None
     ) -> Arrays:

@@ -35,6 +35,9 @@ class SelectedSource(RingSource):
     def count(self, planned: Planned) -> int:
         return self.index.about(self.index.selector.count, planned)
 
+    def all_ids(self) -> Ids:
+        return self.ids(self.window({}))
+
     def ids(self, planned: Planned) -> Ids:
         (ids := self.index.about(self.index.selector.ids, planned)).sort()
         return ids

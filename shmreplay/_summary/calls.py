@@ -18,7 +18,7 @@ from .statistics import statistics_of
 class Listed(Stored):
     def ids(self) -> Ids:
         """The id of each row or step that `len` counts, oldest first."""
-        return self._source.ids(self._source.window({}))
+        return self._source.all_ids()
 
     def statistics(self, key: Key, quantiles: ArrayLike = ()) -> Any:
         """A dict of this field's count, mean, std, min, max and quantiles, over all of `ids()`.
@@ -54,7 +54,7 @@ class ListedSteps(Listed):
         `whole`, earlier steps have been evicted, and its length and return are those of the rest.
         """
         self._layout_of_steps("episode_table")
-        return episode_table(self._source, self._chosen_ids())
+        return episode_table(self._source.ring, self._chosen_ids())
 
     def _layout_of_steps(self, call: str) -> StepLayout:
         if not isinstance(layout := self._source.ring.layout, StepLayout):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._reading.source import RingSource
 from .._ring.layout import RingLayout
+from .._ring.ring import Ring
 from .._values.batch import Batch
 from .._values.types import Ids
 from .tally import Tally
@@ -21,15 +21,15 @@ def rewards_in(layout: RingLayout) -> tuple[int, int]:
     return layout.columns["reward",].offset, math.prod(layout.columns["reward",].shape)
 
 
-def episode_table(source: RingSource, among: Ids | None) -> Batch:
+def episode_table(ring: Ring, among: Ids | None) -> Batch:
     """Of all the ring's episodes, or of those that have a step `among` these."""
-    layout, ids = source.ring.layout, RingSource.ids(source, source.window({}))
+    layout, ids = ring.layout, ring.readable_ids()
     numbers = [(name, np.int64) for name in ("first", "last", "length")]
     flags = [(name, bool) for name in ("finished", "terminated", "whole", "is_marked")]
     returns = ("return", np.float64, layout.columns["reward",].shape)
     row = np.dtype([*numbers, *flags, returns], align=True)  # struct table_row in index/table.h
     marked = ids[:0] if among is None else among
-    rows = np.frombuffer(source.core.episode_table(ids, marked, rewards_in(layout)), row)
+    rows = np.frombuffer(ring.core.episode_table(ids, marked, rewards_in(layout)), row)
     rows = rows if among is None else rows[rows["is_marked"]]
     odds = np.ones(len(rows), np.float32), np.zeros(len(rows), np.float32)
     return Batch({name: rows[name].copy() for name in _SHOWN}, rows["first"].copy(), *odds)

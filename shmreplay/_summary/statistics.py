@@ -29,7 +29,7 @@ def statistics_of(source: RingSource, key: Key, quantiles: Any) -> Any:
     for part in parts:
         if part.plan.outputs[0].column.dtype.kind in "SU":
             raise TypeError(f"statistics: {label(part.path)} is text; expected a field of numbers")
-    ids = source.ids(source.window({}))
+    ids = source.all_ids()
     results = (_figures(source, part, ids, levels) for part in parts)
     return map_tree(lambda _: next(results), tree)
 

@@ -46,7 +46,7 @@ bool table_fill(struct table *table, struct ring *ring, const i64 *ids, size_t n
     bool has_memory = rewards;
     for (size_t i = 0; has_memory && i < n; i++) {
         i64 id = ids[i];
-        if (!i || (slot += (u64)id - (u64)ids[i - 1]) >= ring->capacity) slot = slot_of(ring, id);
+        slot = slot_near(ring, id, slot, i ? ids[i - 1] : 0);
         if (slot + AHEAD < ring->capacity) __builtin_prefetch(row_at(ring, slot + AHEAD));
         const struct step *step = step_at(ring, slot);
         struct head head;

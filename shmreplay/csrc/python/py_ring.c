@@ -3,6 +3,7 @@
 
 #include "python/py_arrays.h"
 #include "python/py_store.h"
+#include "base/list.h"
 #include "ring/hold.h"
 #include "ring/limiter.h"
 #include "ring/priority.h"
@@ -99,16 +100,39 @@ static PyObject *py_size(Ring *self, PyObject *unused) {
     return PyLong_FromLongLong(ring_size(&self->ring));
 }
 
+static bool has_block_notes(Ring *self) {
+    if (!self->block_notes)
+        self->block_notes = calloc(unreadable_notes(&self->ring), sizeof *self->block_notes);
+    return self->block_notes || PyErr_NoMemory();
+}
+
 static PyObject *py_readable_steps(Ring *self, PyObject *args) {
     i64 size;
     u32 stack;
     if (!PyArg_ParseTuple(args, "LI", &size, &stack) || !is_open(&self->base)) return NULL;
     if (!self->ring.episodes || self->ring.head->floor < 0) return PyLong_FromLongLong(size);
-    if (!self->block_notes)
-        self->block_notes = calloc(unreadable_notes(&self->ring), sizeof *self->block_notes);
-    if (!self->block_notes) return PyErr_NoMemory();
-    size -= unreadable_steps(&self->ring, self->block_notes, stack);
+    if (!has_block_notes(self)) return NULL;
+    size -= unreadable_steps(&self->ring, self->block_notes, stack, NULL);
     return PyLong_FromLongLong(size < 0 ? 0 : size);
+}
+
+static PyObject *py_readable_ids(Ring *self, PyObject *args) {
+    u32 stack;
+    if (!PyArg_ParseTuple(args, "I", &stack) || !seated(&self->base) || !has_block_notes(self))
+        return NULL;
+    seats_patrol(&self->base.seats, MID_CALL);
+    i64 first, *ids;
+    u64 span = ring_span(&self->ring, &first), *unreadable;
+    PyObject *array = new_vector((npy_intp)span, NPY_INT64, &ids);
+    if (!array || !seated(&self->base)) return Py_XDECREF(array), NULL;
+    if (!(unreadable = bits_new(self->ring.capacity))) return Py_DECREF(array), PyErr_NoMemory();
+    if (self->ring.episodes) unreadable_steps(&self->ring, self->block_notes, stack, unreadable);
+    PyThreadState *state = leave_gil(&self->base, 64 * span);
+    size_t n = readable_ids(&self->ring, unreadable, first, span, ids);
+    reenter(&self->base, state);
+    free(unreadable);
+    Py_SETREF(array, PySequence_GetSlice(array, 0, (Py_ssize_t)n));
+    return array;
 }
 
 static PyObject *py_note_gap(Ring *self, PyObject *unused) {
@@ -291,6 +315,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("starve", py_starve, METH_NOARGS),
     METHOD("size", py_size, METH_NOARGS),
     METHOD("readable_steps", py_readable_steps, METH_VARARGS),
+    METHOD("readable_ids", py_readable_ids, METH_VARARGS),
     METHOD("note_gap", py_note_gap, METH_NOARGS),
     METHOD("glance", py_glance, METH_NOARGS),
     METHOD("span", py_span, METH_NOARGS),

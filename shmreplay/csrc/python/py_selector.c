@@ -153,7 +153,7 @@ static PyObject *py_ids(Selector *self, PyObject *args) {
     PyObject *array = window < 0 ? NULL : new_vector(members->with_window[window], NPY_INT64, &ids);
     for (u32 number = 0; array && number < members->room; number++)
         for (u32 place = 0; place < members->groups[number].n; place++) {
-            struct member member = members->groups[number].members[place];
+            struct member member = member_in(&members->groups[number], place);
             if (member.fits >> window & 1) *ids++ = id_of(members->seen, member);
         }
     return array;
@@ -165,7 +165,7 @@ static PyObject *py_mass(Selector *self, PyObject *args) {
     const struct odds *odds = members_odds(&self->selection.members, window);
     if (!odds) return PyErr_NoMemory();
     double mass = 0;
-    for (u32 i = 0; i < odds->n; i++) mass += mass_in(odds->of_group[odds->drawable[i]].whole);
+    for (u32 i = 0; i < odds->n; i++) mass += odds->of_group[odds->drawable[i]].whole.mass;
     return PyFloat_FromDouble(mass);
 }
 

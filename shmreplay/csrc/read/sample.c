@@ -16,20 +16,29 @@ i64 sample_read(struct ring *ring, struct request *request, const i64 *wanted, b
     struct reader reader;
     if (!reader_open(&reader, ring, request)) return -1;
     size_t filled = 0, fetched = 0;
+    enum { KEPT = 4 * MAX_GROUP };
+    u64 slots[KEPT], slot = 0; /* of the ids that have been fetched */
+    i64 last = 0;
     for (size_t next = 0; next < reader.unfilled;) {
         size_t n = 0;
         for (; next < reader.unfilled && n < reader.group; next++) {
             /* The next group's rows arrive while this one is copied. */
-            for (; fetched < reader.unfilled && fetched <= next + MAX_GROUP; fetched++)
-                prefetch_row(ring, slot_of(ring, wanted[reader.pending[fetched]]));
+            for (; fetched < reader.unfilled && fetched <= next + MAX_GROUP; fetched++) {
+                i64 id = wanted[reader.pending[fetched]];
+                slots[fetched % KEPT] = slot = slot_near(ring, id, slot, last), last = id;
+                prefetch_row(ring, slot);
+            }
             struct walk *walk = &reader.walks[n++];
             i64 id = wanted[walk->position = reader.pending[next]];
-            walk_start(ring, request->plan, reader.floor, slot_of(ring, id), walk);
+            walk_start(ring, request->plan, reader.floor, slots[next % KEPT], walk);
             if (walk->id != id && !(any_lap && walk->ok)) walk_meets(walk, GONE);
         }
         read_group(&reader, n);
         for (const struct walk *walk = reader.walks; walk < reader.walks + n; walk++) {
-            if (draw_a_nearer_gap(&reader, walk)) reader.pending[--next] = walk->position;
+            if (!walk->ok && draw_a_nearer_gap(&reader, walk)) {
+                reader.pending[--next] = walk->position;
+                slots[next % KEPT] = walk->slot;
+            }
             request->ids[walk->position] = walk->ok ? walk->id : ~(i64)walk->obstacle;
             request->raced |= !walk->ok && walk->obstacle == BUSY;
             filled += walk->ok;

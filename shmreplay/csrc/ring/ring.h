@@ -54,6 +54,11 @@ static inline struct row *row_at(const struct ring *ring, u64 slot) {
     return (struct row *)(ring->rows + slot * ring->stride);
 }
 static inline u64 slot_of(const struct ring *ring, i64 id) { return (u64)id % ring->capacity; }
+/* From the slot of another id, which saves a division if that is close. */
+static inline u64 slot_near(const struct ring *ring, i64 id, u64 other_slot, i64 other) {
+    u64 slot = other_slot + ((u64)id - (u64)other);
+    return slot < ring->capacity ? slot : slot_of(ring, id);
+}
 static inline u64 lap_of(const struct ring *ring, i64 id) { return (u64)id / ring->capacity; }
 
 static inline struct reference *references_at(const struct ring *ring, u64 slot) {

@@ -1,9 +1,9 @@
 #include "ring/tree.h"
 
 #include "base/bytes.h"
+#include "base/family.h"
 #include "base/faults.h"
 #include "base/random.h"
-#include "base/vectors.h"
 
 enum { FOLD_BATCH = 256, AHEAD = 12 };
 static const struct set NOTHING;
@@ -48,20 +48,6 @@ void tree_touch_all(const struct tree *tree) {
     }
 }
 
-static void prefetch_family(const void *first) {
-    prefetch_to_read(first);
-    prefetch_to_read((const char *)first + 64);
-}
-
-/* A family of 16 is taken as four rows of four, whose columns one vector addition sums. */
-typedef struct {
-    four_doubles row[4];
-} family;
-
-INLINED void read_nodes(const double *sums, family *masses) {
-    for (int i = 0; i < 4; i++) masses->row[i] = ((const four_doubles *)sums)[i];
-}
-
 /* Wide reads rather than sixteen atomic ones: they take only each leaf's low half, which no
  * processor tears. Returns the largest value. */
 INLINED u32 read_block(const struct tree *tree, u64 block, const struct set *left_out,
@@ -86,11 +72,6 @@ INLINED u32 read_block(const struct tree *tree, u64 block, const struct set *lef
     }
     i64 left = tops[0] > tops[1] ? tops[0] : tops[1], right = tops[2] > tops[3] ? tops[2] : tops[3];
     return (u32)(left > right ? left : right);
-}
-
-INLINED double sum_family(const family *masses) {
-    four_doubles columns = (masses->row[0] + masses->row[1]) + (masses->row[2] + masses->row[3]);
-    return (columns[0] + columns[2]) + (columns[1] + columns[3]);
 }
 
 /* Recomputes these blocks and their ancestors, using `nodes` as scratch. */
@@ -183,20 +164,6 @@ void tree_free_private(struct tree *copy) { free(copy->sums[0]); }
 bool tree_same_nodes(const struct tree *tree, const struct tree *other) {
     struct tree measured = {.capacity = tree->capacity};
     return !memcmp(tree->sums[0], other->sums[0], place_nodes(&measured, NULL));
-}
-
-/* Draws one of a family by mass, without branches, since no predictor could learn them. The masses
- * are lined up column by column, and the draw counts those that end before it. */
-INLINED u64 choose_child(const family *masses, u64 *random) {
-    four_doubles ends[4] = {masses->row[0]};
-    for (int row = 1; row < 4; row++) ends[row] = ends[row - 1] + masses->row[row];
-    double one = ends[3][0], two = one + ends[3][1], three = two + ends[3][2];
-    four_doubles starts = {0, one, two, three};
-    double target = random_fraction(random) * (three + ends[3][3]);
-    four_integers passed = {0};
-    for (int row = 0; row < 4; row++) passed -= (four_integers)(starts + ends[row] <= target);
-    u64 place = (u64)((passed[0] + passed[2]) + (passed[1] + passed[3]));
-    return (place / 4 + place * 4) % FAN_OUT;
 }
 
 /* One step down, to a node of this level. */

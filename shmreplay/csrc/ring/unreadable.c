@@ -1,5 +1,7 @@
 #include "ring/unreadable.h"
 
+#include "base/list.h"
+
 enum { BLOCK = 256, AHEAD = 16 };
 
 size_t unreadable_notes(const struct ring *ring) { return ring->capacity / BLOCK + 2; }
@@ -71,11 +73,13 @@ void visit_fronts(const struct ring *ring, struct block_note *notes,
 struct count {
     struct scan scan; /* only to find rows with */
     u32 stack;
-    i64 steps; /* that cannot be read */
+    i64 steps;  /* that cannot be read */
+    u64 *slots; /* or NULL: a bit for each of those */
 };
 
 /* From a row that has none before it. Returns whether a whole stack of opening frames starts it. */
-static bool count_from(void *argument, i64 id) {
+static bool count_from(void *argument, i64 first) {
+    i64 id = first;
     struct count *count = argument;
     u64 slot = slot_of(count->scan.ring, id);
     const struct step *step = stored(&count->scan, id, slot, id);
@@ -83,15 +87,30 @@ static bool count_from(void *argument, i64 id) {
     for (u32 rows = 1; step; rows++) {
         bool is_step = load_relaxed(&step->row.stamp) & COUNTED;
         count->steps += is_step, frames += !is_step;
+        if (count->slots) bit_set(count->slots, slot_near(count->scan.ring, id, slot, first), true);
         if (rows >= count->stack) break;
         i64 next = load_acquire(&step->next) & ~LINK_CUT;
-        step = next > id ? stored(&count->scan, next, slot, id) : NULL;
+        step = next > id ? stored(&count->scan, id = next, slot, first) : NULL;
     }
     return frames == count->stack;
 }
 
-i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stack) {
-    struct count count = {{.ring = ring, .floor = ring_floor(ring)}, stack, 0};
+i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stack, u64 *slots) {
+    struct count count = {{.ring = ring, .floor = ring_floor(ring)}, stack, 0, slots};
     visit_fronts(ring, notes, count_from, &count);
     return count.steps;
+}
+
+size_t readable_ids(const struct ring *shared, const u64 *unreadable, i64 first, u64 span,
+                    i64 *ids) {
+    const struct ring ring = geometry_of(shared);
+    i64 floor = ring_floor(shared);
+    size_t n = 0;
+    for (u64 slot = slot_of(&ring, first), stamp; span--;
+         slot = slot + 1 < ring.capacity ? slot + 1 : 0) {
+        if (slot + 2 * AHEAD < ring.capacity) __builtin_prefetch(row_at(&ring, slot + 2 * AHEAD));
+        ids[n] = ring_id_at(&ring, slot, floor, &stamp);
+        n += ids[n] >= 0 && stamp & COUNTED && !bit_at(unreadable, slot);
+    }
+    return n;
 }

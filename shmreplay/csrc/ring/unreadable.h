@@ -18,5 +18,8 @@ size_t unreadable_notes(const struct ring *ring); /* how many a handle needs, ze
 /* Calls `visit` with each such first row, and maybe again unless it returns true. */
 void visit_fronts(const struct ring *ring, struct block_note *notes,
                   bool (*visit)(void *argument, i64 id), void *argument);
-/* Serial. `stack` is the number of rows in an observation. */
-i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stack);
+/* Serial. `stack` is the number of rows in an observation. It sets their bits in `slots`, if any.
+ */
+i64 unreadable_steps(const struct ring *ring, struct block_note *notes, u32 stack, u64 *slots);
+/* Lists the other steps, or the plain rows, in the slots of so many ids. Returns their number. */
+size_t readable_ids(const struct ring *ring, const u64 *unreadable, i64 first, u64 span, i64 *ids);

@@ -4,7 +4,7 @@
 #include "base/random.h"
 #include "ring/priority.h"
 
-enum { LOCKSTEP = 64 }; /* draws that go down together, so that their cache misses overlap */
+enum { LOCKSTEP = 256 }; /* draws that go down together, so that their cache misses overlap */
 
 /* One draw on its way. */
 struct descent {
@@ -12,85 +12,88 @@ struct descent {
     const struct group *group;
     const struct sums *sums;
     u32 node;
-    bool is_even; /* its group's masses are so alike that trying members is quicker than the tree */
 };
 
-/* Rounding may make the target as large as the whole, so the answer is the last with any mass. */
-static inline u32 child_at(const double *ends, u32 n, u64 *random) {
-    double whole = ends[n - 1], target = random_fraction(random) * whole;
-    u32 child = 0;
-    for (u32 i = 0; i < n; i++) child += ends[i] <= target;
-    if (child < n) return child;
-    while (--child && ends[child - 1] == whole) {}
-    return child;
-}
-
-static inline u32 place_in_block(const struct odds *odds, const struct descent *descent, u32 first,
-                                 u64 *random) {
-    const struct member *members = descent->group->members + first;
-    u32 n = descent->group->n - first < FAN_OUT ? descent->group->n - first : FAN_OUT;
-    u32 newest = odds->decay ? nodes_of(descent->sums).sums[descent->node].newest : 0;
-    double ends[FAN_OUT], mass = 0;
-    if (!n) __builtin_unreachable(); /* only a block with some mass is drawn */
-    for (u32 i = 0; i < n; i++)
-        ends[i] = mass +=
-            mass_for(members[i], odds->bit) * left_after(odds->decay, newest - members[i].id);
-    return first + child_at(ends, n, random);
-}
-
-static inline void try_a_member(struct descent *descent, u64 *random) {
-    descent->choice->place = (u32)random_below(random, descent->group->n);
-    const char *member = (const char *)&descent->group->members[descent->choice->place];
-    __builtin_prefetch(member), __builtin_prefetch(member + sizeof(struct member) - 1);
-}
-
-static inline void fetch_node(const struct descent *descent) {
-    u32 inner = inner_nodes(descent->sums->blocks), node = descent->node;
-    const char *start = node < inner
-                            ? (const char *)(descent->sums->ends + node * FAN_OUT + 1)
-                            : (const char *)(descent->group->members + (node - inner) * FAN_OUT);
-    for (int line = 0; line < 3; line++) __builtin_prefetch(start + 64 * line);
-}
-
-/* True once it has its member. */
-static inline bool step_down(const struct odds *odds, struct descent *descent, u64 *random) {
-    if (descent->is_even) {
-        float mass = mass_for(descent->group->members[descent->choice->place], odds->bit);
-        float top = descent->sums->whole.top;
-        if (mass == top || random_fraction(random) * top < mass) return true;
-        return try_a_member(descent, random), false;
+/* Rounding can lead to a child with no mass, once in some 2 ** 50 times. */
+INLINED u32 child_with_mass(const family *masses, u64 *random) {
+    for (;;) {
+        u32 child = (u32)choose_child(masses, random);
+        if (((const double *)masses)[child] > 0) return child;
     }
-    struct nodes nodes = nodes_of(descent->sums);
-    if (descent->node >= nodes.inner) {
-        u32 first = (descent->node - nodes.inner) * FAN_OUT;
-        return descent->choice->place = place_in_block(odds, descent, first, random), true;
+}
+
+/* Returns whether it is at a block. */
+INLINED bool fetch_node(const struct descent *descent) {
+    u32 node = descent->node, inner = descent->sums->inner;
+    uintptr_t family = (uintptr_t)descent->sums->masses + node * FAN_OUT * sizeof(double);
+    uintptr_t block = (uintptr_t)descent->group->blocks + (node - inner) * sizeof(struct block);
+    prefetch_block((const struct block *)(node < inner ? family : block));
+    return node >= inner;
+}
+
+VECTORIZED static void descend_trees(const struct odds *odds, u64 *shared_state, size_t n,
+                                     struct descent *descents) {
+    struct descent *going[LOCKSTEP];
+    u64 state = *shared_state; /* to stay in a register */
+    size_t left = 0;
+    family masses;
+    for (size_t i = 0; i < n; i++) going[left] = &descents[i], left += !fetch_node(&descents[i]);
+    for (size_t kept; left; left = kept) {
+        for (size_t i = kept = 0; i < left; i++) {
+            struct descent *descent = going[kept] = going[i];
+            read_children(descent->sums, descent->node, &masses);
+            descent->node = descent->node * FAN_OUT + 1 + child_with_mass(&masses, &state);
+            kept += !fetch_node(descent);
+        }
     }
-    u32 first = descent->node * FAN_OUT + 1;
-    descent->node = first + (nodes.all - first >= FAN_OUT
-                                 ? child_at(nodes.ends + first, FAN_OUT, random)
-                                 : child_at(nodes.ends + first, nodes.all - first, random));
-    return fetch_node(descent), false;
+    for (const struct descent *descent = descents; descent < descents + n; descent++) {
+        u32 block = descent->node - descent->sums->inner;
+        const struct block *members = &descent->group->blocks[block];
+        if (odds->decay) odds_decay_block(odds, members, (double *)&masses);
+        else
+            for (int row = 0; row < 4; row++)
+                masses.row[row] =
+                    __builtin_convertvector(drawable_in(members, odds->bit, row), four_doubles);
+        descent->choice->place = block * FAN_OUT + child_with_mass(&masses, &state);
+    }
+    *shared_state = state;
+}
+
+/* Where masses are much alike, it is quicker to try members, and keep each by its mass. */
+static void try_members(const struct odds *odds, u64 *random, size_t n, struct descent *descents) {
+    for (size_t kept; n; n = kept) {
+        for (const struct descent *descent = descents; descent < descents + n; descent++) {
+            u32 place = descent->choice->place = (u32)random_below(random, descent->group->n);
+            prefetch_block(&descent->group->blocks[place / FAN_OUT]);
+        }
+        for (size_t i = kept = 0; i < n; i++) {
+            struct descent descent = descents[kept] = descents[i];
+            float mass = mass_for(member_in(descent.group, descent.choice->place), odds->bit);
+            kept += random_fraction(random) * descent.sums->whole.top >= mass;
+        }
+    }
 }
 
 /* Each of up to LOCKSTEP choices has its group, and gets its member. */
 static void descend(const struct members *members, const struct odds *odds, u64 *random, size_t n,
                     struct choice *choices) {
-    struct descent descents[LOCKSTEP];
+    struct descent descents[LOCKSTEP]; /* those by the tree first, and the others last */
+    size_t by_tree = 0, others = n;
     for (size_t i = 0; i < n; i++) {
-        struct descent *descent = &descents[i];
         const struct group *group = &members->groups[choices[i].group];
         const struct sums *sums = &odds->of_group[choices[i].group];
-        bool is_even =
-            !odds->decay && (double)sums->whole.top * group->n < 2 * mass_in(sums->whole);
-        *descent = (struct descent){&choices[i], group, sums, 0, is_even};
-        if (is_even) try_a_member(descent, random);
-        else fetch_node(descent);
+        bool is_even = !odds->decay && (double)sums->whole.top * group->n < 2 * sums->whole.mass;
+        descents[is_even ? --others : by_tree++] = (struct descent){&choices[i], group, sums, 0};
     }
-    for (size_t left = n, kept; left; left = kept)
-        for (size_t i = kept = 0; i < left; i++)
-            if (!step_down(odds, &descents[i], random)) descents[kept++] = descents[i];
-    for (struct choice *choice = choices; choice < choices + n; choice++)
-        choice->id = id_of(members->seen, members->groups[choice->group].members[choice->place]);
+    descend_trees(odds, random, by_tree, descents);
+    try_members(odds, random, n - others, descents + others);
+    const struct seen *seen = members->seen;
+    for (struct choice *choice = choices; choice < choices + n; choice++) {
+        choice->id = id_of(seen, member_in(&members->groups[choice->group], choice->place));
+        choice->slot = (u32)spot_of(seen, choice->id).slot;
+        prefetch_to_read(&seen->slots[choice->slot]),
+            prefetch_to_read(row_at(seen->ring, choice->slot));
+    }
 }
 
 static inline u32 any_group(const struct odds *odds, u64 *random) {
@@ -99,8 +102,7 @@ static inline u32 any_group(const struct odds *odds, u64 *random) {
 
 static void set_drawable(struct members *members, struct odds *odds, u32 group, u32 place,
                          bool drawable) {
-    uint8_t *fits = &members->groups[group].members[place].fits;
-    *fits = (uint8_t)((*fits & ~odds->bit) | drawable * odds->bit);
+    member_set_fit(&members->groups[group], place, odds->bit, drawable);
     odds_mark(odds, members->groups, group, place);
 }
 
@@ -121,11 +123,11 @@ static bool choose_another(struct members *members, struct odds *odds, const str
 static void describe(const struct members *members, const struct odds *odds, size_t n,
                      struct choice *choices) {
     for (struct choice *choice = choices; choice < choices + n; choice++) {
-        struct member member = members->groups[choice->group].members[choice->place];
+        struct member member = member_in(&members->groups[choice->group], choice->place);
         struct sum whole = odds->of_group[choice->group].whole;
-        choice->correction = (double)whole.mean / member.mass;
-        double share = left_after(odds->decay, whole.newest - member.id) /
-                       (choice->correction * whole.count * odds->n);
+        choice->correction = (float)(whole.mass / whole.count) / (double)member.mass;
+        double share = member.mass * left_after(odds->decay, whole.newest - member.id) /
+                       (whole.mass * odds->n);
         choice->probability = share > 1 ? 1 : share > FLT_MIN ? (float)share : FLT_MIN;
     }
 }

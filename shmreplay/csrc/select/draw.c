@@ -39,7 +39,7 @@ bool draw_choose(struct draw *draw) {
                                   &request->random, draw->unfilled, draw->choices);
     const struct seen *seen = &selection->seen;
     for (size_t i = 0; selection->rule.asks && i < draw->chosen; i++)
-        draw->choices[i].mark = seen->slots[spot_of(seen, draw->choices[i].id).slot].mark;
+        draw->choices[i].mark = seen->slots[draw->choices[i].slot].mark;
     draw->is_exhausted = !draw->chosen;
     return draw->chosen && !seen->is_short_of_memory;
 }
@@ -48,7 +48,7 @@ bool draw_choose(struct draw *draw) {
 static bool is_as_judged(const struct draw *draw, const struct choice *choice) {
     const struct ring *ring = draw->ring;
     return !draw->asks ||
-           has_version(choice->mark, load_acquire(&row_at(ring, slot_of(ring, choice->id))->stamp));
+           has_version(choice->mark, load_acquire(&row_at(ring, choice->slot)->stamp));
 }
 
 bool draw_read(struct draw *draw) {

@@ -71,7 +71,7 @@ void endings_doubt(struct endings *endings, u64 slot) {
 bool endings_need_a_poll(struct endings *endings) {
     const struct ring *ring = endings->seen->ring;
     if (!ring->episodes) return false;
-    u64 leavers = load_acquire(&ring->head->cuts);
+    u64 leavers = load_acquire(&ring->head->cuts) + load_acquire(&ring->head->removals);
     for (u32 number = 0, used = seats_used(ring->seats); number < used; number++)
         leavers += load_acquire(&ring->seats->all[number].generation);
     i64 now = clock_now();

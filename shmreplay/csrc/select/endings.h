@@ -23,7 +23,7 @@ struct endings {
     struct list doubted; /* the last steps of episodes that are in doubt */
     struct list tails;   /* steps whose links were open */
     size_t tails_kept;   /* by the last poll */
-    u64 leavers;         /* as of then: a sum that rises when a writer or its handle goes */
+    u64 leavers;         /* as of then: a sum that rises when a writer, a handle or a row goes */
     i64 next_poll;
 };
 

@@ -90,11 +90,10 @@ static inline void expel(struct selection *selection, u64 slot) {
 }
 
 static inline void follow_priority(struct selection *selection, u64 slot) {
-    const struct member *member = member_at(&selection->members, slot);
-    if (!member) return;
-    struct member changed = *member;
-    changed.mass = mass_now(selection, slot, fabsf(changed.mass));
-    members_put(&selection->members, slot, changed);
+    struct member member;
+    if (!member_at(&selection->members, slot, &member)) return;
+    member.mass = mass_now(selection, slot, fabsf(member.mass));
+    members_put(&selection->members, slot, member);
 }
 
 static inline void ask(struct selection *selection, i64 id, u64 slot) {
@@ -291,7 +290,7 @@ static void look_at_entries(struct selection *selection, const u32 *entries, siz
         if (slot == entries[i]) __builtin_prefetch(row_at(ring, slot));
     }
     for (size_t i = 0; i < kept; i++)
-        __builtin_prefetch(member_at(&selection->members, wanted[i] & ~ONLY_PRIORITY));
+        prefetch_member(&selection->members, wanted[i] & ~ONLY_PRIORITY);
     for (size_t i = 0; i < kept; i++) {
         u64 slot = wanted[i] & ~ONLY_PRIORITY;
         if (slot != wanted[i] && rule.reads_priorities)

@@ -20,10 +20,19 @@ static inline u32 group_at(const struct members *members, u64 slot) {
     return members->group_of ? members->group_of[slot] : 0;
 }
 
-/* Or NULL. */
-static inline struct member *member_at(const struct members *members, u64 slot) {
+static inline bool member_at(const struct members *members, u64 slot, struct member *member) {
     u32 place = members->seen->slots[slot].place;
-    return place ? &members->groups[group_at(members, slot)].members[place - 1] : NULL;
+    if (place) *member = member_in(&members->groups[group_at(members, slot)], place - 1);
+    return place;
+}
+
+static inline void prefetch_block(const struct block *block) {
+    for (size_t at = 0; at < sizeof *block; at += 64) prefetch_to_read((const char *)block + at);
+}
+
+static inline void prefetch_member(const struct members *members, u64 slot) {
+    u32 place = members->seen->slots[slot].place;
+    if (place) prefetch_block(&members->groups[group_at(members, slot)].blocks[--place / FAN_OUT]);
 }
 
 static inline i64 id_of(const struct seen *seen, struct member member) {

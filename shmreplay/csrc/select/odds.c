@@ -13,7 +13,7 @@ struct decay *decay_new(double half_life) {
 }
 
 void odds_free(struct odds *odds) {
-    for (u32 group = 0; group < odds->room; group++) free(odds->of_group[group].ends);
+    for (u32 group = 0; group < odds->room; group++) free(odds->of_group[group].masses);
     free(odds->of_group), free(odds->drawable);
     *odds = (struct odds){.bit = odds->bit, .decay = odds->decay};
 }
@@ -35,65 +35,108 @@ void odds_mark(struct odds *odds, const struct group *groups, u32 group, u32 pla
         sums->is_marked = true;
         sums->next_marked = odds->first_marked, odds->first_marked = group + 1;
     }
-    if (sums->blocks != blocks_of(&groups[group])) sums->blocks = 0;
-    if (!sums->blocks || place / FAN_OUT >= sums->blocks) return;
+    if (sums->blocks != groups[group].room) sums->blocks = 0;
+    if (place / FAN_OUT >= sums->blocks || !sums->inner) return;
     struct nodes nodes = nodes_of(sums);
-    for (u32 node = nodes.inner + place / FAN_OUT; node--; node /= FAN_OUT) {
-        if (nodes.marks[node / FAN_OUT] >> node % FAN_OUT & 1) break;
-        nodes.marks[node / FAN_OUT] |= (uint16_t)(1 << node % FAN_OUT);
+    for (u32 node = sums->inner + place / FAN_OUT; node--; node /= FAN_OUT) {
+        u32 marks = nodes.marks[node / FAN_OUT], first = node / FAN_OUT * FAN_OUT;
+        nodes.marks[node / FAN_OUT] = (uint16_t)(marks | 1 << node % FAN_OUT);
+        if (marks) break;
+        prefetch_family(sums->masses + first);
+        prefetch_to_read(nodes.counts + first), prefetch_to_read(nodes.tops + first);
     }
 }
 
-/* Adds up to 16 sums, and gives the mass up to the end of each. */
-static inline struct sum add_up(const struct decay *decay, const struct sum *parts, u32 n,
-                                double *ends) {
+/* With a half-life. It gives each part's mass as of the newest. */
+static struct sum add_up_decayed(const struct decay *decay, const struct sum *parts, u32 n,
+                                 double *masses) {
     struct sum whole = {0};
     bool has_any = false;
-    for (u32 i = 0; decay && i < n; i++)
+    for (u32 i = 0; i < n; i++)
         if (parts[i].count && (!has_any || (int32_t)(parts[i].newest - whole.newest) > 0))
             whole.newest = parts[i].newest, has_any = true;
-    double count = 0, mass = 0;
+    double count = 0;
     for (u32 i = 0; i < n; i++) {
-        double own = parts[i].count * left_after(decay, whole.newest - parts[i].newest);
-        count += own;
-        ends[i] = mass += own * parts[i].mean;
-        whole.top = parts[i].top > whole.top ? parts[i].top : whole.top;
+        double left = left_after(decay, whole.newest - parts[i].newest);
+        count += parts[i].count * left;
+        whole.mass += masses[i] = parts[i].mass * left;
     }
-    whole.count = (float)count, whole.mean = count ? (float)(mass / count) : 0;
-    return whole;
+    return whole.count = (float)count, whole;
 }
 
-static inline struct sum sum_block(const struct odds *odds, const struct group *group, u32 first) {
+struct sum odds_decay_block(const struct odds *odds, const struct block *block, double *masses) {
     struct sum parts[FAN_OUT];
-    double ends[FAN_OUT];
-    u32 n = 0;
-    for (; n < FAN_OUT && first + n < group->n; n++) {
-        float mass = mass_for(group->members[first + n], odds->bit);
-        parts[n] = (struct sum){mass > 0, mass, mass, group->members[first + n].id};
+    for (u32 i = 0; i < FAN_OUT; i++) {
+        float mass = block->fits[i] & odds->bit && block->masses[i] > 0 ? block->masses[i] : 0;
+        parts[i] = (struct sum){mass, mass > 0, .newest = block->ids[i]};
     }
-    return odds->decay ? add_up(odds->decay, parts, n, ends) : add_up(NULL, parts, n, ends);
+    return add_up_decayed(odds->decay, parts, FAN_OUT, masses);
 }
 
-static struct sum sum_node(const struct odds *odds, const struct group *group,
-                           const struct nodes *nodes, u32 node) {
-    if (node >= nodes->inner) return sum_block(odds, group, (node - nodes->inner) * FAN_OUT);
-    u32 first = node * FAN_OUT + 1, n = nodes->all - first < FAN_OUT ? nodes->all - first : FAN_OUT;
-    for (u32 marks = nodes->marks[node] & ((1u << n) - 1); marks; marks &= marks - 1) {
-        u32 child = first + (u32)__builtin_ctz(marks);
-        nodes->sums[child] = sum_node(odds, group, nodes, child);
-    }
-    nodes->marks[node] = 0;
-    return add_up(odds->decay, nodes->sums + first, n, nodes->ends + first);
+/* Masses are never negative, and so order as integers. */
+INLINED four_words larger_of(four_words one, four_words other) {
+    return (one & (one > other)) | (other & ~(one > other));
 }
 
-/* With every node marked. */
-static bool renew(struct sums *sums, u32 blocks) {
-    size_t inner = inner_nodes(blocks), node_bytes = sizeof(double) + sizeof(struct sum);
-    free(sums->ends);
-    sums->ends = blocks ? malloc((inner + blocks) * node_bytes + inner * sizeof(uint16_t)) : NULL;
-    if (!sums->ends) return !blocks;
-    sums->blocks = blocks;
-    memset(nodes_of(sums).marks, 0xff, inner * sizeof(uint16_t));
+INLINED struct sum sum_of(const family *masses, four_floats counts, four_words tops) {
+    tops = larger_of(tops, (four_words){tops[2], tops[3], tops[0], tops[1]});
+    tops = larger_of(tops, (four_words){tops[1], tops[0], tops[3], tops[2]});
+    return (struct sum){sum_family(masses), (counts[0] + counts[2]) + (counts[1] + counts[3]),
+                        ((four_floats)tops)[0], 0};
+}
+
+INLINED struct sum sum_block(const struct odds *odds, const struct block *block) {
+    if (odds->decay) return odds_decay_block(odds, block, (double[FAN_OUT]){0});
+    family masses;
+    four_words counts = {0}, tops = {0};
+    for (int row = 0; row < 4; row++) {
+        four_floats own = drawable_in(block, odds->bit, row);
+        masses.row[row] = __builtin_convertvector(own, four_doubles);
+        counts -= (four_words)own > 0, tops = larger_of(tops, (four_words)own);
+    }
+    return sum_of(&masses, __builtin_convertvector(counts, four_floats), tops);
+}
+
+INLINED struct sum sum_children(const struct sums *sums, struct nodes nodes, u32 node) {
+    family masses;
+    four_floats counts = {0};
+    four_words tops = {0};
+    u32 first = node * FAN_OUT;
+    read_children(sums, node, &masses);
+    for (int row = 0; row < 4; row++) {
+        four_words is_there = (four_words){0, 1, 2, 3} + 4 * row < (int)(nodes.n - first);
+        counts += (four_floats)(((const four_words *)(nodes.counts + first))[row] & is_there);
+        tops = larger_of(tops, ((const four_words *)(nodes.tops + first))[row] & is_there);
+    }
+    return sum_of(&masses, counts, tops);
+}
+
+VECTORIZED static struct sum sum_node(const struct odds *odds, const struct group *group,
+                                      const struct sums *sums, u32 node) {
+    if (!sums->inner) return sum_block(odds, group->blocks);
+    struct nodes nodes = nodes_of(sums);
+    u32 first = node * FAN_OUT, n = nodes.n - first < FAN_OUT ? nodes.n - first : FAN_OUT;
+    for (u32 marks = nodes.marks[node] & ((1u << n) - 1); marks; marks &= marks - 1) {
+        u32 at = first + (u32)__builtin_ctz(marks), child = at + 1;
+        struct sum sum = child < sums->inner ? sum_node(odds, group, sums, child)
+                                             : sum_block(odds, &group->blocks[child - sums->inner]);
+        if (odds->decay) nodes.own[at] = sum;
+        else sums->masses[at] = sum.mass, nodes.counts[at] = sum.count, nodes.tops[at] = sum.top;
+    }
+    nodes.marks[node] = 0;
+    return odds->decay ? add_up_decayed(odds->decay, nodes.own + first, n, sums->masses + first)
+                       : sum_children(sums, nodes, node);
+}
+
+/* With every node marked. A family is read whole, and so may reach beyond the last node. */
+static bool renew(struct sums *sums, u32 blocks, bool decays) {
+    size_t inner = (blocks + FAN_OUT - 3) / (FAN_OUT - 1), n = inner + blocks - 1;
+    size_t bytes = n * (sizeof(double) + 2 * sizeof(float) + decays * sizeof(struct sum)) +
+                   (inner + 3) * sizeof(uint16_t) + (FAN_OUT * inner - n) * sizeof(double);
+    free(sums->masses), sums->masses = NULL;
+    if (inner && !(sums->masses = malloc(bytes))) return false;
+    sums->blocks = blocks, sums->inner = (u32)inner;
+    if (inner) memset(nodes_of(sums).marks, 0xff, inner * sizeof(uint16_t));
     return true;
 }
 
@@ -101,12 +144,8 @@ bool odds_sum(struct odds *odds, const struct group *groups) {
     while (odds->first_marked) {
         u32 group = odds->first_marked - 1;
         struct sums *sums = &odds->of_group[group];
-        if (!sums->blocks && !renew(sums, blocks_of(&groups[group]))) return false;
-        sums->whole = (struct sum){0};
-        if (sums->blocks) {
-            struct nodes nodes = nodes_of(sums);
-            sums->whole = nodes.sums[0] = sum_node(odds, &groups[group], &nodes, 0);
-        }
+        if (!sums->blocks && !renew(sums, groups[group].room, odds->decay)) return false;
+        sums->whole = sums->blocks ? sum_node(odds, &groups[group], sums, 0) : (struct sum){0};
         odds->first_marked = sums->next_marked, sums->is_marked = false;
         if (sums->whole.count && !sums->place) {
             odds->drawable[odds->n] = group, sums->place = ++odds->n;

@@ -5,18 +5,43 @@
  * half-life, each node's sums are as of the newest member below it, so no run is too long. */
 #pragma once
 
-#include "base/layout.h"
+#include "base/family.h"
 
-struct __attribute__((packed)) member {
+struct member {
     u32 id;       /* its low bits */
     float mass;   /* negative while it may not be drawn yet */
     uint8_t fits; /* a bit for each window that it has */
 };
 
-struct group {
-    struct member *members; /* in no order */
-    u32 n, room;
+struct block {
+    uint8_t fits[FAN_OUT]; /* 0 where there is no member */
+    float masses[FAN_OUT];
+    u32 ids[FAN_OUT];
 };
+
+/* Its members are in no order. */
+struct group {
+    struct block *blocks;
+    u32 n, room; /* in members, and in blocks */
+};
+
+static inline struct member member_in(const struct group *group, u32 place) {
+    const struct block *block = &group->blocks[place / FAN_OUT];
+    place %= FAN_OUT;
+    return (struct member){block->ids[place], block->masses[place], block->fits[place]};
+}
+
+static inline void member_store(struct group *group, u32 place, struct member member) {
+    struct block *block = &group->blocks[place / FAN_OUT];
+    place %= FAN_OUT;
+    block->ids[place] = member.id, block->masses[place] = member.mass;
+    block->fits[place] = member.fits;
+}
+
+static inline void member_set_fit(struct group *group, u32 place, uint8_t bit, bool fits) {
+    uint8_t *own = &group->blocks[place / FAN_OUT].fits[place % FAN_OUT];
+    *own = (uint8_t)((*own & ~bit) | fits * bit);
+}
 
 /* What is left of a mass after so many ids: the product of an entry for each part of that number.
  */
@@ -34,40 +59,59 @@ static inline double left_after(const struct decay *decay, u32 ids) {
 
 /* Of the members below a node that can be drawn. */
 struct sum {
+    double mass;
     float count; /* in which each counts for what is left of it */
-    float mean, top;
+    float top;
     u32 newest;
 };
 
-static inline double mass_in(struct sum sum) { return (double)sum.mean * sum.count; }
-
-/* Node i has the children from 16 i + 1 on. The last nodes are the blocks. */
+/* One group's tree. Node i has the children from 16 i + 1 on, and the last nodes are the blocks. */
 struct sums {
     struct sum whole;
-    double *ends; /* for each node: its mass, and its elder siblings'. The others follow it. */
-    u32 blocks;   /* 0 until it is summed, and again when its group's room has changed */
-    u32 place;    /* among the groups that can be drawn, plus one; or 0 */
+    double *masses; /* of the nodes from 1 on, each as of its parent; `struct nodes` follows */
+    u32 blocks;     /* 0 until it is summed, and again when its group's room has changed */
+    u32 inner;      /* the other nodes */
+    u32 place;      /* among the groups that can be drawn, plus one; or 0 */
     u32 next_marked;
     bool is_marked;
 };
 
-static inline u32 inner_nodes(u32 blocks) { return (blocks + FAN_OUT - 3) / (FAN_OUT - 1); }
-static inline u32 blocks_of(const struct group *group) {
-    return (group->room + FAN_OUT - 1) / FAN_OUT;
-}
-
-/* One group's tree. */
+/* Like `masses`, these leave the root out. */
 struct nodes {
-    u32 inner, all;
-    double *ends;
-    struct sum *sums;
-    uint16_t *marks; /* for each inner node, a bit for each child */
+    u32 n;
+    float *counts, *tops;
+    uint16_t *marks; /* for each inner node, the root too: a bit for each child */
+    struct sum *own; /* only with a half-life: each node's, as of its own newest member */
 };
 
 static inline struct nodes nodes_of(const struct sums *sums) {
-    u32 inner = inner_nodes(sums->blocks), all = inner + sums->blocks;
-    struct sum *each = (struct sum *)(sums->ends + all);
-    return (struct nodes){inner, all, sums->ends, each, (uint16_t *)(each + all)};
+    u32 n = sums->inner + sums->blocks - 1;
+    float *counts = (float *)(sums->masses + n);
+    uint16_t *marks = (uint16_t *)(counts + 2 * (size_t)n);
+    return (struct nodes){n, counts, counts + n, marks,
+                          (struct sum *)(marks + (sums->inner + 3) / 4 * 4)};
+}
+
+/* Of an inner node. Those that it lacks have no mass. */
+INLINED void read_children(const struct sums *sums, u32 node, family *masses) {
+    i64 n = sums->inner + sums->blocks - 1 - node * FAN_OUT;
+    read_nodes(sums->masses + node * FAN_OUT, masses);
+    for (int row = 0; row < 4; row++)
+        masses->row[row] = (four_doubles)((four_integers)masses->row[row] &
+                                          ((four_integers){0, 1, 2, 3} + 4 * row < n));
+}
+
+typedef unsigned four_unsigned __attribute__((vector_size(16)));
+typedef float four_floats __attribute__((vector_size(16), aligned(4)));
+typedef int four_words __attribute__((vector_size(16), aligned(4)));
+
+/* Four of a block's masses, with 0 for each that cannot be drawn. */
+INLINED four_floats drawable_in(const struct block *block, uint8_t bit, int row) {
+    int fits;
+    memcpy(&fits, block->fits + 4 * row, sizeof fits);
+    four_words bits = (four_words)((four_unsigned){1, 1 << 8, 1 << 16, 1 << 24} * bit);
+    four_words masses = ((const four_words *)block->masses)[row];
+    return (four_floats)(masses & ((fits & bits) != 0) & (masses > 0));
 }
 
 /* All zeros, but for the first two, is a valid start. */
@@ -89,5 +133,7 @@ void odds_free(struct odds *odds);
 /* These are false for want of memory. */
 bool odds_reserve(struct odds *odds, u32 groups);
 bool odds_sum(struct odds *odds, const struct group *groups); /* whatever has been marked */
+/* With a half-life: a block's sum, and in `masses` each member's as of the newest. */
+struct sum odds_decay_block(const struct odds *odds, const struct block *block, double *masses);
 /* A member has changed, come or gone at this place. */
 void odds_mark(struct odds *odds, const struct group *groups, u32 group, u32 place);

@@ -32,11 +32,12 @@ bool windows_serve(const struct windows *windows, const struct plan *plan) {
 }
 
 static inline void tell_member(struct windows *windows, u64 slot) {
-    const struct member *member = member_at(windows->members, slot);
-    if (!member || !(member->fits & windows->bit) != windows_have(windows, slot)) return;
-    struct member changed = *member;
-    changed.fits ^= windows->bit;
-    members_put(windows->members, slot, changed);
+    struct member member;
+    if (!member_at(windows->members, slot, &member) ||
+        !(member.fits & windows->bit) != windows_have(windows, slot))
+        return;
+    member.fits ^= windows->bit;
+    members_put(windows->members, slot, member);
 }
 
 /* What lies after a step */
