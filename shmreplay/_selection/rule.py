@@ -36,7 +36,8 @@ class Rule:
         self.words = ", ".join(words + ["ids=..."] * (ids is not None))  # the same in every process
         if ids is not None:
             listed = used_ids(source.ring, list(ids) if isinstance(ids, Set) else ids)
-            self._tests.append(functools.partial(_is_listed, np.append(np.sort(listed), 2**62)))
+            listed = np.sort(np.append(listed, -1))
+            self._tests.append(lambda rows: _is_listed(listed, rows.ids))
         if where is not None:
             self._tests.append(self._as_test(where))
         self.weight, self._weigh = self._as_weight(weight)
@@ -175,11 +176,11 @@ def _as_values(planned: KeyPlan, given: Any) -> Any:
     stored = fit(array, output.shape, column.stored, name, array.ndim > len(output.shape))
     if stored.dtype.kind == "f" and np.isnan(stored).any():
         raise ValueError(f"{name}: nothing equals NaN; pass a function that calls np.isnan")
-    return cast(stored, column.dtype, name)
+    return np.unique(cast(stored, column.dtype, name), axis=0)
 
 
-def _is_listed(ascending: Ids, rows: Rows) -> Array:
-    passed: Array = ascending[np.searchsorted(ascending, rows.ids)] == rows.ids
+def _is_listed(ascending: Array, found: Array) -> Array:
+    passed: Array = ascending.take(ascending.searchsorted(found), mode="clip") == found
     return passed
 
 
@@ -191,8 +192,10 @@ def _matches(wanted: list[tuple[Key, Any]], rows: Rows) -> Array:
 def _is_among(found: Array, values: Any) -> Array:
     if isinstance(values, frozenset):
         return np.fromiter(map(values.__contains__, found), bool, len(found))
-    if not len(values) or (found.ndim == 1 and len(values) > _FEW):
-        return np.isin(found, values) if len(values) else np.zeros(len(found), bool)
+    if not len(values):
+        return np.zeros(len(found), bool)
+    if found.ndim == 1 and len(values) > _FEW:
+        return _is_listed(values, found)
     axes = tuple(range(1, found.ndim))
     each = ((found == value).all(axes) if axes else found == value for value in values)
     passed: Array = functools.reduce(np.logical_or, each)

@@ -2,8 +2,6 @@
 
 #include "walk/walk.h"
 
-enum { AHEAD = 16 };
-
 static struct table_row *row_of(const struct table *table, size_t number) {
     return (struct table_row *)(table->rows + number * table_row_bytes(table));
 }
@@ -47,7 +45,7 @@ bool table_fill(struct table *table, struct ring *ring, const i64 *ids, size_t n
     for (size_t i = 0; has_memory && i < n; i++) {
         i64 id = ids[i];
         slot = slot_near(ring, id, slot, i ? ids[i - 1] : 0);
-        if (slot + AHEAD < ring->capacity) __builtin_prefetch(row_at(ring, slot + AHEAD));
+        prefetch_head(ring, slot + HEADS_AHEAD);
         const struct step *step = step_at(ring, slot);
         struct head head;
         if (!head_copy(step, id, &head)) continue;

@@ -15,6 +15,13 @@ static inline const struct step *step_at(const struct ring *ring, u64 slot) {
     return (const struct step *)row_at(ring, slot);
 }
 
+/* For a pass over the ring. */
+enum { HEADS_AHEAD = 32 };
+static inline void prefetch_head(const struct ring *ring, u64 slot) {
+    uintptr_t row = (uintptr_t)ring->rows + slot * ring->stride; /* which may be no slot at all */
+    __builtin_prefetch((const void *)row), __builtin_prefetch((const void *)(row + STEP_BYTES - 1));
+}
+
 /* False unless the slot has that row, or had it until it was removed. */
 static inline bool head_copy(const struct step *step, i64 id, struct head *head) {
     for (u64 stamp;;) {

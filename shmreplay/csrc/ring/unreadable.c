@@ -108,7 +108,7 @@ size_t readable_ids(const struct ring *shared, const u64 *unreadable, i64 first,
     size_t n = 0;
     for (u64 slot = slot_of(&ring, first), stamp; span--;
          slot = slot + 1 < ring.capacity ? slot + 1 : 0) {
-        if (slot + 2 * AHEAD < ring.capacity) __builtin_prefetch(row_at(&ring, slot + 2 * AHEAD));
+        if (slot + 4 * AHEAD < ring.capacity) __builtin_prefetch(row_at(&ring, slot + 4 * AHEAD));
         ids[n] = ring_id_at(&ring, slot, floor, &stamp);
         n += ids[n] >= 0 && stamp & COUNTED && !bit_at(unreadable, slot);
     }

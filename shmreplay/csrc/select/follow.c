@@ -5,7 +5,7 @@
 #include "ring/changes.h"
 #include "ring/recover.h"
 
-enum { AHEAD = 16, LOOKS_AT_ONCE = 4096, ENTRIES_AT_ONCE = 64 };
+enum { LOOKS_AT_ONCE = 4096, ENTRIES_AT_ONCE = 64 };
 
 #define EACH_WINDOWS(selection, each)                                                              \
     for (u32 bits = (selection)->open_windows;                                                     \
@@ -42,6 +42,7 @@ static void start_again(struct selection *selection, i64 floor, i64 first) {
     u64 capacity = seen->ring->capacity;
     enum balance balance = selection->rule.balance;
     forget_all(selection);
+    seen->capacity = capacity;
     selection->floor = floor, selection->first = selection->at = seen->end = first;
     had_memory(seen, (seen->slots = calloc(capacity, sizeof *seen->slots)));
     u32 **episodes = &selection->endings.episodes.of_slot, **keys = &selection->keys.of_slot;
@@ -223,7 +224,7 @@ static void forget(struct selection *selection, u64 slot, i64 id, u64 stamp) {
 }
 
 /* A row from `limit` on is left for the pass that goes by ids. */
-static inline void look(struct selection *selection, u64 slot, i64 limit) {
+INLINED void look(struct selection *selection, u64 slot, i64 limit) {
     struct seen *seen = &selection->seen;
     const struct row *row = row_at(seen->ring, slot);
     u32 *mark = &seen->slots[slot].mark;
@@ -253,6 +254,10 @@ static inline void look(struct selection *selection, u64 slot, i64 limit) {
     ask(selection, id, slot);
 }
 
+static void look_below_the_pass(struct selection *selection, u64 slot) {
+    look(selection, slot, selection->at);
+}
+
 static int compare_ids(const void *one, const void *other) {
     return (*(const i64 *)one > *(const i64 *)other) - (*(const i64 *)one < *(const i64 *)other);
 }
@@ -270,7 +275,7 @@ static void look_at_pending(struct selection *selection) {
     }
     qsort(slots.items, slots.n, sizeof *slots.items, compare_ids);
     for (size_t i = 0; i < slots.n; i++)
-        look(selection, slot_of(ring, slots.items[i]), selection->at);
+        look_below_the_pass(selection, slot_of(ring, slots.items[i]));
     list_free(&slots);
 }
 
@@ -295,7 +300,7 @@ static void look_at_entries(struct selection *selection, const u32 *entries, siz
         u64 slot = wanted[i] & ~ONLY_PRIORITY;
         if (slot != wanted[i] && rule.reads_priorities)
             selection->seen.slots[slot].mark &= ~(u32)JUDGED;
-        if (slot == wanted[i] || rule.reads_priorities) look(selection, slot, selection->at);
+        if (slot == wanted[i] || rule.reads_priorities) look_below_the_pass(selection, slot);
         else follow_priority(selection, slot);
     }
 }
@@ -347,7 +352,7 @@ static void look_on(struct selection *selection) {
                                                               : selection->at + LOOKS_AT_ONCE;
     if (end > seen->end) seen->end = end;
     for (u64 slot = spot_of(seen, selection->at).slot; selection->at < end;) {
-        if (slot + AHEAD < ring->capacity) __builtin_prefetch(row_at(ring, slot + AHEAD));
+        prefetch_head(ring, slot + HEADS_AHEAD);
         look(selection, slot, ++selection->at);
         slot = slot + 1 < ring->capacity ? slot + 1 : 0;
     }

@@ -39,6 +39,15 @@ static inline i64 id_of(const struct seen *seen, struct member member) {
     return seen->end - (u32)((u32)seen->end - member.id);
 }
 
+static inline void members_set_fit(struct members *members, u64 slot, uint8_t bit, bool fits) {
+    u32 place = members->seen->slots[slot].place, number = group_at(members, slot);
+    if (!place-- || !(member_in(&members->groups[number], place).fits & bit) != fits) return;
+    member_set_fit(&members->groups[number], place, bit, fits);
+    members->with_window[__builtin_ctz(bit)] += fits ? 1 : -1;
+    if (members->kept & bit)
+        odds_mark(&members->odds[__builtin_ctz(bit)], members->groups, number, place);
+}
+
 void members_free(struct members *members);
 void members_put(struct members *members, u64 slot, struct member member); /* new or changed */
 void members_drop(struct members *members, u64 slot);                      /* if it is one */

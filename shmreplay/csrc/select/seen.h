@@ -35,6 +35,7 @@ struct sight {
 
 struct seen {
     struct ring *ring;
+    u64 capacity; /* the ring's */
     struct sight *slots;
     i64 end;       /* no id from here on has been seen */
     i64 lap_start; /* the id in slot 0 of a recent lap, which saves divisions */
@@ -49,7 +50,7 @@ struct spot {
 };
 
 static inline struct spot spot_of(const struct seen *seen, i64 id) {
-    u64 capacity = seen->ring->capacity, slot = (u64)id - (u64)seen->lap_start, lap = seen->lap;
+    u64 capacity = seen->capacity, slot = (u64)id - (u64)seen->lap_start, lap = seen->lap;
     if (slot >= capacity) slot += capacity, lap--;
     if (slot >= capacity) slot = (u64)id % capacity, lap = (u64)id / capacity;
     return (struct spot){slot, (u32)(lap & 7) << LAP_SHIFT | SEEN};

@@ -1,7 +1,5 @@
 #include "select/windows.h"
 
-enum { AHEAD = 16 };
-
 bool windows_open(struct windows *windows, struct members *members, int number,
                   const struct plan *plan, i64 first) {
     const struct ring *ring = members->seen->ring;
@@ -32,12 +30,7 @@ bool windows_serve(const struct windows *windows, const struct plan *plan) {
 }
 
 static inline void tell_member(struct windows *windows, u64 slot) {
-    struct member member;
-    if (!member_at(windows->members, slot, &member) ||
-        !(member.fits & windows->bit) != windows_have(windows, slot))
-        return;
-    member.fits ^= windows->bit;
-    members_put(windows->members, slot, member);
+    members_set_fit(windows->members, slot, windows->bit, windows_have(windows, slot));
 }
 
 /* What lies after a step */
@@ -115,7 +108,7 @@ static void follow_fronts(struct windows *windows) {
 
 /* Both */
 
-static inline void judge(struct windows *windows, i64 id, i64 start) {
+INLINED void judge(struct windows *windows, i64 id, i64 start) {
     const struct seen *seen = windows->members->seen;
     struct head head;
     u64 slot, other;
@@ -139,7 +132,7 @@ void windows_follow(struct windows *windows) {
     i64 start = windows->end > lapped ? windows->end : lapped;
     for (i64 id = seen->end - 1; id >= start; id--) {
         u64 slot = spot_of(seen, id).slot;
-        if (slot >= AHEAD) __builtin_prefetch(row_at(seen->ring, slot - AHEAD));
+        prefetch_head(seen->ring, slot - HEADS_AHEAD);
         if (!(seen->slots[slot].mark & SEEN)) continue;
         i64 stored =
             load_relaxed(&row_at(seen->ring, slot)->id); /* it may be from an earlier lap */
