@@ -1,6 +1,7 @@
 """Selections, and the calls that look at a whole buffer."""
 
 import ctypes
+import functools
 import itertools
 import os
 import statistics
@@ -169,7 +170,7 @@ def choosing_rivals():
         "curious": buffer.select(weight="curiosity"),
         "recent": buffer.select(half_life=50_000, weight=1),
         "slices": slices,
-        "choose": lambda: np.random.choice(size, 256, p=odds),
+        "choose": functools.partial(np.random.default_rng(0).choice, size, 256, p=odds),
     }
     with rivals.running({"DreamerV3": "dreamer"}) as (turns, _):
         races = {

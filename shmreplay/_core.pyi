@@ -457,9 +457,11 @@ class Ring(Seats):
     def evict(self, id: int, /) -> bool: ...
     def episode_rows(self, ids: _Int64, stack: int, openings_too: bool, /) -> _Int64:
         """All that `remove` needs for these steps' episodes. See ring/remove.h."""
-    def remove(self, ids: _Int64, insists: bool, /) -> int | None:
-        """The rows or steps that went. It leaves in `ids` those that were taken, and else -1.
-        It gives None and changes nothing if a row is taken and it does not insist."""
+    def remove(self, ids: _Int64, insists: bool, /) -> tuple[int, bool]:
+        """The rows or steps that went, and whether any are left: in `ids`, among -1s.
+        It changes nothing if a row is taken and it does not insist."""
+    def removals(self) -> int:
+        """A number that rises after each."""
     def expect_new_rewards(self) -> None:
         """Before an update of rewards: selections then no longer rely on the returns they know."""
     def default_leaf_value(self) -> int: ...

@@ -38,6 +38,10 @@ def mass_of(row_id):
     return 1 + row_id % 3
 
 
+def is_chosen(ids):
+    return ids % 7 != 3
+
+
 def fill_with_steps(buffer, seed):
     """Two interleaved writers go round the ring. Each seed gives other lengths of episodes."""
     rng, model = np.random.default_rng(seed), Model(buffer.capacity, 1)
@@ -155,6 +159,7 @@ class Subject:
     source: object
     models: list
     shares: tuple | None = None  # or else the buffers are drawn from as one
+    is_a_selection: bool = False
 
     def locate(self, batch, ids):
         """For these ids of a batch, their buffers and their ids there."""
@@ -172,7 +177,8 @@ def filled(stack, window, seed):
 
 
 BUFFER, SHARES, AS_ONE, SHARDS = "A buffer", "`Mixture`", '`by="priority"`', "Ray's shards"
-LOCAL = BUFFER, SHARES, AS_ONE
+SELECTION = "A selection"
+LOCAL = BUFFER, SELECTION, SHARES, AS_ONE
 
 
 @contextlib.contextmanager
@@ -181,6 +187,10 @@ def subject_for(source, window):
         buffers, models = zip(*(filled(stack, window, seed) for seed in range(2)), strict=True)
         if source == BUFFER:
             yield Subject(buffers[0], models[:1])
+        elif source == SELECTION:
+            yield Subject(
+                buffers[0].select(lambda rows: is_chosen(rows.ids)), models[:1], None, True
+            )
         elif source == SHARES:
             yield Subject(Mixture(zip(buffers, (0.5, 0.5), strict=True)), models, (0.5, 0.5))
         else:
@@ -241,6 +251,20 @@ class Gap:
 
 SEVERAL = SHARES, AS_ONE, SHARDS
 GAPS = [
+    Gap(
+        ("`sample(newest=)`",),
+        (SELECTION,),
+        ValueError,
+        "takes no newest=",
+        "Its odds are kept for all of its rows. Prefer the newest with `half_life=`.",
+    ),
+    Gap(
+        ("`reader().take`",),
+        (SELECTION,),
+        AttributeError,
+        "'reader'",
+        "A row may join a selection long after it was added. Follow the buffer, and filter.",
+    ),
     Gap(
         ("`sample(newest=)`",),
         (AS_ONE, SHARDS),
@@ -398,6 +422,10 @@ class Expected:
             for source, i in self.starts
             if i in stored[source]
         }
+        if self.subject.is_a_selection and call != "`get`":
+            odds = {start: share for start, share in odds.items() if is_chosen(start[1])}
+            if call != "`epoch`":  # whose probabilities are the buffer's, as are those of `get`
+                odds = {start: share / sum(odds.values()) for start, share in odds.items()}
         assert np.allclose(probabilities, [odds[start] for start in starts], rtol=1e-5)
         if call in EACH_ONCE:
             assert sorted(starts) == list(odds)

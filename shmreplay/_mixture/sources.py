@@ -17,12 +17,13 @@ from .._reading.destinations import copy_into, require_device
 from .._reading.patience import patiently
 from .._reading.planned import Planned
 from .._reading.pooled import draw_as_one, joined_in_order, require_one_law
-from .._reading.source import RingSource, Source
+from .._reading.source import RingSource, Source, ids_within
 from .._reading.windows.window import Window, window_of
 from .._ring.limiter import wait_to_sample
 from .._ring.ring import Ring
 from .._shm.waiting import Deadline
 from .._values.batch import Batch, first_of_pair, from_halves, halves
+from .._values.convert import as_array
 from .._values.tensors import largest
 from .._values.types import Array
 from .batches import mixed_from
@@ -76,6 +77,14 @@ class Mixed(Source[Window]):
         self._agreement.require(window.fields)
         first.windows.planned(window)  # for its errors, which a loader should raise at once
         return window
+
+    def removals(self) -> int:
+        return sum(buffer._source.removals() for buffer in self.buffers)
+
+    def has_removed_rows(self, result: Any) -> bool:
+        ids, sources = ids_within(result), as_array(first_of_pair(result).source, "source")
+        rings = enumerate(buffer._source.ring for buffer in self.buffers)
+        return any(ring.were_removed(ids[sources == i].ravel()).any() for i, ring in rings)
 
     def draw(self, window: Window, draws: Draws, device: Any, out: Any, deadline: Deadline) -> Any:
         return self._draw(window, draws, device, out, deadline, [])

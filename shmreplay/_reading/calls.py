@@ -155,7 +155,7 @@ class Sampled(Generic[One, Sequences]):
             check_collectors()
             return self._source.draw_patiently(checked, draws, device, None, Deadline(timeout))
 
-        return Loader(draw, device, prefetch, workers, timeout)
+        return Loader(draw, device, prefetch, workers, timeout, self._source)
 
 
 class SampledSteps(Sampled[One, Sequences]):

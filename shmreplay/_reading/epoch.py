@@ -144,7 +144,7 @@ class Epoch(Loader[Item], Generic[Item]):
         deadline, rows, stand_ins = Deadline(timeout), len(ids), None
         try:
             if ranks > 1:
-                kind = plan.walk, planned.gaps, source.name
+                kind = plan.walk, planned.gaps, source.number
                 self._share = share = Share(
                     source.ring, source.epoch_turns, kind, seed, rank, ranks
                 )
@@ -154,7 +154,7 @@ class Epoch(Loader[Item], Generic[Item]):
             np.random.default_rng(seed).shuffle(ids)
             self._batches = _Batches(owner, source, planned, ids, count, size)
             self._batches.stand_ins = stand_ins
-            super().__init__(self._batches.read, device, prefetch, workers, timeout)
+            super().__init__(self._batches.read, device, prefetch, workers, timeout, source)
         except BaseException:
             self._leave()
             raise
@@ -174,6 +174,10 @@ class Epoch(Loader[Item], Generic[Item]):
             return batch
 
         return Producer(read_next, *options)
+
+    def _instead(self, turn: int) -> Item:
+        batch: Item = self._batches.read(turn, self._device, self._timeout)
+        return batch
 
     def __len__(self) -> int:
         return self._batches.count

@@ -19,6 +19,8 @@ from .._values.batch import Batch, arrays_of, halves
 from .._values.tensors import hand_over, resolve_device, settle, use_own_cuda_stream, with_index
 from .._values.types import Device
 from .patience import Drought
+from .recheck import Recheck
+from .source import Source
 
 Item = TypeVar("Item", covariant=True)
 MAX_WORKERS = 64
@@ -154,14 +156,16 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
         prefetch: int,
         workers: int,
         timeout: float | None,
+        source: Source[Any] | None = None,
     ) -> None:
-        """`sample` makes a batch on a device, within so many seconds."""
+        """`sample` makes a batch on a device, within so many seconds, from the `source`'s rows."""
         self._device = None if device is None else with_index(resolve_device(device))
         Deadline(timeout)  # checks it
         prefetch = integer("prefetch", prefetch, 1, 1024)
         workers = integer("workers", workers, 1, MAX_WORKERS)
         self._workers, self._turn = workers, 0  # `_turn` counts the batches handed over
         self._pid = os.getpid()
+        self._recheck = source and Recheck(source, prefetch + 2 * workers)
         self._producers: list[Producer] = []
         self._start(sample, prefetch, timeout)
 
@@ -183,6 +187,10 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
     def _batches_in(self, result: Any) -> tuple[Batch, ...]:
         return halves(result)
 
+    def _instead(self, turn: int) -> Item | None:
+        """Of a batch that has rows which were removed since; None to go on to the next."""
+        return None
+
     def _require_usable(self) -> None:
         if self._pid != os.getpid():
             raise ClosedError("a loader belongs to the process that made it")
@@ -199,12 +207,14 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
             if not producer.results:
                 producer.await_result()
                 continue
-            result: Item = producer.results[0]
+            result: Item | None = producer.results[0]
             if isinstance(result, BaseException):
                 self.close()
                 producer.wake_a_consumer()
                 raise result
-            if self._device is not None:
+            if self._recheck and self._recheck.is_spoiled(result, turn):
+                result = self._instead(turn)
+            if self._device is not None and result is not None:
                 for batch in self._batches_in(result):
                     hand_over(arrays_of(batch), self._device)
             producer.ask_for_one_more()
@@ -212,7 +222,8 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
             if turn == self._turn:
                 self._turn, producer.taken = turn + 1, producer.taken + 1
                 del producer.results[0]
-                return result
+                if result is not None:
+                    return result
 
     @uninterrupted
     def close(self) -> None:

@@ -14,6 +14,7 @@ dealer, unless someone went through it and the dealer's handle was closed, as no
 import collections
 import contextlib
 import hashlib
+import itertools
 import os
 import struct
 from collections.abc import Callable
@@ -111,6 +112,7 @@ class Turns:
 
     def __init__(self, segment: Segment) -> None:
         self._segment, self._forks = segment, -1  # `_forks` is as of its last deal
+        self.source_numbers = itertools.count(1)
         self._turns = collections.OrderedDict[tuple[bytes, int], _Turn]()
 
     def get(self, kind: bytes, rank: int) -> _Turn:

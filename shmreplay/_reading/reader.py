@@ -98,7 +98,7 @@ class Reader:
         self._groups: Ids = np.empty((0, 1), np.int64)
         self._read: list[tuple[Ids, Arrays]] = []  # groups, and their windows
         self._passed_over: list[Ids] = []  # kept in case the next take asks for another window
-        self._evicted = 0
+        self._evicted, self._removals = 0, source.removals()
         self._has_looked = False  # in this take; what is evicted after that, we were too slow for
 
     @property
@@ -160,8 +160,10 @@ class Reader:
         most = min(n, self._ring.layout.capacity) if partial else n
         require_memory("n", most, planned.plan.position_bytes)
         self._has_looked = False
-        if not cut.same_as(self._cut):
+        removals = core.removals()  # which may have taken rows that an earlier call has read
+        if not cut.same_as(self._cut) or removals != self._removals:
             self._regroup_for(cut)
+            self._removals = removals
 
         def has(least: int) -> bool:
             return self._read_up_to(n) >= least

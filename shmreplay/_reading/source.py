@@ -12,6 +12,8 @@ from .._ring.limiter import wait_to_sample
 from .._ring.plan import Arrays, Walk, only_ids
 from .._ring.ring import Ring
 from .._shm.waiting import Deadline
+from .._values.batch import halves
+from .._values.convert import as_array
 from .._values.types import Ids
 from .at_random import Draws, RandomRows
 from .by_id import ListedRows, drawable_ids
@@ -24,6 +26,14 @@ from .reasons import fall_short
 from .windows.window import Windows
 
 AnyWindow = TypeVar("AnyWindow")
+
+
+def ids_within(result: Any) -> Ids:
+    """With one more axis: for each window of a batch or a pair, the ids of its steps that it shows."""
+    parts = [
+        as_array(getattr(half, "step_ids", half.ids[..., None]), "ids") for half in halves(result)
+    ]
+    return np.concatenate(parts, -1)
 
 
 class Source(ABC, Generic[AnyWindow]):
@@ -45,6 +55,14 @@ class Source(ABC, Generic[AnyWindow]):
     ) -> Any:
         """As `draw`, but it waits until there is something to draw."""
 
+    def removals(self) -> int:
+        """A number that rises after each `remove` from its buffers."""
+        return 0
+
+    def has_removed_rows(self, result: Any) -> bool:
+        """For a batch or a pair that it gave."""
+        return False
+
     def default_size(self) -> int:
         """For a call that gives no `batch_size`."""
         if self.batch_size is None:
@@ -58,7 +76,6 @@ class RingSource(Source[Planned]):
     A source for some of a ring's rows overrides `random_rows`, `all_ids`, `ids` and `mass`.
     """
 
-    name = ""  # tells its epochs from those of the ring's other sources, in every process
     has_the_rings_masses = True
 
     def __init__(self, ring: Ring) -> None:
@@ -74,6 +91,17 @@ class RingSource(Source[Planned]):
 
     def in_batches(self, planned: Planned, draws: Draws, batches: int) -> Planned:
         return Folded(planned, (batches, draws.size), draws.beta if self.is_prioritized else None)
+
+    @property
+    def number(self) -> int:
+        """Tells its shared epochs from those of the ring's other sources, alike in every rank."""
+        return 0
+
+    def removals(self) -> int:
+        return self.core.removals()
+
+    def has_removed_rows(self, result: Any) -> bool:
+        return bool(self.ring.were_removed(ids_within(result).ravel()).any())
 
     def all_ids(self) -> Ids:
         """Oldest first."""

@@ -29,13 +29,15 @@ def remove_rows(ring: Ring, ids: Ids, timeout: float | None, openings_too: bool 
     refuse_beside_a_log(ring, "removing", "rows; leave bad rows out before you add them")
     is_linked = layout.has_episodes
     left = core.episode_rows(ids, layout.frame_stack, openings_too) if is_linked else ids.copy()
-    if (removed := core.remove(left, False)) is None:
-        await_rows(ring, left, deadline)
-        removed = core.remove(left, True) or 0
+    removed, any_is_left = core.remove(left, False)
     try:
-        while len(left := left[left >= 0]):  # rows that were taken after it had begun
-            await_rows(ring, left, deadline.with_at_least(PATIENCE))
-            removed += core.remove(left, True) or 0
+        while any_is_left:
+            # Once it has begun, only rows that were taken at that very moment are left.
+            await_rows(
+                ring, left := left[left >= 0], deadline.with_at_least(PATIENCE * bool(removed))
+            )
+            more, any_is_left = core.remove(left, True)
+            removed += more
     finally:
         _core.note_stored(removed)
     return removed

@@ -14,7 +14,7 @@ from .._shm.header import HISTORY
 from .._shm.interrupts import uninterrupted
 from .._shm.segment import Segment
 from .._shm.waiting import attempts
-from .._values.types import Ids
+from .._values.types import Array, Ids
 from .layout import RingLayout
 from .plan import Arrays, Plan
 from .room import Room
@@ -65,6 +65,11 @@ class Ring:
         span = self.span()
         ids = self.core.occupants(np.arange(span.first, span.end))
         return np.sort(ids[ids >= 0], kind="stable")  # nearly sorted already, which this sort likes
+
+    def were_removed(self, ids: Ids) -> Array:
+        """As far as their slots still tell."""
+        flags: Array = self.core.occupants(ids) == REMOVED
+        return flags
 
     def readable_ids(self) -> Ids:
         """Of the rows or steps that count in its length, oldest first."""

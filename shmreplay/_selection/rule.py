@@ -33,7 +33,7 @@ class Rule:
         self._source, self._tests = source, list[Callable[[Rows], Array]]()
         given = {"where": where, "weight": weight, "balance": balance, "half_life": half_life}
         words = [f"{name}={_in_words(value)}" for name, value in given.items() if value is not None]
-        self.words = ", ".join(words + ["ids=..."] * (ids is not None))  # the same in every process
+        self.words = ", ".join(words + ["ids=..."] * (ids is not None))
         if ids is not None:
             listed = used_ids(source.ring, list(ids) if isinstance(ids, Set) else ids)
             listed = np.sort(np.append(listed, -1))
@@ -148,13 +148,7 @@ def _void(rows: Rows, verdicts: Array, places: Any) -> None:
 
 
 def _in_words(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return brief(
-            {key: _in_words(each) if isinstance(each, Set) else each for key, each in value.items()}
-        )
-    if isinstance(value, Set):
-        return ", ".join(sorted(map(repr, value)))
-    return getattr(value, "__qualname__", type(value).__name__) if callable(value) else brief(value)
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else brief(value)
 
 
 def _as_values(planned: KeyPlan, given: Any) -> Any:
@@ -258,7 +252,7 @@ def _require(rows: Rows, results: Array, is_fine: Array, keyword: str, expected:
     if not is_fine.all():
         result, row = results[at := int(is_fine.argmin())], rows.ids[at]
         hint = " (an episode's return is NaN if its first steps had gone)"
-        is_hinted = np.isnan(result) and rows._blocks.ring.layout.has_episodes
+        is_hinted = bool(np.isnan(result)) and rows._blocks.ring.layout.has_episodes
         raise ValueError(
             f"{keyword}: got {result} for id {row}{hint * is_hinted}; expected {expected}"
         )

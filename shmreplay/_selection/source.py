@@ -1,6 +1,7 @@
 """A selection as a source of rows."""
 
 import dataclasses
+import functools
 from operator import itemgetter
 
 import numpy as np
@@ -23,6 +24,11 @@ class SelectedSource(RingSource):
         self.index, self.name = Index(whole, rule), rule.words
         self.has_the_rings_masses = rule.only_chooses
         self.is_prioritized = rule.weight >= 0 or whole.is_prioritized
+
+    @functools.cached_property
+    def number(self) -> int:
+        """Ranks come to their selections' first epochs in one order."""
+        return next(self.epoch_turns.source_numbers)
 
     def random_rows(self, planned: Planned, size: int, draws: Draws) -> Rows:
         if draws.newest is not None:

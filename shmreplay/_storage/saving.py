@@ -150,7 +150,7 @@ class _Reading:
                 at = start
             ids = np.arange(at, min(at + min(missing, self._block_rows), span.end))
             block = self._reader.read(ids := self._reader.in_blocks(ids)[0])
-            removed = np.count_nonzero(self._ring.core.occupants(ids) == REMOVED)
+            removed = np.count_nonzero(self._ring.were_removed(ids))
             self._note_holes(max(0, len(ids) - len(block) - int(removed)))
             self._taken, self._evicted = self._taken + len(block), self._evicted - len(block)
             at, in_vain = int(ids[-1]) + 1, 0 if len(block) or removed else in_vain + 1

@@ -48,12 +48,28 @@ class EpisodeReader(Reader):
 
 
 def _steps_by_writer(ring: Ring, arrived: Ids) -> tuple[Ids, dict[str, Array], Array, int]:
-    """Their ids and heads, whether each has the writer of the one before, and how many went."""
+    """Their ids and heads, whether each goes on from the one before, and how many were evicted.
+
+    A step whose writer's next episode was removed reads as that writer's last.
+    """
     ids, head = read_heads(ring, arrived)
-    is_step = head["stamp"] & _core.COUNTED != 0
+    is_step, evicted = head["stamp"] & _core.COUNTED != 0, len(arrived) - len(ids)
+    if evicted:
+        evicted = max(0, evicted - int(ring.were_removed(arrived).sum()))
+    _cut_before_gaps(ring, ids, head, is_step)
     head = {name: column[is_step] for name, column in head.items()}
-    same_writer = np.append(False, head["writer"][1:] == head["writer"][:-1])
-    return ids[is_step], head, same_writer[: is_step.sum()], len(arrived) - len(ids)
+    goes_on = (head["writer"][1:] == head["writer"][:-1]) & (head["next"][:-1] != _core.LINK_CUT)
+    return ids[is_step], head, np.append(False, goes_on)[: is_step.sum()], evicted
+
+
+def _cut_before_gaps(ring: Ring, ids: Ids, head: dict[str, Array], is_step: Array) -> None:
+    is_at_a_gap = (head["next"] >= 0) & ring.were_removed(head["next"] & ~_core.LINK_CUT)
+    is_at_a_gap[:-1] |= (head["writer"][1:] == head["writer"][:-1]) & ring.were_removed(
+        head["previous"][1:].copy()
+    )
+    last_step = np.maximum.accumulate(np.where(is_step, np.arange(len(ids)), 0))[is_at_a_gap]
+    is_theirs = head["writer"][last_step] == head["writer"][is_at_a_gap]
+    head["next"][last_step[is_theirs]] = _core.LINK_CUT
 
 
 def _back_to_back(ring: Ring, arrived: Ids, length: int) -> Grouped:

@@ -22,6 +22,7 @@ from shmreplay import (
     SharedWeights,
     TrajectoryBuffer,
 )
+from shmreplay._ring.steps import DROPPING
 
 
 class Case(NamedTuple):
@@ -105,6 +106,31 @@ def update_priorities(world, make):
 def update_a_mixtures_priorities(world):
     mixture = Mixture([(world.rows(), 0.5), (world.rows(), 0.5)])
     return functools.partial(mixture.update_priorities, mixture.sample(4), world.spoiled([7] * 4))
+
+
+@of_both_buffers("remove")
+def remove(world, make):
+    return functools.partial(make().remove, world.spoiled([1, 2, 5]))
+
+
+@case("Writer.discard", has_fields=False)
+def discard(world):
+    buffer = world.watch(TrajectoryBuffer.create(Field(), Field(), 8, alpha=1))
+    (writer := world.enter_context(buffer.writer())).reset(0)
+    writer.step(0, 1, 0, False, False)
+    world.looks["dropping"] = writer._chains.state[:, DROPPING].tolist
+    return writer.discard
+
+
+@case("VectorWriter.discard", has_fields=False)
+def discard_some(world):
+    buffer = world.watch(TrajectoryBuffer.create(Field(), Field(), 8, alpha=1))
+    (writer := world.enter_context(buffer.vector_writer(2, autoreset_mode="NextStep"))).reset(
+        [0, 0]
+    )
+    writer.step([0, 0], [1, 1], [0, 0], [False, False], [False, False])
+    world.looks["dropping"] = writer._chains.state[:, DROPPING].tolist
+    return functools.partial(writer.discard, world.spoiled([False, True]))
 
 
 @of_both_buffers("clear")
@@ -199,6 +225,26 @@ def _counted(world, buffer):
 @of_both_buffers("sample")
 def sample(world, make):
     return functools.partial(_counted(world, make()).sample, 3, replace=False)
+
+
+@case(*each("Selection", "sample", "refresh"), has_fields=False)
+def sample_a_selection(world):
+    """After a failure it must come to the same rows, with the same odds."""
+    buffer = _counted(world, world.episodes())
+    selection = buffer.select(
+        lambda rows: rows.step < rows.episode_length - 1, balance="terminated", half_life=9
+    )
+
+    def require_the_same_rows():
+        batch = selection.sample(9, n_step=2, replace=False, partial=True)
+        assert sorted(batch.ids) == [1, 2, 5, 6] and np.isclose(batch.probabilities.sum(), 1)
+
+    def call():
+        selection.refresh()
+        selection.sample(3, n_step=2, replace=False)
+
+    world.callback(require_the_same_rows)
+    return call
 
 
 @case("TrajectoryBuffer.sample_sequences", has_fields=False)
@@ -761,20 +807,23 @@ _BATCHES = "Batch SequenceBatch MixedBatch MixedSequences Request"
 ONLY_READ = {
     *each(_BATCHES, "concatenate", "items", "rows", "take", "to", "to_arrow", "update", "values"),
     *each("Ragged", "mask", "nested", "padded", "reshape"),
-    *each("ReplayBuffer TrajectoryBuffer", "get", "reader", "wait_for"),
+    *each("ReplayBuffer TrajectoryBuffer", "priorities", "reader", "select"),
+    *each("ReplayBuffer TrajectoryBuffer Selection", "get", "ids", "statistics", "wait_for"),
+    *each("TrajectoryBuffer Selection", "episodes", "episode_table"),
     *each("ReplayBuffer TrajectoryBuffer SharedQueue", "check", "describe", "stats"),
     *each("ReplayBuffer RolloutBuffer", "arrays", "tensors"),
     *each("RolloutBuffer", "describe", "minibatches", "sample", "stats"),
     *each("SharedWeights", "pull", "read", "wait"),
     *each("sb3.SharedReplayBuffer", "size"),
     *each("torchrl.SharedReplayBuffer", "append_transform", "insert_transform", "share"),
-    *("torchrl.SharedReplayBuffer.state_dict", "TrajectoryBuffer.episodes", "Draw.intact"),
+    *("torchrl.SharedReplayBuffer.state_dict", "Draw.intact"),
     *("Field.like", "InferenceChannel.stats", "Mixture.wait_for", "RolloutWriter.wait_reset"),
     *("Epoch.close", "read_log"),
 }
 # Those that change only the count of sampled rows, through a buffer's own calls.
 ONLY_SAMPLE = {
     *each("ReplayBuffer TrajectoryBuffer Mixture", "loader"),
+    *each("Selection", "epoch", "loader", "sample_pairs", "sample_sequences"),
     *each("Mixture", "sample", "sample_pairs", "sample_sequences"),
     *each("sb3.SharedReplayBuffer torchrl.SharedReplayBuffer", "sample"),
 }

@@ -13,7 +13,16 @@ void fault_arm(long nth, int signal_number, char *name_buffer) {
     report = name_buffer;
 }
 
+static const char *awaited;
+static void (*callback)(void);
+
+/* Calls a function once, on reaching this point: for a race that has to go one way. */
+void fault_call_at(const char *name, void (*function)(void)) {
+    awaited = name, callback = function;
+}
+
 void fault_point(const char *name) {
+    if (awaited && !strcmp(name, awaited)) awaited = NULL, callback();
     if (!countdown || --countdown) return;
     strcpy(report, name);
     raise(chosen_signal);

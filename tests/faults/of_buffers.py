@@ -4,7 +4,7 @@ import contextlib
 import warnings
 
 import numpy as np
-from scenario import Scenario, die_at
+from scenario import Scenario, calling_at, die_at
 
 from shmreplay import (
     EmptyError,
@@ -275,6 +275,96 @@ class Episodes(Scenario):
 
     def deferred_steps(self):
         self.play(1000, 2, defer=True)
+
+
+class Selected(Scenario):
+    """A selection follows whatever the victim changes. Row i has a = i, and the even are chosen."""
+
+    def __init__(self, action):
+        super().__init__(action)
+        fields = {"a": Field((), "int64"), "text": Field((), str)}
+        self.shared = ReplayBuffer.create(fields, CAPACITY, alpha=1)
+        self.shared.extend(range(CAPACITY), ["words"] * CAPACITY)
+        self.selection = self.shared.select(lambda rows: rows["a"] % 2 == 0)
+        self.selection.sample(1)
+
+    def change(self):
+        self.shared.add(100, "more")
+        self.shared.update([3], a=[30])
+        self.shared.update_priorities([6], [9])
+        self.shared.remove([8])
+
+    def carry_on(self, order):
+        if order:
+            self.shared.extend([102, 103], ["", ""])
+        assert (self.selection.sample(64)["a"] % 2 == 0).all()
+
+    def verify(self):
+        self.shared.check()
+        rows = self.shared[:]
+        rows = rows.take(rows["a"] % 2 == 0)
+        drawn = self.selection.sample(rows.size, replace=False)
+        assert len(self.selection) == rows.size and sorted(drawn.ids) == rows.ids.tolist()
+        odds = rows.probabilities / rows.probabilities.sum()
+        assert np.allclose(drawn.probabilities[np.argsort(drawn.ids)], odds)
+
+
+class Removing(Scenario):
+    """Step t leads to observation t with action t. Those from 100 on are of the bad episode."""
+
+    def __init__(self, action):
+        super().__init__(action)
+        self.shared = TrajectoryBuffer.create(Field(), Field(), 2 * CAPACITY, alpha=1)
+        self.add_a_good_one()
+        self.selection = self.shared.select(balance="episode")
+        self.writer = self.begin(self.shared) if action is Removing.remove else None
+        self.selection.sample(1, n_step=2)
+
+    def add_a_good_one(self):
+        self.shared.add_episode(range(4), range(1, 4), np.ones(3), terminated=True)
+
+    def begin(self, buffer):
+        (writer := buffer.writer()).reset(99)
+        for t in 100, 101:
+            writer.step(t, t, 1, False, False)
+        return writer
+
+    def remove(self):
+        self.shared.remove([5])
+
+    def write_on(self):
+        """The removal comes as its writer commits a step."""
+        writer, other = self.begin(self.shared), self.attach()
+        bad = self.shared.select(lambda rows: rows["action"] >= 100).ids()
+        with calling_at(b"commit: stamped", lambda: other.remove(bad)):
+            for t in 102, 103:
+                writer.step(t, t, 1, False, False)
+        assert not len(other.select(lambda rows: rows["action"] >= 100))
+
+    def read(self):
+        for source in self.shared, self.selection:
+            batch = source.sample(64, n_step=2, gamma=1)
+            assert (batch["obs"] == batch["action"] - 1).all()
+            assert (batch["next_obs"] == batch["obs"] + batch["reward"]).all()
+            if self.writer:  # which is alive, so no window of its episode ends early
+                assert (batch["reward"][batch["action"] >= 100] == 2).all()
+
+    def carry_on(self, order):
+        if order and self.writer:
+            self.writer.step(102, 102, 1, False, False)
+        self.add_a_good_one()
+        self.read()
+
+    def verify(self):
+        """Repeating the call ends the episode for good."""
+        self.shared.check()
+        if self.writer:
+            self.remove()
+            self.writer.step(103, 103, 1, False, False)
+            assert self.shared.statistics("action")["max"] == 3
+        self.read()
+        assert np.array_equal(self.selection.ids(), self.shared.ids())
+        self.shared.check()
 
 
 class Lanes(Scenario):

@@ -16,6 +16,13 @@ arm = ctypes.CDLL(_core.__file__).fault_arm
 report = ctypes.c_char.from_buffer(mmap.mmap(-1, 256))
 
 
+@contextlib.contextmanager
+def calling_at(point, function):
+    callback = ctypes.CFUNCTYPE(None)(function)
+    ctypes.CDLL(_core.__file__).fault_call_at(point, callback)
+    yield
+
+
 def die_at(point, action):
     """Kills children at one point of `action` after another, up to this one."""
     for nth in itertools.count(1):

@@ -2,7 +2,17 @@
 
 from functools import partial
 
-from of_buffers import ClearedMeanwhile, Episodes, Growing, Lanes, Limiters, Rows, Stored
+from of_buffers import (
+    ClearedMeanwhile,
+    Episodes,
+    Growing,
+    Lanes,
+    Limiters,
+    Removing,
+    Rows,
+    Selected,
+    Stored,
+)
 from of_exchanges import Channel, PuttingBack, Queue, QueueOfAnyLength, Rollouts, Weights
 
 SCENARIOS = [
@@ -34,6 +44,9 @@ SCENARIOS = [
     partial(Episodes, Episodes.steps),
     partial(Episodes, Episodes.deferred_steps),
     partial(Lanes, Lanes.play),
+    partial(Selected, Selected.change),
+    partial(Removing, Removing.remove),
+    partial(Removing, Removing.write_on),
     partial(Rows, Rows.spread_view),
     partial(Queue, Queue.add),
     partial(Queue, Queue.extend),

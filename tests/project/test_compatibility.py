@@ -27,7 +27,7 @@ from shmreplay._shm.segment import EVERY_KIND, parse_description
 LAYOUTS = {
     version: json.loads((DATA / f"layouts-v{version}.json").read_text()) for version in (1, 2, 3, 4)
 }
-# Later versions differ only for compressed fields and queues, so the other cases hold for them too.
+# A later version lists only the cases that differ.
 LAYOUTS[2] = LAYOUTS[1] | LAYOUTS[2]
 LAYOUTS[3] = LAYOUTS[2] | LAYOUTS[3]
 LAYOUTS[4] = LAYOUTS[3] | LAYOUTS[4]

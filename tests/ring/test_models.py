@@ -18,6 +18,12 @@ SAFEGUARDS = {
         "PUT_BACK_WHILE_HELD",
     ],
     "store": ["AUDIT_WITHOUT_SWAP", "MARK_BEFORE_REFERENCE", "AUDIT_TOO_EARLY", "NO_VOIDING"],
+    "removal": [
+        "NO_SECOND_LOOK",
+        "NO_RECOVERY_OF_THE_STEP",
+        "NO_NOTICE_ON_A_REPEAT",
+        "REUSE_UNDER_A_NOTICE",
+    ],
     "channel": ["ANY_CALL", "ONE_DESK", "NO_WITHDRAWAL", "NO_CONFIRMATION"],
 }
 

@@ -179,7 +179,9 @@ class World:
     def with_window(self, window):
         ids = self.buffer.ids()
         assert len(ids) == len(self.buffer)
-        batch = self.buffer.get(list(self.steps)[-2 * self.buffer.capacity :], partial=True, **window)
+        batch = self.buffer.get(
+            list(self.steps)[-2 * self.buffer.capacity :], partial=True, **window
+        )
         assert window or np.array_equal(batch.ids, ids)
         return [self.steps[row] for row in first_of(batch).ids.tolist()]
 

@@ -37,10 +37,11 @@ def learn(
     updates: Updates, workload: RowWorkload, ledger: Ledger, life: int, rng: random.Random
 ) -> Iterator[None]:
     buffer, priorities = workload.buffer, np.random.default_rng(rng.getrandbits(64))
+    selection = workload.select()
     while True:
         with contextlib.suppress(EmptyError, TimeoutError):
             start = time.perf_counter_ns()
-            batch = workload.sample()
+            batch = workload.sample(buffer)
             ledger.time([time.perf_counter_ns() - start])
             ledger.sampled += batch.size
             ledger.torn += workload.torn_in(batch)
@@ -53,6 +54,12 @@ def learn(
                 read, torn = workload.read_otherwise()
                 ledger.sampled += read
                 ledger.torn += torn
+            if rng.random() < 0.1:
+                removed, stayed = workload.remove(batch, selection)
+                ledger.removed += removed
+                ledger.undead += stayed
+                ledger.torn += workload.torn_in(batch := workload.sample(selection))
+                ledger.misjudged += workload.misjudged_in(batch)
 
 
 def save(
@@ -139,9 +146,10 @@ class BufferTrial(Trial):
         return violations
 
     def counts(self) -> dict[str, int]:
-        return {name: self.total(name) for name in ("updated", "checkpoints", "loaded")}
+        return {name: self.total(name) for name in ("updated", "removed", "checkpoints", "loaded")}
 
     def faulty_rows(self) -> dict[str, int]:
         return {
-            name: self.total(name) + getattr(self._second_look, name) for name in ("torn", "lost")
+            name: self.total(name) + getattr(self._second_look, name)
+            for name in ("torn", "lost", "undead", "misjudged")
         }

@@ -27,6 +27,9 @@ class Ledger:
     sampled: int
     torn: int
     updated: int
+    removed: int
+    undead: int  # rows that were read after their removal had returned
+    misjudged: int  # by a selection
     checkpoints: int
     loaded: int  # of those, into as little memory as the buffer has
     short_checkpoints: int

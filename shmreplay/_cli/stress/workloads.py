@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._replay.buffer import ReplayBuffer
 from ..._ring.plan import Plan
+from ..._selection.selection import Selection
 from ..._storage.playback import read_log
 from ..._trajectory.buffer import TrajectoryBuffer
 from ..._values.field import Field
@@ -19,7 +20,16 @@ from .trial import VARIED_WORDS, Settings, Spelling, unequal
 
 ROUND = 64  # the most rows that a writer writes between audits
 _BATCH = 64
-_BETWEEN_EPISODES = 1000  # tags, so that a window across two episodes shows
+_SERIES = 1000  # tags. Each episode starts a new series, so that a window across two shows.
+
+
+def _is_doomed(tags: Array) -> Array:
+    """Only these rows may be removed."""
+    return np.asarray(tags // _SERIES % 16 == 0)
+
+
+def _next_series(tags: Any) -> Any:
+    return (tags // _SERIES + 1) * _SERIES
 
 
 @dataclass
@@ -63,8 +73,8 @@ class RowWorkload:
                     written.nanoseconds.append(time.perf_counter_ns() - start)
             yield written
 
-    def sample(self) -> Any:
-        return self.buffer.sample(_BATCH)
+    def sample(self, source: Any) -> Any:
+        return source.sample(_BATCH)
 
     def torn_in(self, batch: Any) -> int:
         return int(self._is_torn(batch).sum())
@@ -90,6 +100,27 @@ class RowWorkload:
         finally:
             updates.mark(ids, False)
 
+    def remove(self, batch: Any, selection: Selection) -> tuple[int, int]:
+        """Removes a row of the batch, if it has a doomed one. Returns how many went, and stayed."""
+        if not len(ids := batch.ids[_is_doomed(batch[self.tag])][:1]):
+            return 0, 0
+        due = self._going_with(ids)
+        removed = self.buffer.remove(ids, timeout=0)
+        if not self.buffer._ring.were_removed(ids).all():  # it was evicted first
+            return removed, 0
+        stayed = self.buffer.get(due, partial=True, fields=[self.tag]).size
+        return removed, stayed + int(np.isin(due, selection.ids()).sum())
+
+    def _going_with(self, ids: Array) -> Array:
+        return ids
+
+    def select(self) -> Selection:
+        selection: Selection = self.buffer.select(lambda rows: rows[self.tag] % 3 == 0, weight=1)
+        return selection
+
+    def misjudged_in(self, batch: Any) -> int:
+        return int(np.count_nonzero(batch[self.tag] % 3))
+
     def torn_in_file(self, path: str) -> int:
         return sum(map(self.torn_in, read_log(path, 1 + 2**18 // self.words)))
 
@@ -108,7 +139,7 @@ class RowWorkload:
         arrays = self.buffer._ring.read(self.rows, ids)
         stored, found = self.rows.nest(arrays.outputs), arrays.ids >= 0
         ledger.torn += int((found & ((stored[self.tag] != tags) | self._is_torn(stored))).sum())
-        evicted = ~found & self._may_be_absent(ids)
+        evicted = ~found & (self._may_be_absent(ids) | _is_doomed(tags))
         ledger.found += int(found.sum())
         ledger.evicted += int(evicted.sum())
         ledger.lost += int((~found & ~evicted).sum())
@@ -151,7 +182,7 @@ class StepWorkload(RowWorkload):
     def write(self, tag: int, rng: random.Random) -> Iterator[Written]:
         writer = self.buffer.writer()
         while True:
-            tag += _BETWEEN_EPISODES
+            tag = _next_series(tag)
             writer.reset(self.spell(tag))
             written, steps, ending = Written([], [], []), rng.randint(1, ROUND), rng.randrange(3)
             for step in range(1, steps + 1):
@@ -164,8 +195,14 @@ class StepWorkload(RowWorkload):
                 written.tags.append(tag)
             yield written
 
-    def sample(self) -> Any:
-        return self.buffer.sample(_BATCH, n_step=3, gamma=1.0)
+    def sample(self, source: Any) -> Any:
+        return source.sample(_BATCH, n_step=3, gamma=1.0)
+
+    def _going_with(self, ids: Array) -> Array:
+        """Those of its episode's steps that it can reach."""
+        window = {"length": ROUND, "pad": True, "fields": ["action"], "partial": True}
+        steps: Array = self.buffer.get(ids, **window).step_ids.ravel()
+        return steps[steps >= 0]
 
     def torn_in(self, batch: Any) -> int:
         before, steps = batch["action"] - 1, batch["reward"].astype(np.int64)
@@ -194,9 +231,8 @@ class StepWorkload(RowWorkload):
         wrong = self.spell.differ(batch["next_obs"], tags) | self.spell.differ(
             batch["obs"], tags - 1
         )
-        wrong[:, 1:] |= np.diff(tags) != np.where(
-            batch["is_first"][:, 1:], 1 + _BETWEEN_EPISODES, 1
-        )
+        before = np.where(batch["is_first"][:, 1:], _next_series(tags[:, :-1]), tags[:, :-1])
+        wrong[:, 1:] |= tags[:, 1:] != before + 1
         return batch.size, int(wrong.any(-1).sum())
 
     def _read_futures(self) -> tuple[int, int]:

@@ -38,6 +38,7 @@ PyObject *py_clear(Ring *self, PyObject *unused);
 PyObject *py_mark_removed(Ring *self, PyObject *id_array);
 PyObject *py_evict(Ring *self, PyObject *args);
 PyObject *py_episode_rows(Ring *self, PyObject *args);
+PyObject *py_removals(Ring *self, PyObject *unused);
 PyObject *py_remove(Ring *self, PyObject *args);
 
 /* py_read.c */

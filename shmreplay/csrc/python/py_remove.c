@@ -47,6 +47,11 @@ PyObject *py_episode_rows(Ring *self, PyObject *args) {
     return array;
 }
 
+PyObject *py_removals(Ring *self, PyObject *unused) {
+    if (!is_open(&self->base)) return NULL;
+    return PyLong_FromUnsignedLongLong(load_acquire(&self->ring.head->removals));
+}
+
 PyObject *py_remove(Ring *self, PyObject *args) {
     PyObject *id_array;
     int insists;
@@ -56,8 +61,11 @@ PyObject *py_remove(Ring *self, PyObject *args) {
         !(ids = array_data(id_array, NPY_INT64, &n, true)) || !may_write(&self->base) ||
         !stores_map_all(self))
         return NULL;
-    if (ring_any_is_taken(&self->ring, ids, (size_t)n) && !insists) Py_RETURN_NONE;
+    if (ring_any_is_taken(&self->ring, ids, (size_t)n) && !insists)
+        return Py_BuildValue("iO", 0, Py_True);
     size_t counted = ring_remove(&self->ring, ids, (size_t)n);
     note_stored(counted);
-    return PyLong_FromSize_t(counted);
+    bool any_is_left = false;
+    for (npy_intp i = 0; i < n; i++) any_is_left |= ids[i] >= 0;
+    return Py_BuildValue("nN", (Py_ssize_t)counted, PyBool_FromLong(any_is_left));
 }

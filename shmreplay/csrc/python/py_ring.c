@@ -332,6 +332,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("mark_removed", py_mark_removed, METH_O),
     METHOD("evict", py_evict, METH_VARARGS),
     METHOD("episode_rows", py_episode_rows, METH_VARARGS),
+    METHOD("removals", py_removals, METH_NOARGS),
     METHOD("remove", py_remove, METH_VARARGS),
     METHOD("expect_new_rewards", py_expect_new_rewards, METH_NOARGS),
     METHOD("map_store", py_map_store, METH_VARARGS),
