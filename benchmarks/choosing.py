@@ -18,7 +18,7 @@ from .workloads import VECTOR
 
 ENVS, LENGTH, TASKS = 50, 200, 50
 EXTRAS = {"task": Field((), "int32"), "lot": Field((), "int32"), "curiosity": Field()}
-SAMPLE = "sample(256, n_step=3)"
+SAMPLE, HALF = "sample(256, n_step=3)", {"task": range(TASKS // 2)}
 
 
 class Steps:
@@ -55,7 +55,7 @@ def _beside(name, ours, other, what, /, **names):
 def _drawing(steps, uniform):
     buffer = steps.buffer
     selections = {
-        "Half of the steps match": buffer.select({"task": range(TASKS // 2)}),
+        "Half of the steps match": buffer.select(HALF),
         "1 in 10,000 matches": buffer.select({"lot": 0}),
         "Balanced over 50 tasks": buffer.select(balance="task"),
         f"Over {buffer.episode_table().size:,} episodes": buffer.select(balance="episode"),
@@ -87,7 +87,7 @@ def _keeping_up(steps):
         chosen.sample(1, n_step=3)
         return time.perf_counter() - start
 
-    rules = {"a dict": {"task": range(TASKS // 2)}, "a function": lambda rows: rows["lot"] < 5000}
+    rules = {"a dict": HALF, "a function": lambda rows: rows["lot"] < 5000}
     for name, where in rules.items():
         seconds(chosen := steps.buffer.select(where))
         times = []
@@ -102,12 +102,12 @@ def _looking(steps):
     stride = buffer._layout.stride
     with ReplayBuffer.create({"x": Field(), "rest": Field(stride - 20, "uint8")}, capacity) as same:
         calls = {
-            "A selection's first sample": f"buffer.select({{'task': range({TASKS // 2})}}).{SAMPLE}",
+            "A selection's first sample": f"buffer.select(half).{SAMPLE}",
             'statistics("reward")': "buffer.statistics('reward')",
             "ids()": "buffer.ids()",
             "episode_table()": "buffer.episode_table()",
         }
-        names = {"buffer": buffer, "column": same.arrays()["x"], "rounds": 5}
+        names = {"buffer": buffer, "column": same.arrays()["x"], "half": HALF, "rounds": 5}
         for name, call in calls.items():
             yield _beside(name, call, "column.copy()", "A strided copy of a column", **names)
 

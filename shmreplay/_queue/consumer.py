@@ -16,7 +16,7 @@ import numpy as np
 from .. import _core
 from .._arguments import flag, integer
 from .._reading.destinations import COPYING, Destination
-from .._reading.planned import Planned, Rows
+from .._reading.planned import ChosenRows, Planned
 from .._reading.windows.window import Windows
 from .._ring.plan import Arrays, Plan
 from .._ring.ring import Ring
@@ -57,7 +57,7 @@ class Ready(NamedTuple):
 
 @dataclass(slots=True)
 class _Copy:
-    """The `Rows` of an offer."""
+    """The `ChosenRows` of an offer."""
 
     planned: Planned
     size: int
@@ -77,7 +77,7 @@ class _AsView:
     columns: InPlace
     device: Any
 
-    def deliver(self, rows: Rows, asked: int) -> Any:
+    def deliver(self, rows: ChosenRows, asked: int) -> Any:
         plan = self.columns.plan
         arrays = rows.fill(plan, plan.allocate(rows.size))
         for array in arrays.outputs:

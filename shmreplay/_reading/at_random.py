@@ -55,7 +55,7 @@ class Draws:
 
 @dataclasses.dataclass(slots=True)
 class RandomRows:
-    """`Rows` that are drawn by their mass."""
+    """`ChosenRows` that are drawn by their mass."""
 
     core: _core.Ring
     planned: Planned

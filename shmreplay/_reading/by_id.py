@@ -15,7 +15,7 @@ from .reasons import reason_for
 
 @dataclasses.dataclass(slots=True)
 class ListedRows:
-    """`Rows` with these ids. One that has no window raises `KeyError`, unless `partial`."""
+    """`ChosenRows` with these ids. One that has no window raises `KeyError`, unless `partial`."""
 
     ring: Ring
     planned: Planned

@@ -20,7 +20,7 @@ from .._values.tensors import (
     with_index,
     write_to,
 )
-from .planned import Planned, Rows, require_array, require_pair, require_refillable
+from .planned import ChosenRows, Planned, require_array, require_pair, require_refillable
 
 if TYPE_CHECKING:
     import torch
@@ -33,12 +33,12 @@ _ANY_LENGTH = (
 
 
 class Destination(Protocol):
-    def deliver(self, rows: Rows, asked: int) -> Any:
+    def deliver(self, rows: ChosenRows, asked: int) -> Any:
         """The batch of these rows. They are fewer than were `asked` for if it is partial."""
 
 
 class NewArrays:
-    def deliver(self, rows: Rows, asked: int) -> Any:
+    def deliver(self, rows: ChosenRows, asked: int) -> Any:
         planned = rows.planned
         arrays = rows.fill(planned.plan, planned.plan.allocate(rows.size))
         if planned.finish:
@@ -52,7 +52,7 @@ class NewTensors:
     def __init__(self, device: "torch.device") -> None:
         self._make_tensor, self._is_cpu = tensor_maker(device), device.type == "cpu"
 
-    def deliver(self, rows: Rows, asked: int) -> Any:
+    def deliver(self, rows: ChosenRows, asked: int) -> Any:
         planned, tensors = rows.planned, None
         plan, make_tensor = planned.plan, self._make_tensor
         if self._is_cpu and plan.is_direct and not planned.finish:
@@ -73,7 +73,7 @@ class CopiedOut:
 
     out: Any
 
-    def deliver(self, rows: Rows, asked: int) -> Any:
+    def deliver(self, rows: ChosenRows, asked: int) -> Any:
         return copy_into(self.out, NEW_ARRAYS.deliver(rows, asked), asked - rows.size)
 
 
@@ -84,7 +84,7 @@ class InPlaceOut:
     out: Any
     targets: Arrays
 
-    def deliver(self, rows: Rows, asked: int) -> Any:
+    def deliver(self, rows: ChosenRows, asked: int) -> Any:
         planned, targets = rows.planned, self.targets
         fits = rows.size == asked and getattr(targets.ids, "shape", None) == (asked,)
         if not (fits and planned.plan.is_direct) or planned.finish:
@@ -95,7 +95,7 @@ class InPlaceOut:
             return self._through_numpy(rows, asked)
         return planned.refilled(self.out, None if filled is targets else len(filled.ids))
 
-    def _through_numpy(self, rows: Rows, asked: int) -> Any:
+    def _through_numpy(self, rows: ChosenRows, asked: int) -> Any:
         """With an older torch, the core can fill CPU tensors only as NumPy's views of them."""
         tensors = self.targets.flat()
         if not all(map(has_numpy_view, tensors)):

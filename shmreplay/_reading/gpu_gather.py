@@ -14,7 +14,7 @@ from .._ring.ring import Ring
 from .._values.tensors import torch_dtype
 from .._values.types import Array
 from .gpu_memory import Bus, Parcel
-from .planned import Rows
+from .planned import ChosenRows
 
 DIRECT_BYTES = 256 << 10
 _GAP_WORDS = 16  # a gap between two columns of up to this size is fetched, not skipped
@@ -48,10 +48,10 @@ class GpuGather:
         self._bus, self._ring = bus, ring
         self._located: weakref.WeakKeyDictionary[Plan, _Located] = weakref.WeakKeyDictionary()
 
-    def deliver(self, rows: Rows, asked: int) -> Any:
+    def deliver(self, rows: ChosenRows, asked: int) -> Any:
         return rows.planned.batch(self._gather(rows))
 
-    def _gather(self, rows: Rows) -> Arrays:
+    def _gather(self, rows: ChosenRows) -> Arrays:
         plan, n = rows.planned.plan, rows.size
         large = n * plan.nbytes >= DIRECT_BYTES and all(o.column.nbytes for o in plan.outputs)
         large = large and any(output.role not in _COMPUTED for output in plan.outputs)
@@ -69,7 +69,7 @@ class GpuGather:
     def _send(self, arrays: Arrays) -> Arrays:
         return Arrays.from_flat(self._bus.send(arrays.flat()))
 
-    def _read_directly(self, rows: Rows, slots: torch.Tensor) -> Arrays:
+    def _read_directly(self, rows: ChosenRows, slots: torch.Tensor) -> Arrays:
         """The CPU draws, the device copies, and the CPU then checks the stamps, as for any read."""
         plan = rows.planned.plan
         if plan not in self._located:
@@ -106,7 +106,7 @@ class GpuGather:
         wanted, places = np.unique(slots, return_inverse=True)
         return wanted, _split(np.where(real, places, len(wanted)), heads)
 
-    def _replace(self, rows: Rows, outputs: list[torch.Tensor], drawn: Arrays) -> Arrays:
+    def _replace(self, rows: ChosenRows, outputs: list[torch.Tensor], drawn: Arrays) -> Arrays:
         """Fills again where an id is -1. The CPU copies those, since it outruns any writer."""
         plan, n, spoiled = rows.planned.plan, len(drawn.ids), np.flatnonzero(drawn.ids < 0)
         arrays = drawn._replace(outputs=plan.allocate(n).outputs)  # untouched pages cost nothing

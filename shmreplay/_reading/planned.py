@@ -51,7 +51,7 @@ class Planned:
         return only_ids(self.plan.walk)
 
 
-class Rows(Protocol):
+class ChosenRows(Protocol):
     """The rows of one batch, which a source has chosen and a destination has copied."""
 
     planned: Planned

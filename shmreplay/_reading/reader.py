@@ -57,7 +57,7 @@ class Cut(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class _ReadAlready:
-    """`Rows` that were read as they came, and now need only a destination."""
+    """`ChosenRows` that were read as they came, and now need only a destination."""
 
     planned: Planned
     size: int

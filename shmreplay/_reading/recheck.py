@@ -6,7 +6,7 @@ from .source import Source
 
 
 class Recheck:
-    """It looks at a batch's ids only if there has been a removal since that could have been read."""
+    """It looks at ids only in the batches that may have been read before the last removal."""
 
     def __init__(self, source: Source[Any], most_ahead: int) -> None:
         self._source, self._most_ahead = source, most_ahead

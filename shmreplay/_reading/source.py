@@ -20,7 +20,7 @@ from .by_id import ListedRows, drawable_ids
 from .destinations import Destination, Destinations
 from .keys import KeyPlans
 from .patience import patiently
-from .planned import Folded, Planned, Rows
+from .planned import ChosenRows, Folded, Planned
 from .ranks import Turns
 from .reasons import fall_short
 from .windows.window import Windows
@@ -29,7 +29,7 @@ AnyWindow = TypeVar("AnyWindow")
 
 
 def ids_within(result: Any) -> Ids:
-    """With one more axis: for each window of a batch or a pair, the ids of its steps that it shows."""
+    """With one more axis: for each window of a batch or a pair, the ids that it shows."""
     parts = [
         as_array(getattr(half, "step_ids", half.ids[..., None]), "ids") for half in halves(result)
     ]
@@ -85,7 +85,7 @@ class RingSource(Source[Planned]):
         self.key_plans = KeyPlans(ring)
         self.is_prioritized = ring.layout.alpha is not None
 
-    def random_rows(self, planned: Planned, size: int, draws: Draws) -> Rows:
+    def random_rows(self, planned: Planned, size: int, draws: Draws) -> ChosenRows:
         among = None if draws.newest is None else self.core.newest(draws.newest)
         return RandomRows(self.core, planned, size, draws, among)
 
@@ -169,7 +169,7 @@ class RingSource(Source[Planned]):
         return to.deliver(rows, size), rows.size
 
     def has_any(self, planned: Planned, draws: Draws) -> bool:
-        """Whether it could draw one such window now. If not, a rate limiter lets writers through."""
+        """Whether it could draw such a window now. If not, a limiter lets writers through."""
         plan, one = planned.probe(), Draws(1, partial=True, newest=draws.newest)
         return bool(len(self.random_rows(planned, 1, one).fill(plan, plan.allocate(1)).ids))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _core
 from .._reading.at_random import Draws, RandomRows
-from .._reading.planned import Folded, Planned, Rows
+from .._reading.planned import ChosenRows, Folded, Planned
 from .._reading.reasons import BUSY, reason_for
 from .._reading.source import RingSource
 from .._ring.plan import Arrays, Plan
@@ -30,7 +30,7 @@ class SelectedSource(RingSource):
         """Ranks come to their selections' first epochs in one order."""
         return next(self.epoch_turns.source_numbers)
 
-    def random_rows(self, planned: Planned, size: int, draws: Draws) -> Rows:
+    def random_rows(self, planned: Planned, size: int, draws: Draws) -> ChosenRows:
         if draws.newest is not None:
             raise ValueError("a selection takes no newest=; prefer new rows with half_life=")
         return SelectedRows(self.core, planned, size, draws, None, self, np.empty(size))
@@ -61,13 +61,14 @@ class SelectedSource(RingSource):
         return 1.0
 
     def why_no_more(self, planned: Planned, found: int) -> str:
+        other = "other " * bool(found)
         if self.count(planned) > found:
-            return f"the selection's {'other ' * bool(found)}rows have a weight or priority of 0, or are deferred"
+            return f"the selection's {other}rows have a weight or priority of 0, or are deferred"
         if self.count(self.window({})) > found:
             return reason_for(_core.TOO_SHORT, planned)
         if not self.core.size():
             return "the buffer is empty"
-        return f"no {'other ' * bool(found)}stored row is selected by {self.name}"
+        return f"no {other}stored row is selected by {self.name}"
 
 
 @dataclasses.dataclass(slots=True)

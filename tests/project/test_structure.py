@@ -37,7 +37,9 @@ def test_a_header_declares_only_what_its_own_source_defines():
     """Or else two sources could call each other through a third's header."""
     declared = 0
     for header in CSRC.rglob("*.h"):
-        for name in re.findall(r"(?m)^(?!static|typedef)\w[\w *]*?(\w+)\(", header.read_text()):
+        for name in re.findall(
+            r"(?m)^(?!static|typedef|INLINED)\w[\w *]*?(\w+)\(", header.read_text()
+        ):
             if header.name not in SHARED_HEADERS:
                 assert f"{name}(" in header.with_suffix(".c").read_text(), f"{header.name}: {name}"
                 declared += 1

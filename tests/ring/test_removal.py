@@ -67,7 +67,7 @@ def test_a_bad_id_removes_nothing(ids, error, closing):
     assert len(buffer) == 4
 
 
-def test_it_waits_for_a_view_and_is_refused_beside_a_log(closing, tmp_path):
+def test_a_removal_waits_for_a_view_and_is_refused_beside_a_log(closing, tmp_path):
     buffer = closing(numbers(8, 8))
     with buffer.view(2):
         with pytest.raises(TimeoutError):

@@ -48,7 +48,9 @@ def odds_of(selection):
 
 
 @pytest.mark.parametrize("capacity", [300, 20_000])
-def test_it_draws_only_what_matches_and_ends_up_as_a_new_one_would(capacity, start, closing):
+def test_a_selection_draws_only_what_matches_and_ends_up_as_a_new_one_would(
+    capacity, start, closing
+):
     extras, stop = {"task": NUMBER, "rest": NUMBER}, multiprocessing.Event()
     buffer = closing(TrajectoryBuffer.create(NUMBER, NUMBER, capacity, extras=extras, alpha=1))
     rules = [{"where": where, "balance": key} for key in ("episode", "task")]
@@ -99,7 +101,7 @@ def test_a_call_sees_what_another_process_has_just_finished(start, closing):
     finish(server)
 
 
-def test_an_episode_ends_for_it_when_its_writer_is_killed(start, closing):
+def test_an_episode_is_finished_once_its_writer_is_killed(start, closing):
     buffer = closing(TrajectoryBuffer.create(NUMBER, NUMBER, 16))
     selection = buffer.select(lambda rows: rows.episode_length == 2)
 

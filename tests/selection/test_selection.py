@@ -310,7 +310,7 @@ def test_calls_wait_for_rows_that_are_selected(closing):
         selection.wait_for(2, timeout=0)
 
 
-def test_its_samples_count_for_a_limiter_which_never_keeps_its_rows_out(closing):
+def test_a_selections_samples_count_for_a_limiter_which_never_keeps_its_rows_out(closing):
     buffer = closing(numbers(64, 2, limiter=RateLimiter(1, 2, 12)))
     selection = buffer.select({"x": 30})
     waiting = in_thread(selection.wait_for, 1, PATIENCE)
@@ -381,7 +381,7 @@ def test_a_forked_child_goes_on_although_a_thread_was_judging(start, closing):
     assert judging.result(PATIENCE) == 1
 
 
-def test_it_stays_in_its_process_and_ends_with_its_buffer():
+def test_a_selection_stays_in_its_process_and_ends_with_its_buffer():
     with numbers(4, 4) as buffer:
         selection = buffer.select({"x": 1}, half_life=2)
         assert repr(selection).startswith("<Selection(where={'x': 1}, half_life=2) of <Replay")

@@ -27,8 +27,7 @@ bool reader_open(struct reader *reader, struct ring *ring, struct request *reque
     reader->floor = ring_floor(ring);
     /* Plain rows have no walks to overlap. In small groups, copying overlaps the next misses. */
     if (group < MIN_GROUP) group = MIN_GROUP;
-    if (!request->plan->stack && request->plan->bytes > 16 && group > PLAIN_GROUP)
-        group = PLAIN_GROUP;
+    if (!request->plan->stack && group > PLAIN_GROUP) group = PLAIN_GROUP;
     reader->group = group = group < MAX_GROUP ? group : MAX_GROUP;
     reader->visits = reader->unfilled = 0;
     reader->gaps_are_sorted = reader->has_catalogue = false;
