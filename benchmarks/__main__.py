@@ -37,9 +37,10 @@ SECTIONS = {
     "growth": "growth",
     **dict.fromkeys(("rollouts", "loader", "gpu", "files"), "learners"),
     "shards": "shards",
-    "learning": "learning",
+    **dict.fromkeys(("learning", "balancing"), "learning"),
 }
-BY_DEFAULT = [name for name in SECTIONS if name not in ("apex_load", "spread_dqn", "learning")]
+ONLY_IF_NAMED = "apex_load", "choosing_large", "spread_dqn", "learning", "balancing"
+BY_DEFAULT = [name for name in SECTIONS if name not in ONLY_IF_NAMED]
 
 
 def find(name):

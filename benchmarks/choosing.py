@@ -168,7 +168,7 @@ def choosing_rivals():
     names = {
         "episodes": buffer.select(balance="episode", weight=1),
         "curious": buffer.select(weight="curiosity"),
-        "recent": buffer.select(half_life=50_000, weight=1),
+        "alike": buffer.select(weight=1),
         "slices": slices,
         "choose": functools.partial(np.random.default_rng(0).choice, size, 256, p=odds),
     }
@@ -183,7 +183,7 @@ def choosing_rivals():
                 "NumPy's choice": "choose()",
                 **turns.get("weights", {}),
             },
-            "By recency": {OURS: f"recent.{SAMPLE}", **turns.get("recency", {})},
+            "Each step alike": {OURS: f"alike.{SAMPLE}", **turns.get("uniform", {})},
         }
         for name, calls in races.items():
             row = Row(name, race(calls, **names))

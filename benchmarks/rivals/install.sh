@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Gives each rival an environment of its own in build/rivals, where the benchmarks look for it.
-# Usage: benchmarks/rivals/install.sh [tianshou] [flashbax] [torchrl] [reverb] [lerobot] [pufferlib]
+# Usage: benchmarks/rivals/install.sh [tianshou] [flashbax] [torchrl] [reverb] [lerobot] [pufferlib] [dreamer]
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-[ $# -gt 0 ] || set -- tianshou flashbax torchrl reverb lerobot pufferlib
+[ $# -gt 0 ] || set -- tianshou flashbax torchrl reverb lerobot pufferlib dreamer
 torch=torch==$(python -c 'import torch; print(torch.__version__.split("+")[0])')
 
 for rival in "$@"; do
@@ -18,6 +18,11 @@ for rival in "$@"; do
     pufferlib)
         "$venv/bin/pip" install -q "$torch" "numpy<2" setuptools wheel Cython
         "$venv/bin/pip" install -q --no-build-isolation pufferlib==2.0.2
+        ;;
+    dreamer) # only a checkout has all of its modules
+        "$venv/bin/pip" install -q numpy elements portal
+        "$venv/bin/pip" install -q --no-deps -e \
+            "git+https://github.com/danijar/dreamerv3@e3f02248693a79dc8b0ebd62c93683888ddaccfe#egg=dreamer"
         ;;
     tianshou) "$venv/bin/pip" install -q "$torch" tianshou ;;
     flashbax) "$venv/bin/pip" install -q flashbax ;;

@@ -15,6 +15,7 @@ from torchrl.checkpoint import Checkpoint
 from torchrl.collectors import AsyncCollector, Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.data import (
     LazyTensorStorage,
+    SliceSampler,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
@@ -25,7 +26,7 @@ from torchrl.objectives import DDPGLoss, DQNLoss, SACLoss, SoftUpdate, TD3Loss
 from torchrl.trainers import ReplayBufferTrainer, Trainer
 from torchrl.trainers.algorithms import SACTrainer
 
-from shmreplay import EmptyError, FormatError, ReplayBuffer, TrajectoryBuffer
+from shmreplay import EmptyError, Field, FormatError, ReplayBuffer, TrajectoryBuffer
 from shmreplay.torchrl import SharedReplayBuffer
 
 pendulum = functools.partial(GymEnv, "Pendulum-v1")
@@ -582,3 +583,26 @@ def test_a_rollout_that_it_saved_loads_as_its_episodes(tmp_path):
         *(([e[key] for e in episodes], after[key][:, 0]) for key in ("reward", "terminated")),
     ]:
         assert torch.cat(ours).equal(expected)
+
+
+def test_balanced_episodes_have_the_odds_of_the_sampler_that_td_mpc2_uses(closing):
+    """There an episode of T steps is T + 1 rows, and so is a slice."""
+    horizon, draws, lengths = 3, 40_000, [2, 3, 5, 40, 200]
+    sampler = SliceSampler(
+        num_slices=draws, end_key=None, traj_key="episode", truncated_key=None, strict_length=True
+    )
+    theirs = TensorDictReplayBuffer(storage=LazyTensorStorage(1000), sampler=sampler)
+    ours = closing(TrajectoryBuffer.create(Field((), "int64"), Field(), 1000, seed=0))
+    for episode, steps in enumerate(lengths):
+        obs = torch.arange(steps + 1) + len(theirs)
+        theirs.extend(TensorDict({"obs": obs, "episode": 0 * obs + episode}, [steps + 1]))
+        ours.add_episode(obs, np.zeros(steps), np.zeros(steps), terminated=False)
+    torch.manual_seed(0)
+    slices = theirs.sample(draws * (horizon + 1))["obs"].view(draws, -1).numpy()
+    batch = ours.select(balance="episode").sample(draws, length=horizon, joined=True)
+    np.testing.assert_array_equal(np.unique(batch["obs"], axis=0), np.unique(slices, axis=0))
+    odds = np.zeros(len(theirs))
+    odds[batch["obs"][:, 0]] = batch.probabilities
+    assert odds.sum() == pytest.approx(1)
+    assert_distributed(slices[:, 0], odds)
+    assert_distributed(batch["obs"][:, 0], odds)

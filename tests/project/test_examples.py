@@ -41,6 +41,12 @@ def test_an_example_learns_its_task(example):
 
 
 @pytest.mark.slow
+def test_balanced_tasks_are_learned_in_fewer_updates():
+    updates = int(re.search(r"(\d+) updates", run("balanced_tasks"))[1])
+    assert "not solved" in run("balanced_tasks", "--uniform", "--updates", 2 * updates, status=1)
+
+
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_bit_flipping_is_not_learned_without_relabelling():
     output = run("her_bit_flip", "--share", 0, "--seconds", 20, status=1)
