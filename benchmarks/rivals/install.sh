@@ -20,7 +20,7 @@ for rival in "$@"; do
         "$venv/bin/pip" install -q --no-build-isolation pufferlib==2.0.2
         ;;
     dreamer) # only a checkout has all of its modules
-        "$venv/bin/pip" install -q numpy elements portal
+        "$venv/bin/pip" install -q chex einops elements ninjax optax portal
         "$venv/bin/pip" install -q --no-deps -e \
             "git+https://github.com/danijar/dreamerv3@e3f02248693a79dc8b0ebd62c93683888ddaccfe#egg=dreamer"
         ;;
