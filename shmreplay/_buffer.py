@@ -65,6 +65,13 @@ class Access:
         self.history, self.is_full = ring.segment.history, ring.core.is_full
         self.is_shut_down = ring.core.is_shut_down
 
+    def has_removed_rows(self) -> bool:
+        """Whose slots have not been used again."""
+        core, span = self.ring.core, self.ring.span()
+        if not core.removals() or core.size() >= span.end - span.first:
+            return False
+        return bool(self.ring.were_removed(np.arange(span.first, span.end)).any())
+
     def continue_history(self, history: bytes, added: int) -> None:
         """Records that the buffer goes on from that history, in which `added` rows were added."""
         HISTORY.write(self.ring.segment.attachment.fd, history)

@@ -22,7 +22,7 @@ TYPES = """\
 | `Value` | `Numbers`, text, bytes or a `Ragged`, or dicts and tuples of them, as the field is |
 | `FieldTree` | A `Field`, a gymnasium `Space`, or dicts and tuples of them |
 | `Key` | A name, or a path into nested fields: `"obs.state"` or `("obs", "state")` |
-| `Where` | A dict from keys to values or lists of them, or a function from `Rows` to a bool for each |
+| `Where` | A dict from keys to one or more values, or a function from `Rows` to a bool for each |
 | `Weight` | A number, a `Key`, or a function from `Rows` to a number for each |
 | `DType` | A dtype as NumPy or torch spells it |
 | `Device` | A torch device, its name or index, or `"auto"` |

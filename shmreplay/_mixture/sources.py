@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import _core
 from .._arguments import require_memory
+from .._errors import EmptyError
 from .._reading.at_random import Draws
 from .._reading.calls import Stored
 from .._reading.destinations import copy_into, require_device
@@ -19,7 +20,7 @@ from .._reading.planned import Planned
 from .._reading.pooled import draw_as_one, joined_in_order, require_one_law
 from .._reading.source import RingSource, Source, ids_within
 from .._reading.windows.window import Window, window_of
-from .._ring.limiter import wait_to_sample
+from .._ring.limiter import starve, wait_to_sample
 from .._ring.ring import Ring
 from .._shm.waiting import Deadline
 from .._values.batch import Batch, first_of_pair, from_halves, halves
@@ -56,6 +57,29 @@ class _Attempt:
         for half in halves(result):
             half.probabilities = half.probabilities * share
         return result
+
+    def is_one_ring(self, source: int, other: int) -> bool:
+        one, another = (self.parts[i].ring.segment.header.identity for i in (source, other))
+        return one == another
+
+    def draw_others(
+        self, source: int, planned: Planned, draws: Draws, share: float, earlier: list[Any]
+    ) -> Any:
+        """Rows that no earlier part has drawn: it draws as many more, and passes over theirs."""
+        if draws.batches:
+            raise ValueError("with parts of one buffer, replace=False takes no batches=")
+        taken = np.concatenate([as_array(first_of_pair(each).ids, "ids") for each in earlier])
+        more = Draws(draws.size + len(taken), draws.beta, False, True, draws.newest)
+        result = self.draw(source, planned, more, share)
+        is_new = ~np.isin(as_array(first_of_pair(result).ids, "ids"), taken)
+        kept = np.flatnonzero(is_new)[: draws.size]
+        if len(kept) < draws.size and not draws.partial:
+            raise EmptyError(
+                f"part {source} has {len(kept)} of its {draws.size} rows to draw, beside those "
+                f"that earlier parts have drawn{starve(self.parts[source].core)}"
+            )
+        self.drawn[source] -= len(is_new) - len(kept)
+        return from_halves([half.take(kept) for half in halves(result)])
 
     def mixed(self, results: dict[int, Any], first: Planned) -> Any:
         """One batch or pair from each buffer's, with the keys in the first buffer's order."""
@@ -170,14 +194,19 @@ class InShares(Mixed):
         shares: Array,
         counts: tuple[int, ...],
     ) -> Any:
-        results, is_weighed = {}, False
+        results, is_weighed = dict[int, Any](), False
         for source, (part, rows) in enumerate(zip(attempt.parts, counts, strict=True)):
             if not rows:
                 continue
             if not self._skips_empty:
                 attempt.lacking[:] = [part.ring]  # if it raises `EmptyError`
             own, share = draws.resized(rows, draws.batches), float(shares[source])
-            results[source] = result = attempt.draw(source, planned[source], own, share)
+            of_its_ring = [r for i, r in results.items() if attempt.is_one_ring(i, source)]
+            if of_its_ring and not draws.replace:
+                result = attempt.draw_others(source, planned[source], own, share, of_its_ring)
+            else:
+                result = attempt.draw(source, planned[source], own, share)
+            results[source] = result
             for half in halves(result) if part.is_prioritized else ():
                 is_weighed |= _give_each_row_a_weight_of_one_on_average(half)
         mixed = attempt.mixed(results, planned[0])

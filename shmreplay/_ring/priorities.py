@@ -81,7 +81,17 @@ def stored_priorities(ring: Ring, ids: Ids) -> NDArray[np.float64]:
         tell()
     values = ring.core.leaf_values(ids)
     priorities = priorities_from(masses_of(values), ring.layout.alpha or 1, ring.layout.eps)
+    priorities = _shortened(priorities, ring.layout.alpha or 1, ring.layout.eps)
     return np.where((values != 0) & (ids >= 0), priorities, np.nan)
+
+
+def _shortened(priorities: NDArray[np.float64], alpha: float, eps: float) -> NDArray[np.float64]:
+    """Five digits, where the mass's rounding explains the rest: so 1 comes back as 1."""
+    scale = 10 ** (4 - np.floor(np.log10(priorities.clip(1e-18, 1e22))))
+    short = np.round(priorities * scale) / scale
+    logarithm = abs(np.log(priorities + eps + 1e-300))  # by which the rounding of alpha grows
+    error = (priorities + eps) * _ROUNDING * (1 + 1 / alpha + logarithm) / 2
+    return np.where(abs(short - priorities) <= error, short, priorities)
 
 
 def on_reading(tell: Callable[[], None], function: Callable[[Any], Result], given: Any) -> Result:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import _core
+from .._arguments import brief
 from .._shm.waiting import Deadline
 from .._values.batch import ids_in
 from .._values.convert import as_id_array
@@ -13,6 +14,8 @@ from .update import PATIENCE, await_rows, refuse_beside_a_log
 
 def used_ids(ring: Ring, ids: Any) -> Ids:
     """As a vector. An id from the future is refused, since it would come to mean another row."""
+    if callable(ids) or type(ids) is dict or callable(getattr(ids, "ids", None)):
+        raise TypeError(f"ids: expected ids, got {brief(ids)}; pass buffer.select(...).ids()")
     flat = as_id_array(ids_in(ids), ring.end)[0]
     if len(flat) and (least := int(flat.min())) < -1:
         raise ValueError(f"ids: expected ids or -1, got {least}")

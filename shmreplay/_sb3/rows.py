@@ -1,9 +1,11 @@
 """`RowBacking`: a `ReplayBuffer` by position.
 
 Rows fill the positions in the order of their ids, `n_envs` at a time, whoever added them. The first
-has the id `_origin`, which is 0 until the buffer is cleared, since ids are not reused.
+has the id `_origin`, which is 0 until the buffer is cleared, since ids are not reused. Positions
+have no holes, so while removed rows leave some, the others are closed up, oldest first.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 
 from .._replay.buffer import ReplayBuffer
 from .._values.nesting import map_tree
-from .._values.types import Array
+from .._values.types import Array, Ids
 from .steps import Step
 
 _FIELD_OF = {
@@ -41,6 +43,8 @@ class RowBacking:
 
     def _added(self) -> int:
         """Rows since the last `clear`, overwritten ones too."""
+        if self.shared._access.has_removed_rows():
+            return len(self.shared)
         return self._survey().stop - self._origin
 
     @property
@@ -61,12 +65,20 @@ class RowBacking:
     def array(self, name: str) -> Any:
         """One of Stable-Baselines3's arrays, read-only; for dict observations, a dict of them."""
         self._survey()
-        return map_tree(self._by_position, _by_slot(self.shared.arrays(), name))
+        capacity, slots = self.shared.capacity, None
+        if self.shared._access.has_removed_rows():
+            slots = self.shared.ids() % capacity
+        by_position = functools.partial(self._by_position, slots)
+        return map_tree(by_position, _by_slot(self.shared.arrays(), name))
 
-    def _by_position(self, by_slot: Array) -> Array:
-        """A view if it can be one: if position 0 is in the first slot."""
-        first_slot = self._origin % self.shared.capacity
-        rows = np.roll(by_slot, -first_slot, axis=0) if first_slot else by_slot
+    def _by_position(self, slots: Ids | None, by_slot: Array) -> Array:
+        """A view if it can be one: if position 0 is in the first slot, and no row is left out."""
+        if slots is None:
+            first_slot = self._origin % self.shared.capacity
+            rows = np.roll(by_slot, -first_slot, axis=0) if first_slot else by_slot
+        else:
+            rows = np.zeros_like(by_slot)
+            rows[: len(slots)] = by_slot[slots]
         shape = (self.buffer_size, self._n_envs, *rows.shape[1:])
         array = rows[: self.buffer_size * self._n_envs].reshape(shape)
         array.flags.writeable = False  # a write to a copy would be lost without a word
@@ -76,6 +88,8 @@ class RowBacking:
         return dict(self.shared.sample(batch_size, device=device))
 
     def get(self, positions: Array, envs: Array) -> dict[str, Any]:
+        if self.shared._access.has_removed_rows():
+            return dict(self.shared[positions * self._n_envs + envs])
         ids = self._survey()
         ages = (self._origin + positions * self._n_envs + envs - ids.start) % self.shared.capacity
         if self.shared._access.is_full():  # writers may be replacing rows that `ids` left out

@@ -24,8 +24,8 @@ class Listed(Stored):
         """A dict of this field's count, mean, std, min, max and quantiles, over all of `ids()`.
 
         They have the field's shape, less an image's height and width, and the quantiles a leading
-        axis. A key that has several fields gives a tree of such dicts. Beyond 32 MiB of values,
-        the quantiles are those of a random sample of at least 10,000.
+        axis. A key that has several fields gives a tree of such dicts, with None for text. Beyond
+        32 MiB of values, the quantiles are those of a random sample of at least 10,000.
         """
         return statistics_of(self._source, key, quantiles)
 

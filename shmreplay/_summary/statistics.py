@@ -26,12 +26,15 @@ def statistics_of(source: RingSource, key: Key, quantiles: Any) -> Any:
     levels, whole = _as_levels(quantiles), source.key_plans.of(key, "statistics")
     tree = whole.plan.structure["value"]
     parts = [source.key_plans.of(path, "statistics") for path, _ in with_paths(tree, whole.path)]
-    for part in parts:
-        if part.plan.outputs[0].column.dtype.kind in "SU":
-            raise TypeError(f"statistics: {label(part.path)} is text; expected a field of numbers")
+    if all(map(_is_text, parts)):
+        raise TypeError(f"statistics: {label(whole.path)} is text; expected a field of numbers")
     ids = source.all_ids()
-    results = (_figures(source, part, ids, levels) for part in parts)
+    results = (None if _is_text(part) else _figures(source, part, ids, levels) for part in parts)
     return map_tree(lambda _: next(results), tree)
+
+
+def _is_text(key: KeyPlan) -> bool:
+    return key.plan.outputs[0].column.dtype.kind in "SU"
 
 
 def _as_levels(quantiles: Any) -> Array:
@@ -56,10 +59,12 @@ def _figures(source: RingSource, key: KeyPlan, ids: Ids, levels: Array) -> dict[
             sample.add(numbers)
     if not count:
         raise EmptyError(f"statistics: no value of {label(key.path)} is stored")
-    figures = {name: array.reshape(shape)[()] for name, array in spread.figures().items()}
+    real = np.result_type(spread.least.dtype, np.float32)  # so that normalizing widens no batch
+    figures = {name: array.reshape(shape)[()] for name, array in spread.figures(real).items()}
     quantiles = sample.quantiles(levels) if levels.size else np.empty(0)
     quantiles = np.where(np.isnan(spread.least), np.nan, quantiles) if levels.size else quantiles
-    return {"count": count, **figures, "quantiles": quantiles.reshape(*levels.shape, *shape)[()]}
+    quantiles = quantiles.astype(real).reshape((*levels.shape, *shape))[()]
+    return {"count": count, **figures, "quantiles": quantiles}
 
 
 def _sides_of(output: Output) -> tuple[int, ...]:
@@ -106,9 +111,9 @@ class _Spread:
         )
         self._count += n
 
-    def figures(self) -> dict[str, Array]:
-        deviation = np.sqrt(self._squares / self._count)
-        return {"mean": self._mean, "std": deviation, "min": self.least, "max": self._most}
+    def figures(self, real: np.dtype[Any]) -> dict[str, Array]:
+        mean, deviation = self._mean.astype(real), np.sqrt(self._squares / self._count).astype(real)
+        return {"mean": mean, "std": deviation, "min": self.least, "max": self._most}
 
 
 class _Sample:

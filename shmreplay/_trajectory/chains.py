@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from .._errors import ClosedError
+from .._ring.plan import Plan
 from .._ring.priorities import LeafValues, encode_priorities, one_each
 from .._ring.removal import remove_rows
 from .._ring.ring import Ring
-from .._ring.steps import DROPPING, INDEX, TAIL, StepLayout, new_chains
+from .._ring.steps import DROPPING, INDEX, STEP_HEAD, TAIL, StepLayout, new_chains
 from .._ring.write import RowWriter
 from .._shm.interrupts import interrupted_safely, uninterrupted
 from .._shm.waiting import Deadline
@@ -19,6 +20,7 @@ from .._values.schema import Schema
 from .._values.types import Array, Ids
 
 _DEFERRED = np.zeros((), np.uint32)
+_PREVIOUS = Plan.of_columns({"previous": STEP_HEAD["previous"]})
 ONLY_ENV = np.zeros(1, np.int64)
 PER_ENV = "one for each environment"
 
@@ -91,15 +93,27 @@ class Chains:
             assert opened
 
     @interrupted_safely
-    def discard(self, env_ids: Ids, timeout: float | None) -> int:
-        """The flag is for an episode whose rows have all been evicted, and so get no notice."""
-        self.require_mine()
+    def discard(self, env_ids: Ids, last_steps: Ids, timeout: float | None) -> int:
+        """The episodes under way on these chains, and those that ended with these steps.
+
+        The flag is for an episode whose rows have all been evicted, and so get no notice.
+        """
         under_way = env_ids[self.state[env_ids, INDEX] >= 0]
         dropping = self.state[:, DROPPING].copy()
         dropping[under_way] = True
-        removed = remove_rows(self.rows.ring, self.state[under_way, TAIL], timeout, True)
+        ids = np.append(self.state[under_way, TAIL], last_steps)
+        removed = remove_rows(self.rows.ring, ids, timeout, True)
         self.state[:, DROPPING] = dropping
         return removed
+
+    def steps_before_openings(self, env_ids: Ids) -> Ids:
+        """For chains that have just opened an episode: the last steps of those before, or -1."""
+        ring = self.rows.ring
+        ids: Ids = self.state[env_ids, TAIL]
+        for _ in range(ring.layout.frame_stack):
+            (previous,), found, _, _ = ring.read(_PREVIOUS, ids)
+            ids = np.where(found < 0, -1, previous)
+        return ids
 
     def convert_observations(self, obs: Any, batched: bool) -> list[Array]:
         hint = "" if batched else "; use vector_writer() for several"

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._arguments import flag
 from .._ring.priorities import one_each
 from .._ring.steps import INDEX, TAIL
 from .._ring.write import Links
@@ -83,13 +84,15 @@ class Writer(_BaseWriter):
         return row_id
 
     @counted
-    def discard(self, *, timeout: float | None = None) -> int:
+    def discard(self, *, ended: bool = False, timeout: float | None = None) -> int:
         """Remove the episode under way, and return how many steps went.
 
-        Its further steps are dropped, until the next `reset`. An episode that has ended is no
-        longer under way: give the id of any of its steps to the buffer's `remove`.
+        Its further steps are dropped, until the next `reset`. If the latest step has ended its
+        episode, that is no longer under way, and goes only with `ended=True`.
         """
-        return self._chains.discard(ONLY_ENV, timeout)
+        self._chains.require_mine()
+        has_ended = (self._state[:, INDEX] < 0) & flag("ended", ended)
+        return self._chains.discard(ONLY_ENV, self._state[has_ended, TAIL], timeout)
 
 
 class VectorWriter(_BaseWriter):
@@ -99,6 +102,7 @@ class VectorWriter(_BaseWriter):
         super().__init__(owner, chains)
         self._mode = autoreset.mode
         self._env_ids = np.arange(len(self._state))
+        self._reset_at = self._state[:, TAIL].copy()  # each one's newest row, after a `reset`
         forms, env_ids = (self._rows.steps.form, self._rows.openings.form), self._env_ids
         self._write = functools.partial(
             self._rows.core.step, *forms, MODES.index(self._mode), self._state, env_ids
@@ -111,15 +115,37 @@ class VectorWriter(_BaseWriter):
 
         `obs` always has a row for each. Episodes that were still open end as truncated.
         """
-        self._open(obs, True, self._chosen_by(mask), timeout)
+        self._open(obs, True, env_ids := self._chosen_by(mask), timeout)
+        self._reset_at[env_ids] = self._state[env_ids, TAIL]
 
     @counted
-    def discard(self, mask: ArrayLike | None = None, *, timeout: float | None = None) -> int:
+    def discard(
+        self,
+        mask: ArrayLike | None = None,
+        *,
+        ended: bool | None = None,
+        timeout: float | None = None,
+    ) -> int:
         """As `Writer.discard`, in every environment or in those that `mask` selects.
 
-        In "SameStep" mode, the next episode is under way as soon as one has ended.
+        If the latest step has ended an episode in one that `mask` selects, you must say which you
+        mean. `ended=True` removes that episode. False keeps it, and in "SameStep" mode drops the
+        next, which is already under way.
         """
-        return self._chains.discard(self._chosen_by(mask), timeout)
+        self._chains.require_mine()
+        env_ids, is_same_step = self._chosen_by(mask), self._mode == SAME_STEP
+        index, tail = self._state[env_ids, INDEX], self._state[env_ids, TAIL]
+        has_ended = index == 0 if is_same_step else index < 0
+        has_ended &= (tail >= 0) & (tail != self._reset_at[env_ids])
+        if ended is None and mask is not None and has_ended.any():
+            raise ValueError(
+                f"the latest step ended episodes in environments {env_ids[has_ended].tolist()}; "
+                "pass ended=True to remove those, or ended=False to keep them"
+            )
+        has_ended &= ended is not None and flag("ended", ended)
+        last = tail[has_ended]
+        last = self._chains.steps_before_openings(env_ids[has_ended]) if is_same_step else last
+        return self._chains.discard(env_ids[~has_ended], last, timeout)
 
     def _chosen_by(self, mask: ArrayLike | None) -> Ids:
         env_ids = self._env_ids

@@ -112,6 +112,18 @@ def test_positions_follow_what_other_processes_add_and_clear(start):
         assert_same_samples(*both, np.arange(peer.size()))
 
 
+def test_positions_close_up_while_removed_rows_leave_holes():
+    ours, _ = pair(size=8, n_envs=1)
+    count([ours], 0, 10)
+    ours.shared.remove([2, 5])
+    kept = [3, 4, 6, 7, 8, 9]
+    assert ours.rewards[: ours.size(), 0].tolist() == kept and (ours.pos, ours.full) == (6, False)
+    assert ours._get_samples(np.arange(6)).rewards[:, 0].tolist() == kept
+    count([ours], 10, 14)
+    assert ours.rewards[:, 0].tolist() == [8, 9, 10, 11, 12, 13, 6, 7]
+    assert (ours.pos, ours.full) == (6, True)
+
+
 def test_positions_can_be_read_while_another_process_laps_the_buffer(start, closing):
     ours, _ = pair(size=500, n_envs=1)
     closing(ours.shared)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import PATIENCE, blocked, eventually, finish, numbers, of_any_lengths
 
-from shmreplay import Batch, EmptyError, Field, Mixture, ReplayBuffer, TrajectoryBuffer
+from shmreplay import Batch, EmptyError, Field, Mixture, RateLimiter, ReplayBuffer, TrajectoryBuffer
 
 NUMBER = Field((), "int64")
 
@@ -186,3 +186,51 @@ def test_a_vector_writer_discards_by_a_mask(mode, closing):
     buffer.remove(buffer.ids())
     with pytest.raises(EmptyError, match="empty|removed"):
         buffer.sample(1)
+
+
+@pytest.mark.parametrize("stack", [1, 3])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_a_mask_must_say_whether_it_means_an_episode_that_has_just_ended(mode, stack, closing):
+    buffer = closing(TrajectoryBuffer.create(Field(3), NUMBER, 64, frame_stack=stack))
+    writer, obs = closing(buffer.vector_writer(3, autoreset_mode=mode)), np.zeros((3, 3))
+    writer.reset(obs)
+    assert writer.discard([False, False, True]) == 0
+    writer.reset(obs)
+
+    def step(actions, ends=(False,) * 3):
+        writer.step(actions, obs, np.ones(3), ends, [False] * 3, {"final_obs": list(obs)})
+
+    step([1, 2, 3]), step([1, 2, 3], [True, True, False])
+    with pytest.raises(ValueError, match=r"environments \[0\]; pass ended=True"):
+        writer.discard([True, False, True])
+    assert len(buffer) == 6 and writer.discard([True, False, True], ended=True) == 4
+    if mode == "Disabled":
+        writer.reset(obs, [True, True, False])
+    step([4, 5, 3]), step([4, 5, 3], [True, True, False])
+    assert writer.discard([True, False, False], ended=False) == 0
+    assert set(buffer.get(buffer.ids())["action"]) == {2, 4, 5}
+    buffer.check()
+
+
+def test_an_episode_that_has_ended_is_discarded_only_on_request(steps):
+    buffer, writer = steps
+    assert writer.discard(ended=True) == 0
+    play(writer, 1, 3), play(writer, 2, 4)
+    assert writer.discard() == 0 and writer.discard(ended=True) == 4
+    writer.reset(0)
+    assert writer.discard(ended=True) == 0 and len(buffer) == 3
+
+
+@pytest.mark.parametrize("added", [8, 11, 20])
+def test_rows_that_have_gone_round_are_full_although_some_were_removed(added, closing):
+    buffer = closing(numbers(8, added))
+    buffer.limiter = RateLimiter(1, 8, 100)
+    buffer.remove([added - 1, added - 3])
+    buffer.wait_for(8, timeout=0)
+    assert buffer.sample(4, timeout=0).size == 4
+
+
+def test_what_is_no_ids_is_told_how_to_get_them(steps):
+    for given in steps[0].select(), {"action": 1}, len:
+        with pytest.raises(TypeError, match=r"select\(...\).ids\(\)"):
+            steps[0].remove(given)

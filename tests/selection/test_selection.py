@@ -341,6 +341,22 @@ def test_an_empty_parts_share_goes_to_the_others(closing):
         mixture.sample(1)
 
 
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_parts_of_one_buffer_give_no_row_twice_without_replacement(device, closing):
+    buffer = closing(numbers(8, 8, seed=0))
+    mixture = Mixture([(buffer.select({"x": [0, 1, 2]}), 0.5), (buffer, 0.5)])
+    ids = np.array(
+        [mixture.sample(6, replace=False, device=device).ids.tolist() for _ in range(300)]
+    )
+    assert (np.diff(np.sort(ids)) > 0).all() and buffer.stats()["sampled"] == ids.size
+    assert_distributed(ids[:, 3:], [0, 0, 0, 1, 1, 1, 1, 1])
+    assert mixture.sample(20, replace=False, partial=True, device=device).size == 8
+    with pytest.raises(EmptyError, match="3 of its 5 rows"):
+        Mixture([(buffer.select(), 0.5), (buffer, 0.5)]).sample(10, replace=False)
+    with pytest.raises(ValueError, match="takes no batches="):
+        mixture.sample(2, replace=False, batches=2)
+
+
 def test_a_mixture_by_priority_takes_selections_that_only_choose_rows(closing):
     one, other = (closing(numbers(4, 4, alpha=1, eps=0, seed=0)) for _ in "ab")
     one.update_priorities([2, 3], [2, 4])

@@ -33,6 +33,15 @@ def test_priorities_come_back_as_they_were_given(alpha, eps, closing):
     assert np.isnan(buffer.priorities([5])).all()
 
 
+@pytest.mark.parametrize("alpha", [1, 0.7, 0.6, 0.2])
+def test_round_priorities_come_back_exactly(alpha, closing):
+    buffer = closing(numbers(300, 300, alpha=alpha))
+    assert (buffer.priorities(buffer.ids()) == 1).all()
+    given = [float(f"{digits}e{power}") for digits in range(1, 31) for power in range(-3, 7)]
+    buffer.update_priorities(buffer.ids(), given)
+    assert buffer.priorities(buffer.ids()).tolist() == given
+
+
 @pytest.mark.parametrize("alpha", [None, 0])
 def test_a_buffer_that_keeps_no_priorities_says_so(alpha, closing):
     with pytest.raises(ValueError, match="keeps no priorities"):
@@ -71,7 +80,7 @@ def assert_figures(found, values, count, quantiles=(0.1, 0.5)):
     assert list(found) == ["count", "mean", "std", "min", "max", "quantiles"]
     assert found["count"] == count
     for name in "mean", "std", "min", "max":
-        expected = getattr(values, name)(0)
+        expected = getattr(values, name)(0).astype(found["mean"].dtype)
         assert np.shape(found[name]) == expected.shape
         assert np.allclose(found[name], expected, rtol=1e-9, equal_nan=True), name
     assert np.allclose(found["quantiles"], np.quantile(values, quantiles, 0), equal_nan=True)
@@ -127,6 +136,18 @@ def test_the_quantiles_of_many_values_are_those_of_a_fair_sample(closing, monkey
     found = closing(numbers(200_000, 200_000)).statistics("x", levels := [0.01, 0.5, 0.99])
     assert (abs(found["quantiles"] / 200_000 - levels) > 0).all() and found["max"] == 199_999
     assert np.allclose(found["quantiles"] / 200_000, levels, atol=0.015)
+
+
+def test_statistics_pass_over_text_and_widen_no_batch(closing):
+    obs = {"x": Field(), "byte": Field(2, "uint8"), "mission": Field((), str)}
+    (buffer := closing(ReplayBuffer.create({"obs": obs}, 4))).add(
+        {"x": 2, "byte": [1, 2], "mission": ""}
+    )
+    found = buffer.statistics("obs", 0.5)
+    assert found.pop("mission") is None and found["x"]["quantiles"] == 2
+    assert {f[key].dtype.name for f in found.values() for key in ("mean", "std", "quantiles")} == {
+        "float32"
+    }
 
 
 def test_statistics_refuse_what_has_none(closing):

@@ -67,7 +67,9 @@ bool ring_is_full(const struct ring *ring) {
         (u64)ring_size(ring) == ring->capacity)
         return true;
     u64 laps = cursor > floor ? (u64)(cursor - floor) / ring->capacity : 0, stamp;
-    if (!ring->episodes || !laps) return false;
+    if (!laps || (!ring->episodes && !load_relaxed(&ring->head->removals))) return false;
     /* The rows that end the first lap may still be on their way. */
-    return laps > 1 || ring_id_at(ring, slot_of(ring, cursor - 1), floor, &stamp) == cursor - 1;
+    u64 slot = slot_of(ring, cursor - 1);
+    return laps > 1 || ring_id_at(ring, slot, floor, &stamp) == cursor - 1 ||
+           row_was_removed(row_at(ring, slot), stamp, cursor - 1);
 }
