@@ -20,7 +20,7 @@ from .._reading.planned import Planned
 from .._reading.pooled import draw_as_one, joined_in_order, require_one_law
 from .._reading.source import RingSource, Source, ids_within
 from .._reading.windows.window import Window, window_of
-from .._ring.limiter import starve, wait_to_sample
+from .._ring.limiter import is_warm, starve, wait_to_sample
 from .._ring.ring import Ring
 from .._shm.waiting import Deadline
 from .._values.batch import Batch, first_of_pair, from_halves, halves
@@ -173,7 +173,7 @@ class InShares(Mixed):
     def _shares_now(self, attempt: _Attempt, planned: list[Planned], draws: Draws) -> Array:
         """If all parts are empty they keep their shares, and the first one asked says why."""
         parts = zip(attempt.parts, planned, self._shares.tolist(), strict=True)
-        shares = np.array([share and share * p.has_any(w, draws) for p, w, share in parts])
+        shares = np.array([share and share * _is_ready(p, w, draws) for p, w, share in parts])
         return shares / shares.sum() if shares.any() else self._shares
 
     def _counts(self, shares: Array, size: int, chances: Array) -> list[tuple[int, ...]]:
@@ -213,6 +213,10 @@ class InShares(Mixed):
         for half in halves(mixed) if is_weighed else ():
             half.weights = half.weights / largest(half.weights)[..., None]
         return mixed
+
+
+def _is_ready(part: RingSource, planned: Planned, draws: Draws) -> bool:
+    return is_warm(part.core) and part.has_any(planned, draws)
 
 
 def _give_each_row_a_weight_of_one_on_average(batch: Batch) -> bool:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from .._ring.plan import Plan
+from .. import _core
+from .._ring.plan import Output, Plan, Walk
 from .._ring.ring import Ring
 from .._values.nesting import Key, Path, path_in
-from .windows.transitions import NO_FUTURE, step_layout, transition_outputs, transition_walk
+from .windows.transitions import FLAG, NO_FUTURE, step_layout, transition_outputs, transition_walk
 
 
 class KeyPlan:
@@ -40,6 +41,9 @@ class KeyPlans:
             node |= {"obs": outputs["obs"], "next_obs": outputs["next_obs"]}
         for part in (path := path_in(node, key, keyword)):
             node = node[part]
+        if layout.has_episodes and path == ("truncated",):  # also an episode that was cut short
+            walk = Walk(layout.frame_stack, timeline=True)
+            return KeyPlan(Plan({"value": Output(_core.TRUNCATED, FLAG)}, walk), path)
         if layout.has_episodes and path[0] in ("obs", "next_obs"):
             return KeyPlan(Plan({"value": node}, transition_walk(steps, 1, 1.0, NO_FUTURE)), path)
         return KeyPlan(Plan.of_columns({"value": node}), path)

@@ -86,7 +86,7 @@ class Rule:
                     f"weight: expected a number, a path or a function, got {brief(weight)}"
                 )
             number = real("weight", weight, 0, _MOST)
-            return number and max(number, _LEAST), None
+            return number and max(number, 2 * _LEAST), None
         planned = self._one_array(weight, "weight")
         output = planned.plan.outputs[0]
         if output.shape not in ((), (1,)) or output.column.dtype.kind in "SU":
@@ -217,6 +217,7 @@ def _result_of(function: Callable[[Rows], Any], rows: Rows, keyword: str, kind: 
         raise
     finally:
         rows.ids = ids
+        rows._values.clear()  # which it may have changed
     array = result if type(result) is np.ndarray and result.dtype.char in "?fd" else None
     if array is None:
         if result is None:
@@ -251,7 +252,7 @@ def _require(rows: Rows, results: Array, is_fine: Array, keyword: str, expected:
         is_fine = is_fine | (rows._obstacles < 0)
     if not is_fine.all():
         result, row = results[at := int(is_fine.argmin())], rows.ids[at]
-        hint = " (an episode's return is NaN if its first steps had gone)"
+        hint = " (a return is NaN if its first steps had gone, and so is a deferred priority)"
         is_hinted = bool(np.isnan(result)) and rows._blocks.ring.layout.has_episodes
         raise ValueError(
             f"{keyword}: got {result} for id {row}{hint * is_hinted}; expected {expected}"

@@ -9,13 +9,15 @@ import numpy as np
 from .. import _core
 from .._reading.at_random import Draws, RandomRows
 from .._reading.planned import ChosenRows, Folded, Planned
-from .._reading.reasons import BUSY, reason_for
+from .._reading.reasons import reason_for
 from .._reading.source import RingSource
 from .._ring.plan import Arrays, Plan
 from .._shm.waiting import attempts
 from .._values.types import Array, Ids
 from .index import Index
 from .rule import Rule
+
+_CHANGING = "the selected rows keep changing before they can be read"
 
 
 class SelectedSource(RingSource):
@@ -61,13 +63,15 @@ class SelectedSource(RingSource):
         return 1.0
 
     def why_no_more(self, planned: Planned, found: int) -> str:
-        other = "other " * bool(found)
+        other, end = "other " * bool(found), self.ring.end()
         if self.count(planned) > found:
             return f"the selection's {other}rows have a weight or priority of 0, or are deferred"
         if self.count(self.window({})) > found:
             return reason_for(_core.TOO_SHORT, planned)
         if not self.core.size():
             return "the buffer is empty"
+        if self.ring.end() - end >= self.ring.layout.capacity:
+            return "writers replace the rows faster than the selection can go through them"
         return f"no {other}stored row is selected by {self.name}"
 
 
@@ -104,7 +108,7 @@ class SelectedRows(RandomRows):
         arrays = arrays.as_numpy()
         filled = (arrays.ids >= 0) & (not used)  # whose ids are still those of an earlier batch
         found = int(filled.sum())
-        reason = BUSY if may_do_better else self.source.why_no_more(self.planned, found)
+        reason = _CHANGING if may_do_better else self.source.why_no_more(self.planned, found)
         arrays = self._closed_up(arrays, filled, [reason])
         corrections[:found] = corrections[filled]
         index.selector.draw(plan.core, arrays, False, *options[:3], corrections[:found], found)

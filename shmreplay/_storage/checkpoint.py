@@ -177,6 +177,7 @@ class Checkpoint(RowFile):
             None if backlog is None else real("backlog", backlog, -1e300),
             about.get("identity"),
             integer("store_bytes", about.get("store_bytes", 0), 0, 2**62),
+            integer("next_id", about.get("next_id", 0), 0, 2**62),
         )
 
         self._datasets = [dataset(name) for name in _dataset_names(self.layout)]

@@ -45,6 +45,7 @@ class Past(NamedTuple):
     backlog: float | None = None  # the samples that its rate limiter held to be due
     identity: str | None = None  # of the segment, in hex
     store_bytes: int = 0  # that its store had grown to
+    next_id: int = 0  # if it was empty or had removed rows, so that its rows do not tell
 
 
 class RowFile:

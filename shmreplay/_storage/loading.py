@@ -125,6 +125,7 @@ class Load:
                     )
                 advance(len(run))
         if past := self._source.past:
+            self._pass_over_removed(ring, past.next_id)
             core.count(max(0, past.added - importer.steps), past.sampled)
             RESUMED.write(ring.segment.attachment.fd, (past.sampled + 1).to_bytes(8, "little"))
         core.start_limiter(self._backlog())
@@ -137,6 +138,14 @@ class Load:
         if ids[-1] - start >= len(ids):
             ring.core.mark_removed(np.delete(np.arange(start, ids[-1] + 1), ids - start))
         ring.core.seek(int(ids[0]))
+
+    def _pass_over_removed(self, ring: Ring, next_id: int) -> None:
+        """So that the ids of the newest rows, if those were removed, come to mean no others."""
+        if not self._order.rows:
+            ring.core.seek(next_id)
+        elif ring.end() < next_id <= ring.span().first + self.layout.capacity:
+            ring.core.mark_removed(np.arange(ring.end(), next_id))
+            ring.core.seek(next_id)
 
     def _backlog(self) -> float:
         """A run's own limiter goes on where it was. A different limiter starts at zero."""

@@ -235,7 +235,10 @@ class _Save:
         segment, totals = self._ring.segment, self._ring.segment.totals()
         backlog, identity = self._ring.core.backlog(), segment.header.identity.hex()
         store_bytes = self._ring.core.store_totals()[0]
-        return Past(totals["added"], totals["sampled"], backlog, identity, store_bytes)
+        next_id = (
+            self._ring.end() if self._ring.core.removals() or not self._ring.core.size() else 0
+        )
+        return Past(totals["added"], totals["sampled"], backlog, identity, store_bytes, next_id)
 
     def _write(self, blocks: Iterator[Block], total: int, past: Past) -> None:
         with progress_bar(self._progress, "saving", total) as advance:

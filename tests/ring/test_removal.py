@@ -234,3 +234,16 @@ def test_what_is_no_ids_is_told_how_to_get_them(steps):
     for given in steps[0].select(), {"action": 1}, len:
         with pytest.raises(TypeError, match=r"select\(...\).ids\(\)"):
             steps[0].remove(given)
+
+
+@pytest.mark.parametrize("added", [5, 12])
+@pytest.mark.parametrize("removed", [2, 8])
+def test_a_loaded_buffer_does_not_use_removed_ids_again(added, removed, closing, tmp_path):
+    buffer = closing(numbers(8, added))
+    buffer.remove(buffer.ids()[-removed:])
+    kept = buffer.ids().tolist()
+    for _ in range(2):
+        buffer.save(tmp_path / "rows.h5")
+        buffer = closing(ReplayBuffer.load(tmp_path / "rows.h5"))
+    assert buffer.ids().tolist() == kept and buffer.add(0) == added
+    buffer.check()

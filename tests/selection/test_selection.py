@@ -408,3 +408,60 @@ def test_a_selection_stays_in_its_process_and_ends_with_its_buffer():
     for call in len, lambda chosen: chosen.sample(1), lambda _: buffer.select():
         with pytest.raises(ClosedError):
             call(selection)
+
+
+@pytest.mark.parametrize("unused", [1, 5])
+def test_a_first_call_sees_all_although_the_oldest_rows_lie_in_the_newest_slots(unused, closing):
+    buffer = closing(TrajectoryBuffer.create(Field(), Field(), 16))
+    with buffer.writer() as writer:
+        writer.reset(0)
+        for t in range(40):
+            writer.step(0, t, 1, False, False)
+    buffer._core.seek(41 + unused)  # as after a writer has taken ids and died
+    for where in None, {"reward": 1}:
+        assert buffer.select(where).ids().tolist() == list(range(26, 41))
+
+
+def test_an_episode_that_was_cut_short_reads_as_truncated(closing):
+    buffer = closing(TrajectoryBuffer.create(Field(), Field(), 16))
+    chosen, cut = buffer.select({"truncated": True}), []
+    with buffer.writer() as writer:
+        for _ in range(2):
+            writer.reset(0)
+            last = [writer.step(0, 0, 0, False, False) for _ in range(2)][-1]
+            assert chosen.ids().tolist() == cut
+            cut.append(last)
+    assert chosen.ids().tolist() == cut and buffer.statistics("truncated")["mean"] == 0.5
+
+
+def test_weights_too_small_to_tell_apart_are_refused_only_where_they_decide(closing):
+    buffer = closing(numbers(4, 4))
+    chosen = buffer.select(weight=lambda rows: 1e-50 ** rows["x"])
+    assert set(chosen.sample(64).ids) == {0}
+    buffer.remove([0])
+    with pytest.raises(ValueError, match="too small to tell apart"):
+        chosen.sample(64)
+    assert set(buffer.select(weight=1e-50).sample(200).ids) == {1, 2, 3}
+
+
+def test_a_function_that_changes_its_rows_misleads_no_other(closing):
+    def where(rows):
+        rows["x"].fill(1)
+        return rows.ids >= 0
+
+    batch = closing(numbers(4, 4)).select(where, weight="x").sample(32)
+    assert np.allclose(batch.probabilities, batch["x"] / 6)
+
+
+def test_a_selection_that_cannot_keep_up_says_so(closing):
+    buffer = closing(numbers(4, 4))
+    with pytest.raises(EmptyError, match="replace the rows faster"):
+        buffer.select(lambda rows: buffer.extend(rows.ids) < 0).sample(1)
+
+
+def test_a_part_is_skipped_until_it_has_its_limiters_min_size(closing):
+    online = closing(numbers(8, 1, limiter=RateLimiter(1, 3, 100)))
+    mixture = Mixture([(online, 1), (closing(numbers(8, 8)), 1)], skip_empty=True)
+    assert mixture.sample(4, timeout=0).source.tolist() == [1] * 4
+    online.extend([1, 2])
+    assert mixture.sample(4, timeout=0).source.tolist() == [0, 0, 1, 1]

@@ -20,6 +20,7 @@ PyObject *py_mark_removed(Ring *self, PyObject *id_array) {
     const i64 *ids = array_data(id_array, NPY_INT64, &n, false);
     if (!ids || !may_write(&self->base)) return NULL;
     for (npy_intp i = 0; i < n; i++) ring_mark_removed(&self->ring, ids[i]);
+    atomic_fetch_add(&self->ring.head->removals, n > 0);
     Py_RETURN_NONE;
 }
 

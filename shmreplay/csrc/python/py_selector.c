@@ -218,6 +218,9 @@ static PyObject *py_draw(Selector *self, PyObject *const *args, Py_ssize_t nargs
         return NULL;
     request.random = random_next(&ring->base.random);
     if (!reading_finish(ring, &request, fill(self, &draw) ? 0 : -1)) return NULL;
+    if (draw.is_too_light)
+        return PyErr_Format(PyExc_ValueError, "weight: the draw came to rows whose weights are too "
+                                              "small to tell apart, below 1.2e-38; scale them up");
     if (draw.unfilled)
         return Py_BuildValue("NN", PyBool_FromLong(request.raced || !draw.is_exhausted),
                              PyBool_FromLong(request.anew));

@@ -125,6 +125,7 @@ static void describe(const struct members *members, const struct odds *odds, siz
     for (struct choice *choice = choices; choice < choices + n; choice++) {
         struct member member = member_in(&members->groups[choice->group], choice->place);
         struct sum whole = odds->of_group[choice->group].whole;
+        choice->mass = member.mass;
         choice->correction = (float)(whole.mass / whole.count) / (double)member.mass;
         double share = member.mass * left_after(odds->decay, whole.newest - member.id) /
                        (whole.mass * odds->n);

@@ -8,7 +8,7 @@ struct choice {
     i64 id;
     u32 slot, group, place;
     u32 mark; /* left for the caller */
-    float probability;
+    float mass, probability;
     double correction; /* its group's mean mass over its own */
 };
 

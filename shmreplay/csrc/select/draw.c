@@ -1,5 +1,7 @@
 #include "select/draw.h"
 
+#include <float.h>
+
 #include "read/sample.h"
 
 enum { SPARE_FAILURES = 64 };
@@ -38,10 +40,12 @@ bool draw_choose(struct draw *draw) {
     draw->chosen = choose_members(&selection->members, window, &draw->avoid, !request->replace,
                                   &request->random, draw->unfilled, draw->choices);
     const struct seen *seen = &selection->seen;
-    for (size_t i = 0; selection->rule.asks && i < draw->chosen; i++)
+    for (size_t i = 0; selection->rule.asks && i < draw->chosen; i++) {
         draw->choices[i].mark = seen->slots[draw->choices[i].slot].mark;
+        draw->is_too_light |= draw->choices[i].mass == FLT_MIN && selection->rule.weight >= 0;
+    }
     draw->is_exhausted = !draw->chosen;
-    return draw->chosen && !seen->is_short_of_memory;
+    return draw->chosen && !draw->is_too_light && !seen->is_short_of_memory;
 }
 
 /* A count only rises. So if it is still the one that was judged, that is the row that was read. */

@@ -17,6 +17,7 @@ struct draw {
     i64 *wanted;            /* for each position: the id to read now, or -1 */
     size_t chosen, unfilled;
     bool is_exhausted; /* nothing else is left to choose */
+    bool is_too_light; /* a chosen row's weight was raised to FLT_MIN, so its odds are wrong */
 };
 
 /* The plan of the steps that can start these windows, or pairs of them. */

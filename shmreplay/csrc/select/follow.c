@@ -170,6 +170,8 @@ static void note_ending(struct selection *selection, i64 id, u64 slot) {
     selection->seen.slots[slot].mark |= ENDS;
     EACH_WINDOWS(selection, each) windows_note_ending(each, id);
     if (selection->endings.keeps_outcomes) sum_up(selection, id);
+    else if (selection->rule.asks && selection->seen.slots[slot].mark & JUDGED)
+        ask(selection, id, slot); /* it was cut short, and now reads as truncated */
 }
 
 static void poll_open_steps(struct selection *selection) {
@@ -192,7 +194,7 @@ static inline bool meet_step(struct selection *selection, i64 id, struct spot sp
     bool has_previous = has_seen(seen, head.previous, &before);
     if (!has_previous && head.previous >= 0 &&
         ring_id_at(seen->ring, before, selection->floor, &stamp) == head.previous)
-        return false;
+        return selection->has_rows_out_of_turn = true, false;
     bool goes_on = has_previous && (seen->slots[before].mark & (IS_STEP | ENDS)) == IS_STEP;
     seen->slots[spot.slot].mark |= spot.which | head.is_step * IS_STEP;
     if (head.is_step && selection->endings.episodes.of_slot)
@@ -229,9 +231,10 @@ INLINED void look(struct selection *selection, u64 slot, i64 limit) {
     const struct row *row = row_at(seen->ring, slot);
     u32 *mark = &seen->slots[slot].mark;
     u64 stamp;
-    i64 id = ring_id_at(seen->ring, slot, selection->floor, &stamp);
+    i64 id;
+    do id = ring_id_at(seen->ring, slot, selection->floor, &stamp);
+    while (!row_unchanged(row, stamp));
     if (seen->is_short_of_memory) return;
-    if (!row_unchanged(row, stamp)) return look_again(selection, slot);
     if (state_of(stamp) >= WRITING) look_again(selection, slot);
     struct spot spot = id < 0 ? (struct spot){0} : spot_of(seen, id);
     if (spot.slot != slot) spot.which = 0; /* only in a damaged ring */
@@ -356,6 +359,10 @@ static void look_on(struct selection *selection) {
         look(selection, slot, ++selection->at);
         slot = slot + 1 < ring->capacity ? slot + 1 : 0;
     }
+    /* The oldest row may lie in the newest id's slot, and all its writer's rows wait for it. */
+    if (end < selection->goal || !selection->has_rows_out_of_turn) return;
+    selection->has_rows_out_of_turn = false;
+    look_at_pending(selection);
 }
 
 size_t selection_go_on(struct selection *selection, size_t most) {

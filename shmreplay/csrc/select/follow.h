@@ -33,7 +33,7 @@ struct selection {
     i64 at, goal;     /* the ids whose slots are still to be looked at */
     i64 place;        /* in the change log */
     u64 sweeps;
-    bool must_poll, must_look_everywhere, has_seen_deferred;
+    bool must_poll, must_look_everywhere, has_seen_deferred, has_rows_out_of_turn;
     struct list pending; /* slots */
     struct list asked;   /* ids */
 };
