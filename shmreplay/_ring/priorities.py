@@ -17,6 +17,7 @@ LeafValues = NDArray[np.uint32]
 Result = TypeVar("Result")
 
 _ROUNDING = 2.0**-23  # of a float32
+_TENS = np.array([float(10**power) for power in range(24)])  # exact, unlike NumPy's powers
 _watcher: ContextVar[Callable[[], None] | None] = ContextVar("watcher", default=None)
 
 
@@ -87,8 +88,9 @@ def stored_priorities(ring: Ring, ids: Ids) -> NDArray[np.float64]:
 
 def _shortened(priorities: NDArray[np.float64], alpha: float, eps: float) -> NDArray[np.float64]:
     """Five digits, where the mass's rounding explains the rest: so 1 comes back as 1."""
-    scale = 10 ** (4 - np.floor(np.log10(priorities.clip(1e-18, 1e22))))
-    short = np.round(priorities * scale) / scale
+    places = 4 - np.floor(np.log10(priorities.clip(1e-18, 1e22))).astype(np.int64)
+    up, down = _TENS[places.clip(0)], _TENS[(-places).clip(0)]
+    short = np.round(priorities * up / down) * down / up
     logarithm = abs(np.log(priorities + eps + 1e-300))  # by which the rounding of alpha grows
     error = (priorities + eps) * _ROUNDING * (1 + 1 / alpha + logarithm) / 2
     return np.where(abs(short - priorities) <= error, short, priorities)

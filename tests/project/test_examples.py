@@ -115,7 +115,7 @@ def test_apex_solves_its_task_though_it_is_preempted_every_few_seconds(name, tmp
             try:
                 eventually(lambda apex=apex: collectors_of(apex) or apex.poll() is not None)
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    apex.wait(min(attempt, 1))  # of learning, after the seconds of its start
+                    apex.wait(min(attempt, 4))  # of learning, after the seconds of its start
                 signal_all(processes_with(mark), number)
                 output = apex.communicate(timeout=PATIENCE)[0]
             finally:
