@@ -271,7 +271,7 @@ class RingBuffer(RingHandle, Listed):
         return applied
 
     def priorities(self, ids: ArrayLike | Batch) -> Array:
-        """These rows' priorities as they were given, to float32's precision, in the shape of `ids`.
+        """These rows' priorities as they were given, to about six digits, in the shape of `ids`.
 
         NaN stands for a row that is gone, for id -1, and for a deferred step that has none yet.
         """
