@@ -20,7 +20,7 @@ from .._reading.planned import Planned
 from .._reading.pooled import draw_as_one, joined_in_order, require_one_law
 from .._reading.source import RingSource, Source, ids_within
 from .._reading.windows.window import Window, window_of
-from .._ring.limiter import is_warm, starve, wait_to_sample
+from .._ring.limiter import starve, wait_to_sample
 from .._ring.ring import Ring
 from .._shm.waiting import Deadline
 from .._values.batch import Batch, first_of_pair, from_halves, halves
@@ -58,9 +58,9 @@ class _Attempt:
             half.probabilities = half.probabilities * share
         return result
 
-    def is_one_ring(self, source: int, other: int) -> bool:
-        one, another = (self.parts[i].ring.segment.header.identity for i in (source, other))
-        return one == another
+    def of_the_same_ring(self, source: int, results: dict[int, Any]) -> list[Any]:
+        identities = [part.ring.segment.header.identity for part in self.parts]
+        return [result for i, result in results.items() if identities[i] == identities[source]]
 
     def draw_others(
         self, source: int, planned: Planned, draws: Draws, share: float, earlier: list[Any]
@@ -201,9 +201,8 @@ class InShares(Mixed):
             if not self._skips_empty:
                 attempt.lacking[:] = [part.ring]  # if it raises `EmptyError`
             own, share = draws.resized(rows, draws.batches), float(shares[source])
-            of_its_ring = [r for i, r in results.items() if attempt.is_one_ring(i, source)]
-            if of_its_ring and not draws.replace:
-                result = attempt.draw_others(source, planned[source], own, share, of_its_ring)
+            if not draws.replace and (earlier := attempt.of_the_same_ring(source, results)):
+                result = attempt.draw_others(source, planned[source], own, share, earlier)
             else:
                 result = attempt.draw(source, planned[source], own, share)
             results[source] = result
@@ -216,7 +215,7 @@ class InShares(Mixed):
 
 
 def _is_ready(part: RingSource, planned: Planned, draws: Draws) -> bool:
-    return is_warm(part.core) and part.has_any(planned, draws)
+    return part.core.has_min_size() and part.has_any(planned, draws)
 
 
 def _give_each_row_a_weight_of_one_on_average(batch: Batch) -> bool:

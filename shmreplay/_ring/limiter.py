@@ -90,12 +90,6 @@ def wait_to_add(core: _core.Ring, rows: int, deadline: Deadline) -> None:
         wait(core, may_add, deadline, "learners to catch up with the rate limiter")
 
 
-def is_warm(core: _core.Ring) -> bool:
-    """Whether it has reached any limiter's `min_size`."""
-    limiter = current(core)
-    return not limiter or core.size() >= limiter.min_size or core.is_full()
-
-
 def wait_to_sample(core: _core.Ring, rows: int, deadline: Deadline, in_epoch: bool = False) -> None:
     def may_sample() -> bool:
         if limiter := current(core):

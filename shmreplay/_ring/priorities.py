@@ -80,9 +80,8 @@ def stored_priorities(ring: Ring, ids: Ids) -> NDArray[np.float64]:
         raise ValueError("with alpha=0 every mass is 1, so this buffer keeps no priorities")
     if tell := _watcher.get():
         tell()
-    values = ring.core.leaf_values(ids)
-    priorities = priorities_from(masses_of(values), ring.layout.alpha or 1, ring.layout.eps)
-    priorities = _shortened(priorities, ring.layout.alpha or 1, ring.layout.eps)
+    values, alpha, eps = ring.core.leaf_values(ids), ring.layout.alpha or 1, ring.layout.eps
+    priorities = _shortened(priorities_from(masses_of(values), alpha, eps), alpha, eps)
     return np.where((values != 0) & (ids >= 0), priorities, np.nan)
 
 

@@ -31,6 +31,10 @@ _OUTCOME = {"reward": Field(), "terminated": Field((), "bool"), "truncated": Fie
 RESERVED_IN_EPISODES = ("obs", "action", *_OUTCOME, "next_obs", "discount", "mask", "info")
 
 
+def needs_episodes(what: str) -> TypeError:
+    return TypeError(f"{what} needs episodes, and these are rows; use a TrajectoryBuffer")
+
+
 def new_chains(tokens: Sequence[int]) -> Ids:
     """The state of a chain for each writer's token, before its first row."""
     chains = np.full((len(tokens), 4), -1, np.int64)

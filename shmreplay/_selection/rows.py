@@ -10,7 +10,7 @@ from .. import _core
 from .._reading.keys import KeyPlans
 from .._ring.plan import Plan
 from .._ring.ring import Ring
-from .._ring.steps import STEP_HEAD
+from .._ring.steps import STEP_HEAD, needs_episodes
 from .._values.nesting import Key
 from .._values.ragged import take_rows
 from .._values.types import Array, Ids
@@ -79,9 +79,7 @@ class Rows:
 
     def _require_episodes(self, name: str) -> None:
         if not self._blocks.ring.layout.has_episodes:
-            raise TypeError(
-                f"rows.{name} needs episodes, and these are rows; use a TrajectoryBuffer"
-            )
+            raise needs_episodes(f"rows.{name}")
 
     def _read(self, plan: Plan) -> list[Any]:
         """Another row's values stand in for those of one that has gone, whose verdict is void."""

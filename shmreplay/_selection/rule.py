@@ -12,6 +12,7 @@ from .._arguments import brief, real
 from .._reading.keys import KeyPlan
 from .._reading.source import RingSource
 from .._ring.removal import used_ids
+from .._ring.steps import needs_episodes
 from .._values.convert import as_array, cast, fit
 from .._values.nesting import Key, is_key
 from .._values.schema import label
@@ -102,7 +103,7 @@ class Rule:
         if balance == "episode" and layout.has_episodes:
             return _core.BY_EPISODE, None
         if balance == "episode" and balance not in layout.schema.structure:
-            raise TypeError("balance='episode' needs episodes, and these are rows")
+            raise needs_episodes("balance='episode'")
         planned = self._one_array(balance, "balance")
         if planned.plan.outputs[0].column.dtype.kind not in "biuSU":
             raise TypeError(

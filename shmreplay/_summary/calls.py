@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._reading.calls import Stored
 from .._reading.whole_episodes import whole_episodes
-from .._ring.steps import StepLayout
+from .._ring.steps import StepLayout, needs_episodes
 from .._values.batch import Batch
 from .._values.nesting import Key, as_keys
 from .._values.types import Device, Ids
@@ -58,7 +58,7 @@ class ListedSteps(Listed):
 
     def _layout_of_steps(self, call: str) -> StepLayout:
         if not isinstance(layout := self._source.ring.layout, StepLayout):
-            raise TypeError(f"{call}() needs episodes, and these are rows; use a TrajectoryBuffer")
+            raise needs_episodes(f"{call}()")
         return layout
 
     def _chosen_ids(self) -> Ids | None:

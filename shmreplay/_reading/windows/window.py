@@ -9,6 +9,7 @@ from ... import _core
 from ..._arguments import suggestion
 from ..._ring.plan import Plan
 from ..._ring.ring import Ring
+from ..._ring.steps import needs_episodes
 from ..._values.nesting import Keys, as_keys, chosen
 from ..planned import Planned
 
@@ -105,7 +106,7 @@ def _refuse_unless_idle(name: str, given: Any, kind: type[Window]) -> None:
     if given is None:
         return
     if kind is Window:
-        raise TypeError(f"{name}= needs episodes, and these are rows; use a TrajectoryBuffer")
+        raise needs_episodes(f"{name}=")
     field = _keywords_of(others[0])[name]
     if field.metadata["check"](name, given) == field.default:
         return

@@ -103,8 +103,7 @@ PyObject *py_drawable_ids(Ring *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OI", &plan, &gap) || !plan_suits(self, plan, false) ||
         !seated(&self->base))
         return NULL;
-    struct plan spanning = ((Plan *)plan)->plan;
-    spanning.steps += gap;
+    struct plan spanning = plan_of_starts(&((Plan *)plan)->plan, gap);
     i64 first, *ids;
     u64 span = ring_span(&self->ring, &first);
     PyObject *array = new_vector((npy_intp)span, NPY_INT64, &ids);

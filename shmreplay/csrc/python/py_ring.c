@@ -235,6 +235,10 @@ static PyObject *py_may_add(Ring *self, PyObject *args) {
     return PyBool_FromLong(ring_may_add(&self->ring, n));
 }
 
+static PyObject *py_has_min_size(Ring *self, PyObject *unused) {
+    return seated(&self->base) ? PyBool_FromLong(ring_has_min_size(&self->ring)) : NULL;
+}
+
 static PyObject *py_may_sample(Ring *self, PyObject *args) {
     u32 n;
     if (!PyArg_ParseTuple(args, "I", &n) || !seated(&self->base)) return NULL;
@@ -345,6 +349,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("backlog", py_backlog, METH_NOARGS),
     METHOD("start_limiter", py_start_limiter, METH_VARARGS),
     METHOD("may_add", py_may_add, METH_VARARGS),
+    METHOD("has_min_size", py_has_min_size, METH_NOARGS),
     METHOD("may_sample", py_may_sample, METH_VARARGS),
     METHOD("hold", py_hold, METH_VARARGS),
     METHOD("release", py_release, METH_VARARGS),

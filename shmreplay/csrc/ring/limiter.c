@@ -93,6 +93,8 @@ bool limiter_lets_add(const struct ring *ring, i64 n) {
            !has_min_size(ring, limiter);
 }
 
+bool ring_has_min_size(struct ring *ring) { return has_min_size(ring, limiter_of(ring)); }
+
 bool ring_may_sample(struct ring *ring, u32 n) {
     const struct limiter *limiter = limiter_of(ring);
     if (!limiter->samples_per_insert) return true;

@@ -24,4 +24,5 @@ bool limiter_lets_add(const struct ring *ring, i64 n);
 static inline bool ring_may_add(struct ring *ring, i64 n) {
     return !limiter_of(ring)->samples_per_insert || limiter_lets_add(ring, n);
 }
+bool ring_has_min_size(struct ring *ring); /* true without a limiter */
 bool ring_may_sample(struct ring *ring, u32 n);

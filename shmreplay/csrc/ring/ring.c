@@ -56,7 +56,8 @@ i64 ring_tally(const struct ring *ring) {
 
 i64 ring_size(const struct ring *ring) {
     i64 size = ring_tally(ring); /* seats are read one by one, so it can be off while they write */
-    return size<0 ? 0 : size>(i64) ring->capacity ? (i64)ring->capacity : size;
+    if (size < 0) return 0;
+    return size > (i64)ring->capacity ? (i64)ring->capacity : size;
 }
 
 /* Opening frames take slots but do not count, and a store may run out before the slots. */

@@ -17,8 +17,7 @@ struct scan {
 
 /* The row with this id, or NULL. `near` is a slot that holds `near_id`, and saves a division. */
 static const struct step *stored(const struct scan *scan, i64 id, u64 near, i64 near_id) {
-    u64 slot = near + ((u64)id - (u64)near_id), stamp;
-    if (slot >= scan->ring->capacity) slot = slot_of(scan->ring, id);
+    u64 slot = slot_near(scan->ring, id, near, near_id), stamp;
     bool is_there = id >= 0 && ring_id_at(scan->ring, slot, scan->floor, &stamp) == id;
     return is_there ? (const struct step *)row_at(scan->ring, slot) : NULL;
 }

@@ -26,10 +26,8 @@ static inline bool take_notice(struct row *row, i64 id) {
     return load_relaxed(next) == notice && compare_swap(next, &notice, LINK_CUT);
 }
 
-/* The row before is usually close, which saves a division. */
 static inline struct row *row_before(const struct ring *ring, u64 slot, i64 id, i64 previous) {
-    slot -= (u64)id - (u64)previous;
-    return row_at(ring, slot < ring->capacity ? slot : slot_of(ring, previous));
+    return row_at(ring, slot_near(ring, previous, slot, id));
 }
 
 /* What a commit does, as the journal has it. */

@@ -6,12 +6,6 @@
 
 enum { SPARE_FAILURES = 64 };
 
-struct plan plan_of_starts(const struct plan *plan, u32 least_gap) {
-    struct plan spanning = *plan;
-    spanning.steps += least_gap;
-    return spanning;
-}
-
 bool draw_open(struct draw *draw) {
     struct request *request = draw->request;
     draw->avoid = (struct set){.limit = 2 * request->n + SPARE_FAILURES};

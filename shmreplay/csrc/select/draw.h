@@ -20,9 +20,6 @@ struct draw {
     bool is_too_light; /* a chosen row's weight was raised to FLT_MIN, so its odds are wrong */
 };
 
-/* The plan of the steps that can start these windows, or pairs of them. */
-struct plan plan_of_starts(const struct plan *plan, u32 least_gap);
-
 bool draw_open(struct draw *draw); /* false for want of memory; close it either way */
 void draw_close(struct draw *draw);
 /* Whether there is anything to read. Afterwards, check `is_short_of_memory`. */

@@ -67,7 +67,8 @@ static struct sum add_up_decayed(const struct decay *decay, const struct sum *pa
 struct sum odds_decay_block(const struct odds *odds, const struct block *block, double *masses) {
     struct sum parts[FAN_OUT];
     for (u32 i = 0; i < FAN_OUT; i++) {
-        float mass = block->fits[i] & odds->bit && block->masses[i] > 0 ? block->masses[i] : 0;
+        float mass =
+            mass_for((struct member){block->ids[i], block->masses[i], block->fits[i]}, odds->bit);
         parts[i] = (struct sum){mass, mass > 0, .newest = block->ids[i]};
     }
     return add_up_decayed(odds->decay, parts, FAN_OUT, masses);

@@ -125,6 +125,13 @@ static inline bool walk_meets(struct walk *walk, enum obstacle obstacle) {
     return walk->ok = obstacle == NO_OBSTACLE;
 }
 
+/* The plan of the steps that can start these windows, or pairs of them. */
+static inline struct plan plan_of_starts(const struct plan *plan, u32 least_gap) {
+    struct plan spanning = *plan;
+    spanning.steps += least_gap;
+    return spanning;
+}
+
 /* A stream is a timeline that follows its writer through resets. */
 static inline bool is_stream(const struct plan *plan) {
     return plan->timeline && plan->across_episodes;
