@@ -12,6 +12,8 @@ from .types import Array
 _LONGEST_SIDE = 65_500  # libjpeg's limit
 _MOST_CHANNELS = 16  # a last axis of up to this size is channels, and never a width
 _FULL_COLOUR_FROM = 95  # below this quality, colour has half the resolution
+_SCAN, _END = b"\xff\xda", b"\xff\xd9"  # markers
+_MISSING = 128
 
 
 class Jpeg(bytes):
@@ -76,8 +78,6 @@ class Images(NamedTuple):
 
     def decode(self, jpegs: Array, done: dict[bytes, Array] | None = None) -> Array:
         """The reverse of `encode`. `done` has earlier results, since windows repeat frames."""
-        from simplejpeg import decode_jpeg
-
         outer = jpegs.shape[: jpegs.ndim - len(self.leading)]
         values = np.empty((*outer, *self.shape), np.uint8)
         done = {} if done is None else done
@@ -87,7 +87,7 @@ class Images(NamedTuple):
                 continue
             try:
                 target = image if image.flags.c_contiguous else np.empty_like(image, order="C")
-                if decode_jpeg(data, self._colours, buffer=target).shape != self.size:
+                if _decoded(data, self._colours, target).shape != self.size:
                     raise ValueError("it has another size")
             except ValueError as error:
                 raise FormatError(f"a stored JPEG is damaged: {error}") from None
@@ -102,24 +102,49 @@ class Images(NamedTuple):
         return jpegs.reshape(given.shape)
 
     def _checked(self, data: bytes, label: str, by_header: bool) -> Jpeg:
-        from simplejpeg import decode_jpeg, decode_jpeg_header
-
         if type(data) is Jpeg or (by_header and not data):
             return Jpeg(data)
         try:
-            if not data:
-                raise ValueError("it is empty")
-            height, width, colours, _ = decode_jpeg_header(data)
+            height, width, colours = size_of(data)
             if (height, width) != self.size[:2] or (self.size[2] == 1 and colours != "Gray"):
                 raise ValueError(f"it is {height} by {width}, in {colours}")
             if not by_header:
-                decode_jpeg(data, self._colours)
+                _decoded(data, self._colours)
         except ValueError as error:
             raise ValueError(
                 f"{label}: expected a whole JPEG, {self.size[0]} high and {self.size[1]} wide, in "
                 f"{self._colours}; got {brief(data[:8])}..., and {error}"
             ) from None
         return Jpeg(data)
+
+
+def size_of(data: bytes) -> tuple[int, int, str]:
+    """Its height, its width and its colours, such as "Gray". Or it raises `ValueError`."""
+    from simplejpeg import decode_jpeg_header
+
+    if not data:
+        raise ValueError("it is empty")
+    height, width, colours, _ = decode_jpeg_header(data, strict=False)
+    return height, width, colours
+
+
+def _decoded(data: bytes, colours: str, into: Array | None = None) -> Array:
+    """Many webcams put spare bytes before a marker, which does no harm.
+
+    libjpeg reports only its first complaint, so such a JPEG may still be cut short. Then it lacks
+    its closing marker, or ends in the even grey that stands for missing data.
+    """
+    from simplejpeg import decode_jpeg
+
+    try:
+        return np.asarray(decode_jpeg(data, colours, buffer=into))
+    except ValueError as error:
+        if "extraneous bytes before marker" not in str(error):
+            raise
+    image: Array = decode_jpeg(data, colours, buffer=into, strict=False)
+    if data.rfind(_END) < data.rfind(_SCAN) or (image[-1, -8:] == _MISSING).all():
+        raise ValueError("it is cut short")
+    return image
 
 
 def holds_bytes(value: Any) -> bool:
