@@ -37,7 +37,8 @@ class Ring:
         self.segment, self.core, self.layout = segment, segment.core, segment.blueprint
         if self.layout.is_outdated:
             raise FormatError(f"{segment.attachment.place} has yet to be upgraded; open it again")
-        self.room = Room(segment, self.core)
+        has_jpegs = any(column.images for column in self.layout.columns.values())
+        self.room = Room(segment, self.core, has_jpegs=has_jpegs)
         self.core.wait_with(self.room.wait)
         self.updaters: dict[tuple[str, ...], Any] = {}  # see update.py
         self.holders: list[tuple[int, int]] = []  # `this_thread` of each view that is open
@@ -58,6 +59,7 @@ class Ring:
     @uninterrupted
     def clear(self) -> None:
         self.core.clear()
+        self.core.refuse_rows(False)
         HISTORY.write(self.segment.attachment.fd, os.urandom(HISTORY.size))
 
     def stored_ids(self) -> Ids:

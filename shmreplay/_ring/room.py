@@ -13,7 +13,7 @@ from .._shm.segment import Segment
 from .._shm.waiting import Deadline, wait
 from .limiter import wait_to_add
 
-_LEAST_STEP, _LARGEST_STEP, _HUGE_PAGE = 256 << 10, 32 << 20, 2 << 20
+_LEAST_STEP, _HUGE_PAGE = 256 << 10, 2 << 20
 _MAKE_DO = 1.0  # seconds, after which a store that could not grow tries again
 
 
@@ -30,8 +30,8 @@ class Shortage(NamedTuple):
 class Room:
     """One handle's."""
 
-    def __init__(self, segment: Segment, core: _core.Ring) -> None:
-        self._attachment, self._core = segment.attachment, core
+    def __init__(self, segment: Segment, core: _core.Ring, *, has_jpegs: bool) -> None:
+        self._attachment, self._core, self._has_jpegs = segment.attachment, core, has_jpegs
         self._cause = ""  # of early evictions, once there may be some
         self._warned = self.could_not_grow = False
 
@@ -90,12 +90,14 @@ class Room:
     def _grow(self, shortage: Shortage) -> str:
         """Returns what to do if it could not. Writers that do this at once allocate the same bytes.
 
-        The pages are mapped first and published last, so that what is stored can be read.
+        The pages are mapped first and published last, so that what is stored can be read. A write
+        waits for this, so it takes little at a time. A large store takes whole huge pages, which
+        are quicker to read; but beside decoding a JPEG, that gain is nothing.
         """
         place, fd, page = self._attachment.place, self._attachment.fd, _core.LARGEST_PAGE
         file_at, size, missing = shortage.file_at, shortage.size, shortage.missing
-        step = max(missing + missing // 256 + page, min(size // 32, _LARGEST_STEP), _LEAST_STEP)
-        unit = _HUGE_PAGE if size // 16 > _HUGE_PAGE else page
+        step = max(missing + missing // 256 + page, _LEAST_STEP)
+        unit = _HUGE_PAGE if size // 16 > _HUGE_PAGE and not self._has_jpegs else page
         wanted = round_up(file_at + size + step, unit) - file_at
         available = min(wanted, size + place.room_to_grow(fd, size) // page * page)
         grown = self._core.map_store(available)

@@ -146,10 +146,10 @@ def pause() -> None:
 def mapped(attachment: Attachment, header: Header, blueprint: Blueprint, *, ready: bool) -> Segment:
     attachment.identity = header.identity
     attachment.mapping = _core.Mapping(attachment.fd, header.total_bytes)
+    if not isinstance(attachment.place, Name):
+        attachment.mapping.expect_random()  # first, since the core's stores go by it
     core = blueprint.core(attachment.mapping, attachment.lock_fd, attachment.fd, header.body_at)
     attachment.core = core
-    if not isinstance(attachment.place, Name):
-        attachment.mapping.expect_random()
     core.seed(secrets.randbits(64))
     return Segment(attachment, header, blueprint, core, ready)
 

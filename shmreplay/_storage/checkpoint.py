@@ -178,6 +178,7 @@ class Checkpoint(RowFile):
             about.get("identity"),
             integer("store_bytes", about.get("store_bytes", 0), 0, 2**62),
             integer("next_id", about.get("next_id", 0), 0, 2**62),
+            about.get("refuses_rows") is True,
         )
 
         self._datasets = [dataset(name) for name in _dataset_names(self.layout)]

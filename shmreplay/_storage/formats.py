@@ -46,6 +46,7 @@ class Past(NamedTuple):
     identity: str | None = None  # of the segment, in hex
     store_bytes: int = 0  # that its store had grown to
     next_id: int = 0  # if it was empty or had removed rows, so that its rows do not tell
+    refuses_rows: bool = False  # it had been sized to a dataset
 
 
 class RowFile:

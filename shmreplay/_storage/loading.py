@@ -52,6 +52,8 @@ class Load:
         elif fields:
             _adopt_stacks(source, fields)
         saved = source.layout
+        is_dataset = source.foreign or bool(source.past and source.past.refuses_rows)
+        self._refuses_rows = is_dataset and capacity is None
         if capacity is None:
             capacity = (
                 saved.capacity if source.sized else max(saved.capacity, int(source.bounds[-1]))
@@ -130,6 +132,7 @@ class Load:
             RESUMED.write(ring.segment.attachment.fd, (past.sampled + 1).to_bytes(8, "little"))
         core.start_limiter(self._backlog())
         _renew_default_priority(ring)
+        core.refuse_rows(self._refuses_rows)
         ring.segment.mark_as_copy(self._digest())
 
     def _pass_over_gaps(self, ring: Ring, ids: Ids) -> None:
@@ -159,7 +162,7 @@ class Load:
 
 
 def restore(ring: Ring, path: FilePath, keys: Any, progress: bool, clear: bool = False) -> int:
-    ring.core.require_writable()
+    ring.core.require_writable() if clear else ring.core.require_adding()
     with open_source(path, type(ring.layout), keys) as source:
         _adopt_stacks(source, ring.layout)
         _require_same_fields(source, ring.layout)

@@ -232,13 +232,17 @@ class _Save:
         return open(_core.memory_file("shmreplay copy"), "r+b", buffering=0)
 
     def _past(self) -> Past:
-        segment, totals = self._ring.segment, self._ring.segment.totals()
-        backlog, identity = self._ring.core.backlog(), segment.header.identity.hex()
-        store_bytes = self._ring.core.store_totals()[0]
-        next_id = (
-            self._ring.end() if self._ring.core.removals() or not self._ring.core.size() else 0
+        core, segment = self._ring.core, self._ring.segment
+        totals = segment.totals()
+        return Past(
+            added=totals["added"],
+            sampled=totals["sampled"],
+            backlog=core.backlog(),
+            identity=segment.header.identity.hex(),
+            store_bytes=core.store_totals()[0],
+            next_id=self._ring.end() if core.removals() or not core.size() else 0,
+            refuses_rows=core.refuses_rows(),
         )
-        return Past(totals["added"], totals["sampled"], backlog, identity, store_bytes, next_id)
 
     def _write(self, blocks: Iterator[Block], total: int, past: Past) -> None:
         with progress_bar(self._progress, "saving", total) as advance:

@@ -67,6 +67,7 @@ struct control {
     _Atomic u32 bell;       /* a futex: sleepers set bit 0, wakers add one to clear it */
     _Atomic u32 orphaned; /* a keeper has died: set by its recoverer, cleared by the next keeper */
     _Atomic u64 copy_of;  /* a digest of the file that was loaded; set to 0 by the first change */
+    _Atomic u32 refuses_rows; /* it was sized to a dataset: set by `load`, and cleared by `clear` */
 };
 
 enum { COPY_OF_AT = CONTROL_AT + offsetof(struct control, copy_of) };

@@ -125,6 +125,11 @@ void memory_unmap(char *base, size_t size) { munmap(base, size); }
 
 void memory_expect_random(char *base, size_t size) { madvise(base, size, MADV_RANDOM); }
 
+void memory_expect_use(const char *start, size_t size) {
+    size_t before = (uintptr_t)start % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)start - before, before + size, MADV_WILLNEED);
+}
+
 /* Collapsing needs one page to be there, and copies those that are: so do it while the rest is a
  * hole. Populating reports a full file system, where touching the page would raise SIGBUS. */
 void memory_use_huge_pages(char *base, size_t size) {

@@ -21,7 +21,7 @@ extern _Thread_local u32 known_thread_id;
 u32 ask_thread_id(void);
 static inline u32 thread_id(void) { return known_thread_id ? known_thread_id : ask_thread_id(); }
 bool thread_is_alive(u32 thread); /* of this process */
-u64 memory_bytes(void); /* the machine's */
+u64 memory_bytes(void);           /* the machine's */
 
 int memory_file(const char *label); /* a descriptor; -1, with errno, on failure */
 i64 file_size(int fd);
@@ -30,5 +30,6 @@ bool file_read(int fd, u64 start, void *to, size_t bytes);
 bool has_address_space(size_t bytes);
 char *memory_map(int fd, u64 start, size_t size); /* NULL, with errno, on failure */
 void memory_unmap(char *base, size_t size);
-void memory_expect_random(char *base, size_t size);  /* no reading ahead in a file */
-void memory_use_huge_pages(char *base, size_t size); /* where the kernel can */
+void memory_expect_random(char *base, size_t size);     /* no reading ahead in a file */
+void memory_expect_use(const char *start, size_t size); /* has a file's pages read together */
+void memory_use_huge_pages(char *base, size_t size);    /* where the kernel can */

@@ -44,6 +44,7 @@ static PyObject *mapping_use_huge_pages(Mapping *self, PyObject *unused) {
 
 static PyObject *mapping_expect_random(Mapping *self, PyObject *unused) {
     memory_expect_random(self->base, self->size);
+    self->is_random = true;
     Py_RETURN_NONE;
 }
 
@@ -112,6 +113,16 @@ bool may_write(Seats *self) {
     if (load_relaxed(copy_of)) atomic_store(copy_of, 0);
     return true;
 }
+
+static bool takes_rows(Seats *self) {
+    if (!load_relaxed(&self->seats.control->refuses_rows)) return true;
+    return PyErr_Format(PyExc_ValueError,
+                        "this buffer was sized to its dataset, so a new row would evict the "
+                        "dataset's first; load it with a capacity= that leaves room, or keep new "
+                        "rows in a second buffer");
+}
+
+bool may_add(Seats *self) { return is_open(self) && takes_rows(self) && may_write(self); }
 
 bool warn_if_unlinked(Seats *self) {
     if (!self->watcher) return true;
@@ -239,6 +250,16 @@ static PyObject *py_is_copy(Seats *self, PyObject *unused) {
     return is_open(self) ? PyBool_FromLong(self->seats.control->copy_of != 0) : NULL;
 }
 
+static PyObject *py_refuses_rows(Seats *self, PyObject *unused) {
+    return is_open(self) ? PyBool_FromLong(self->seats.control->refuses_rows) : NULL;
+}
+
+static PyObject *py_refuse_rows(Seats *self, PyObject *refuses) {
+    if (!is_open(self)) return NULL;
+    atomic_store(&self->seats.control->refuses_rows, refuses == Py_True);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_become_keeper(Seats *self, PyObject *unused) {
     if (!seated(self)) return NULL;
     atomic_store(&self->seats.mine->keeper, 1);
@@ -268,6 +289,10 @@ static PyObject *py_next_stream(Seats *self, PyObject *seed) {
 
 static PyObject *py_require_open(Seats *self, PyObject *unused) {
     return is_open(self) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_require_adding(Seats *self, PyObject *unused) {
+    return is_writable(self) && takes_rows(self) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *py_require_writable(Seats *self, PyObject *unused) {
@@ -353,6 +378,8 @@ static PyMethodDef seats_methods[] = {
     METHOD("count", py_count, METH_FASTCALL),
     METHOD("set_shut_down", py_set_shut_down, METH_O),
     METHOD("is_copy", py_is_copy, METH_NOARGS),
+    METHOD("refuses_rows", py_refuses_rows, METH_NOARGS),
+    METHOD("refuse_rows", py_refuse_rows, METH_O),
     METHOD("become_keeper", py_become_keeper, METH_NOARGS),
     METHOD("orphan", py_orphan, METH_NOARGS),
     METHOD("is_orphaned", py_is_orphaned, METH_NOARGS),
@@ -360,6 +387,7 @@ static PyMethodDef seats_methods[] = {
     METHOD("next_stream", py_next_stream, METH_O),
     METHOD("require_open", py_require_open, METH_NOARGS),
     METHOD("is_shut_down", py_is_shut_down, METH_NOARGS),
+    METHOD("require_adding", py_require_adding, METH_NOARGS),
     METHOD("require_writable", py_require_writable, METH_NOARGS),
     METHOD("arm_bell", py_arm_bell, METH_NOARGS),
     METHOD("await_bell", py_await_bell, METH_VARARGS),

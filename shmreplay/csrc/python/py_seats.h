@@ -21,6 +21,7 @@ typedef struct {
     PyObject_HEAD
     char *base;
     size_t size;
+    bool is_random; /* it is of a file on disk, which is not to be read ahead */
 } Mapping;
 
 typedef struct {
@@ -50,6 +51,7 @@ PyObject *seats_close(Seats *self, PyObject *unused);
 bool is_open(Seats *self);
 bool take_a_seat(Seats *self);
 bool may_write(Seats *self); /* before every change */
+bool may_add(Seats *self);   /* in its place, before new rows */
 static inline bool seated(Seats *self) {
     store_relaxed(pulse, 1);
     users_note_call(&self->users);

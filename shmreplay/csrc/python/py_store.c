@@ -41,6 +41,7 @@ bool stores_open(Ring *self, PyObject *places) {
         struct store *store = &ring->stored.in[kind];
         u32 first = kind == BUDGET ? 0 : Py_MIN(ring->stored.budgeted, ring->stored.fields);
         store->seats = ring->seats;
+        store->is_on_disk = self->base.mapping->is_random;
         store->head = (struct store_head *)(base + (kind == BUDGET ? budget_at : at));
         store->page_bytes = kind == BUDGET ? page_bytes : LARGEST_PAGE;
         store->rows.first = (char *)&references_at(ring, 0)[first];

@@ -140,7 +140,7 @@ bool write_patiently(struct write write, bool ask_limiter); /* Python waits, and
 bool write_with_stores(struct write write);
 
 static inline bool write_all(struct write write) {
-    if (!may_write(&write.ring->base)) return false;
+    if (!may_add(&write.ring->base)) return false;
     users_note_add(&write.ring->base.users, &write.ring->base.seats);
     if (write.ring->ring.stored.fields) return write_with_stores(write);
     bool allowed = !write.limited || ring_may_add(&write.ring->ring, (i64)write.limited);

@@ -9,6 +9,7 @@ enum {
     HEAD = sizeof(struct extent),
     LEAST_PIECE = 64,        /* a value is not split to use a smaller hole */
     MOST_SPARED = 256 << 20, /* of the address space, after a region has been mapped */
+    WORTH_A_READ = 8 << 10,  /* from a disk, so many bytes are asked for together */
     WORTH_A_SEARCH = 16,     /* a page is searched again once this part of it has been freed */
 };
 
@@ -37,6 +38,7 @@ static bool map_region(struct store *store, u32 region, bool sparing) {
     if (sparing && !has_address_space(bytes + (bytes < MOST_SPARED ? bytes : MOST_SPARED)))
         return false;
     char *base = memory_map(store->seats->probe_fd, store->file_at + start, bytes);
+    if (base && store->is_on_disk) memory_expect_random(base, bytes);
     if (base && !compare_swap(&store->regions[region], &none, (uintptr_t)base - start))
         memory_unmap(base, bytes); /* another thread was quicker */
     return base;
@@ -82,15 +84,6 @@ static void forget_full(struct store *store) {
         atomic_store(&store->head->full[word], 0);
 }
 
-/* Zeros are valid pages. Rivals that grow at once allocate the same bytes, which is harmless. */
-void store_grow(struct store *store, u64 size) {
-    u64 pages = size / LARGEST_PAGE, seen = atomic_load(&store->head->pages);
-    FAULT("store: pages allocated");
-    while (seen < pages && !compare_swap(&store->head->pages, &seen, pages)) {}
-    FAULT("store: grown");
-    if (pages > FULL_BITS) forget_full(store); /* the new pages share their bits with old ones */
-}
-
 static struct page *page_at(struct store *store, u64 number) {
     return (struct page *)store_at(store, number * store->page_bytes);
 }
@@ -115,6 +108,16 @@ static void unmark_full(const struct store *store, u64 number) {
     u64 bit = number % store->full_bits;
     if (is_marked_full(store, number))
         atomic_fetch_and(&store->head->full[bit / 64], ~((u64)1 << bit % 64));
+}
+
+/* Zeros are valid pages. Rivals that grow at once allocate the same bytes, which is harmless.
+ * In a large store the new pages share their bits with old ones, which may be marked full. */
+void store_grow(struct store *store, u64 size) {
+    u64 pages = size / LARGEST_PAGE, seen = atomic_load(&store->head->pages);
+    FAULT("store: pages allocated");
+    while (seen < pages && !compare_swap(&store->head->pages, &seen, pages)) {}
+    FAULT("store: grown");
+    for (u64 number = seen; number < pages; number++) unmark_full(store, number);
 }
 
 /* Extents */
@@ -282,6 +285,11 @@ static u64 take_anywhere(struct store *store, size_t wanted) {
 
 /* Values */
 
+/* Otherwise each 4 KiB would wait for the disk in turn. */
+static void expect_use(const struct store *store, const void *start, size_t bytes) {
+    if (store->is_on_disk && bytes >= WORTH_A_READ) memory_expect_use(start, bytes);
+}
+
 size_t store_append(struct store *store, struct chain_ends *chain, const char *from, size_t bytes) {
     size_t done = 0;
     struct extent *extent;
@@ -292,6 +300,7 @@ size_t store_append(struct store *store, struct chain_ends *chain, const char *f
         chain->last = extent;
         size_t piece =
             bytes_in(shape) - HEAD < bytes - done ? bytes_in(shape) - HEAD : bytes - done;
+        expect_use(store, extent + 1, piece);
         memcpy(extent + 1, from + done, piece);
         done += piece;
         FAULT("store: extent filled");
@@ -327,6 +336,7 @@ i64 store_copy(struct store *store, struct reference reference, char *to, size_t
         if (!look_at(store, at, &seen) || (u32)seen.owner != reference.version) return -1;
         size_t piece = bytes_in(seen.shape) - HEAD;
         if (piece > most - done) return -1;
+        if (to && seen.bytes) expect_use(store, seen.bytes, piece);
         if (to && seen.bytes) memcpy(to + done, seen.bytes, piece);
         else if (to &&
                  !file_read(store->seats->probe_fd, store->file_at + at + HEAD, to + done, piece))

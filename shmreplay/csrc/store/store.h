@@ -31,7 +31,8 @@ struct store {
     struct store_head *head;
     u32 page_bytes, full_bits;
     u64 file_at; /* of its pages, if it grows; or 0 */
-    struct {     /* the references that may lead here */
+    bool is_on_disk;
+    struct { /* the references that may lead here */
         const char *first;
         u64 capacity, stride, fields;
     } rows;
