@@ -17,6 +17,7 @@ from ._errors import (
     ShmReplayError,
     WriterDiedError,
 )
+from ._loading.playback import read_log
 from ._mixture.batches import MixedBatch, MixedSequences
 from ._mixture.mixture import Mixture
 from ._queue.queue import SharedQueue
@@ -31,7 +32,6 @@ from ._rollout.buffer import RolloutBuffer
 from ._rollout.writer import RolloutWriter
 from ._selection.rows import Rows
 from ._selection.selection import Selection
-from ._storage.playback import read_log
 from ._storage.recorder import Recording
 from ._summary.description import Description
 from ._trajectory.buffer import TrajectoryBuffer

@@ -1,6 +1,6 @@
 """What `ReplayBuffer` and `TrajectoryBuffer` have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self, TypedDict, Unpack
 
@@ -9,6 +9,12 @@ from numpy.typing import ArrayLike
 
 from ._arguments import FilePath, file_path, flag, integer
 from ._config.config import Config
+from ._datasets.choice import Choice
+from ._loading import loading
+from ._loading.fitting import naming_remedies
+from ._loading.loading import Load
+from ._loading.opening import open_source
+from ._loading.options import Sizes
 from ._reading.source import RingSource
 from ._ring.layout import RingLayout
 from ._ring.limiter import RateLimiter, current, replace_limiter
@@ -22,12 +28,8 @@ from ._shm.exiting import file_work
 from ._shm.header import HISTORY
 from ._shm.interrupts import counted, interrupted_safely, opens
 from ._shm.waiting import Deadline, wait
-from ._storage import loading
-from ._storage.fitting import naming_remedies
 from ._storage.formats import RowFile
-from ._storage.loading import Load
 from ._storage.recorder import Recording
-from ._storage.sources import open_source
 from ._storage.upgrade import upgrade
 from ._summary.calls import Listed
 from ._values.batch import Batch, ids_in
@@ -52,6 +54,7 @@ class CreateOptions(TypedDict, total=False):
 class LoadOptions(CreateOptions, total=False):
     compress: str | Mapping[Any, str | None] | None
     quality: int | None
+    resize: Sizes | None
     frame_stack: int | Mapping[str, int] | None
 
 
@@ -82,7 +85,7 @@ class Access:
     def replace_rows(self, source: FilePath) -> None:
         """`clear` and `restore` in one, so that a file that cannot be loaded costs no rows."""
         with file_work():
-            loading.restore(self.ring, source, None, False, clear=True)
+            loading.restore(self.ring, source, Choice.of(), None, False, clear=True)
 
     def checked_priorities(self, priorities: Numbers, rows: int) -> Array:
         """A priority for each row, all of which `update_priorities` will take."""
@@ -128,28 +131,35 @@ class RingBuffer(RingHandle, Listed):
         source: FilePath,
         *,
         keys: FileKeys | None = None,
+        episodes: Iterable[int] | None = None,
         capacity: int | None = None,
+        workers: int | None = None,
         progress: bool = False,
         **options: Unpack[LoadOptions],
     ) -> Self:
         """A new buffer from a checkpoint, a log, or a dataset: HDF5, .npz, LeRobot or Zarr.
 
         Rows keep their ids, order and priorities, and a smaller `capacity` keeps the newest.
-        `options` are `create`'s, and replace those in the file. `compress` is "jpeg" or "lz4" for
-        every image, or a dict from paths to those, and `quality` is the JPEGs'. `frame_stack` says
-        that a dataset's observations are such stacks.
+        Without `capacity`, a dataset's buffer is just large enough, and refuses new rows.
+        `options` are `create`'s, and replace those in the file. `compress` is "jpeg" for every
+        colour image, "lz4" for every image, or a dict from paths to those, and `quality` is the
+        JPEGs'. `resize` is a height and a width for every image, or a dict from paths to those.
+        `frame_stack` says that a dataset's observations are such stacks.
 
         `keys` maps our names to a dataset's, as in `{"obs": "states"}`, and then only those are
         read. It also states what a dataset leaves open, and a `FormatError` shows what to pass. A
-        warning names whatever is left out.
+        warning names whatever is left out. `episodes` has the dataset's numbers of the only ones
+        to read. `workers` threads decode its images: by default, one for each core.
         """
-        opened = open_source(source, cls._layout_type, keys)
-        return cls._load(opened, options, capacity=capacity, progress=progress)
+        choice = Choice.of(keys, episodes, workers)
+        opened = open_source(source, cls._layout_type, choice)
+        return cls._load(opened, choice, options, capacity=capacity, progress=progress)
 
     @classmethod
     def _load(
         cls,
         opened: AbstractContextManager[RowFile],
+        choice: Choice,
         options: Mapping[str, Any],
         *,
         capacity: int | None,
@@ -158,7 +168,7 @@ class RingBuffer(RingHandle, Listed):
     ) -> Self:
         progress = flag("progress", progress)
         with file_work(), opened as source:
-            load = Load(source, fields, capacity, options)
+            load = Load(source, fields, capacity, options, choice.workers)
             with (
                 naming_remedies(source.what),
                 cls._creating(load.layout, load.lifetime, load.seed) as self,
@@ -191,8 +201,8 @@ class RingBuffer(RingHandle, Listed):
                 given = {key: options.pop(key) for key in kind.field_arguments if key in options}
                 fields = kind.of(1, **given) if given else None
                 capacity = options.pop("capacity", None)
-                opened = open_source(file, kind, config.keys)
-                self = cls._load(opened, options, capacity=capacity, fields=fields)
+                opened = open_source(file, kind, choice := Choice.of(config.keys))
+                self = cls._load(opened, choice, options, capacity=capacity, fields=fields)
         try:
             start_services(self, config, self._segment)
         except BaseException:
@@ -222,15 +232,20 @@ class RingBuffer(RingHandle, Listed):
         source: FilePath,
         *,
         keys: FileKeys | None = None,
+        episodes: Iterable[int] | None = None,
+        resize: Sizes | bool | None = None,
+        workers: int | None = None,
         progress: bool = False,
     ) -> int:
         """Append the rows of any file that `load` takes, under new ids, and return how many.
 
         The whole file is verified first, so a call that fails adds nothing. Once rows go in, only a
         second Ctrl-C stops it. A rate limiter does not block the rows, and counts anew.
+        `resize=True` gives images the sizes of this buffer's fields. The rest is as for `load`.
         """
+        choice, progress = Choice.of(keys, episodes, workers), flag("progress", progress)
         with file_work():
-            return loading.restore(self._ring, source, keys, flag("progress", progress))
+            return loading.restore(self._ring, source, choice, resize, progress)
 
     def record(self, path: FilePath, *, limit: int | None = None) -> Recording:
         """For a `with` block: copy rows to a new log as any process adds them, up to `limit`.

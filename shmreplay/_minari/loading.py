@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 import minari
@@ -10,14 +10,15 @@ import numpy as np
 
 from .._arguments import brief, warn_the_caller
 from .._buffer import LoadOptions
+from .._datasets.arrays import NOT_NUMBERS, Entry
+from .._datasets.choice import Choice
+from .._datasets.formats.listing import Listing
+from .._datasets.opening import source_of
+from .._datasets.part import Part
+from .._datasets.report import Report
 from .._errors import EmptyError
 from .._shm.exiting import file_work
 from .._shm.interrupts import opens, safe_point
-from .._storage.datasets.arrays import NOT_NUMBERS, Entry
-from .._storage.datasets.names import checked_keys
-from .._storage.datasets.opening import source_of
-from .._storage.datasets.part import Part
-from .._storage.datasets.report import Report
 from .._storage.formats import RowFile
 from .._trajectory.buffer import TrajectoryBuffer
 from .._values.ragged import is_text
@@ -32,7 +33,9 @@ def load(
     dataset_or_id: minari.MinariDataset | str,
     *,
     keys: FileKeys | None = None,
+    episodes: Iterable[int] | None = None,
     capacity: int | None = None,
+    workers: int | None = None,
     progress: bool = False,
     **options: Unpack[LoadOptions],
 ) -> TrajectoryBuffer:
@@ -40,13 +43,13 @@ def load(
 
     Infos become the extra `infos`. The keywords are `TrajectoryBuffer.load`'s.
     """
-    opened = _open(dataset_or_id, keys)
-    return TrajectoryBuffer._load(opened, options, capacity=capacity, progress=progress)
+    choice = Choice.of(keys, episodes, workers)
+    opened = _open(dataset_or_id, choice)
+    return TrajectoryBuffer._load(opened, choice, options, capacity=capacity, progress=progress)
 
 
 @contextlib.contextmanager
-def _open(dataset: Any, keys: Any) -> Iterator[RowFile]:
-    keys = checked_keys(keys)
+def _open(dataset: Any, choice: Choice) -> Iterator[RowFile]:
     if isinstance(dataset, str):
         dataset = minari.load_dataset(dataset)
     if not isinstance(dataset, minari.MinariDataset):
@@ -55,8 +58,9 @@ def _open(dataset: Any, keys: Any) -> Iterator[RowFile]:
     if not len(dataset):
         raise EmptyError(f"{report.what} has no episode")
     episode = functools.lru_cache(1)(functools.partial(_read_episode, dataset))
-    parts = [_part(episode, number) for number in dataset.episode_indices.tolist()]
-    source = source_of(lambda *_: parts, keys, report, episodes=True)
+    numbers = choice.among(((n, n) for n in dataset.episode_indices.tolist()), report.what)
+    parts = [_part(episode, number) for number in numbers]
+    source = source_of(Listing(lambda *_: parts), choice, report, as_episodes=True)
     if source.warning:
         warn_the_caller(source.warning)
     yield source
@@ -89,7 +93,7 @@ def _part(episode: Callable[[int], dict[str, Any]], number: int) -> Part:
     def read(name: str, start: int, stop: int) -> Array:
         return np.atleast_1d(flags[name] if name in flags else episode(number)[name])[start:stop]
 
-    return Part(f"episode_{number}", entries, read, is_episode=True)
+    return Part(f"episode_{number}", entries, read, is_episode=True, number=number)
 
 
 def _entry(value: Any) -> Entry:

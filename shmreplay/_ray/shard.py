@@ -9,13 +9,13 @@ import numpy as np
 import ray
 
 from .._errors import ClosedError, EmptyError
+from .._loading.opening import open_source
 from .._reading.at_random import Draws
 from .._reading.source import RingSource
 from .._reading.windows.window import Window
 from .._shm.names import Name
 from .._shm.segment import EVERY_KIND, look_at
 from .._shm.waiting import FOREVER
-from .._storage.sources import open_source
 from .._values.batch import first_of_pair
 from . import folder
 

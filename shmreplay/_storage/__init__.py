@@ -1,5 +1,5 @@
-"""Files of rows: checkpoints, logs and other people's datasets. docs/formats.md describes them.
+"""Our own files of rows: checkpoints and logs. docs/formats.md describes them.
 
-Rows travel as `Block`s, from a ring through `export`, and into one through `loading`. No file is
-unpickled or trusted for its sizes, and h5py is imported only when a file needs it.
+Rows travel as `Block`s, which `export` takes from a ring. No file is unpickled or trusted for its
+sizes, and h5py is imported only when a file needs it.
 """

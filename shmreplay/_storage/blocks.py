@@ -1,7 +1,7 @@
 """Rows as files hold them: blocks of equally long arrays, the fields and then some notes."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ from .. import _core
 from .._ring.layout import Column, RingLayout
 from .._ring.steps import StepLayout
 from .._values.field import Field, around_the_length, stored_dtype
-from .._values.nesting import Path
 from .._values.ragged import Ragged, bytes_in, is_text, join, texts_in
 from .._values.schema import label
 from .._values.types import Array, Ids, Spec
@@ -95,6 +94,8 @@ def _entry_of(name: str, column: Column, lengths: Array, values: Array) -> Any:
 
 @dataclass
 class Block:
+    """A dataset may give a field of images as `Picture`s, which are decoded on the way in."""
+
     fields: list[Any]
     notes: dict[str, Array]
 
@@ -123,14 +124,6 @@ class Block:
 
     def __getitem__(self, rows: Any) -> "Block":
         return Block([a[rows] for a in self.fields], {k: a[rows] for k, a in self.notes.items()})
-
-    def decoded(self, layout: RingLayout, but_for: Container[Path] = ()) -> "Block":
-        """With images in place of JPEGs."""
-        fields = [
-            column.images.decode(entry) if column.images and path not in but_for else entry
-            for entry, (path, column) in zip(self.fields, layout.columns.items(), strict=True)
-        ]
-        return Block(fields, self.notes)
 
     def by_id(self) -> "Block":
         ids = self.notes["id"]

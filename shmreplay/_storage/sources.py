@@ -1,16 +1,13 @@
-"""Opening any file of rows, and reading it in the order of its ids."""
+"""Opening our own files of rows, and reading any file in the order of its ids."""
 
 import contextlib
 import os
 import stat
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from .._arguments import file_path, warn_the_caller
 from .._errors import FormatError
-from .._ring.layout import RingLayout
 from .._ring.steps import StepLayout
 from .._shm.exiting import file_work
 from .._shm.header import MAGIC
@@ -18,55 +15,30 @@ from .._shm.interrupts import safe_point
 from .._values.types import Ids
 from . import log
 from .blocks import MAX_ID, Block
-from .datasets.names import checked_keys
 from .formats import Past, RowFile
-
-
-@contextlib.contextmanager
-def open_source(
-    path: Any, kind: type[RingLayout] | None = None, keys: Any = None
-) -> Iterator[RowFile]:
-    """Recognises the format by its content. `kind` is the layout that it must have."""
-    path, keys = file_path("path", path), checked_keys(keys)
-    with contextlib.ExitStack() as stack:
-        source = _open_ours(stack, path)
-        if source is None:
-            with file_work():
-                from .datasets.opening import open_dataset
-
-                opened = open_dataset(path, _describe(path), keys, episodes=kind is StepLayout)
-                source = stack.enter_context(opened)
-        elif keys is not None:
-            raise ValueError(f"keys= is for other people's datasets, and {source.what} is our own")
-        if kind not in (None, type(source.layout)):
-            kind_found = source.layout.kind
-            raise FormatError(f"{source.what} holds a {kind_found}; use {kind_found}.load")
-        if source.warning:
-            warn_the_caller(source.warning)
-        yield source
 
 
 def holds_episodes(file: str) -> bool:
     """Whether it is a checkpoint or a log of a `TrajectoryBuffer`."""
     with contextlib.ExitStack() as stack:
-        source = _open_ours(stack, file)
+        source = open_ours(stack, file)
         return source is not None and isinstance(source.layout, StepLayout)
 
 
 def past_in(file: str) -> Past | None:
     """None unless it is a checkpoint."""
     with contextlib.ExitStack() as stack:
-        source = _open_ours(stack, file)
+        source = open_ours(stack, file)
         return source.past if source else None
 
 
-def _describe(path: str) -> str:
+def described(path: str) -> str:
     return f"{'folder' if os.path.isdir(path) else 'file'} {path!r}"
 
 
-def _open_ours(stack: contextlib.ExitStack, path: str) -> RowFile | None:
+def open_ours(stack: contextlib.ExitStack, path: str) -> RowFile | None:
     """A log or a checkpoint."""
-    what, mode = _describe(path), os.stat(path).st_mode
+    what, mode = described(path), os.stat(path).st_mode
     if stat.S_ISDIR(mode):
         return None
     if not stat.S_ISREG(mode):

@@ -12,7 +12,7 @@ from .types import Array
 _LONGEST_SIDE = 65_500  # libjpeg's limit
 _MOST_CHANNELS = 16  # a last axis of up to this size is channels, and never a width
 _FULL_COLOUR_FROM = 95  # below this quality, colour has half the resolution
-_SCAN, _END = b"\xff\xda", b"\xff\xd9"  # markers
+START, _SCAN, _END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"  # markers
 _MISSING = 128
 
 

@@ -8,8 +8,9 @@ from recorded import write
 from support import PATIENCE, assert_same, blocked, numbers, picture, python, with_tmpfs
 
 from shmreplay import Field, ReplayBuffer, TrajectoryBuffer
+from shmreplay._loading import importing
 from shmreplay._shm import creating
-from shmreplay._storage import blocks, importing
+from shmreplay._storage import blocks
 
 
 def stacks(first, count):
@@ -78,7 +79,7 @@ def test_what_will_not_fit_is_refused_before_it_starts_with_the_remedies(tmp_pat
     code = """
         import os, sys, warnings
         from shmreplay import ReplayBuffer
-        from shmreplay._storage import importing
+        from shmreplay._loading import importing
 
         os.chdir(sys.argv[1])
         warnings.simplefilter("ignore")

@@ -22,7 +22,7 @@ from recorded import (
 from support import ROOT, assert_same
 
 from shmreplay import Field, FormatError, ReplayBuffer, TrajectoryBuffer, read_log
-from shmreplay._storage.datasets.names import LISTS, NAMES, SETTINGS
+from shmreplay._datasets.names import LISTS, NAMES, SETTINGS
 
 LOST = "last row of 4 truncated episodes"
 BASICS = {"obs": "obs", "action": "act", "reward": "rew"}

@@ -9,8 +9,8 @@ import pytest
 from support import assert_of_any_length, assert_same, of_any_length, of_any_lengths
 
 from shmreplay import Batch, Field, FormatError, ReplayBuffer, TrajectoryBuffer, read_log
+from shmreplay._loading.opening import open_source
 from shmreplay._storage import blocks, checkpoint, log
-from shmreplay._storage.sources import open_source
 
 
 @pytest.fixture

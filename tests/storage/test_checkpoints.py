@@ -413,7 +413,7 @@ def test_a_second_ctrl_c_stops_a_restore_which_then_says_how_far_it_got(
 
     with numbers(1000, 500) as buffer:
         buffer.save(file)
-        monkeypatch.setattr("shmreplay._storage.importing.Importer.note_written", interrupt)
+        monkeypatch.setattr("shmreplay._loading.importing.Importer.note_written", interrupt)
         for count in 1, 2:
             signals = [signal.SIGINT] * count
             buffer.clear()

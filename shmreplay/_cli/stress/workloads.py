@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._loading.playback import read_log
 from ..._replay.buffer import ReplayBuffer
 from ..._ring.plan import Plan
 from ..._selection.selection import Selection
-from ..._storage.playback import read_log
 from ..._trajectory.buffer import TrajectoryBuffer
 from ..._values.field import Field
 from ..._values.types import Array

@@ -1,0 +1,175 @@
+"""`LeRobot`: a part for each episode, with an array for each feature."""
+
+import contextlib
+import functools
+import math
+from typing import Protocol
+
+import numpy as np
+
+from ...._errors import FormatError
+from ...._values.field import DTYPES
+from ...._values.types import Array
+from ...arrays import NOT_NUMBERS, Entry
+from ...choice import Choice
+from ...columns import Columns
+from ...names import ENDINGS, Keys
+from ...part import Part
+from ...report import Report, some
+from ...roles import Members, by_usual_names
+from .cameras import Camera
+from .folder import Folder
+from .parquet import kind_of
+from .rows import EpisodeTables, Recorded
+from .stills import Stills
+
+OUTCOMES = {"reward": "next.reward", "done": "next.done", "truncated": "next.truncated"}
+BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_TEXT = np.dtype(str)
+
+
+class _Feature(Protocol):
+    def entry(self, episode: Recorded) -> Entry: ...
+    def read(self, episode: Recorded, start: int, stop: int) -> Array: ...
+
+
+class LeRobot:
+    def __init__(self, path: str, what: str, choice: Choice) -> None:
+        self._folder, self._choice = Folder(path, what), choice
+        self._closing = contextlib.ExitStack()
+        self._tables = self._closing.enter_context(contextlib.closing(EpisodeTables(self._folder)))
+        self._features: dict[str, _Feature] = {}
+        self.close = self._closing.close
+
+    @functools.cached_property
+    def _episodes(self) -> list[Recorded]:
+        folder, listed = self._folder, self._folder.episodes
+        is_short = self._choice.episodes is None and len(listed) < folder.total_episodes
+        if not listed or (is_short and self._tables.all_numbers() - listed.keys()):
+            raise FormatError(
+                f"{folder.what} lists {len(listed):,} of its {folder.total_episodes:,} episodes"
+                + "; to load those, pass their numbers as episodes=" * bool(listed)
+            )
+        numbers = self._choice.among(zip(listed, listed, strict=True), folder.what)
+        episodes = list(map(self._tables.find, numbers))
+        if not any(episode.runs for episode in episodes):
+            raise FormatError(f"{folder.what} has no rows in those episodes")
+        return episodes
+
+    def parts(self, keys: Keys, report: Report) -> list[Part]:
+        features, episodes = self._folder.features, self._episodes
+        lengths = {e.number: self._folder.episodes[e.number].get("length") for e in episodes}
+        if odd := [str(e.number) for e in episodes if lengths[e.number] not in (None, e.length)]:
+            report.remark(f"episodes {some(odd)} have other lengths than its metadata says")
+        in_tables = dict.fromkeys(name for episode in episodes for name in episode.columns)
+        cameras = [name for name, feature in features.items() if feature.get("dtype") == "video"]
+        absent = [name for name in features if name not in in_tables and name not in cameras]
+        unlisted = [name for name in in_tables if not (name in features or keys.has_named(name))]
+        if keys.reads_all:
+            report.leave_out(absent, "listed in 'meta/info.json', but in no table")
+            report.leave_out(unlisted, "not listed in 'meta/info.json'; name it in keys=")
+        known = [name for name in features | in_tables if name not in (*absent, *unlisted)]
+        names = dict.fromkeys(["task"] * ("task_index" in in_tables) + known)
+        unreadable: dict[str, Entry] = {}  # in one episode, so that the others need not be tried
+
+        def entry(episode: Recorded, name: str) -> Entry:
+            if name in cameras and not keys.wants(name):
+                return Entry((episode.length,), problem="a camera that keys= leaves out")
+            if features.get(name, {}).get("dtype") == "image" and not keys.wants(name):
+                return Entry((episode.length,), problem="images that keys= leaves out")
+            try:
+                return unreadable.get(name) or self._feature(name).entry(episode)
+            except FormatError as error:
+                problem = f"unreadable: {str(error).removeprefix(self._folder.what).lstrip(': ')}"
+                return unreadable.setdefault(
+                    name, Entry(problem=problem.replace(": lacks", ": it lacks", 1))
+                )
+
+        def part(episode: Recorded) -> Part:
+            def read(name: str, start: int, stop: int) -> Array:
+                return self._features[name].read(episode, start, min(stop, episode.length))
+
+            has = {*episode.columns, *cameras, "task"} if episode.runs else ()
+            entries = {name: entry(episode, name) for name in names if name in has}
+            label = f"episode {episode.number}"
+            return Part(label, entries, read, is_episode=True, number=episode.number)
+
+        return list(map(part, episodes))
+
+    def _feature(self, name: str) -> _Feature:
+        if name not in self._features:
+            folder, tables = self._folder, self._tables
+            kind = folder.features.get(name, {}).get("dtype")
+            having = [episode for episode in self._episodes if name in episode.columns]
+            with folder.reading(f"the feature {name!r}"):
+                if kind == "video":
+                    camera = Camera(folder, tables, name, self._choice.workers)
+                    self._features[name] = self._closing.enter_context(contextlib.closing(camera))
+                elif name == "task" and not (kind and having):
+                    self._features[name] = _Tasks(folder, tables)
+                elif kind == "image":
+                    self._features[name] = Stills(folder, tables, name, having)
+                else:
+                    self._features[name] = _Plain(folder, tables, name, having[0])
+        return self._features[name]
+
+
+class _Plain:
+    """Numbers or text. They have the shape and dtype of the metadata, if the table's fit those."""
+
+    def __init__(self, folder: Folder, tables: EpisodeTables, name: str, first: Recorded) -> None:
+        self._tables, self._name = tables, name
+        shape, dtype = kind_of(tables.cells(first, name, 0, 1)[0][1])
+        feature = folder.features.get(name, {})
+        stated, kind = feature.get("shape"), feature.get("dtype")
+        if isinstance(stated, list) and [n for n in stated if n != 1] == [
+            n for n in shape if n != 1
+        ]:
+            shape = tuple(map(int, stated))
+        if kind in DTYPES and dtype.kind in "biuf" and np.can_cast(dtype, kind, "same_kind"):
+            dtype = np.dtype(kind)
+        self._shape, self._dtype = () if shape == (1,) else shape, dtype
+
+    def entry(self, episode: Recorded) -> Entry:
+        entry = Entry.of((episode.length, *self._shape), self._dtype)
+        return entry if math.prod(self._shape) else entry._replace(problem=NOT_NUMBERS)
+
+    def read(self, episode: Recorded, start: int, stop: int) -> Array:
+        return self._tables.numbers(episode, self._name, start, stop, self._shape, self._dtype)
+
+
+class _Tasks:
+    """Each row's task, as text."""
+
+    def __init__(self, folder: Folder, tables: EpisodeTables) -> None:
+        self._what, self._texts, self._tables = folder.what, folder.tasks, tables
+
+    def entry(self, episode: Recorded) -> Entry:
+        return Entry((episode.length,), _TEXT)
+
+    def read(self, episode: Recorded, start: int, stop: int) -> Array:
+        numbers = self._tables.numbers(episode, "task_index", start, stop, (), float).tolist()
+        if unknown := set(numbers) - self._texts.keys():
+            raise FormatError(f"{self._what} lacks task {unknown.pop():g}")
+        return np.array([self._texts[number] for number in numbers], object)
+
+
+def convention(columns: Columns, spare: list[str]) -> dict[str, Members]:
+    """LeRobot's own names come first, and then those that other formats and its converters use."""
+
+    def under(start: str) -> list[str]:
+        return [name for name in spare if name.partition(".")[0] == start]
+
+    roles = by_usual_names(columns, spare, ("action", "reward", *ENDINGS))
+    if "action" not in spare and (
+        actions := under("action") or ("action" not in roles and under("actions"))
+    ):
+        roles["action"] = Members(actions)
+    own = OUTCOMES | {"action": "action"}
+    roles |= {role: Members([name], name) for role, name in own.items() if name in spare}
+    used = {name for members in roles.values() for name in members.names}
+    others = {"task", *BOOKKEEPING, *used, *under("next")}
+    obs = under("observation") or [name for name in spare if name not in others]
+    if obs and not any(name.partition(".")[0] == "observation" for name in obs):
+        columns.report.remark(f"no feature is named as an observation, so {some(obs)} form it")
+    return {"obs": Members(obs), **roles}
