@@ -97,7 +97,11 @@ def members(kind):
 
 
 def page():
-    from shmreplay import minari, torchrl  # too slow to import while tests are being collected
+    from shmreplay import (  # too slow to import while tests are being collected
+        lerobot,
+        minari,
+        torchrl,
+    )
 
     parts, described = (
         [
@@ -107,7 +111,7 @@ def page():
         ],
         {},
     )
-    for module in (shmreplay, shmreplay.sb3, torchrl, minari, shmreplay.ray):
+    for module in (shmreplay, shmreplay.sb3, torchrl, minari, lerobot, shmreplay.ray):
         for name in sorted(
             module.__all__, key=lambda name: (name != "ReplayBuffer", "Error" in name, name)
         ):

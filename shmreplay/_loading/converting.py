@@ -5,7 +5,6 @@ not depend on the number of threads.
 """
 
 import collections
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -138,9 +137,14 @@ class Converter:
         return Block(fields, block.notes), tasks
 
     def _submit(self, call: Callable[[], None]) -> Future[None] | None:
-        with contextlib.suppress(RuntimeError):  # no thread can be started, so ours will do it
-            return self._pool.submit(call) if self._pool else None
-        return None
+        pool = self._pool
+        try:
+            return pool.submit(call) if pool else None
+        except RuntimeError:  # no thread can be started, so ours does the rest
+            assert pool
+            self._pool = None
+            pool.shutdown()
+            return None
 
 
 _Task = tuple[Callable[[], None], Future[None] | None]

@@ -1,14 +1,18 @@
-"""Replacing a file so that a crash at any moment leaves either the old one or the new."""
+"""Writing a file or a folder so that a crash leaves either what was there, or all of the new."""
 
 import contextlib
 import errno
+import fcntl
 import io
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from typing import Any
 
 from .._shm.drafts import Draft
+from .._shm.interrupts import safe_point
+from .formats import checksum
 
 
 class DraftFile(io.FileIO):
@@ -50,11 +54,15 @@ class DraftFile(io.FileIO):
 
 
 def sync_directory(path: str) -> None:
-    directory = os.open(os.path.dirname(path), os.O_RDONLY)
+    _sync(os.path.dirname(path))
+
+
+def _sync(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(directory)
+        os.fsync(fd)
     finally:
-        os.close(directory)
+        os.close(fd)
 
 
 @contextlib.contextmanager
@@ -82,3 +90,62 @@ def replacing(path: str) -> Iterator[DraftFile]:
         if error.errno:
             raise OSError(error.errno, error.strerror, path) from None
         raise
+
+
+@contextlib.contextmanager
+def new_folder(path: str) -> Iterator[str]:
+    """Yields a hidden folder, which gets this path once it is whole on disk. An error leaves none.
+
+    A kill leaves the hidden one, which the next call for the same path removes.
+    """
+    parent, name = os.path.split(path)
+    exists = FileExistsError(errno.EEXIST, "it exists; choose a new folder", path)
+    if os.path.lexists(path):
+        raise exists
+    draft = f"{parent}/.{name[:50]}.shmreplay-{checksum(os.fsencode(name)):016x}.tmp"
+    try:
+        with _claimed(draft):
+            yield draft
+            for folder, _, files in os.walk(draft):
+                for entry in *files, "":
+                    _sync(os.path.join(folder, entry))
+            safe_point()
+            if os.path.lexists(path):
+                raise exists
+            os.rename(draft, path)
+            with contextlib.suppress(OSError):  # it is there, so the call has not failed
+                _sync(parent)
+    except OSError as error:
+        if error.errno:
+            raise OSError(error.errno, error.strerror, path) from None
+        raise
+
+
+@contextlib.contextmanager
+def _claimed(folder: str) -> Iterator[None]:
+    """Makes it, or empties one whose maker has died. An error in the block removes it."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.callback(os.close, fd := os.open(folder, os.O_RDONLY | os.O_NOFOLLOW))
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+            raise
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.path.samestat(os.fstat(fd), os.stat(folder))
+        except (BlockingIOError, FileNotFoundError):
+            is_ours = False
+        except OSError:  # some file systems have no locks
+            is_ours = not os.listdir(fd)
+        if not is_ours:
+            raise FileExistsError(errno.EEXIST, f"another call is writing it, in {folder!r}")
+        try:
+            for entry in os.listdir(fd):
+                shutil.rmtree(os.path.join(folder, entry))
+            yield
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise

@@ -1,7 +1,7 @@
 """`statistics`: the figures of each number in a field, a few megabytes at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,22 +49,36 @@ def _figures(source: RingSource, key: KeyPlan, ids: Ids, levels: Array) -> dict[
     sides, count = _sides_of(output), 0
     kept = [axis for axis in range(len(output.shape)) if axis not in sides]
     shape, order = [output.shape[axis] for axis in kept], [*kept, -1, *sides]
-    spread, sample = _Spread(), _Sample()
+    figures = Figures(levels)
     for values in _blocks(source, key, ids):
         count += len(values)
         numbers = values.transpose([axis + 1 for axis in order])
-        numbers = numbers.reshape(math.prod(shape), math.prod(numbers.shape[len(kept) :]))
-        spread.add(numbers := np.ascontiguousarray(numbers))
-        if levels.size:
-            sample.add(numbers)
+        figures.add(numbers.reshape(math.prod(shape), math.prod(numbers.shape[len(kept) :])))
     if not count:
         raise EmptyError(f"statistics: no value of {label(key.path)} is stored")
-    real = np.result_type(spread.least.dtype, np.float32)  # so that normalizing widens no batch
-    figures = {name: array.reshape(shape)[()] for name, array in spread.figures(real).items()}
-    quantiles = sample.quantiles(levels) if levels.size else np.empty(0)
-    quantiles = np.where(np.isnan(spread.least), np.nan, quantiles) if levels.size else quantiles
-    quantiles = quantiles.astype(real).reshape((*levels.shape, *shape))[()]
-    return {"count": count, **figures, "quantiles": quantiles}
+    return {"count": count, **figures.result(shape)}
+
+
+class Figures:
+    """Of each row of the arrays that it is given. `levels` are those of the quantiles."""
+
+    def __init__(self, levels: Array) -> None:
+        self._levels, self._spread, self._sample = levels, _Spread(), _Sample()
+
+    def add(self, numbers: Array) -> None:
+        self._spread.add(numbers := np.ascontiguousarray(numbers))
+        if self._levels.size:
+            self._sample.add(numbers)
+
+    def result(self, shape: Sequence[int]) -> dict[str, Any]:
+        """Its last call. Each figure has this shape, and the quantiles a leading axis."""
+        levels, spread = self._levels, self._spread
+        real = np.result_type(spread.least.dtype, np.float32)  # so that normalizing widens no batch
+        figures = {name: array.reshape(shape)[()] for name, array in spread.figures(real).items()}
+        quantiles = np.empty(0)
+        if levels.size:
+            quantiles = np.where(np.isnan(spread.least), np.nan, self._sample.quantiles(levels))
+        return {**figures, "quantiles": quantiles.astype(real).reshape((*levels.shape, *shape))[()]}
 
 
 def _sides_of(output: Output) -> tuple[int, ...]:

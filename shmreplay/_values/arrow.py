@@ -27,12 +27,12 @@ def table_of(values: dict[str, Any], attributes: dict[str, Any]) -> Any:
             raise ValueError(f"{label(path)}: expected {rows} rows, one an id, got {len(entry)}")
     taken = {name for name, _ in columns}
     columns += [(f"batch.{n}" if n in taken else n, entry) for n, entry in attributes.items()]
-    return pa.table([_column(entry) for _, entry in columns], [name for name, _ in columns])
+    return pa.table([column_of(entry) for _, entry in columns], [name for name, _ in columns])
 
 
-def _column(entry: Any) -> Any:
+def column_of(entry: Any) -> Any:
     if type(entry) is Ragged:
-        lists = pa.LargeListArray.from_arrays(entry.offsets, _column(entry.values))
+        lists = pa.LargeListArray.from_arrays(entry.offsets, column_of(entry.values))
         return _folded(lists, entry.lengths.shape)
     flat = entry.reshape(-1)
     if flat.dtype.type.__module__ == "ml_dtypes":

@@ -4,13 +4,16 @@ import contextlib
 import io
 import json
 import os
+import subprocess
+from pathlib import Path
 
 import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from PIL import Image
-from support import picture
+from support import ROOT, picture
 
 FPS, LENGTHS, TASKS = 30, (5, 1, 9, 4, 6), ("pick", "plaçe")
 ROWS = np.arange(sum(LENGTHS))
@@ -19,10 +22,31 @@ FRAME = np.concatenate([np.arange(length) for length in LENGTHS])
 IS_LAST = np.append(FRAME[1:] == 0, True)
 CAMERAS = {"observation.images.top": 0, "observation.images.wrist": 3}
 SIZE = 64, 80
+TOP = "observation.images.top"
+# In version 3, these hold episodes 2 and 3, and episodes 3 and 4.
+VIDEO, TABLE = f"videos/{TOP}/chunk-000/file-001.mp4", "data/chunk-000/file-001.parquet"
 
 
 def pictures(rows, camera="observation.images.top"):
     return np.array([picture(row + CAMERAS[camera], *SIZE) for row in np.ravel(rows)])
+
+
+def in_order(buffer, **options):
+    (batch,) = buffer.epoch(999, **options)
+    return batch.take(np.argsort(batch.ids))
+
+
+def assert_frames(obs, rows, most):
+    for camera in CAMERAS.keys() & obs.keys():
+        errors = np.abs(obs[camera].astype(int) - pictures(rows, camera)).mean((1, 2, 3))
+        assert errors.max() <= most
+
+
+def by_lerobot(*arguments):
+    if not (theirs := ROOT / "build" / "rivals" / "lerobot" / "bin" / "python").exists():
+        pytest.skip("needs `benchmarks/rivals/install.sh lerobot`")
+    script = Path(__file__).with_name("by_lerobot.py")
+    subprocess.run([theirs, script, *arguments], check=True, timeout=800)
 
 
 def numbers(rewards=True):
@@ -58,6 +82,17 @@ def write_table(path, columns):
     pq.write_table(pa.table(columns), path, row_group_size=4)
 
 
+def change_info(root, change):
+    info = json.loads((path := root / "meta" / "info.json").read_text())
+    change(info)
+    path.write_text(json.dumps(info))
+
+
+def change_table(path, name, change):
+    table = pq.read_table(path).to_pydict()
+    write_table(path, table | {name: change(table.get(name))})
+
+
 def _column(array):
     if array.ndim == 1:
         return pa.array(array)
@@ -66,8 +101,8 @@ def _column(array):
     )
 
 
-def _embedded(image):
-    Image.fromarray(image).save(file := io.BytesIO(), "PNG")
+def embedded(image, kind="PNG"):
+    Image.fromarray(image).save(file := io.BytesIO(), kind)
     return {"bytes": file.getvalue(), "path": "frame.png"}
 
 
@@ -105,7 +140,7 @@ def write_lerobot(root, version="v3.0", codec="libx264", rewards=True):
             names = place | {"episode_index": number, "episode_chunk": number // 2}
             if key == "data":
                 table = {name: _column(array[rows]) for name, array in columns.items()}
-                table |= {n: list(map(_embedded, pictures(rows, n))) for n in CAMERAS if not codec}
+                table |= {n: list(map(embedded, pictures(rows, n))) for n in CAMERAS if not codec}
                 write_table(root / info["data_path"].format(**names), table)
             else:
                 path = root / info["video_path"].format(video_key=key, **names)

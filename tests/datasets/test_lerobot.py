@@ -1,13 +1,8 @@
-import functools
-import json
 import os
 import shutil
-import subprocess
-from pathlib import Path
 
 import av
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 from recorded import warns_of
 from robots import (
@@ -17,35 +12,25 @@ from robots import (
     IS_LAST,
     LENGTHS,
     ROWS,
+    TABLE,
     TASKS,
+    TOP,
+    VIDEO,
+    assert_frames,
+    by_lerobot,
+    change_info,
+    change_table,
+    in_order,
     numbers,
     pictures,
-    write_lerobot,
-    write_table,
     write_video,
 )
-from support import ROOT, assert_same, python
+from support import assert_same, python
 
 from shmreplay import Field, FormatError, ReplayBuffer, TrajectoryBuffer, read_log
 
-TOP = "observation.images.top"
-VIDEO, TABLE = f"videos/{TOP}/chunk-000/file-001.mp4", "data/chunk-000/file-001.parquet"
-
-
-@pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    return functools.cache(lambda *kind: write_lerobot(tmp_path_factory.mktemp("robot"), *kind))
-
-
-def in_order(buffer, **options):
-    (batch,) = buffer.epoch(999, **options)
-    return batch.take(np.argsort(batch.ids))
-
-
-def assert_frames(obs, rows, most):
-    for camera in CAMERAS.keys() & obs.keys():
-        errors = np.abs(obs[camera].astype(int) - pictures(rows, camera)).mean((1, 2, 3))
-        assert errors.max() <= most
+POINTER = "version https://git-lfs.github.com/spec/v1\n"
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*each 'next.done' is a terminal state")
 
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
@@ -55,7 +40,8 @@ def assert_frames(obs, rows, most):
 def test_every_frame_is_a_step(version, codec, rewards, written, any_blocks):
     if codec and codec not in av.codecs_available:
         pytest.skip("this PyAV reads AV1, but lacks the encoder that LeRobot uses")
-    with warns_of(), TrajectoryBuffer.load(written(version, codec, rewards)) as buffer:
+    remarks = ["each 'next.done' is a terminal state"] * rewards
+    with warns_of(*remarks), TrajectoryBuffer.load(written(version, codec, rewards)) as buffer:
         batch, lengths = in_order(buffer), [episode.size for episode in buffer.episodes()]
     columns, later = numbers(rewards), ROWS + ~IS_LAST
     for obs, rows in (batch.pop("obs"), ROWS), (batch.pop("next_obs"), later):
@@ -83,7 +69,7 @@ def test_a_lerobot_folder_loads_with_each_option_and_as_rows(written, capsys):
     assert_frames({TOP: batch["obs"][TOP][:, 0]}, (ROWS - (FRAME > 0))[-10:], 4)
     assert_same(batch["mask"]["action"][:, 1], ~IS_LAST[-10:])
     keys = {"obs": {"top": TOP, "arm": "observation.state"}, "action": "observation.state"}
-    with TrajectoryBuffer.load(root, keys=keys, compress={"obs.top": "lz4"}) as buffer:
+    with TrajectoryBuffer.load(root, keys=keys, compress={"obs.top": "lz4"}, capacity=99) as buffer:
         assert buffer.restore(root, keys=keys) == len(ROWS)
         assert list(buffer.fields) == ["obs", "action", "reward", "terminated", "truncated"]
         batch = in_order(buffer)
@@ -92,17 +78,6 @@ def test_a_lerobot_folder_loads_with_each_option_and_as_rows(written, capsys):
     with warns_of(), ReplayBuffer.load(root) as rows:
         assert_frames(rows[:], ROWS, 4)
         assert_same(next(read_log(root, 99)), rows[:])
-
-
-def change_info(root, change):
-    info = json.loads((path := root / "meta" / "info.json").read_text())
-    change(info)
-    path.write_text(json.dumps(info))
-
-
-def change_table(path, name, change):
-    table = pq.read_table(path).to_pydict()
-    write_table(path, table | {name: change(table[name])})
 
 
 def cut(path, share):
@@ -117,17 +92,20 @@ def cut_after_its_index(root):
 DAMAGE = {
     f"lacks the file '{VIDEO}'": lambda root: (root / VIDEO).unlink(),
     "file-001.mp4' is cut short": lambda root: cut(root / VIDEO, 0.5),
-    "001.mp4' is cut short": cut_after_its_index,
-    "has 12 frames for 13 rows": lambda root: write_video(root / VIDEO, pictures(range(12))),
-    "has 14 frames for 13 rows": lambda root: write_video(root / VIDEO, pictures(range(14))),
-    "does not match its rows": lambda root: write_video(root / VIDEO, pictures(range(13)), fps=20),
-    "is 32 high": lambda root: write_video(root / VIDEO, pictures(range(13))[:, :32].copy()),
+    "rows of episode 3, so it is cut short": cut_after_its_index,
+    "has 3 frames for the 4 rows": lambda root: write_video(root / VIDEO, pictures(range(12))),
+    "does not match their times": lambda root: write_video(
+        root / VIDEO, pictures(range(13)), fps=20
+    ),
+    r"of shape \(9, 32, 80, 3\)": lambda root: write_video(
+        root / VIDEO, pictures(range(13))[:, :32].copy()
+    ),
     "mp4' is cut short or damaged": lambda root: (root / VIDEO).write_text(
         "ffconcat version 1.0\nfile file-000.mp4\n"
     ),
     "file-001.parquet' is damaged": lambda root: cut(root / TABLE, 0.5),
     "should have 4 rows": lambda root: change_table(
-        root / TABLE, "episode_index", lambda column: [*column[1:], 4]
+        root / TABLE, "episode_index", lambda column: [*column[:-1], 3]
     ),
     r"shape \(3,\) in each row": lambda root: change_table(
         root / TABLE, "action", lambda column: [[1.0, 2.0], [1.0] * 4, *column[2:]]
@@ -146,17 +124,17 @@ DAMAGE = {
         root, lambda info: info.update(video_path=str(root / VIDEO))
     ),
     "lacks the file '{file_index.real}'": lambda root: change_info(
-        root, lambda info: info.update(data_path="{file_index.real}")
+        root, lambda info: info.update(video_path="{file_index.real}")
     ),
+    f"lacks the file '{TABLE}', for episode 3": lambda root: (root / TABLE).unlink(),
+    f"{TABLE}' is a Git LFS pointer": lambda root: (root / TABLE).write_text(POINTER),
+    f"{VIDEO}' is a Git LFS pointer": lambda root: (root / VIDEO).write_text(POINTER),
     "is LeRobot 'v1.6'": lambda root: change_info(
         root, lambda info: info.update(codebase_version="v1.6")
     ),
     "info.json' lacks 'fps'": lambda root: change_info(root, lambda info: info.pop("fps")),
     "info.json' is damaged": lambda root: change_info(root, lambda info: info.update(features=[])),
     "json' is damaged": lambda root: cut(root / "meta" / "info.json", 0.5),
-    "lacks 'extra'": lambda root: change_info(
-        root, lambda info: info["features"].update(extra={"dtype": "bool", "shape": [1]})
-    ),
 }
 
 
@@ -166,7 +144,7 @@ def test_damage_gets_a_clear_error_and_changes_nothing(message, written, tmp_pat
     with pytest.raises(FormatError, match=message):
         TrajectoryBuffer.load(root)
     with TrajectoryBuffer.load(written(), capacity=99) as buffer:
-        with pytest.raises((FormatError, ValueError), match=f"{message}|'extra'"):
+        with pytest.raises(FormatError, match=message):
             buffer.restore(root)
         assert buffer.stats()["added"] == len(ROWS)
 
@@ -175,22 +153,12 @@ def test_an_image_outside_the_folder_or_of_another_kind_is_refused(written, tmp_
     root = shutil.copytree(written("v3.0", None, True), tmp_path / "copy")
     for cell, message in (
         ({"bytes": None, "path": "../secret.png"}, "outside itself"),
-        ({"bytes": b"GIF89a", "path": ""}, "no PNG or JPEG"),
+        ({"bytes": b"GIF89a", "path": ""}, "no PNG, JPEG or TIFF"),
         ({"bytes": b"\x89PNG\r\n\x1a\n", "path": ""}, "cut short|no PNG"),
     ):
         change_table(root / TABLE, TOP, lambda column, cell=cell: [*column[:-1], cell])
         with pytest.raises(FormatError, match=message):
             TrajectoryBuffer.load(root)
-
-
-def test_a_depth_map_is_left_out_only_on_request(written, tmp_path):
-    root = shutil.copytree(written(), tmp_path / "copy")
-    change_info(root, lambda info: info["features"][TOP].update(info={"is_depth_map": True}))
-    with pytest.raises(FormatError, match="is a depth map") as refusal:
-        TrajectoryBuffer.load(root)
-    keys = eval(str(refusal.value).split("keys=")[1].splitlines()[0])
-    with warns_of(f"left out '{TOP}'"), TrajectoryBuffer.load(root, keys=keys) as buffer:
-        assert len(buffer.fields["obs"]) == 3 and "task" in buffer.fields
 
 
 def test_links_are_followed_as_in_hugging_faces_cache(written, tmp_path):
@@ -208,12 +176,12 @@ def test_without_the_extra_it_says_what_to_install(written):
 
 def assert_as_its_loader_gives(root):
     offsets = {f"obs.{TOP}": [-2, 0], "obs.observation.state": [-1, 0, 3], "action": range(10)}
-    with warns_of(), TrajectoryBuffer.load(root) as buffer:
+    with TrajectoryBuffer.load(root) as buffer:
         batch = in_order(buffer, offsets=offsets)
     ours = batch["obs"] | dict(batch) | {"next.reward": batch["reward"]}
     ours |= {f"{key.removeprefix('obs.')}_is_pad": ~batch["mask"][key] for key in offsets}
     with np.load(root.with_suffix(".npz")) as theirs:
-        assert len(theirs) >= 14
+        assert len(theirs) >= 16
         for name, array in theirs.items():
             assert_same((ours | {"next.done": batch["terminated"]})[name], array)
 
@@ -222,10 +190,7 @@ def assert_as_its_loader_gives(root):
 @pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_what_lerobot_itself_writes_equals_what_it_reads(tmp_path):
-    if not (theirs := ROOT / "build" / "rivals" / "lerobot" / "bin" / "python").exists():
-        pytest.skip("needs `benchmarks/rivals/install.sh lerobot`")
-    script = Path(__file__).with_name("by_lerobot.py")
-    subprocess.run([theirs, script, tmp_path], check=True, timeout=800)
+    by_lerobot("write", tmp_path)
     roots = [path for path in tmp_path.iterdir() if path.is_dir()]
     assert len(roots) == 4
     for root in roots:

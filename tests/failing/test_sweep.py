@@ -22,9 +22,9 @@ OTHERS = [name for name in CASES if name not in OF_FILES]
 
 
 def public_calls():
-    from shmreplay import minari, ray, sb3, torchrl
+    from shmreplay import lerobot, minari, ray, sb3, torchrl
 
-    for module in shmreplay, minari, ray, sb3, torchrl:
+    for module in shmreplay, lerobot, minari, ray, sb3, torchrl:
         for name in module.__all__:
             item, label = getattr(module, name), f"{module.__name__}.{name}".split(".", 1)[1]
             if not inspect.isclass(item):

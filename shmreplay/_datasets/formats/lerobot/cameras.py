@@ -82,7 +82,7 @@ class Camera:
         worst = np.abs(seconds[nearest] - clip.start - times).max() if len(stamps) else math.inf
         if not worst <= gap / 4 and len(stamps) == rows:
             return stamps
-        if worst <= step / 2:
+        if worst <= step / 2 and (len(stamps) == rows or not episode.is_renamed):
             return np.asarray(stamps[nearest])
         raise FormatError(
             f"{self._what(clip.file)} has {len(stamps):,} frames for the {rows:,} rows of episode "

@@ -44,11 +44,13 @@ class LeRobot:
     @functools.cached_property
     def _episodes(self) -> list[Recorded]:
         folder, listed = self._folder, self._folder.episodes
+        if not listed:
+            raise FormatError(f"{folder.what} lists no episodes in 'meta/episodes'")
         is_short = self._choice.episodes is None and len(listed) < folder.total_episodes
-        if not listed or (is_short and self._tables.all_numbers() - listed.keys()):
+        if is_short and self._tables.all_numbers() - listed.keys():
             raise FormatError(
-                f"{folder.what} lists {len(listed):,} of its {folder.total_episodes:,} episodes"
-                + "; to load those, pass their numbers as episodes=" * bool(listed)
+                f"{folder.what} lists {len(listed):,} of {folder.total_episodes:,} episodes; to "
+                "load those, pass their numbers as episodes="
             )
         numbers = self._choice.among(zip(listed, listed, strict=True), folder.what)
         episodes = list(map(self._tables.find, numbers))
@@ -57,49 +59,58 @@ class LeRobot:
         return episodes
 
     def parts(self, keys: Keys, report: Report) -> list[Part]:
-        features, episodes = self._folder.features, self._episodes
-        lengths = {e.number: self._folder.episodes[e.number].get("length") for e in episodes}
-        if odd := [str(e.number) for e in episodes if lengths[e.number] not in (None, e.length)]:
-            report.remark(f"episodes {some(odd)} have other lengths than its metadata says")
-        in_tables = dict.fromkeys(name for episode in episodes for name in episode.columns)
-        cameras = [name for name, feature in features.items() if feature.get("dtype") == "video"]
-        absent = [name for name in features if name not in in_tables and name not in cameras]
-        unlisted = [name for name in in_tables if not (name in features or keys.has_named(name))]
-        if keys.reads_all:
-            report.leave_out(absent, "listed in 'meta/info.json', but in no table")
-            report.leave_out(unlisted, "not listed in 'meta/info.json'; name it in keys=")
-        known = [name for name in features | in_tables if name not in (*absent, *unlisted)]
-        names = dict.fromkeys(["task"] * ("task_index" in in_tables) + known)
-        unreadable: dict[str, Entry] = {}  # in one episode, so that the others need not be tried
-
-        def entry(episode: Recorded, name: str) -> Entry:
-            if name in cameras and not keys.wants(name):
-                return Entry((episode.length,), problem="a camera that keys= leaves out")
-            if features.get(name, {}).get("dtype") == "image" and not keys.wants(name):
-                return Entry((episode.length,), problem="images that keys= leaves out")
-            try:
-                return unreadable.get(name) or self._feature(name).entry(episode)
-            except FormatError as error:
-                problem = f"unreadable: {str(error).removeprefix(self._folder.what).lstrip(': ')}"
-                return unreadable.setdefault(
-                    name, Entry(problem=problem.replace(": lacks", ": it lacks", 1))
-                )
+        lines, episodes = self._folder.episodes, self._episodes
+        if odd := [e for e in episodes if lines[e.number].get("length") not in (None, e.length)]:
+            report.remark(f"the metadata has another length for {_listed(odd)}")
+        entries = {name: self._entries(name, keys) for name in self._names(keys, report)}
 
         def part(episode: Recorded) -> Part:
             def read(name: str, start: int, stop: int) -> Array:
                 return self._features[name].read(episode, start, min(stop, episode.length))
 
-            has = {*episode.columns, *cameras, "task"} if episode.runs else ()
-            entries = {name: entry(episode, name) for name in names if name in has}
-            label = f"episode {episode.number}"
-            return Part(label, entries, read, is_episode=True, number=episode.number)
+            number = episode.number
+            own = {name: each[number] for name, each in entries.items() if number in each}
+            return Part(f"episode {number}", own, read, is_episode=True, number=number)
 
         return list(map(part, episodes))
+
+    def _names(self, keys: Keys, report: Report) -> list[str]:
+        features = self._folder.features
+        in_tables = dict.fromkeys(name for episode in self._episodes for name in episode.columns)
+        absent = [n for n in features if n not in in_tables and self._kind(n) != "video"]
+        unlisted = [name for name in in_tables if not (name in features or keys.has_named(name))]
+        if keys.reads_all:
+            report.leave_out(absent, "listed in 'meta/info.json', but in no table")
+            report.leave_out(unlisted, "not listed in 'meta/info.json'; name it in keys=")
+        known = [name for name in features | in_tables if name not in (*absent, *unlisted)]
+        return ["task"] * ("task_index" in in_tables) + known
+
+    def _kind(self, name: str) -> object:
+        return self._folder.features.get(name, {}).get("dtype")
+
+    def _entries(self, name: str, keys: Keys) -> dict[int, Entry]:
+        """By the number of each episode that has this feature."""
+        is_everywhere = name == "task" or self._kind(name) == "video"
+        episodes = [e for e in self._episodes if e.runs and (is_everywhere or name in e.columns)]
+        if self._kind(name) in ("video", "image") and not keys.wants(name):
+            return {e.number: Entry(problem="left out by keys=") for e in episodes}
+        entries, failed, cause = {}, [], ""
+        for episode in episodes:
+            try:
+                entries[episode.number] = self._feature(name).entry(episode)
+            except FormatError as error:
+                failed.append(episode)
+                cause = cause or str(error).replace(f"{self._folder.what}: ", "")
+        if not failed:
+            return entries
+        where = f" in {_listed(failed)}, which episodes= can leave out" if entries else ""
+        problem = f"unreadable{where}: {cause.replace(self._folder.what, 'it')}"
+        return {episode.number: Entry(problem=problem) for episode in episodes}
 
     def _feature(self, name: str) -> _Feature:
         if name not in self._features:
             folder, tables = self._folder, self._tables
-            kind = folder.features.get(name, {}).get("dtype")
+            kind = self._kind(name)
             having = [episode for episode in self._episodes if name in episode.columns]
             with folder.reading(f"the feature {name!r}"):
                 if kind == "video":
@@ -112,6 +123,11 @@ class LeRobot:
                 else:
                     self._features[name] = _Plain(folder, tables, name, having[0])
         return self._features[name]
+
+
+def _listed(episodes: list[Recorded]) -> str:
+    numbers = some(str(episode.number) for episode in episodes).replace("'", "")
+    return f"episode{'s' * (len(episodes) > 1)} {numbers}"
 
 
 class _Plain:
@@ -161,10 +177,8 @@ def convention(columns: Columns, spare: list[str]) -> dict[str, Members]:
         return [name for name in spare if name.partition(".")[0] == start]
 
     roles = by_usual_names(columns, spare, ("action", "reward", *ENDINGS))
-    if "action" not in spare and (
-        actions := under("action") or ("action" not in roles and under("actions"))
-    ):
-        roles["action"] = Members(actions)
+    if under("action") or "action" not in roles:
+        roles["action"] = Members(under("action") or under("actions"))
     own = OUTCOMES | {"action": "action"}
     roles |= {role: Members([name], name) for role, name in own.items() if name in spare}
     used = {name for members in roles.values() for name in members.names}

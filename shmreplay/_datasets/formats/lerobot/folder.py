@@ -88,7 +88,7 @@ class Folder:
         line = self.episodes[number]
         with self.reading(f"the metadata of episode {number}"):
             place = {key: line.get(f"data/{key}") or 0 for key in ("chunk_index", "file_index")}
-            return self._name("data_path", number, place)
+            return self._name("data_path", number, place if self.shares_files else {})
 
     def clip_of(self, number: int, camera: str) -> Clip:
         with self.reading(f"the metadata of episode {number}"):
@@ -121,16 +121,14 @@ class Folder:
         )
 
     def _name(self, key: str, number: int, place: dict[str, Any]) -> str:
-        """Not by `str.format`, which would look up whatever attributes the template names."""
+        """In version 2 a file has its episode's number, so it is also looked for as usual."""
         chunk = number // integer("chunks_size", self._info.get("chunks_size") or 1000, 1)
-        values = place | {"episode_index": number, "episode_chunk": chunk}
-
-        def filled(match: re.Match[str]) -> str:
-            value = values[match[1]]
-            return format(int(value), match[2]) if match[2] else str(value)
-
-        template = self._info.get(key) or (PATHS_3 if self.shares_files else _PATHS_2)[key]
-        return re.sub(r"\{(\w+)(?::(\d{0,2}d))?\}", filled, template)
+        values = {"episode_index": number, "episode_chunk": chunk, "chunk_index": chunk} | place
+        usual = (PATHS_3 if self.shares_files else _PATHS_2)[key]
+        name = _filled(self._info.get(key) or usual, values)
+        if not (self.shares_files or self.has(name)) and self.has(_filled(usual, values)):
+            return _filled(usual, values)
+        return name
 
     @functools.cached_property
     def tasks(self) -> dict[int, str]:
@@ -166,3 +164,12 @@ class Folder:
             path = self.file(name)
             columns = [column for column in tables.names(path) if not column.startswith("stats/")]
             return {column: tables.read(path, column).to_pylist() for column in columns}
+
+
+def _filled(template: str, values: dict[str, Any]) -> str:
+    """Not by `str.format`, which would look up whatever attributes the template names."""
+
+    def value(match: re.Match[str]) -> str:
+        return format(int(values[match[1]]), match[2]) if match[2] else str(values[match[1]])
+
+    return re.sub(r"\{(\w+)(?::(\d{0,2}d))?\}", value, template)

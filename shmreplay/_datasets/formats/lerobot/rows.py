@@ -25,6 +25,7 @@ class Recorded(NamedTuple):
     number: int
     runs: list[Run]
     columns: list[str]  # of its first table
+    is_renamed: bool = False  # its file has this number, and its rows still another
 
     @property
     def length(self) -> int:
@@ -44,12 +45,13 @@ class EpisodeTables:
         folder, named = self._folder, self._folder.table_of(number)
         expected = folder.episodes[number].get("length")
         found = self._runs_in(named) if folder.has(named) else {}
-        if (
-            not folder.shares_files and len(found) == 1
-        ):  # a file that was renamed, but not rewritten
-            (runs,) = found.values()
-        else:
-            runs = found.get(number, [])
+        runs = found.get(number, [])
+        if not (runs or folder.shares_files) and len(found) == 1:
+            renamed = Recorded(
+                number, next(iter(found.values())), self._columns[named], is_renamed=True
+            )
+            if renamed.length == expected:
+                return renamed
         if not runs or (folder.shares_files and Recorded(number, runs, []).length != expected):
             others = (table for table in folder.tables_in("data") if table != named or runs)
             runs = [run for table in others for run in self._runs_in(table).get(number, [])]
