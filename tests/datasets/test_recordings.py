@@ -144,10 +144,10 @@ def test_what_lerobot_never_looks_at_may_be_wrong(copy_of):
     change_info(root := copy_of(), spoil)
     change_table(root / LIST, f"videos/{TOP}/to_timestamp", lambda _: [0.0, 0.0])
     change_table(root / LIST, "length", lambda _: [4, 7])
-    change_tables(root, lambda table: table | {"grip": table["index"]})
+    change_tables(root, lambda t: t | {"grip": t["index"], "seen": [[0] * n for n in t["index"]]})
     (root / "meta/tasks.parquet").unlink()
-    assert_whole(root, "another length for episode 4", "'effort'", "'grip'", "left out 'task'")
-    assert_same(steps(root, "episode 4", keys={"obs": "grip", "action": "action"})["obs"], ROWS)
+    remarks = "another length for episode 4", "'effort'", "left out 'seen'", "left out 'task'"
+    assert_same(assert_whole(root, *remarks)["grip"], ROWS)
 
 
 def test_version_2_has_its_files_found_by_their_numbers(copy_of):

@@ -18,7 +18,7 @@ from ...part import Part
 from ...report import Report, some
 from ...roles import Members, by_usual_names
 from .cameras import Camera
-from .folder import Folder
+from .folder import PANDAS_INDEX, Folder
 from .parquet import kind_of
 from .rows import EpisodeTables, Recorded
 from .stills import Stills
@@ -78,12 +78,10 @@ class LeRobot:
         features = self._folder.features
         in_tables = dict.fromkeys(name for episode in self._episodes for name in episode.columns)
         absent = [n for n in features if n not in in_tables and self._kind(n) != "video"]
-        unlisted = [name for name in in_tables if not (name in features or keys.has_named(name))]
         if keys.reads_all:
             report.leave_out(absent, "listed in 'meta/info.json', but in no table")
-            report.leave_out(unlisted, "not listed in 'meta/info.json'; name it in keys=")
-        known = [name for name in features | in_tables if name not in (*absent, *unlisted)]
-        return ["task"] * ("task_index" in in_tables) + known
+        names = [name for name in features | in_tables if name not in (*absent, PANDAS_INDEX)]
+        return ["task"] * ("task_index" in in_tables) + names
 
     def _kind(self, name: str) -> object:
         return self._folder.features.get(name, {}).get("dtype")
@@ -92,7 +90,7 @@ class LeRobot:
         """By the number of each episode that has this feature."""
         is_everywhere = name == "task" or self._kind(name) == "video"
         episodes = [e for e in self._episodes if e.runs and (is_everywhere or name in e.columns)]
-        if self._kind(name) in ("video", "image") and not keys.wants(name):
+        if self._kind(name) in ("video", "image", None) and name != "task" and not keys.wants(name):
             return {e.number: Entry(problem="left out by keys=") for e in episodes}
         entries, failed, cause = {}, [], ""
         for episode in episodes:
@@ -134,7 +132,7 @@ class _Plain:
     """Numbers or text. They have the shape and dtype of the metadata, if the table's fit those."""
 
     def __init__(self, folder: Folder, tables: EpisodeTables, name: str, first: Recorded) -> None:
-        self._tables, self._name = tables, name
+        self._tables, self._name, self._is_listed = tables, name, name in folder.features
         shape, dtype = kind_of(tables.cells(first, name, 0, 1)[0][1])
         feature = folder.features.get(name, {})
         stated, kind = feature.get("shape"), feature.get("dtype")
@@ -148,7 +146,11 @@ class _Plain:
 
     def entry(self, episode: Recorded) -> Entry:
         entry = Entry.of((episode.length, *self._shape), self._dtype)
-        return entry if math.prod(self._shape) else entry._replace(problem=NOT_NUMBERS)
+        if entry.problem or not math.prod(self._shape):
+            return entry._replace(problem=NOT_NUMBERS)
+        if not self._is_listed:  # so nothing promises that its rows are alike
+            self.read(episode, 0, episode.length)
+        return entry
 
     def read(self, episode: Recorded, start: int, stop: int) -> Array:
         return self._tables.numbers(episode, self._name, start, stop, self._shape, self._dtype)

@@ -17,6 +17,7 @@ from ...._storage import hdf5
 from ..files import in_numeric_order, refuse_pointer
 from .parquet import Tables
 
+PANDAS_INDEX = "__index_level_0__"  # the column in which pandas keeps an index that has no name
 PATHS_3 = {
     "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
     "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
@@ -137,7 +138,7 @@ class Folder:
                 return {line["task_index"]: str(line["task"]) for line in self._lines("tasks")}
             columns = self._whole_table("meta/tasks.parquet")
             numbers = columns.pop("task_index", None)
-            texts = columns["task" if "task" in columns else "__index_level_0__"]  # pandas' name
+            texts = columns["task" if "task" in columns else PANDAS_INDEX]
             return dict(zip(numbers or range(len(texts)), map(str, texts), strict=True))
 
     def _lines(self, kind: str) -> Iterator[Any]:

@@ -17,7 +17,7 @@ _MOST_THREADS = 16  # beyond which FFmpeg's decoders gain nothing
 # Otherwise FFmpeg may take a file for a playlist, and fetch what that names.
 _CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi"}
 _ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
-_BT_601, _OTHER_COLOURS = 5, (1, 4, 7)  # FFmpeg's numbers: BT.709, FCC and SMPTE 240M
+_OTHER_COLOURS = (1, 4, 7)  # FFmpeg's numbers: BT.709, FCC and SMPTE 240M
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ class VideoFrame:
             shades = np.frombuffer(plane, f"{order}u2").reshape(-1, plane.line_size // 2)
             return self._levels.take(shades[: frame.height, : frame.width, None], mode="clip")
         # Up to PyAV 16, a frame's own kind of colours is heeded only if another is asked for.
-        colours = {"dst_colorspace": _BT_601} if frame.colorspace in _OTHER_COLOURS else {}
+        colours: Any = {"dst_colorspace": "ITU601"} if frame.colorspace in _OTHER_COLOURS else {}
         with self._lock:
             rgb = VideoReformatter().reformat(frame, format="rgb24", **colours, **_ONE_THREAD)
         return rgb.to_ndarray()
