@@ -1,15 +1,15 @@
 """`Converter`: decoding, resizing and encoding a block's images, in several threads.
 
-A file is read by one thread, in order. Each image is then converted by itself, so the result does
-not depend on the number of threads.
+A file is read by one thread, in order, and each field of each block is then a task. Each image is
+converted by itself, so the result does not depend on the number of threads.
 """
 
 import collections
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from .._values.nesting import Path
 from .._values.schema import label
 from .._values.types import Array
 
-_TASK_BYTES = 1 << 20  # of pixels, which a core's cache still holds
-_TASKS_AHEAD = 4  # for each thread
+_BYTES_AT_ONCE = 1 << 20  # of pixels, which a core's cache still holds
+_TASKS_AHEAD = 2  # for each thread
+_BYTES_AHEAD = 256 << 20
 
 
 class _Conversion:
@@ -50,19 +51,15 @@ class _Conversion:
             return not (self._to_jpeg and self._is_checked)
         return bool(self._to_jpeg or rows.dtype.hasobject)
 
-    def tasks(self, rows: Array) -> tuple[Array, list[Callable[[], None]]]:
-        """An array for the result, and the calls that fill it."""
+    def allocate(self, rows: int) -> Array:
         if self._to_jpeg:
-            result = np.empty((len(rows), *self._to_jpeg.leading), object)
-        else:
-            result = np.empty((len(rows), *self._shape), self._dtype)
+            return np.empty((rows, *self._to_jpeg.leading), object)
+        return np.empty((rows, *self._shape), self._dtype)
 
-        def fill(some: slice) -> None:
-            result[some] = self._converted(rows[some])
-
-        step = max(1, _TASK_BYTES // max(map(math.prod, (self._shape, self._saved.shape))))
-        starts = range(0, len(rows), step)
-        return result, [functools.partial(fill, slice(at, at + step)) for at in starts]
+    def fill(self, result: Array, rows: Array) -> None:
+        step = max(1, _BYTES_AT_ONCE // max(1, *map(math.prod, (self._shape, self._saved.shape))))
+        for start in range(0, len(rows), step):
+            result[start : start + step] = self._converted(rows[start : start + step])
 
     def _converted(self, rows: Array) -> Array:
         is_resized = self._shape != self._saved.shape
@@ -92,6 +89,17 @@ class _Conversion:
             raise FormatError(f"{self._what}: {error}") from None
 
 
+class _Started(NamedTuple):
+    block: Block
+    tasks: list[Callable[[], None]]
+    nbytes: int  # of the arrays that they fill
+
+    def finished(self) -> Block:
+        for task in self.tasks:
+            task()
+        return self.block
+
+
 class Converter:
     """Its threads start when it first has work for them, and end with its `with` block."""
 
@@ -112,45 +120,40 @@ class Converter:
             pool.shutdown(cancel_futures=True)
 
     def convert(self, block: Block) -> Block:
-        return _finished(*self._start(block))
+        return self._start(block).finished()
 
     def in_order(self, blocks: Iterable[Block]) -> Iterator[Block]:
         """It reads on while the threads work."""
-        started: collections.deque[tuple[Block, list[_Task]]] = collections.deque()
+        started = collections.deque[_Started]()
         for block in blocks:
             started.append(self._start(block))
-            while started and (
-                not (self._pool and started[0][1])
-                or sum(len(tasks) for _, tasks in started) - len(started[0][1])
-                >= _TASKS_AHEAD * self._workers
-            ):
-                yield _finished(*started.popleft())
+            while started and self._is_far_enough(started):
+                yield started.popleft().finished()
         while started:
-            yield _finished(*started.popleft())
+            yield started.popleft().finished()
 
-    def _start(self, block: Block) -> tuple[Block, list["_Task"]]:
-        fields, tasks = list(block.fields), list[_Task]()
-        for i, conversion in enumerate(self._conversions):
-            if conversion.is_needed(fields[i]):
-                fields[i], calls = conversion.tasks(fields[i])
-                tasks += [(call, self._submit(call)) for call in calls]
-        return Block(fields, block.notes), tasks
+    def _is_far_enough(self, started: collections.deque[_Started]) -> bool:
+        if not (self._pool and started[0].tasks):
+            return True
+        tasks = sum(len(each.tasks) for each in started) - len(started[0].tasks)
+        nbytes = sum(each.nbytes for each in started)
+        return tasks >= _TASKS_AHEAD * self._workers or nbytes > _BYTES_AHEAD
 
-    def _submit(self, call: Callable[[], None]) -> Future[None] | None:
-        pool = self._pool
-        try:
-            return pool.submit(call) if pool else None
-        except RuntimeError:  # no thread can be started, so ours does the rest
-            assert pool
-            self._pool = None
-            pool.shutdown()
-            return None
+    def _start(self, block: Block) -> _Started:
+        fields, tasks, nbytes = list(block.fields), list[Callable[[], None]](), 0
+        for i, (conversion, rows) in enumerate(zip(self._conversions, block.fields, strict=True)):
+            if conversion.is_needed(rows):
+                fields[i] = result = conversion.allocate(len(rows))
+                tasks.append(self._submit(functools.partial(conversion.fill, result, rows)))
+                nbytes += result.nbytes
+        return _Started(Block(fields, block.notes), tasks, nbytes)
 
-
-_Task = tuple[Callable[[], None], Future[None] | None]
-
-
-def _finished(block: Block, tasks: list[_Task]) -> Block:
-    for call, future in tasks:
-        future.result() if future else call()
-    return block
+    def _submit(self, call: Callable[[], None]) -> Callable[[], None]:
+        """Returns a call after which it has been done."""
+        if pool := self._pool:
+            try:
+                return pool.submit(call).result
+            except RuntimeError:  # no thread can be started, so ours does the rest
+                self._pool = None
+                pool.shutdown()
+        return call

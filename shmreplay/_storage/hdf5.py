@@ -19,7 +19,7 @@ from .._shm.interrupts import safe_point
 
 _LARGEST_CHUNK = 2**31
 _WORKING_MEMORY = 8 << 20
-_NOT_THE_FILE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO, errno.ESTALE)
+NOT_THE_FILE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO, errno.ESTALE)
 
 
 @atexit.register  # after h5py's own hook, and so run before it
@@ -61,7 +61,7 @@ def _fault_of_the_system(error: Exception) -> int:
         return errno.ENOMEM
     mentioned = re.search(r"errno = (\d+)", str(error))
     number = getattr(error, "errno", None) or (int(mentioned[1]) if mentioned else 0)
-    return number if number in _NOT_THE_FILE else 0
+    return number if number in NOT_THE_FILE else 0
 
 
 def open_for_reading(path: str, what: str, **options: Any) -> Any:

@@ -64,14 +64,14 @@ def numbers(rewards=True):
     }
 
 
-def write_video(path, images, codec="libx264", fps=FPS, **options):
+def write_video(path, images, codec="libx264", fps=FPS, keys_apart=2, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     # As root, SVT-AV1 gives its caller real-time priority, which every later test would inherit.
     scheduler = os.sched_getscheduler(0), os.sched_getparam(0)
     with contextlib.ExitStack() as stack:
         stack.callback(os.sched_setscheduler, 0, *scheduler)
         file = stack.enter_context(av.open(str(path), "w", options=options))
-        stream = file.add_stream(codec, fps, options={"g": "2", "crf": "18"})
+        stream = file.add_stream(codec, fps, options={"g": str(keys_apart), "crf": "18"})
         stream.height, stream.width, stream.pix_fmt = *images.shape[1:3], "yuv420p"
         for frame in *map(av.VideoFrame.from_ndarray, images), None:
             file.mux(stream.encode(frame))

@@ -114,7 +114,7 @@ def test_colour_is_blended_and_masks_and_depth_take_the_nearest_value(tmp_path):
 
 @pytest.mark.parametrize("codec", ["libx264", None])
 def test_the_result_does_not_depend_on_the_workers(codec, written, monkeypatch, any_blocks):
-    monkeypatch.setattr("shmreplay._loading.converting._TASK_BYTES", 1)
+    monkeypatch.setattr("shmreplay._loading.converting._BYTES_AT_ONCE", 1)
     root, batches, threads = written("v3.0", codec, True), [], threading.active_count()
     for workers in 1, 5:
         with TrajectoryBuffer.load(root, resize=(32, 48), compress="jpeg", workers=workers) as b:

@@ -126,6 +126,22 @@ def test_a_video_at_a_higher_rate_gives_the_frames_at_the_rows_times(copy_of):
     assert_whole(root)
 
 
+@pytest.mark.parametrize("keys_apart", [4, 250])
+@pytest.mark.parametrize("workers", [1, 4])
+def test_frames_that_are_stored_out_of_order_go_to_their_rows(
+    keys_apart, workers, copy_of, monkeypatch
+):
+    monkeypatch.setattr("shmreplay._storage.blocks.BLOCK_BYTES", 10_000)  # two or three rows
+    slowly = (np.int16(pictures([0])) + np.arange(13)[:, None, None, None] * 3).clip(0, 255)
+    write_video(path := (root := copy_of()) / VIDEO, np.uint8(slowly), keys_apart=keys_apart)
+    with av.open(str(path)) as file:
+        assert (np.diff([packet.pts for packet in file.demux() if packet.size]) < 0).any()
+        file.seek(0)
+        expected = np.array([frame.to_ndarray(format="rgb24") for frame in file.decode()])
+    assert_same(steps(root, episodes=[2, 3], workers=workers)["obs"][TOP], expected)
+    assert_same(steps(root, episodes=[3], workers=workers)["obs"][TOP], expected[9:])
+
+
 def test_rows_are_found_in_whichever_table_has_them(copy_of):
     table = pq.read_table(path := (root := copy_of()) / TABLE)
     pq.write_table(table[:6], path)

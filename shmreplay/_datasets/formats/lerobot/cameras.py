@@ -1,5 +1,6 @@
 """`Camera`: a LeRobot feature that lies in videos, and which frame belongs to each row."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -25,43 +26,34 @@ def details_of(feature: dict[str, Any]) -> dict[str, Any]:
 
 
 class Camera:
-    def __init__(self, folder: Folder, tables: EpisodeTables, name: str, threads: int) -> None:
-        self._folder, self._tables, self._name, self._threads = folder, tables, name, threads
+    def __init__(self, folder: Folder, tables: EpisodeTables, name: str) -> None:
+        self._folder, self._tables, self._name = folder, tables, name
         self._tracks: dict[str, Track] = {}
-        self._shown: dict[int, tuple[str, Array]] = {}  # by episode: a file, and each row's stamp
-        self._open: tuple[str, Video] | None = None
-
-    def close(self) -> None:
-        opened, self._open = self._open, None
-        if opened:
-            opened[1].close()
+        self._shown: dict[int, tuple[Track, Array]] = {}  # by episode: each row's stamp there
+        self._video: Video | None = None
+        self._closing = contextlib.ExitStack()
+        self.close = self._closing.close
 
     def entry(self, episode: Recorded) -> Entry:
         """Raises `FormatError` unless each row has a frame."""
         clip = self._folder.clip_of(episode.number, self._name)
         if clip.file not in self._tracks:
             with self._folder.reading(repr(clip.file)):
-                self._tracks[clip.file] = Track.of(
-                    self._folder.file(clip.file), self._what(clip.file)
-                )
+                what = f"{self._folder.what}: {clip.file!r}"
+                self._tracks[clip.file] = Track.of(self._folder.file(clip.file), what)
         track = self._tracks[clip.file]
         if episode.number not in self._shown:
-            self._shown[episode.number] = clip.file, self._stamps(episode, clip, track)
+            self._shown[episode.number] = track, self._stamps(episode, clip, track)
         channels, dtype = (1, np.uint16) if track.grey_bits > 8 else (3, np.uint8)
         return Entry((episode.length, *track.size, channels), np.dtype(dtype), encoding=PICTURE)
 
     def read(self, episode: Recorded, start: int, stop: int) -> Array:
-        file, stamps = self._shown[episode.number]
-        with self._folder.reading(repr(file)):
-            if not self._open or self._open[0] != file:
-                self.close()
-                path, track = self._folder.file(file), self._tracks[file]
-                levels = self._levels(track.grey_bits)
-                self._open = file, Video(path, self._what(file), track, levels, self._threads)
-            return self._open[1].frames_at(stamps[start:stop].tolist())
-
-    def _what(self, file: str) -> str:
-        return f"{self._folder.what}: {file!r}"
+        track, stamps = self._shown[episode.number]
+        if not self._video or self._video.track is not track:
+            with self._folder.reading(f"the feature {self._name!r}"):
+                self._video = Video(track, self._levels(track.grey_bits))
+            self._closing.callback(self._video.close)
+        return self._video.frames_at(stamps[start:stop].tolist())
 
     def _stamps(self, episode: Recorded, clip: Clip, track: Track) -> Array:
         """Of the episode's own frames, the one at each row's time, which LeRobot takes.
@@ -85,7 +77,7 @@ class Camera:
         if worst <= step / 2 and (len(stamps) == rows or not episode.is_renamed):
             return np.asarray(stamps[nearest])
         raise FormatError(
-            f"{self._what(clip.file)} has {len(stamps):,} frames for the {rows:,} rows of episode "
+            f"{track.what} has {len(stamps):,} frames for the {rows:,} rows of episode "
             f"{episode.number}, so it is cut short, or does not match their times"
         )
 

@@ -112,7 +112,7 @@ class LeRobot:
             having = [episode for episode in self._episodes if name in episode.columns]
             with folder.reading(f"the feature {name!r}"):
                 if kind == "video":
-                    camera = Camera(folder, tables, name, self._choice.workers)
+                    camera = Camera(folder, tables, name)
                     self._features[name] = self._closing.enter_context(contextlib.closing(camera))
                 elif name == "task" and not (kind and having):
                     self._features[name] = _Tasks(folder, tables)
