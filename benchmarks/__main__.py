@@ -23,7 +23,8 @@ SECTIONS = {
     **dict.fromkeys(("writing", "reading", "weights"), "floors"),
     "compressed": "compressed",
     **dict.fromkeys(("any_length", "groups"), "any_length"),
-    **dict.fromkeys(("robot_batches", "robot_datasets", "epochs"), "robots"),
+    **dict.fromkeys(("robot_batches", "robot_datasets", "robot_training", "epochs"), "robots"),
+    **dict.fromkeys(("control_loop", "cold_file"), "recording"),
     "cliffs": "cliffs",
     "apex_load": "apex_load",
     "goals": "goals",
@@ -39,7 +40,7 @@ SECTIONS = {
     "shards": "shards",
     **dict.fromkeys(("learning", "balancing"), "learning"),
 }
-ONLY_IF_NAMED = "apex_load", "choosing_large", "spread_dqn", "learning", "balancing"
+ONLY_IF_NAMED = "apex_load", "choosing_large", "control_loop", "spread_dqn", "learning", "balancing"
 BY_DEFAULT = [name for name in SECTIONS if name not in ONLY_IF_NAMED]
 
 

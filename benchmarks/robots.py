@@ -1,18 +1,18 @@
 """Robots' batches beside LeRobot's loader and the codec, loading its datasets, and epochs."""
 
-import statistics
 import time
 
 import av
 import numpy as np
 import simplejpeg
+import torch  # noqa: F401  # which resizes, and is imported before anything is timed
 from av.video.reformatter import VideoReformatter
 
 from shmreplay import Field, TrajectoryBuffer
 
 from . import rivals
 from .measure import FLOOR, OURS, Row, most_private_megabytes, race
-from .rivals.robot import ACT, BATCH, CAMERAS, CHUNK, DATASET, EPISODES, SHAPE, STEPS, filmed
+from .rivals.robot import BATCH, CAMERAS, CHUNK, EPISODES, SMALL, STEPS, VGA, dataset_at, filmed
 from .workloads import vector_episodes
 
 WINDOW = {"offsets": {"action": range(CHUNK)}, "fields": ["obs", "action", "mask"]}
@@ -21,7 +21,7 @@ QUALITY = 90, "RGB", "420", False
 
 
 def _filled(compress):
-    cameras = dict.fromkeys(CAMERAS, Field(SHAPE, "uint8", compress=compress))
+    cameras = dict.fromkeys(CAMERAS, Field((*SMALL, 3), "uint8", compress=compress))
     buffer = TrajectoryBuffer.create(cameras, Field(6), EPISODES * (STEPS + 1))
     for episode in range(EPISODES):
         films = filmed(episode, STEPS + 1)
@@ -51,7 +51,7 @@ def robot_batches():
             calls = {
                 OURS: f"ours.sample({BATCH}, **window)",
                 FLOOR: "floor()",
-                **turns.get(ACT, {}),
+                **turns.get(str(SMALL), {}),
             }
             times = race(calls, round_seconds=0.2, ours=buffer, window=WINDOW, floor=floor)
             row = Row(name, {key: each / 1000 for key, each in times.items()}).compared_with(other)
@@ -65,40 +65,57 @@ def robot_batches():
     yield Row("Memory, with JPEG", sizes).compared_with("Raw images")
 
 
-def _decode_videos(encode):
-    for path in DATASET.glob("videos/*/*/*.mp4"):
+def _decode_videos(to_rgb):
+    for path in dataset_at(VGA).glob("videos/*/*/*.mp4"):
         with av.open(str(path)) as file:
-            reformatter = VideoReformatter()
+            reformatter, file.streams.video[0].thread_count = VideoReformatter(), 1
             for frame in file.decode(video=0):
-                image = reformatter.reformat(frame, format="rgb24").to_ndarray()
-                if encode:
-                    simplejpeg.encode_jpeg(np.ascontiguousarray(image), *QUALITY)
+                if to_rgb:
+                    reformatter.reformat(frame, format="rgb24", threads=1)
 
 
-def _cpu_seconds(call):
-    start = time.process_time()
-    call()
-    return time.process_time() - start
+def _load(**options):
+    return TrajectoryBuffer.load(dataset_at(VGA), **{"workers": 1} | options)
 
 
 def robot_datasets():
-    """Loading 1,200 steps that LeRobot wrote, with two AV1 videos (seconds of CPU, or MB)"""
-    if not DATASET.exists():  # which `robot_batches` leaves, if LeRobot is installed
+    """Loading 1,200 steps that LeRobot wrote, with two 480 x 640 AV1 videos (ms a step)"""
+    if not dataset_at(VGA).exists():  # which `robot_batches` leaves, if LeRobot is installed
         return
-    for name, other, compress in (
-        ("Raw", "Decoding the videos", None),
-        ("As JPEG", "That, and encoding", "jpeg"),
-    ):
+    kinds = {
+        "Resized to 224 x 224": {"resize": SMALL},
+        "Resized, as JPEG": {"resize": SMALL, "compress": "jpeg"},
+        "Whole": {},
+        "Whole, as JPEG": {"compress": "jpeg"},
+    }
+    for name, options in kinds.items():
         calls = {
-            OURS: lambda compress=compress: TrajectoryBuffer.load(
-                DATASET, compress=compress
-            ).close(),
-            FLOOR: lambda compress=compress: _decode_videos(compress),
+            OURS: "load(**options).close()",
+            "Two workers": "load(**options, workers=2).close()",
+            "Decoding alone": "decode(to_rgb=True)",
         }
-        rounds = [{key: _cpu_seconds(call) for key, call in calls.items()} for _ in range(6)][1:]
-        times = {key: statistics.median(each[key] for each in rounds) for key in calls}
-        yield Row(name, times).compared_with(other)
-    yield Row("Private memory at its peak", {OURS: most_private_megabytes(calls[OURS])})
+        times = race(calls, 5, load=_load, options=options, decode=_decode_videos)
+        times = {key: each / 1000 / (EPISODES * STEPS) for key, each in times.items()}
+        row = Row(name, times).within("Decoding alone")
+        private = most_private_megabytes(
+            lambda options=options: _load(**options, workers=2).close()
+        )
+        gain = times[OURS] / times["Two workers"]
+        yield row.note(f"two are {gain:.2f} times as fast, with {private:.0f} MB of private memory")
+
+
+def robot_training():
+    """ACT's batch, from that dataset (ms a call)"""
+    with rivals.running({RIVAL: "lerobot"}) as (turns, _):
+        sizes = {"JPEG at 224 x 224": SMALL, "JPEG at 480 x 640": None} if turns else {}
+        for name, resize in sizes.items():
+            start = time.perf_counter()
+            with _load(resize=resize, compress="jpeg", workers=2) as ours:
+                seconds, size = time.perf_counter() - start, ours.stats()["nbytes"] / 1e6
+                calls = {OURS: f"ours.sample({BATCH}, **window)", **turns[str(VGA)]}
+                times = race(calls, 9, 0.2, ours=ours, window=WINDOW)
+            row = Row(name, {key: each / 1000 for key, each in times.items()}).faster(RIVAL)
+            yield row.note(f"two workers load it in {seconds:.1f} s, into {size:.0f} MB")
 
 
 def epochs():
