@@ -27,6 +27,11 @@ def _fill(buffer, nbytes):
         buffer.add_episode(jpegs, np.zeros((EPISODE, 6)), np.zeros(EPISODE), terminated=True)
 
 
+def _encode(obs):
+    for image in obs.values():
+        simplejpeg.encode_jpeg(image, 90, "RGB", "420", False)
+
+
 def _save_until(buffer, path, stop):
     while not stop.is_set():
         buffer.save(path)
@@ -44,18 +49,24 @@ def control_loop():
             target=_save_until, args=(buffer, f"{folder}/b.h5", stop := context.Event())
         )
         saver.start()
-        writer, spent, start = buffer.writer(), np.empty((TICKS, 2)), time.perf_counter()
+        writer, spent, start = buffer.writer(), np.empty((TICKS, 2, 2)), time.perf_counter()
         writer.reset({name: film[0] for name, film in films.items()})
-        for tick in range(TICKS):
-            obs = {name: film[tick % len(film)] for name, film in films.items()}
-            time.sleep(max(0, start + tick / FPS - time.perf_counter()))
+        calls = lambda obs: writer.step(np.zeros(6), obs, 0.0, False, False), _encode
+        for tick, half in np.ndindex(TICKS, 2):
+            obs = {name: film[(tick + 50 * half) % len(film)] for name, film in films.items()}
+            time.sleep(max(0, start + (tick + half / 2) / FPS - time.perf_counter()))
             before = time.thread_time(), time.perf_counter()
-            writer.step(np.zeros(6), obs, 0.0, False, False)
-            spent[tick] = time.thread_time() - before[0], time.perf_counter() - before[1]
+            calls[half](obs)
+            spent[tick, half] = time.thread_time() - before[0], time.perf_counter() - before[1]
         stop.set()
         saver.join()
         assert buffer.stats()["nbytes"] > PASSED_BYTES and saver.exitcode == 0
-    for name, times in zip(("CPU time", "Wall time"), 1000 * spent.T, strict=True):
+    names = [
+        f"{call}, {clock} time"
+        for call in ("A step", "Encoding alone")
+        for clock in ("CPU", "wall")
+    ]
+    for name, times in zip(names, 1000 * spent.reshape(TICKS, 4).T, strict=True):
         figures = np.quantile(times, [0.5, 0.99, 0.999, 1])
         row = Row(name, dict(zip(("Median", "99%", "99.9%", "Slowest"), figures, strict=True)))
         yield row.note(f"the slowest is {figures[-1] / figures[0]:.2f} of the median")

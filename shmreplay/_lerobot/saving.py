@@ -70,7 +70,7 @@ def save(
     with (
         file_work(),
         new_folder(path) as root,
-        contextlib.closing(_Dataset(root, features, fps, lossless)) as dataset,
+        contextlib.closing(_Export(root, features, fps, lossless)) as dataset,
         progress_bar(progress, "saving", sum(episode.size for episode in episodes)) as advance,
     ):
         written, paths = [], [feature.path for feature in features] + [_TASK] * has_tasks
@@ -114,7 +114,7 @@ def _pieces(
         yield dict(with_paths(dict(batch)))
 
 
-class _Dataset:
+class _Export:
     def __init__(self, root: str, features: list[Feature], fps: float, lossless: bool) -> None:
         self._root, self._features = root, features
         self._metadata, self._tables = Metadata(features + MADE_UP), TableFiles(root)

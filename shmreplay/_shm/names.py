@@ -157,8 +157,9 @@ class Name(Place):
 
     def allocate(self, fd: int, start: int, end: int) -> None:
         """In huge pages where possible, which spare random reads most of their TLB misses."""
-        allocate(fd, end - 1, end)
-        _core.Mapping(fd, end - start, start).use_huge_pages()
+        if end - start >= _PIECE:
+            allocate(fd, end - 1, end)
+            _core.Mapping(fd, end - start, start).use_huge_pages()
         super().allocate(fd, start, end)
 
     def room_to_grow(self, fd: int, size: int) -> int:

@@ -7,11 +7,10 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from .._arguments import byte_size
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS, _MEMBERSHIP = "/sys/fs/cgroup", "/proc/self/cgroup"
 # By the controller's name in /proc/self/cgroup: the limits, the usage, and what of that is cache.
 # Above memory.high the kernel throttles a job until it frees some, which it cannot do with ours.
 _CGROUP_FILES = {
@@ -88,39 +87,47 @@ def memory_to_spare() -> int:
 
 
 def _memory_limits() -> Iterator[tuple[str, int, int]]:
-    """Each limit on this process: its name, its bytes, and the bytes that cannot be reclaimed."""
-    machine = _table(Path("/proc/meminfo"))
-    total = machine["MemTotal:"] + machine["SwapFree:"]
-    yield "this machine's memory", total << 10, (machine["AnonPages:"] + machine["Shmem:"]) << 10
+    """Each limit on this process: its name, its bytes, and the bytes that cannot be reclaimed.
+
+    A write may be waiting for this, so it parses no more than it needs.
+    """
+    machine = _text_of("/proc/meminfo")
+    total = _sum_in(machine, "MemTotal:", "SwapFree:") << 10
+    yield "this machine's memory", total, _sum_in(machine, "AnonPages:", "Shmem:") << 10
     for controller, folder in _cgroups():
         limit_files, usage_file, caches = _CGROUP_FILES[controller]
-        limit, file = min((_number_in(folder / name, total << 10), name) for name in limit_files)
-        if limit >= total << 10:
-            continue
-        used = _number_in(folder / usage_file, 0)
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            stat = _table(folder / "memory.stat")
-            used -= sum(stat.get(cache, 0) for cache in caches)
-        yield f"the memory limit in {folder / file}", limit, used
+        limit, file = min((_number_in(f"{folder}/{name}", total), name) for name in limit_files)
+        if limit < total:
+            used = _number_in(f"{folder}/{usage_file}", 0)
+            used -= _sum_in(_text_of(f"{folder}/memory.stat"), *caches)
+            yield f"the memory limit in {folder}/{file}", limit, used
 
 
-def _number_in(file: Path, default: int) -> int:
-    try:
-        return int(file.read_text())
-    except (FileNotFoundError, PermissionError, ValueError):  # no such controller here, or "max"
-        return default
-
-
-def _cgroups() -> Iterator[tuple[str, Path]]:
+def _cgroups() -> Iterator[tuple[str, str]]:
     """Ours and those above it. A container often sees its own as the top one."""
-    with contextlib.suppress(FileNotFoundError):
-        for line in _MEMBERSHIP.read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            if controller in _CGROUP_FILES:
-                own = Path(path.lstrip("/"))
-                for group in own, *own.parents:
-                    yield controller, _CGROUPS / controller / group
+    for line in _text_of(_MEMBERSHIP).splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller in _CGROUP_FILES:
+            groups = [group for group in path.split("/") if group]
+            for depth in range(len(groups), -1, -1):
+                yield controller, os.path.join(_CGROUPS, controller, *groups[:depth]).rstrip("/")
 
 
-def _table(file: Path) -> dict[str, int]:
-    return {key: int(value) for key, value, *_ in map(str.split, file.read_text().splitlines())}
+def _text_of(file: str) -> str:
+    """Empty if there is no such controller here."""
+    try:
+        with open(file, "rb", buffering=0) as opened:
+            return os.fsdecode(opened.read())
+    except (FileNotFoundError, PermissionError):
+        return ""
+
+
+def _number_in(file: str, default: int) -> int:
+    text = _text_of(file).strip()
+    return int(text) if text.isdecimal() else default  # such as "max"
+
+
+def _sum_in(table: str, *keys: str) -> int:
+    """Of the numbers on the lines that begin with these words."""
+    rests = (f"\n{table}".partition(f"\n{key} ")[2] for key in keys)
+    return sum(int(rest.split(maxsplit=1)[0]) for rest in rests if rest)

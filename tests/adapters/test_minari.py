@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 from support import assert_same, python, with_tmpfs
 
-from shmreplay import EmptyError, Field, FormatError, ReplayBuffer, TrajectoryBuffer
+from shmreplay import EmptyError, Field, ReplayBuffer, TrajectoryBuffer
 from shmreplay._values.nesting import map_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set to None|env_spec is None)")
@@ -86,15 +86,19 @@ def test_a_dataset_survives_a_round_trip(space, minari, ours):
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*reset's row")
-def test_minaris_file_loads_without_minari_unless_images_are_jpeg(minari, tmp_path):
+def test_minaris_file_loads_without_minari_and_keeps_its_jpegs(minari, tmp_path):
     dataset = recorded(minari, NESTED)
     for path in dataset.storage.data_path, dataset.storage.data_path / "main_data.hdf5":
         with TrajectoryBuffer.load(path) as buffer:
             assert_holds(buffer, dataset)
     minari.delete_dataset("test/in-v0")
     for black in False, True:  # which makes them all compress to one size
-        with pytest.raises(FormatError, match="use shmreplay.minari.load"):
-            TrajectoryBuffer.load(recorded(minari, IMAGE, black).storage.data_path)
+        dataset = recorded(minari, IMAGE, black)
+        with pytest.warns(match="read as RGB"):
+            buffer = TrajectoryBuffer.load(dataset.storage.data_path)
+        with buffer:
+            assert buffer.fields["obs"].compress == "jpeg"
+            assert_holds(buffer, dataset)
         minari.delete_dataset("test/in-v0")
 
 

@@ -31,10 +31,10 @@ KEYS = {"episodes": "marked", "reward": "none"}
 
 def test_a_datasets_stacks_are_stored_a_frame_at_a_time(drq, any_blocks):
     path, obs = drq
-    with TrajectoryBuffer.load(
-        path, keys=KEYS, frame_stack={"pixels": 3}, compress="lz4"
-    ) as buffer:
+    options = {"keys": KEYS, "frame_stack": {"pixels": 3}, "compress": "lz4"}
+    with TrajectoryBuffer.load(path, **options) as buffer:
         assert buffer.capacity == 10 + 2 * 3 and buffer.fields["obs"]["pixels"].compress == "lz4"
+    with TrajectoryBuffer.load(path, capacity=16, **options) as buffer:
         for _ in range(2):
             batch = buffer.get(range(99), partial=True)
             assert_same(batch["obs"], {"pixels": obs, "state": np.arange(10)})
@@ -67,7 +67,7 @@ def test_a_checkpoint_keeps_its_stacks_and_small_arrays_are_no_images(tmp_path):
         TrajectoryBuffer.load(episodes, frame_stack=7)
     with pytest.raises(TypeError, match="is for TrajectoryBuffer"):
         ReplayBuffer.load(rows, frame_stack=2)
-    with pytest.raises(ValueError, match="no field is an image"):
+    with pytest.raises(ValueError, match="no field is a colour image"):
         TrajectoryBuffer.load(episodes, compress="jpeg")
 
 

@@ -60,7 +60,7 @@ def channels_last(key):
 
 
 @pytest.mark.parametrize("lossless", [False, True])
-def test_it_loads_again_with_the_same_values(lossless, tmp_path, monkeypatch):
+def test_a_saved_dataset_loads_again_with_the_same_values(lossless, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "_BYTES_AT_ONCE", 100_000)
     monkeypatch.setattr(files, "_LATEST_START", 0.3)
     monkeypatch.setattr(files, "TABLE_MEGABYTES", 0)
@@ -84,7 +84,7 @@ def test_it_loads_again_with_the_same_values(lossless, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob(f"d/videos/{TOP}/*/*"))) == 2 and os.listdir(tmp_path) == ["d"]
 
 
-def test_its_statistics_and_tasks_are_as_lerobot_reads_them(tmp_path):
+def test_statistics_and_tasks_are_as_lerobot_reads_them(tmp_path):
     tasks = np.array(["pick", "plaçe"], object)[EPISODE % 2]
     with recorded(extras={"task": tasks}) as buffer:
         with pytest.raises(ValueError, match="each step has its own"):
@@ -182,7 +182,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(tmp_path):
 
 def test_a_killed_save_leaves_no_dataset_and_the_next_clears_up(tmp_path):
     code = """
-    shmreplay._lerobot.saving._Dataset.finish = lambda _: os.kill(os.getpid(), 15)
+    shmreplay._lerobot.saving._Export.finish = lambda _: os.kill(os.getpid(), 15)
     save(32)
     """
     assert python(SAVE + code, tmp_path, check=False).returncode == -15
@@ -193,12 +193,12 @@ def test_a_killed_save_leaves_no_dataset_and_the_next_clears_up(tmp_path):
 
 
 def test_a_second_save_to_one_folder_is_refused_meanwhile(tmp_path, monkeypatch):
-    def finish(dataset, finish=saving._Dataset.finish):
+    def finish(dataset, finish=saving._Export.finish):
         with pytest.raises(FileExistsError, match="another call is writing it"):
             lerobot.save(buffer, tmp_path / "d", fps=FPS)
         finish(dataset)
 
-    monkeypatch.setattr(saving._Dataset, "finish", finish)
+    monkeypatch.setattr(saving._Export, "finish", finish)
     with recorded({"state": OBS["state"]}) as buffer:
         lerobot.save(buffer, tmp_path / "d", fps=FPS)
     assert_same(loaded(tmp_path / "d")["action"], ACTION)

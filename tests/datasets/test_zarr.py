@@ -1,11 +1,12 @@
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 from recorded import warns_of
 from robots import IS_LAST, LENGTHS, ROWS, pictures, write_zarr
-from support import assert_same
+from support import assert_same, python
 
 from shmreplay import FormatError, ReplayBuffer, TrajectoryBuffer
 
@@ -76,3 +77,22 @@ def test_damage_is_named_and_nothing_is_unpickled(tmp_path):
     file.write_text(json.dumps(description))
     (path / "data/state/1").unlink()
     assert not steps(path, "never written of 'state'")["obs"]["state"][7:14].any()
+
+
+def test_a_store_is_found_in_a_zipped_folder_and_an_unknown_codec_can_be_left_out(tmp_path):
+    file = write_zarr(tmp_path / "d.zarr", ARRAYS) / "data/img/.zarray"
+    codec = {"compressor": {"id": "imagecodecs_jpegxl"}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | codec))
+    path = shutil.make_archive(tmp_path / "zipped", "zip", tmp_path, "d.zarr")
+    with pytest.raises(
+        FormatError, match="(?s)pip install imagecodecs.*{'obs': {'state': 'state'}"
+    ):
+        steps(path)
+    assert_same(steps(path, keys={"obs": "state", "action": "action"})["obs"], ARRAYS["state"])
+
+
+def test_an_older_zarr_is_named_as_the_cause(tmp_path):
+    code = "import sys, zarr, shmreplay; zarr.__version__ = '2.18.3'\n"
+    code += "shmreplay.ReplayBuffer.load(sys.argv[1])"
+    error = python(code, write_zarr(tmp_path / "d.zarr", ARRAYS), check=False).stderr
+    assert "needs zarr 3.1 or later, and not 2.18.3: pip install 'shmreplay[zarr]'" in error

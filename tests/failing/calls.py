@@ -802,6 +802,27 @@ def load_from_minari(world):
     return _kept(world, minari.load, "swept-v0", name=world.name)
 
 
+def _robot(world):
+    import shmreplay.lerobot
+
+    camera = Field((32, 32, 3), "uint8")
+    buffer = world.enter_context(TrajectoryBuffer.create(camera, Field(1), 8))
+    buffer.add_episode(np.zeros((3, *camera.shape)), [[0], [1]], [0, 1], terminated=True)
+    return functools.partial(shmreplay.lerobot.save, buffer, world.folder / "robot", fps=30)
+
+
+@case("lerobot.save", has_fields=False)
+def save_to_lerobot(world):
+    return _robot(world)
+
+
+@case("TrajectoryBuffer.load", has_fields=False)
+def load_from_lerobot(world):
+    _robot(world)()
+    options = {"name": world.name, "compress": "jpeg", "workers": 1}
+    return _kept(world, TrajectoryBuffer.load, world.folder / "robot", **options)
+
+
 # The calls that change nothing which another process or a later run could see.
 _BATCHES = "Batch SequenceBatch MixedBatch MixedSequences Request"
 ONLY_READ = {

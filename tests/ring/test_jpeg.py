@@ -1,8 +1,12 @@
 """JPEG fields, against Pillow."""
 
 import io
+import os
 import pickle
+import re
+from pathlib import Path
 
+import cv2
 import h5py
 import numpy as np
 import pytest
@@ -165,3 +169,45 @@ def test_loading_as_jpeg_keeps_a_quality_that_the_file_has(tmp_path):
             pass
     with ReplayBuffer.load(tmp_path / "a.h5", compress="jpeg") as loaded:
         assert loaded.fields["x"].quality == 98
+
+
+def test_a_webcams_spare_bytes_do_no_harm_but_hide_no_cut():
+    noise = np.random.default_rng(0).integers(256, size=CAMERA.shape, dtype=np.uint8)
+    clean = cv2.imencode(".jpg", noise, [cv2.IMWRITE_JPEG_RST_INTERVAL, 1])[1].tobytes()
+    at = clean.index(b"\xff\xd1", clean.index(b"\xff\xda"))
+    spare = clean[:at] + bytes(20) + clean[at:]
+    with ReplayBuffer.create({"camera": CAMERA}, 4) as buffer:
+        buffer.extend(camera=[clean, spare, spare + bytes(9)])
+        assert_same(buffer[:]["camera"], np.array([Image.open(io.BytesIO(clean))] * 3))
+        for cut in spare[:-10], spare[: at + 40] + b"\xff\xd9":
+            with pytest.raises(ValueError, match="expected a whole JPEG"):
+                buffer.add(camera=cut)
+
+
+@pytest.mark.parametrize(("compress", "most"), [("jpeg", 1 << 19), ("lz4", 5 << 19)])
+def test_no_write_waits_for_more_than_a_little_new_memory(compress, most):
+    noise = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)
+    value, sizes = by_pillow(noise, quality=100) if compress == "jpeg" else noise, []
+    with ReplayBuffer.create({"x": Field(noise.shape, "uint8", compress=compress)}, 999) as buffer:
+        while len(sizes) < 2 or sizes[-1] < 80 << 20:
+            buffer.add(value)
+            sizes.append(buffer.stats()["nbytes"])
+    assert np.diff(sizes).max() <= most
+
+
+def test_a_batch_from_a_file_on_disk_reads_little_more_than_its_bytes(tmp_path):
+    def read_from_disk():
+        return int(re.search(r"\nread_bytes: (\d+)", Path("/proc/self/io").read_text())[1])
+
+    noise = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)
+    fields, jpeg = {"x": Field(noise.shape, "uint8", compress="jpeg")}, by_pillow(noise)
+    with ReplayBuffer.create(fields, 500, path=(path := tmp_path / "b.ring")) as buffer:
+        buffer.extend(x=[jpeg] * 500)
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with ReplayBuffer.open(path) as buffer:
+        ids, before = buffer.ids()[::50], read_from_disk()
+        buffer.get(ids)
+        if not (read := read_from_disk() - before):
+            pytest.skip("this file system keeps its files in memory")
+    assert read < 2 * len(ids) * len(jpeg)

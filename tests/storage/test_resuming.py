@@ -68,7 +68,7 @@ def test_a_limiter_goes_on_from_a_checkpoint_that_has_only_its_counts(run):
 @pytest.mark.parametrize("ratio", [1, 4])
 def test_a_different_limiter_starts_at_zero(file, ratio, request):
     file, limiter = request.getfixturevalue(file), RateLimiter(ratio, 10, 20)
-    with ReplayBuffer.load(file, limiter=limiter) as loaded:
+    with ReplayBuffer.load(file, limiter=limiter, capacity=1000) as loaded:
         assert_in_step(loaded)
     with numbers(1000, limiter=limiter) as restored:
         restored.restore(file)
@@ -76,7 +76,7 @@ def test_a_different_limiter_starts_at_zero(file, ratio, request):
 
 
 def test_demonstrations_do_not_become_a_debt_at_the_next_resume(demos, tmp_path):
-    with ReplayBuffer.load(demos, limiter=LIMITER) as loaded:
+    with ReplayBuffer.load(demos, limiter=LIMITER, capacity=1000) as loaded:
         loaded.save(tmp_path / "a.h5")
     with ReplayBuffer.load(tmp_path / "a.h5") as resumed:
         assert_in_step(resumed)

@@ -11,7 +11,7 @@ from .folder import Folder
 from .parquet import Tables, as_numpy
 
 
-class Run(NamedTuple):
+class TableRun(NamedTuple):
     """Rows that lie side by side."""
 
     table: str
@@ -23,7 +23,7 @@ class Recorded(NamedTuple):
     """One episode."""
 
     number: int
-    runs: list[Run]
+    runs: list[TableRun]
     columns: list[str]  # of its first table
     is_renamed: bool = False  # its file has this number, and its rows still another
 
@@ -36,7 +36,7 @@ class EpisodeTables:
     def __init__(self, folder: Folder) -> None:
         self._folder, self._tables = folder, Tables()
         self._path_of = functools.lru_cache(1)(folder.file)
-        self._found: dict[str, dict[int, list[Run]]] = {}  # by table and episode
+        self._found: dict[str, dict[int, list[TableRun]]] = {}  # by table and episode
         self._columns: dict[str, list[str]] = {}
         self.close = self._tables.close
 
@@ -72,15 +72,15 @@ class EpisodeTables:
     def all_numbers(self) -> set[int]:
         return {n for table in self._folder.tables_in("data") for n in self._runs_in(table)}
 
-    def _runs_in(self, table: str) -> dict[int, list[Run]]:
+    def _runs_in(self, table: str) -> dict[int, list[TableRun]]:
         if table not in self._found:
             with self._folder.reading(repr(table)):
                 self._columns[table] = self._tables.names(path := self._path_of(table))
                 numbers = as_numpy(self._tables.read(path, "episode_index"), (), np.dtype(float))
                 starts = np.flatnonzero(np.diff(numbers, prepend=np.nan) != 0).tolist()
-                runs: dict[int, list[Run]] = {}
+                runs: dict[int, list[TableRun]] = {}
                 for start, stop in zip(starts, [*starts[1:], len(numbers)], strict=False):
-                    runs.setdefault(int(numbers[start]), []).append(Run(table, start, stop))
+                    runs.setdefault(int(numbers[start]), []).append(TableRun(table, start, stop))
             self._found[table] = runs
         return self._found[table]
 
