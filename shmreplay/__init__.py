@@ -98,6 +98,7 @@ for _kind in (
     Ragged,
     RateLimiter,
     SequenceBatch,
+    read_log,
 ):
     _kind.__module__ = __name__
 

@@ -5,9 +5,16 @@ Those are these, and `_values.batch`, `_values.field`, `_ring.limiter` and `_mix
 
 import sys
 
+from ._loading import playback
 from ._reading.windows import hindsight
 from ._ring import limiter
 from ._values import batch, field
 
-MOVED = {"_batch": batch, "_field": field, "_limiter": limiter, "_sampling.hindsight": hindsight}
+MOVED = {
+    "_batch": batch,
+    "_field": field,
+    "_limiter": limiter,
+    "_sampling.hindsight": hindsight,
+    "_storage.playback": playback,
+}
 sys.modules.update({f"shmreplay.{old}": module for old, module in MOVED.items()})
