@@ -811,12 +811,16 @@ def _robot(world):
     return functools.partial(shmreplay.lerobot.save, buffer, world.folder / "robot", fps=30)
 
 
-@case("lerobot.save", has_fields=False)
+# Their 500 allocations would take minutes, and end in the same clean-up as these failures.
+_OF_ROBOTS = "a full disk", "no descriptor", "Ctrl-C"
+
+
+@case("lerobot.save", has_fields=False, only=_OF_ROBOTS)
 def save_to_lerobot(world):
     return _robot(world)
 
 
-@case("TrajectoryBuffer.load", has_fields=False)
+@case("TrajectoryBuffer.load", has_fields=False, only=_OF_ROBOTS)
 def load_from_lerobot(world):
     _robot(world)()
     options = {"name": world.name, "compress": "jpeg", "workers": 1}

@@ -59,11 +59,9 @@ def kind_of(row: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
         shape.append(len(row := row[:1].flatten()))
     if pa.types.is_string(row.type) or pa.types.is_large_string(row.type):
         return tuple(shape), np.dtype(str)
-    is_number = pa.types.is_integer(row.type) or pa.types.is_floating(row.type)
-    is_number = is_number or pa.types.is_boolean(row.type)
-    return tuple(shape), row[:0].to_numpy(zero_copy_only=False).dtype if is_number else np.dtype(
-        object
-    )
+    kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+    is_number = any(is_of_kind(row.type) for is_of_kind in kinds)
+    return tuple(shape), np.dtype(row.type.to_pandas_dtype() if is_number else object)
 
 
 def as_numpy(rows: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -74,7 +72,13 @@ def as_numpy(rows: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         rows = rows.flatten()
     if rows.null_count or (count and [n for n in axes if n != 1] != [n for n in shape if n != 1]):
         raise ValueError(f"expected a value of shape {shape} in each row")
-    values: Array = rows.to_numpy(zero_copy_only=False).reshape(count, *shape)
-    if count and dtype.kind == "U" and not isinstance(values.flat[0], str):
-        raise ValueError("expected text in each row")
-    return values if dtype.kind == "U" else values.astype(dtype, casting="same_kind", copy=False)
+    if dtype.kind == "U":
+        if count and not (pa.types.is_string(rows.type) or pa.types.is_large_string(rows.type)):
+            raise ValueError("expected text in each row")
+        return np.array(rows.to_pylist(), object).reshape(count, *shape)
+    if not count:
+        return np.empty((0, *shape), dtype)
+    # With no copy, since pyarrow crashes if NumPy cannot give it memory for one.
+    is_bool = pa.types.is_boolean(rows.type)
+    values: Array = rows.cast(pa.uint8()).to_numpy().view(bool) if is_bool else rows.to_numpy()
+    return values.reshape(count, *shape).astype(dtype, casting="same_kind", copy=False)

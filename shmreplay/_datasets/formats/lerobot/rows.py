@@ -53,8 +53,9 @@ class EpisodeTables:
             if renamed.length == expected:
                 return renamed
         if not runs or (folder.shares_files and Recorded(number, runs, []).length != expected):
-            others = (table for table in folder.tables_in("data") if table != named or runs)
-            runs = [run for table in others for run in self._runs_in(table).get(number, [])]
+            ending = "" if folder.shares_files else f"episode_{number:06d}.parquet"
+            tables = [table for table in folder.tables_in("data") if table.endswith(ending)]
+            runs = [run for table in tables for run in self._runs_in(table).get(number, [])]
         if not runs and expected != 0:
             lack = f"rows in {named!r}" if folder.has(named) else f"the file {named[:200]!r}"
             raise FormatError(
