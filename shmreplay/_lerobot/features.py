@@ -1,15 +1,18 @@
 """`Feature`: what LeRobot calls each of a buffer's fields, and how it keeps it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arguments import brief, suggestion, warn_the_caller
 from .._datasets.formats.lerobot.dataset import BOOKKEEPING, OUTCOMES
+from .._ring.layout import RingLayout
 from .._values.field import Field
 from .._values.images import channels_of, has_colour, height_axis, is_image
 from .._values.nesting import Path
-from .._values.schema import Schema, label
+from .._values.schema import label
 from .._values.types import Array
 
 _MOST_AXES = 5
@@ -22,6 +25,8 @@ class Feature(NamedTuple):
     shape: tuple[int, ...]  # an image's has its channels last
     path: Path = ()  # of its field, unless it is made up here
     is_depth: bool = False
+    unit: str | None = None  # of depth, where it is known
+    names: tuple[str, ...] | None = None  # of its numbers
 
     @property
     def is_picture(self) -> bool:
@@ -37,36 +42,80 @@ class Feature(NamedTuple):
 
     def described(self) -> dict[str, Any]:
         """For `meta/info.json`."""
-        names = ["height", "width", "channels"] if self.is_picture else None
-        details = {"info": {"is_depth_map": self.is_depth}} if self.is_picture else {}
-        return {"dtype": self.kind, "shape": self.shape, "names": names, **details}
+        described = {"dtype": self.kind, "shape": self.shape, "names": self.names}
+        if not self.is_picture:
+            return described
+        details = {"is_depth_map": self.is_depth} | ({"depth_unit": self.unit} if self.unit else {})
+        return described | {"names": ["height", "width", "channels"], "info": details}
 
 
-MADE_UP = [
-    *(Feature(OUTCOMES[role], "bool", (1,)) for role in ("done", "truncated")),
-    *(Feature(name, "float32" if name == "timestamp" else "int64", (1,)) for name in BOOKKEEPING),
-]
+ENDINGS = [Feature(OUTCOMES[role], "bool", (1,)) for role in ("done", "truncated")]
+COUNTERS = [Feature(n, "float32" if n == "timestamp" else "int64", (1,)) for n in BOOKKEEPING]
 
 
-def features_of(schema: Schema, *, keeps_times: bool) -> list[Feature]:
-    """Those that come from fields. `keeps_times` is for an extra that is called "timestamp"."""
-    features = {feature.name: feature for feature in MADE_UP}
-    for path, field in schema.fields.items():
+def features_of(
+    fields: dict[Path, Field], layout: RingLayout, *, keeps_times: bool, lossless: bool
+) -> list[Feature]:
+    """Those that come from these fields. `keeps_times` is for an extra called "timestamp"."""
+    features, no_cameras = {feature.name: feature for feature in ENDINGS + COUNTERS}, []
+    for path, field in fields.items():
         is_kept = keeps_times and path == ("timestamp",)
         if path[0] == "task" and (len(path) > 1 or field.shape or field.dtype.kind != "U"):
             is_kept = True
-        if is_kept or len(path) > 1 or path[0] not in _IN_OTHER_FEATURES:
-            feature = _unnamed(path, field)
-            name = _name(path, feature) + "_" * (is_kept and len(path) == 1)
-            if "/" in name or not name.isprintable() or len(name.encode()) > 200:
-                raise ValueError(f"{label(path)}: LeRobot takes a short name, with no slash")
-            if name in features:
-                raise ValueError(f"{label(path)}: another feature is {name!r} already; rename one")
-            features[name] = feature._replace(name=name)
+        if not is_kept and len(path) == 1 and path[0] in _IN_OTHER_FEATURES:
+            continue
+        picture = _picture(path, field, lossless) if layout.frames(path) == 1 else None
+        feature = picture or _plain(path, field)
+        name = _name(path, feature) + "_" * (is_kept and len(path) == 1)
+        if "/" in name or not name.isprintable() or len(name.encode()) > 200:
+            raise ValueError(f"{label(path)}: LeRobot takes a short name, with no slash")
+        if name in features:
+            raise ValueError(f"{label(path)}: another feature is {name!r} already; rename one")
+        features[name] = feature._replace(name=name)
+        no_cameras += [repr(name)] * (not picture and is_image(path, field))
+    if no_cameras:
+        warn_the_caller(
+            f"LeRobot will take {', '.join(no_cameras)} for plain numbers: a camera is one image "
+            "of uint8, with 1 or 3 channels, or one depth map of uint16 or float32"
+        )
     return [feature for feature in features.values() if feature.path]
 
 
-def _unnamed(path: Path, field: Field) -> Feature:
+def with_names(features: list[Feature], names: Any) -> list[Feature]:
+    """`names` leads from a feature's name to one for each of its numbers."""
+    if not isinstance(names, Mapping):
+        raise TypeError(f"names: expected a dict such as {{'action': [...]}}, got {brief(names)}")
+    named = {feature.name: feature for feature in features}
+    for key, given in names.items():
+        if key not in named:
+            raise ValueError(f"names: no feature is {brief(key)}; {suggestion(key, named)}")
+        is_text = isinstance(given, list | tuple) and all(isinstance(n, str) for n in given)
+        if not is_text or (len(given),) != named[key].shape:
+            raise ValueError(
+                f"names: expected a str for each number of {key!r}, whose shape is "
+                f"{named[key].shape}, got {brief(given)}"
+            )
+        named[key] = named[key]._replace(names=tuple(given))
+    return list(named.values())
+
+
+def _picture(path: Path, field: Field, lossless: bool) -> Feature | None:
+    shape: Any = field.shape
+    if not (is_image(path, field) or field.compress == "jpeg") or len(shape) > 3:
+        return None
+    axis, channels = height_axis(shape) or 0, channels_of(shape) or 1
+    size = *shape[axis : axis + 2], channels
+    if field.dtype == np.uint8 and channels in (1, 3):
+        return Feature(
+            "", "video" if has_colour(path, field) and not lossless else "image", size, path
+        )
+    if field.dtype in (np.uint16, np.float32) and channels == 1:
+        unit = "mm" if field.dtype == np.uint16 else None  # as LeRobot takes whole numbers to be
+        return Feature("", "image", size, path, is_depth=True, unit=unit)
+    return None
+
+
+def _plain(path: Path, field: Field) -> Feature:
     shape: Any = field.shape
     if field.dtype.kind == "U" and not shape:
         return Feature("", "string", (1,), path)
@@ -75,14 +124,7 @@ def _unnamed(path: Path, field: Field) -> Feature:
             f"{label(path)}: LeRobot takes a str, or numbers of a fixed shape with up to "
             f"{_MOST_AXES} axes, and not {field}; leave it out with fields="
         )
-    if (is_image(path, field) or field.compress == "jpeg") and len(shape) <= 3:
-        axis, channels = height_axis(shape) or 0, channels_of(shape) or 1
-        picture = *shape[axis : axis + 2], channels
-        if field.dtype == np.uint8 and channels in (1, 3):
-            return Feature("", "video" if has_colour(path, field) else "image", picture, path)
-        if field.dtype in (np.uint16, np.float32) and channels == 1:
-            return Feature("", "image", picture, path, is_depth=True)
-    # LeRobot makes tensors of Python's numbers, and its tables lack these dtypes.
+    # LeRobot's tables lack these two dtypes, and float32 holds them exactly.
     kind = "float32" if field.dtype.name in ("float16", "bfloat16") else field.dtype.name
     return Feature("", kind, shape or (1,), path)
 

@@ -18,7 +18,8 @@ from .._values.types import Array
 from .features import Feature
 
 FILES_IN_A_CHUNK, TABLE_MEGABYTES, VIDEO_MEGABYTES = 1000, 100, 200  # as LeRobot has them
-_KEY_FRAMES = 2  # apart, since LeRobot's loader seeks for every frame
+# Every other frame is a key frame, since LeRobot's loader seeks for each.
+_ENCODING = {"g": 2, "crf": 16, "preset": "veryfast"}
 _LATEST_START = 600  # seconds; from 1,024 on, LeRobot's float32 times miss its own tolerance
 
 
@@ -104,22 +105,21 @@ def _lossless(image: Array) -> bytes:
 class VideoFiles(_Files):
     """H.264, which every build of PyAV can write, and browsers play."""
 
-    def __init__(self, root: str, feature: Feature, fps: Fraction, *, lossless: bool) -> None:
+    def __init__(self, root: str, feature: Feature, fps: Fraction) -> None:
         super().__init__(root, "video_path", VIDEO_MEGABYTES, video_key=feature.name)
-        self._size, self._fps, self._lossless = feature.shape[:2], fps, lossless
-        is_even = not (self._size[0] % 2 or self._size[1] % 2)  # which half the colours need
-        self._format = "rgb24" if lossless else "yuv420p" if is_even else "yuv444p"
+        self._size, self._fps = feature.shape[:2], fps
+        is_even = not (
+            self._size[0] % 2 or self._size[1] % 2
+        )  # which colour at half the size needs
+        self._format = "yuv420p" if is_even else "yuv444p"
         self._frames = 0
 
     def details(self) -> dict[str, Any]:
         """For `meta/info.json`."""
         height, width = self._size
-        details = {"height": height, "width": width, "channels": 3, "fps": float(self._fps)}
-        details |= {"g": _KEY_FRAMES}
-        named = {"codec": "h264", "pix_fmt": "gbrp" if self._lossless else self._format}
-        return {f"video.{key}": value for key, value in (details | named).items()} | {
-            "has_audio": False
-        }
+        details: dict[str, Any] = {"height": height, "width": width, "channels": 3}
+        details |= {"fps": float(self._fps), "codec": "h264", "pix_fmt": self._format, **_ENCODING}
+        return {"has_audio": False} | {f"video.{key}": value for key, value in details.items()}
 
     @property
     def seconds(self) -> float:
@@ -131,13 +131,8 @@ class VideoFiles(_Files):
 
     def _open(self, file: io.BufferedWriter) -> None:
         self._container: Any = self._closing.enter_context(av.open(file, "w", format="mp4"))
-        options = {
-            "g": str(_KEY_FRAMES),
-            "crf": "0" if self._lossless else "16",
-            "preset": "veryfast",
-        }
-        codec = "libx264rgb" if self._lossless else "libx264"
-        stream: Any = self._container.add_stream(codec, self._fps, options=options)
+        options = {key: str(value) for key, value in _ENCODING.items()}
+        stream: Any = self._container.add_stream("libx264", self._fps, options=options)
         self._stream = stream
         (stream.height, stream.width), stream.pix_fmt, self._frames = self._size, self._format, 0
 

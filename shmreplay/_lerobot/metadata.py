@@ -82,7 +82,9 @@ class Metadata:
         own_place = {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
         self.episodes.append(line | places | own_place)
 
-    def write(self, root: str, fps: float, videos: dict[str, dict[str, Any]]) -> None:
+    def write(
+        self, root: str, fps: float, robot_type: str | None, videos: dict[str, dict[str, Any]]
+    ) -> None:
         """`videos` has the details of each."""
         os.makedirs(folder := f"{root}/meta/episodes/chunk-000")
         tasks = pa.table({"task_index": range(len(self._tasks)), "task": list(self._tasks)})
@@ -99,7 +101,7 @@ class Metadata:
             features[name]["info"] |= details
         info = {
             "codebase_version": "v3.0",
-            "robot_type": None,
+            "robot_type": robot_type,
             "fps": math.floor(fps) if fps.is_integer() else fps,
             "total_episodes": len(self.episodes),
             "total_frames": self.frames,

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -22,7 +22,7 @@ from .._values.batch import Batch
 from .._values.nesting import Key, Path, as_keys, chosen, with_paths
 from .._values.schema import Schema
 from .._values.types import Array
-from .features import MADE_UP, Feature, features_of
+from .features import COUNTERS, ENDINGS, Feature, features_of, with_names
 from .files import TableFiles, VideoFiles, cells_of
 from .metadata import Metadata, sample_of
 
@@ -41,27 +41,32 @@ def save(
     task: str = "",
     fields: Iterable[Key] | None = None,
     lossless: bool = False,
+    robot_type: str | None = None,
+    names: Mapping[str, Sequence[str]] | None = None,
     progress: bool = False,
 ) -> None:
     """Write each finished episode that is stored whole to a new folder, in LeRobot's format 3.0.
 
     Of a selection, those are the episodes that have any of its steps. The folder appears only when
     it is whole. `task` is for a buffer that has no text called "task". `fields` names the only keys
-    to write. Colour images become H.264 videos, which lose some detail unless they are `lossless`.
+    to write. Colour images become H.264 videos, which lose some detail, or if `lossless`, PNGs.
+    `robot_type` and `names`, such as `{"action": ["elbow.pos", ...]}`, go into its metadata.
     """
     if not isinstance(source, TrajectoryBuffer | Selection):
         raise TypeError(f"source: expected a TrajectoryBuffer or a selection, got {brief(source)}")
-    if not isinstance(task, str):
-        raise TypeError(f"task: expected a str, got {brief(task)}")
+    if not (isinstance(task, str) and isinstance(robot_type, str | None)):
+        raise TypeError(f"task, robot_type: expected text, got {brief(task)}, {brief(robot_type)}")
     path, fps = file_path("folder", folder), real("fps", fps, 0.1, 10_000)
     lossless, progress = flag("lossless", lossless), flag("progress", progress)
     episodes = list(source.episodes(fields=_FLAGS))
     if not episodes:
         raise EmptyError("there is no finished episode that is stored whole")
-    tree = chosen(source._source.ring.layout.schema.tree(), as_keys(fields))
-    schema, stored = Schema(tree), source.ids()
+    layout, stored = source._source.ring.layout, source.ids()
+    schema = Schema(chosen(layout.schema.tree(), as_keys(fields)))
     keeps_times = ("timestamp",) in schema.fields and _has_own_times(source, fps)
-    features = features_of(schema, keeps_times=keeps_times)
+    features = features_of(schema.fields, layout, keeps_times=keeps_times, lossless=lossless)
+    features = with_names(features, names or {})
+    made_up = ENDINGS * any(name in schema.names for name in _FLAGS) + COUNTERS
     has_tasks = _TASK in schema.fields and all(feature.path != _TASK for feature in features)
     if not features:
         raise ValueError("fields: expected an observation, an action, a reward or an extra")
@@ -70,7 +75,7 @@ def save(
     with (
         file_work(),
         new_folder(path) as root,
-        contextlib.closing(_Export(root, features, fps, lossless)) as dataset,
+        contextlib.closing(_Export(root, features, made_up, fps)) as dataset,
         progress_bar(progress, "saving", sum(episode.size for episode in episodes)) as advance,
     ):
         written, paths = [], [feature.path for feature in features] + [_TASK] * has_tasks
@@ -81,7 +86,7 @@ def save(
             advance(episode.size)
         if not written:
             raise EmptyError("each finished episode was evicted or removed before it was read")
-        dataset.finish()
+        dataset.finish(robot_type)
         if left := len(np.setdiff1d(stored, np.concatenate(written), assume_unique=True)):
             warn_the_caller(f"left out {left:,} steps of episodes that are open or partly evicted")
 
@@ -115,13 +120,15 @@ def _pieces(
 
 
 class _Export:
-    def __init__(self, root: str, features: list[Feature], fps: float, lossless: bool) -> None:
-        self._root, self._features = root, features
-        self._metadata, self._tables = Metadata(features + MADE_UP), TableFiles(root)
+    def __init__(
+        self, root: str, features: list[Feature], made_up: list[Feature], fps: float
+    ) -> None:
+        self._root, self._features, self._made_up = root, features, made_up
+        self._metadata, self._tables = Metadata(features + made_up), TableFiles(root)
         rate = Fraction(fps).limit_denominator(1001)
         self._fps = float(rate)
         self._videos = {
-            feature.name: VideoFiles(root, feature, rate, lossless=lossless)
+            feature.name: VideoFiles(root, feature, rate)
             for feature in features
             if feature.kind == "video"
         }
@@ -151,8 +158,9 @@ class _Export:
             )
         if len(tasks) < episode.size:
             return False
-        for feature, values in zip(MADE_UP, self._made_up(episode, tasks), strict=True):
-            take(feature, values)
+        counted = dict(zip(ENDINGS + COUNTERS, self._counted(episode, tasks), strict=True))
+        for feature in self._made_up:
+            take(feature, counted[feature])
         self._tables.write(
             pa.table({name: pa.chunked_array(parts) for name, parts in cells.items()})
         )
@@ -172,8 +180,8 @@ class _Export:
             places |= {f"videos/{name}/{key}": v for key, v in {**video.place, **times}.items()}
         return places
 
-    def _made_up(self, episode: Batch, tasks: list[str]) -> list[Array]:
-        """In the order of `MADE_UP`."""
+    def _counted(self, episode: Batch, tasks: list[str]) -> list[Array]:
+        """In the order of `ENDINGS` and `COUNTERS`."""
         terminated, steps = episode["terminated"], np.arange(episode.size)
         return [
             terminated | episode["truncated"],
@@ -185,11 +193,11 @@ class _Export:
             self._metadata.task_numbers(tasks),
         ]
 
-    def finish(self) -> None:
+    def finish(self, robot_type: str | None) -> None:
         for files in self._tables, *self._videos.values():
             files.finish()
         details = {name: video.details() for name, video in self._videos.items()}
-        self._metadata.write(self._root, self._fps, details)
+        self._metadata.write(self._root, self._fps, robot_type, details)
 
     def close(self) -> None:
         for files in self._tables, *self._videos.values():

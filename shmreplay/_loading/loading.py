@@ -31,6 +31,7 @@ from .opening import open_source
 from .options import compressed, resized, sizes_of
 
 Result = TypeVar("Result")
+_ABSENT = "none of that name"
 _RING_OPTIONS = ("alpha", "eps", "batch_size", "limiter")
 _FIELD_OPTIONS = ("compress", "quality", "resize", "frame_stack")
 _LIFETIME_OPTIONS = ("name", "persist", "exist_ok", "overwrite", "path")
@@ -245,9 +246,9 @@ def _adopt_stacks(source: RowFile, layout: RingLayout) -> None:
 def _require_same_fields(source: RowFile, layout: RingLayout, resize: Any = None) -> None:
     theirs, ours = resized(source.layout, resize).schema.fields, layout.schema.fields
     for path in {**ours, **theirs}:
-        shapes = [fields[path].shape if path in fields else "none" for fields in (ours, theirs)]
+        shapes = [fields[path].shape if path in fields else _ABSENT for fields in (ours, theirs)]
         if shapes[0] != shapes[1] and set(shapes) != {(), (1,)}:
-            may_rename = "none" in shapes and source.foreign
+            may_rename = _ABSENT in shapes and source.foreign
             may_resize = resize is None and path in sizes_of(layout, source.layout)
             raise ValueError(
                 f"{label(path)}: the buffer has {shapes[0]}, and {source.what} has {shapes[1]}"

@@ -6,7 +6,18 @@ import numpy as np
 import pandas as pd
 import pytest
 from recorded import warns_of
-from robots import EPISODE, FPS, IS_LAST, LENGTHS, ROWS, TOP, by_lerobot, in_order, pictures
+from robots import (
+    EPISODE,
+    FPS,
+    IS_LAST,
+    LENGTHS,
+    ROWS,
+    TOP,
+    assert_frames,
+    by_lerobot,
+    in_order,
+    pictures,
+)
 from support import assert_same, python, with_tmpfs
 
 from shmreplay import EmptyError, Field, TrajectoryBuffer, lerobot
@@ -81,7 +92,9 @@ def test_a_saved_dataset_loads_again_with_the_same_values(lossless, tmp_path, mo
     } | EXTRAS
     assert_same({key: batch[key] for key in expected}, expected)
     assert len(list(tmp_path.glob("d/data/chunk-00[012]/*"))) == 5
-    assert len(list(tmp_path.glob(f"d/videos/{TOP}/*/*"))) == 2 and os.listdir(tmp_path) == ["d"]
+    assert len(list(tmp_path.glob(f"d/videos/{TOP}/*/*"))) == 2 * (not lossless) and os.listdir(
+        tmp_path
+    ) == ["d"]
 
 
 def test_statistics_and_tasks_are_as_lerobot_reads_them(tmp_path):
@@ -112,6 +125,32 @@ def test_a_selection_of_a_loaded_dataset_keeps_its_names(written, tmp_path):
     assert_same(*({key: each[key] for key in same} for each in (batch, expected)))
 
 
+def test_the_metadata_has_the_robot_and_only_the_chosen_features(tmp_path):
+    options = {"robot_type": "so101", "names": {"action": ["pan", "lift"]}}
+    with recorded() as buffer:
+        lerobot.save(buffer, tmp_path / "d", fps=FPS, fields=["obs.depth", "action"], **options)
+    info = json.loads((tmp_path / "d/meta/info.json").read_text())
+    depth, action, *others = info["features"].values()
+    assert (info["robot_type"], action["names"], len(others)) == ("so101", ["pan", "lift"], 5)
+    assert depth["info"] == {"is_depth_map": True, "depth_unit": "mm"}
+
+
+def test_an_extra_with_an_endings_name_stays_an_extra(tmp_path):
+    with recorded({"state": OBS["state"]}, {"is_terminal": ROWS == 0}) as buffer:
+        lerobot.save(buffer, tmp_path / "d", fps=FPS)
+    batch = loaded(tmp_path / "d")
+    assert_same((batch["terminated"], batch["is_terminal"]), (TERMINATED, ROWS == 0))
+
+
+def test_a_stack_of_three_grey_frames_is_no_colour_image(tmp_path):
+    stacks = pictures(range(5))[..., 0][np.arange(3)[:, None] + np.arange(3)]
+    with TrajectoryBuffer.create(Field(stacks.shape[1:], "u1"), Field(), 9, frame_stack=3) as b:
+        b.add_episode(stacks, [0, 0], [0, 0], terminated=True)
+        with warns_of("for plain numbers"):
+            lerobot.save(b, tmp_path / "d", fps=FPS)
+    assert_same(loaded(tmp_path / "d")["obs"]["observation.state"], stacks[:2])
+
+
 def test_a_real_clock_is_kept_beside_lerobots(tmp_path):
     with recorded({"state": OBS["state"]}, {"timestamp": 1e9 + ROWS / 29}) as buffer:
         lerobot.save(buffer, tmp_path / "d", fps=29.97)
@@ -132,8 +171,8 @@ def test_an_episode_that_goes_while_it_is_read_is_left_out(tmp_path, monkeypatch
         writer.reset({"top": OBS["top"][0]})
         writer.step([0, 0], {"top": OBS["top"][0]}, 0, False, False, helped=True, note="")
         with warns_of("left out 10 steps"):
-            lerobot.save(buffer, tmp_path / "d", fps=FPS, lossless=True)
-    assert_same(loaded(tmp_path / "d")["obs"][TOP], OBS["top"][EPISODE != 2])
+            lerobot.save(buffer, tmp_path / "d", fps=FPS)
+    assert_frames(loaded(tmp_path / "d")["obs"], ROWS[EPISODE != 2], 4)
 
 
 def test_what_cannot_be_written_is_refused_and_leaves_nothing(tmp_path):
@@ -147,6 +186,8 @@ def test_what_cannot_be_written_is_refused_and_leaves_nothing(tmp_path):
             ("d", {"fields": ["a/b"]}, ValueError, "no slash"),
             ("d", {"fields": ["next.done"]}, ValueError, "already"),
             ("d", {"fields": ["tokens"]}, TypeError, "leave it out with fields="),
+            ("d", {"names": {"state": ["x"]}}, ValueError, "no feature is 'state'"),
+            ("d", {"names": {"observation.state": "x"}}, ValueError, "a str for each"),
             ("d", {"fps": 0}, ValueError, "fps"),
             (".", {}, FileExistsError, "choose a new folder"),
             ("no/d", {}, FileNotFoundError, "no/d"),
@@ -170,19 +211,19 @@ SAVE = """
 
 def test_a_full_disk_is_named_and_leaves_nothing(tmp_path):
     code = """
-    for kind in (256, "u1"), (64, "f8"):
+    for kind in (256, "u1"), (31, "f8"):
         try:
             save(*kind)
         except OSError as error:
             print(error.errno, error.filename == f"{sys.argv[1]}/d", os.listdir(sys.argv[1]))
     """
-    result = python(SAVE + code, tmp_path, before=with_tmpfs(tmp_path, "256k"))
+    result = python(SAVE + code, tmp_path, before=with_tmpfs(tmp_path, "64k"))
     assert result.stdout.splitlines() == [f"{errno.ENOSPC} True []"] * 2 and not result.stderr
 
 
 def test_a_killed_save_leaves_no_dataset_and_the_next_clears_up(tmp_path):
     code = """
-    shmreplay._lerobot.saving._Export.finish = lambda _: os.kill(os.getpid(), 15)
+    shmreplay._lerobot.saving._Export.finish = lambda *_: os.kill(os.getpid(), 15)
     save(32)
     """
     assert python(SAVE + code, tmp_path, check=False).returncode == -15
@@ -193,10 +234,10 @@ def test_a_killed_save_leaves_no_dataset_and_the_next_clears_up(tmp_path):
 
 
 def test_a_second_save_to_one_folder_is_refused_meanwhile(tmp_path, monkeypatch):
-    def finish(dataset, finish=saving._Export.finish):
+    def finish(dataset, robot_type, finish=saving._Export.finish):
         with pytest.raises(FileExistsError, match="another call is writing it"):
             lerobot.save(buffer, tmp_path / "d", fps=FPS)
-        finish(dataset)
+        finish(dataset, robot_type)
 
     monkeypatch.setattr(saving._Export, "finish", finish)
     with recorded({"state": OBS["state"]}) as buffer:

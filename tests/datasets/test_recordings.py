@@ -178,6 +178,12 @@ def test_version_2_has_its_files_found_by_their_numbers(copy_of):
     advice(root, "12 frames for the 9 rows")
 
 
+def test_rows_with_no_task_number_have_their_episodes_task(copy_of):
+    change_tables(root := copy_of("v2.1"), lambda t: {k: t[k] for k in t if k != "task_index"})
+    (path := root / "meta/episodes.jsonl").write_text(path.read_text().replace("[]", '["fold"]'))
+    assert list(steps(root, "'task_index'")["task"]) == ["fold"] * len(ROWS)
+
+
 def test_a_bad_line_is_named(copy_of):
     lines = (path := (root := copy_of("v2.1")) / "meta/episodes.jsonl").read_text().splitlines()
     path.write_text("\n".join([*lines[:2], "", lines[2][:-3], *lines[3:]]))

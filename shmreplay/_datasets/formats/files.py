@@ -65,12 +65,15 @@ def files_in(folder: str, report: Report) -> list[str]:
         and not name.startswith(".")
         and not os.path.isdir(os.path.join(folder, name))
     ]
+    inner = [name for name in names if os.path.isdir(os.path.join(folder, name))]
     if not files:
         raise FormatError(
             f"{report.what} is not a regular file, and holds no .npz or HDF5 file"
             + (f", only {some(names)}" if names else "")
+            + "; if the dataset is in a folder there, give that one's path" * bool(inner)
         )
-    report.leave_out(sorted(set(names) - set(files)), "hidden, or not named as .npz or HDF5")
+    report.leave_out(inner, "folders, which are not looked into")
+    report.leave_out(sorted({*names} - {*files, *inner}), "hidden, or not named as .npz or HDF5")
     return files
 
 

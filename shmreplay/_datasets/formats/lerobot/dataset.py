@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -81,7 +81,9 @@ class LeRobot:
         if keys.reads_all:
             report.leave_out(absent, "listed in 'meta/info.json', but in no table")
         names = [name for name in features | in_tables if name not in (*absent, PANDAS_INDEX)]
-        return ["task"] * ("task_index" in in_tables) + names
+        lines = (self._folder.episodes[episode.number] for episode in self._episodes)
+        has_tasks = "task_index" in in_tables or all(map(_only_task, lines))
+        return ["task"] * has_tasks + names
 
     def _kind(self, name: str) -> object:
         return self._folder.features.get(name, {}).get("dtype")
@@ -156,19 +158,27 @@ class _Plain:
         return self._tables.numbers(episode, self._name, start, stop, self._shape, self._dtype)
 
 
+def _only_task(line: dict[str, Any]) -> str | None:
+    tasks = line.get("tasks")
+    return str(tasks[0]) if isinstance(tasks, list) and len(tasks) == 1 else None
+
+
 class _Tasks:
-    """Each row's task, as text."""
+    """Each row's task, as text. Where the rows have no number for it, it is their episode's."""
 
     def __init__(self, folder: Folder, tables: EpisodeTables) -> None:
-        self._what, self._texts, self._tables = folder.what, folder.tasks, tables
+        self._folder, self._texts, self._tables = folder, folder.tasks, tables
 
     def entry(self, episode: Recorded) -> Entry:
         return Entry((episode.length,), _TEXT)
 
     def read(self, episode: Recorded, start: int, stop: int) -> Array:
+        task = _only_task(self._folder.episodes[episode.number])
+        if task is not None and "task_index" not in episode.columns:
+            return np.array([task] * (stop - start), object)
         numbers = self._tables.numbers(episode, "task_index", start, stop, (), float).tolist()
         if unknown := set(numbers) - self._texts.keys():
-            raise FormatError(f"{self._what} lacks task {unknown.pop():g}")
+            raise FormatError(f"{self._folder.what} lacks task {unknown.pop():g}")
         return np.array([self._texts[number] for number in numbers], object)
 
 
@@ -178,7 +188,8 @@ def convention(columns: Columns, spare: list[str]) -> dict[str, Members]:
     def under(start: str) -> list[str]:
         return [name for name in spare if name.partition(".")[0] == start]
 
-    roles = by_usual_names(columns, spare, ("action", "reward", *ENDINGS))
+    endings = () if OUTCOMES["done"] in columns.entries else ENDINGS
+    roles = by_usual_names(columns, spare, ("action", "reward", *endings))
     if under("action") or "action" not in roles:
         roles["action"] = Members(under("action") or under("actions"))
     own = OUTCOMES | {"action": "action"}

@@ -58,10 +58,9 @@ class EpisodeTables:
             runs = [run for table in tables for run in self._runs_in(table).get(number, [])]
         if not runs and expected != 0:
             lack = f"rows in {named!r}" if folder.has(named) else f"the file {named[:200]!r}"
-            raise FormatError(
-                f"{folder.what} lacks {lack}, for episode {number}; to load the others, pass "
-                "their numbers as episodes="
-            )
+            remedy = "; to load the others, pass their numbers as episodes="
+            remedy *= bool(folder.tables_in("data"))
+            raise FormatError(f"{folder.what} lacks {lack}, for episode {number}{remedy}")
         episode = Recorded(number, runs, self._columns[runs[0].table] if runs else [])
         if len(runs) > 1 and episode.length != expected:
             raise FormatError(
