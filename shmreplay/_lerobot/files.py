@@ -47,7 +47,7 @@ class _Files:
         self._open(self._file)
 
     def _has_room(self, file: io.BufferedWriter) -> bool:
-        return file.tell() < self._limit
+        return os.fstat(file.fileno()).st_size < self._limit
 
     def _open(self, file: io.BufferedWriter) -> None:
         raise NotImplementedError
@@ -130,7 +130,7 @@ class VideoFiles(_Files):
         return super()._has_room(file) and self.seconds < _LATEST_START
 
     def _open(self, file: io.BufferedWriter) -> None:
-        self._container: Any = self._closing.enter_context(av.open(file, "w", format="mp4"))
+        self._container: Any = self._closing.enter_context(av.open(file.name, "w", format="mp4"))
         options = {key: str(value) for key, value in _ENCODING.items()}
         stream: Any = self._container.add_stream("libx264", self._fps, options=options)
         self._stream = stream

@@ -16,7 +16,8 @@ from .features import Feature
 from .files import FILES_IN_A_CHUNK, TABLE_MEGABYTES, VIDEO_MEGABYTES
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_SIDE = 32  # an image counts with about so many pixels a side
+_SIDE = 16  # an image counts with about so many pixels a side
+_NUMBERS_AT_ONCE = 1 << 20
 # LeRobot reads the tasks with pandas, and takes the table's index for their texts.
 _AS_PANDAS = {
     "index_columns": ["task"],
@@ -75,8 +76,12 @@ class Metadata:
         line = {"episode_index": len(self.episodes), "tasks": list(dict.fromkeys(tasks))}
         line |= {"length": len(tasks), "dataset_from_index": start, "dataset_to_index": self.frames}
         for feature, overall in self._figures.items():
-            for figures in overall, (own := _figures()):
-                figures.add(samples[feature.name])
+            own, sample = _figures(), samples[feature.name]
+            for piece in np.array_split(
+                sample, min(sample.shape[1], 1 + sample.size // _NUMBERS_AT_ONCE), 1
+            ):
+                own.add(piece)
+                overall.add(piece)
             statistics = _statistics(feature, own, len(tasks))
             places |= {f"stats/{feature.name}/{name}": v for name, v in statistics.items()}
         own_place = {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}

@@ -41,6 +41,8 @@ class _Conversion:
             is_bytes = wanted.columns[path].dtype == np.uint8
             self._dtype = np.dtype(np.uint8) if is_bytes else saved.dtype
         self._blends = has_colour(path, saved) or bool(self._from_jpeg)
+        if self._blends and self._shape != saved.shape:
+            import torch  # noqa: F401  # now, before anything is made, and not in many threads
 
     def is_needed(self, rows: Any) -> bool:
         if self._saved.is_variable:
@@ -86,7 +88,8 @@ class _Conversion:
             rows = images.checked(rows, self._label, by_header=decoded and all(rows.flat))
             return images.decode(rows) if decoded else rows
         except ValueError as error:
-            raise FormatError(f"{self._what}: {error}") from None
+            problem = str(error).removeprefix(f"{self._label}: ").removeprefix("a stored ")
+            raise FormatError(f"{self._what}: {self._label}: {problem}") from None
 
 
 class _Started(NamedTuple):

@@ -147,5 +147,7 @@ def _claimed(folder: str) -> Iterator[None]:
                 shutil.rmtree(os.path.join(folder, entry))
             yield
         except BaseException:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)  # which needs no descriptor
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -64,15 +64,21 @@ def _fault_of_the_system(error: Exception) -> int:
     return number if number in NOT_THE_FILE else 0
 
 
+def require_working_memory(what: str, size: int) -> None:
+    """HDF5 and FFmpeg may crash for lack of it."""
+    try:
+        mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
+    except OSError as error:
+        raise OSError(error.errno, f"{what} cannot be read now: {error.strerror}") from None
+
+
 def open_for_reading(path: str, what: str, **options: Any) -> Any:
     """Without a lock, which some file systems lack.
 
     If this process has the file open already, HDF5 shares it, and insists on the same locking.
     """
+    require_working_memory(what, _WORKING_MEMORY)
     with reading(what):
-        mmap.mmap(
-            -1, _WORKING_MEMORY, mmap.MAP_PRIVATE
-        ).close()  # or HDF5 might crash for lack of it
         for locking in (False, "best-effort"):
             try:
                 return h5py.File(path, "r", locking=locking, **options)

@@ -1,6 +1,7 @@
 """`compress="jpeg"`: from a field's images to the bytes of each, and back."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ _LONGEST_SIDE = 65_500  # libjpeg's limit
 _MOST_CHANNELS = 16  # a last axis of up to this size is channels, and never a width
 _FULL_COLOUR_FROM = 95  # below this quality, colour has half the resolution
 START, _SCAN, _END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"  # markers
+_MARKER = re.compile(b"\xff[^\x00\xff]")
 _MISSING = 128
 
 
@@ -124,8 +126,20 @@ def size_of(data: bytes) -> tuple[int, int, str]:
 
     if not data:
         raise ValueError("it is empty")
-    height, width, colours, _ = decode_jpeg_header(data, strict=False)
+    try:
+        height, width, colours, _ = decode_jpeg_header(data)
+    except ValueError:
+        height, width, colours, _ = decode_jpeg_header(_with_tidy_header(data))
     return height, width, colours
+
+
+def _with_tidy_header(data: bytes) -> bytes:
+    """Without spare bytes between its segments, at which TurboJPEG gives up."""
+    at, kept = 2, [data[:2]]
+    while (marker := _MARKER.search(data, at)) and marker[0] != _SCAN:
+        at = marker.end() + max(2, int.from_bytes(data[marker.end() : marker.end() + 2]))
+        kept.append(data[marker.start() : at])
+    return b"".join([*kept, data[marker.start() :]]) if marker else data
 
 
 def _decoded(data: bytes, colours: str, into: Array | None = None) -> Array:
@@ -141,7 +155,7 @@ def _decoded(data: bytes, colours: str, into: Array | None = None) -> Array:
     except ValueError as error:
         if "extraneous bytes before marker" not in str(error):
             raise
-    image: Array = decode_jpeg(data, colours, buffer=into, strict=False)
+    image: Array = decode_jpeg(_with_tidy_header(data), colours, buffer=into, strict=False)
     if data.rfind(_END) < data.rfind(_SCAN) or (image[-1, -8:] == _MISSING).all():
         raise ValueError("it is cut short")
     return image

@@ -99,8 +99,9 @@ def test_a_discarded_takes_frames_are_passed_over(copy_of):
         lambda frame: (frame + (frame > 1)) / FPS,
         lambda frame: 1.7e9 + frame / 27,
         lambda frame: frame * np.nan,
+        lambda frame: frame // 3 * 3 / FPS,
     ],
-    ids=["late start", "jitter", "a missed tick", "time of day", "none"],
+    ids=["late start", "jitter", "a missed tick", "time of day", "none", "coarse"],
 )
 def test_with_a_frame_for_each_row_any_clock_will_do(version, clock, copy_of):
     root = copy_of(version)
@@ -117,13 +118,22 @@ def test_a_late_row_gets_no_frame_of_a_discarded_take(copy_of):
 
 def test_episodes_whose_frames_overlap_are_refused(copy_of):
     with_take_between(root := copy_of(), 7 / FPS)
-    advice(root, "in episode 2, which episodes= can leave out.* 7 frames for the 9 rows")
+    advice(root, "in episodes 2, 3, which episodes= can leave out.* 7 frames for the 9 rows")
+
+
+def test_a_shared_video_that_lacks_a_frame_serves_none_of_its_episodes(copy_of):
+    write_video((root := copy_of()) / VIDEO, pictures([6, *range(8, 19)]))
+    with pytest.raises(FormatError, match="3 frames for the 4 rows of episode 3"):
+        TrajectoryBuffer.load(root, episodes=[2])
+    assert_whole(root, rows=ROWS[~np.isin(EPISODE, (2, 3))], episodes=[0, 1, 4])
 
 
 def test_a_video_at_a_higher_rate_gives_the_frames_at_the_rows_times(copy_of):
     video = (root := copy_of("v2.1")) / f"videos/chunk-000/{TOP}/episode_000000.mp4"
     write_video(video, pictures([0, 40, 1, 50, 2, 60, 3, 70, 4, 80]), fps=2 * FPS)
     assert_whole(root)
+    change_tables(root, lambda table: table | {"timestamp": [0.0] * len(table["index"])})
+    advice(root, "10 frames for the 5 rows")
 
 
 @pytest.mark.parametrize("keys_apart", [4, 250])

@@ -177,7 +177,7 @@ def test_a_webcams_spare_bytes_do_no_harm_but_hide_no_cut():
     at = clean.index(b"\xff\xd1", clean.index(b"\xff\xda"))
     spare = clean[:at] + bytes(20) + clean[at:]
     with ReplayBuffer.create({"camera": CAMERA}, 4) as buffer:
-        buffer.extend(camera=[clean, spare, spare + bytes(9)])
+        buffer.extend(camera=[clean, spare + bytes(9), spare.replace(b"\xff\xda", b"abc\xff\xda")])
         assert_same(buffer[:]["camera"], np.array([Image.open(io.BytesIO(clean))] * 3))
         for cut in spare[:-10], spare[: at + 40] + b"\xff\xd9":
             with pytest.raises(ValueError, match="expected a whole JPEG"):

@@ -25,10 +25,21 @@ def details_of(feature: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _mismatch(track: Track, frames: int, rows: int, number: int) -> FormatError:
+    return FormatError(
+        f"{track.what} has {frames:,} frames for the {rows:,} rows of episode {number}, so it is "
+        "cut short, or does not match their times"
+    )
+
+
 class Camera:
-    def __init__(self, folder: Folder, tables: EpisodeTables, name: str) -> None:
-        self._folder, self._tables, self._name = folder, tables, name
-        self._tracks: dict[str, Track] = {}
+    """`lengths` has the rows of each episode that will be read."""
+
+    def __init__(
+        self, folder: Folder, tables: EpisodeTables, name: str, lengths: dict[int, int]
+    ) -> None:
+        self._folder, self._tables, self._name, self._lengths = folder, tables, name, lengths
+        self._tracks: dict[str, Track | str] = {}  # or why a file is of no use
         self._shown: dict[int, tuple[Track, Array]] = {}  # by episode: each row's stamp there
         self._video: Video | None = None
         self._closing = contextlib.ExitStack()
@@ -38,10 +49,12 @@ class Camera:
         """Raises `FormatError` unless each row has a frame."""
         clip = self._folder.clip_of(episode.number, self._name)
         if clip.file not in self._tracks:
-            with self._folder.reading(repr(clip.file)):
-                what = f"{self._folder.what}: {clip.file!r}"
-                self._tracks[clip.file] = Track.of(self._folder.file(clip.file), what)
-        track = self._tracks[clip.file]
+            try:
+                self._tracks[clip.file] = self._checked_track(clip.file)
+            except FormatError as error:
+                self._tracks[clip.file] = str(error)
+        if isinstance(track := self._tracks[clip.file], str):
+            raise FormatError(track)
         if episode.number not in self._shown:
             self._shown[episode.number] = track, self._stamps(episode, clip, track)
         channels, dtype = (1, np.uint16) if track.grey_bits > 8 else (3, np.uint8)
@@ -55,31 +68,42 @@ class Camera:
             self._closing.callback(self._video.close)
         return self._video.frames_at(stamps[start:stop].tolist())
 
-    def _stamps(self, episode: Recorded, clip: Clip, track: Track) -> Array:
-        """Of the episode's own frames, the one at each row's time, which LeRobot takes.
+    def _checked_track(self, file: str) -> Track:
+        """If one episode lacks frames, those of any other in its file may have moved."""
+        folder = self._folder
+        with folder.reading(repr(file)):
+            track = Track.of(folder.file(file), f"{folder.what}: {file!r}")
+            for number, clip in folder.clips_in(file, self._name).items():
+                rows = self._lengths.get(number, folder.episodes[number].get("length") or 0)
+                frames = len(self._own_stamps(clip, rows, track))
+                if frames < rows and frames * track.gap < (rows - 0.5) / folder.fps:
+                    raise _mismatch(track, frames, rows, number)
+        return track
 
-        Real clocks miss those times. Then, if there is a frame for each row, the rows take them in
-        order; and otherwise each takes the nearest, within half a step.
+    def _own_stamps(self, clip: Clip, rows: int, track: Track) -> Array:
+        step = 1 / self._folder.fps
+        end = min(max(clip.end, clip.start + rows * step), clip.next_start)
+        bounds = (np.array([clip.start, end]) - min(step, track.gap or step) / 2) / track.unit
+        return track.stamps[
+            slice(*track.stamps.searchsorted(np.ceil(bounds.clip(max=2**62)).astype(int)))
+        ]
+
+    def _stamps(self, episode: Recorded, clip: Clip, track: Track) -> Array:
+        """If the episode has a frame for each row, those in order, whatever its clock says.
+
+        Otherwise each row takes the nearest of them in time, as LeRobot does, within half a step.
         """
         rows, step = episode.length, 1 / self._folder.fps
-        end = min(max(clip.end, clip.start + rows * step), clip.next_start)
-        seconds = track.stamps * track.unit
-        gap = min(step, np.median(np.diff(seconds))) if len(seconds) > 1 else step
-        own = slice(*np.searchsorted(seconds, (clip.start - gap / 2, end - gap / 2)))
-        stamps, seconds = track.stamps[own], seconds[own]
-        times = np.arange(rows) * step
+        if len(stamps := self._own_stamps(clip, rows, track)) == rows:
+            return stamps
+        times, seconds = np.arange(rows) * step, stamps * track.unit - clip.start
         if "timestamp" in episode.columns:
             times = self._tables.numbers(episode, "timestamp", 0, rows, (), np.float64)
-        nearest = np.searchsorted((seconds[:-1] + seconds[1:]) / 2, clip.start + times)
-        worst = np.abs(seconds[nearest] - clip.start - times).max() if len(stamps) else math.inf
-        if not worst <= gap / 4 and len(stamps) == rows:
-            return stamps
-        if worst <= step / 2 and (len(stamps) == rows or not episode.is_renamed):
-            return np.asarray(stamps[nearest])
-        raise FormatError(
-            f"{track.what} has {len(stamps):,} frames for the {rows:,} rows of episode "
-            f"{episode.number}, so it is cut short, or does not match their times"
-        )
+        if len(stamps) and (np.diff(times) > 0).all() and not episode.is_renamed:
+            nearest = np.searchsorted((seconds[:-1] + seconds[1:]) / 2, times)
+            if np.abs(seconds[nearest] - times).max() <= step / 2:
+                return np.asarray(stamps[nearest])
+        raise _mismatch(track, len(stamps), rows, episode.number)
 
     def _levels(self, bits: int) -> Array | None:
         """For a grey video of more than 8 bits. LeRobot's depth maps become its millimetres."""

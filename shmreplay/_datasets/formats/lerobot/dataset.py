@@ -114,7 +114,8 @@ class LeRobot:
             having = [episode for episode in self._episodes if name in episode.columns]
             with folder.reading(f"the feature {name!r}"):
                 if kind == "video":
-                    camera = Camera(folder, tables, name)
+                    lengths = {episode.number: episode.length for episode in self._episodes}
+                    camera = Camera(folder, tables, name, lengths)
                     self._features[name] = self._closing.enter_context(contextlib.closing(camera))
                 elif name == "task" and not (kind and having):
                     self._features[name] = _Tasks(folder, tables)

@@ -1,9 +1,9 @@
 """`Folder`: a LeRobot dataset's metadata, and the way to each of its files."""
 
-import bisect
 import contextlib
 import functools
 import glob
+import itertools
 import json
 import math
 import os
@@ -56,7 +56,7 @@ class Folder:
         self.episodes = dict(sorted(dict(numbered).items()))
         if self.shares_files and any(self.episodes[number] != line for number, line in numbered):
             raise FormatError(f"{what} lists an episode twice, in different places")
-        self._starts: dict[str, dict[str, list[float]]] = {}  # by camera and file
+        self._clips: dict[str, dict[str, dict[int, Clip]]] = {}  # by camera, file and episode
 
     @contextlib.contextmanager
     def reading(self, where: str) -> Iterator[None]:
@@ -94,21 +94,24 @@ class Folder:
     def clip_of(self, number: int, camera: str) -> Clip:
         with self.reading(f"the metadata of episode {number}"):
             clip = self._clip(number, camera)
-        if not self.shares_files:
-            return clip
-        if camera not in self._starts:
-            self._starts[camera] = self._starts_in_videos(camera)
-        starts = self._starts[camera][clip.file]
-        following = starts[bisect.bisect_left(starts, clip.start) + 1 :][:1]
-        return clip._replace(next_start=min(following, default=math.inf))
+        return self.clips_in(clip.file, camera)[number] if self.shares_files else clip
 
-    def _starts_in_videos(self, camera: str) -> dict[str, list[float]]:
-        starts: dict[str, list[float]] = {}
-        for number in self.episodes:
-            with contextlib.suppress(LookupError, TypeError, ValueError):  # it lacks this camera
-                clip = self._clip(number, camera)
-                bisect.insort(starts.setdefault(clip.file, []), clip.start)
-        return starts
+    def clips_in(self, file: str, camera: str) -> dict[int, Clip]:
+        """Of each episode in a video that several may share."""
+        if camera not in self._clips:
+            by_file: dict[str, dict[int, Clip]] = {}
+            for number in self.episodes if self.shares_files else ():
+                with contextlib.suppress(
+                    LookupError, TypeError, ValueError
+                ):  # it has no such video
+                    clip = self._clip(number, camera)
+                    by_file.setdefault(clip.file, {})[number] = clip
+            for clips in by_file.values():
+                in_order = sorted(clips.items(), key=lambda pair: pair[1].start)
+                for (number, clip), (_, following) in itertools.pairwise(in_order):
+                    clips[number] = clip._replace(next_start=following.start)
+            self._clips[camera] = by_file
+        return self._clips[camera].get(file, {})
 
     def _clip(self, number: int, camera: str) -> Clip:
         if not self.shares_files:

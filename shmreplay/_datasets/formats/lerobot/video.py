@@ -17,12 +17,13 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from ...._errors import FormatError
-from ...._storage.hdf5 import NOT_THE_FILE
+from ...._storage.hdf5 import NOT_THE_FILE, require_working_memory
 from ...._values.types import Array
 
 # Otherwise FFmpeg may take a file for a playlist, and fetch what that names.
 _ONLY_THE_FILE = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "file"}
 _ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+_WORKING_MEMORY = 64 << 20
 _OTHER_COLOURS = (1, 4, 7)  # FFmpeg's numbers: BT.709, FCC and SMPTE 240M
 
 
@@ -38,6 +39,7 @@ def _decoding(what: str) -> Iterator[None]:
 
 def _stream_of(path: str, what: str) -> Any:
     """Its pictures. The caller closes the stream's `container`."""
+    require_working_memory(what, _WORKING_MEMORY)
     with _decoding(what):
         container: Any = av.open(path, "r", container_options=_ONLY_THE_FILE)
     streams = container.streams.video
@@ -56,6 +58,7 @@ class Track(NamedTuple):
     stamps: Array  # each frame's time, in order
     keys: Array  # those of the key frames, at which decoding can start
     unit: float  # of the stamps, in seconds
+    gap: float  # the usual one between two frames, in seconds; 0 if it has no two
     size: tuple[int, int]
     grey_bits: int  # 0 if it has colour
 
@@ -67,13 +70,15 @@ class Track(NamedTuple):
             timed = (p for p in container.demux(stream) if p.size and p.pts is not None)
             found = [(p.pts, p.is_keyframe, not (p.is_discard or p.is_corrupt)) for p in timed]
             stamps, is_key, is_shown = np.array(found, np.int64).reshape(-1, 3).T
+            shown, unit = np.unique(stamps[is_shown > 0]), float(stream.time_base)
             first, *colours = stream.format.components
             return Track(
                 path,
                 what,
-                stamps=np.unique(stamps[is_shown > 0]),
+                stamps=shown,
                 keys=np.unique(np.append(stamps[is_key > 0], stamps[:1])),
-                unit=float(stream.time_base),
+                unit=unit,
+                gap=unit * float(np.median(np.diff(shown))) if len(shown) > 1 else 0.0,
                 size=(stream.codec_context.height, stream.codec_context.width),
                 grey_bits=0 if colours else first.bits,
             )
