@@ -79,14 +79,12 @@ def source_of(listing: Listing, choice: Choice, report: Report, *, as_episodes: 
 
 def _chosen(parts: list[Part], choice: Choice, report: Report) -> tuple[list[Part], Choice | None]:
     """And the choice, if it has yet to be made among the episodes that the survey will find."""
-    numbered = [(part.number, part) for part in parts if part.number is not None]
     if choice.episodes is None:
         return parts, None
-    return (
-        (choice.among(numbered, report.what), None)
-        if len(numbered) == len(parts)
-        else (parts, choice)
-    )
+    numbered = [(part.number, part) for part in parts if part.number is not None]
+    if len(numbered) < len(parts):
+        return parts, choice
+    return choice.among(numbered, report.what), None
 
 
 def _cut(roles: Roles, as_episodes: bool) -> Roles:

@@ -108,9 +108,7 @@ class VideoFiles(_Files):
     def __init__(self, root: str, feature: Feature, fps: Fraction) -> None:
         super().__init__(root, "video_path", VIDEO_MEGABYTES, video_key=feature.name)
         self._size, self._fps = feature.shape[:2], fps
-        is_even = not (
-            self._size[0] % 2 or self._size[1] % 2
-        )  # which colour at half the size needs
+        is_even = not (self._size[0] % 2 or self._size[1] % 2)  # as 4:2:0 needs
         self._format = "yuv420p" if is_even else "yuv444p"
         self._frames = 0
 
