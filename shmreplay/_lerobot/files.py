@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from .._datasets.formats.lerobot.folder import PATHS_3
+from .._storage.atomic import QuietFile
 from .._values.arrow import column_of
 from .._values.types import Array
 from .features import Feature
@@ -28,7 +29,7 @@ class _Files:
         self._root, self._template, self._names = root, PATHS_3[kind], names
         self._limit, self._count = megabytes << 20, 0
         self._closing = contextlib.ExitStack()
-        self._file: io.BufferedWriter | None = None
+        self._file: QuietFile | None = None
 
     @property
     def place(self) -> dict[str, int]:
@@ -43,18 +44,23 @@ class _Files:
         self._count += 1
         path = os.path.join(self._root, self._template.format(**self.place, **self._names))
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        self._file = self._closing.enter_context(open(path, "xb"))  # noqa: SIM115
+        self._file = self._closing.enter_context(QuietFile(path, "x"))
         self._open(self._file)
 
-    def _has_room(self, file: io.BufferedWriter) -> bool:
+    def _has_room(self, file: QuietFile) -> bool:
         return os.fstat(file.fileno()).st_size < self._limit
 
-    def _open(self, file: io.BufferedWriter) -> None:
+    def _open(self, file: QuietFile) -> None:
         raise NotImplementedError
 
+    def _check(self) -> None:
+        if self._file:
+            self._file.check()
+
     def finish(self) -> None:
-        self._file = None
         self._closing.close()
+        self._check()
+        self._file = None
 
     def abandon(self) -> None:
         """After an error, which closing would only repeat."""
@@ -66,7 +72,7 @@ class TableFiles(_Files):
     def __init__(self, root: str) -> None:
         super().__init__(root, "data_path", TABLE_MEGABYTES)
 
-    def _open(self, file: io.BufferedWriter) -> None:
+    def _open(self, file: QuietFile) -> None:
         self._writer: Any = None
 
     def write(self, table: Any) -> None:
@@ -75,6 +81,7 @@ class TableFiles(_Files):
         if self._writer is None:
             self._writer = self._closing.enter_context(pq.ParquetWriter(self._file, table.schema))
         self._writer.write_table(table)
+        self._check()
 
 
 def cells_of(feature: Feature, rows: Array) -> Any:
@@ -124,11 +131,11 @@ class VideoFiles(_Files):
         """So far, in the file that is open."""
         return float(self._frames / self._fps)
 
-    def _has_room(self, file: io.BufferedWriter) -> bool:
+    def _has_room(self, file: QuietFile) -> bool:
         return super()._has_room(file) and self.seconds < _LATEST_START
 
-    def _open(self, file: io.BufferedWriter) -> None:
-        self._container: Any = self._closing.enter_context(av.open(file.name, "w", format="mp4"))
+    def _open(self, file: QuietFile) -> None:
+        self._container: Any = self._closing.enter_context(av.open(file, "w", format="mp4"))
         options = {key: str(value) for key, value in _ENCODING.items()}
         stream: Any = self._container.add_stream("libx264", self._fps, options=options)
         self._stream = stream
@@ -139,6 +146,7 @@ class VideoFiles(_Files):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
             frame.pts, self._frames = self._frames, self._frames + 1
             self._container.mux(self._stream.encode(frame))
+        self._check()
 
     def finish(self) -> None:
         if self._file:

@@ -15,22 +15,13 @@ from .._shm.interrupts import safe_point
 from .formats import checksum
 
 
-class DraftFile(io.FileIO):
-    """A file whose writes do not raise, since HDF5 could not close it afterwards; see `check`."""
+class QuietFile(io.FileIO):
+    """A file whose writes do not raise, since neither HDF5 nor FFmpeg could close it afterwards.
+
+    `check` raises the first error.
+    """
 
     error: OSError | None = None
-
-    def __init__(self, draft: Draft) -> None:
-        super().__init__(draft.fd, "r+")
-        self._draft, self._is_finished = draft, False
-
-    def finish(self) -> None:
-        """Does all that can fail before it takes its place."""
-        if not self._is_finished:
-            self.check()
-            os.fsync(self.fileno())
-            self._draft.name()
-            self._is_finished = True
 
     def write(self, data: Any) -> int:
         rest = whole = memoryview(data).cast("B")
@@ -51,6 +42,20 @@ class DraftFile(io.FileIO):
     def check(self) -> None:
         if self.error:
             raise self.error
+
+
+class DraftFile(QuietFile):
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft.fd, "r+")
+        self._draft, self._is_finished = draft, False
+
+    def finish(self) -> None:
+        """Does all that can fail before it takes its place."""
+        if not self._is_finished:
+            self.check()
+            os.fsync(self.fileno())
+            self._draft.name()
+            self._is_finished = True
 
 
 def sync_directory(path: str) -> None:
