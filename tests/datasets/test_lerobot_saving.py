@@ -110,7 +110,7 @@ def test_statistics_and_tasks_are_as_lerobot_reads_them(tmp_path):
     for name, values in (expected | {"q99": np.quantile(ACTION, 0.99, 0)}).items():
         np.testing.assert_allclose(stats["action"][name], values, 1e-5)
     colours = OBS["top"].mean((0, 1, 2)).reshape(3, 1, 1) / 255
-    np.testing.assert_allclose(stats[TOP]["mean"], colours, atol=0.01, strict=False)
+    np.testing.assert_allclose(stats[TOP]["mean"], colours, atol=0.01)
     episodes = pd.read_parquet(tmp_path / "d/meta/episodes/chunk-000/file-000.parquet")
     np.testing.assert_allclose(episodes["stats/action/max"][2], ACTION[EPISODE == 2].max(0))
 
