@@ -48,7 +48,7 @@ class _Files:
         self._open(self._file)
 
     def _has_room(self, file: QuietFile) -> bool:
-        return os.fstat(file.fileno()).st_size < self._limit
+        return file.tell() < self._limit
 
     def _open(self, file: QuietFile) -> None:
         raise NotImplementedError

@@ -71,6 +71,17 @@ def _sync(path: str) -> None:
 
 
 @contextlib.contextmanager
+def _errors_naming(path: str) -> Iterator[None]:
+    """The user knows this path, and not the draft's."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno:
+            raise OSError(error.errno, error.strerror, path) from None
+        raise
+
+
+@contextlib.contextmanager
 def replacing(path: str) -> Iterator[DraftFile]:
     """An error leaves the old file, and nothing else."""
     mode = None
@@ -80,21 +91,16 @@ def replacing(path: str) -> Iterator[DraftFile]:
             raise OSError(
                 errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "not a regular file", path
             )
-    try:
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, directory := os.open(os.path.dirname(path), os.O_RDONLY))
-            stack.callback((draft := Draft(path, 0o666)).discard)
-            file = stack.enter_context(DraftFile(draft))
-            if mode is not None:
-                os.fchmod(draft.fd, stat.S_IMODE(mode))
-            yield file
-            file.finish()
-            draft.replace()
-            os.fsync(directory)
-    except OSError as error:
-        if error.errno:
-            raise OSError(error.errno, error.strerror, path) from None
-        raise
+    with _errors_naming(path), contextlib.ExitStack() as stack:
+        stack.callback(os.close, directory := os.open(os.path.dirname(path), os.O_RDONLY))
+        stack.callback((draft := Draft(path, 0o666)).discard)
+        file = stack.enter_context(DraftFile(draft))
+        if mode is not None:
+            os.fchmod(draft.fd, stat.S_IMODE(mode))
+        yield file
+        file.finish()
+        draft.replace()
+        os.fsync(directory)
 
 
 @contextlib.contextmanager
@@ -108,22 +114,17 @@ def new_folder(path: str) -> Iterator[str]:
     if os.path.lexists(path):
         raise exists
     draft = f"{parent}/.{name[:50]}.shmreplay-{checksum(os.fsencode(name)):016x}.tmp"
-    try:
-        with _claimed(draft):
-            yield draft
-            for folder, _, files in os.walk(draft):
-                for entry in *files, "":
-                    _sync(os.path.join(folder, entry))
-            safe_point()
-            if os.path.lexists(path):
-                raise exists
-            os.rename(draft, path)
-            with contextlib.suppress(OSError):  # it is there, so the call has not failed
-                _sync(parent)
-    except OSError as error:
-        if error.errno:
-            raise OSError(error.errno, error.strerror, path) from None
-        raise
+    with _errors_naming(path), _claimed(draft):
+        yield draft
+        for folder, _, files in os.walk(draft):
+            for entry in *files, "":
+                _sync(os.path.join(folder, entry))
+        safe_point()
+        if os.path.lexists(path):
+            raise exists
+        os.rename(draft, path)
+        with contextlib.suppress(OSError):  # it is there, so the call has not failed
+            _sync(parent)
 
 
 @contextlib.contextmanager
