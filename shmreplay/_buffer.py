@@ -28,10 +28,11 @@ from ._shm.exiting import file_work
 from ._shm.header import HISTORY
 from ._shm.interrupts import counted, interrupted_safely, opens
 from ._shm.waiting import Deadline, wait
-from ._storage.formats import RowFile
+from ._storage.formats import Past, RowFile
 from ._storage.recorder import Recording
 from ._storage.upgrade import upgrade
 from ._summary.calls import Listed
+from ._summary.metrics import Meter
 from ._values.batch import Batch, ids_in
 from ._values.convert import as_id_array, one_row_each, outline
 from ._values.nesting import Key
@@ -62,6 +63,7 @@ class Access:
     """What the adapters may use of a buffer, beyond its public methods and its source."""
 
     def __init__(self, ring: Ring) -> None:
+        self.meter = Meter(ring)
         self.ring, self.prioritized = ring, ring.layout.alpha is not None
         self.identity = ring.segment.header.identity  # unlike the name, it is never reused
         self.token, self.is_alive = ring.core.token, ring.core.is_alive
@@ -75,11 +77,17 @@ class Access:
             return False
         return bool(self.ring.were_removed(np.arange(span.first, span.end)).any())
 
-    def continue_history(self, history: bytes, added: int) -> None:
-        """Records that the buffer goes on from that history, in which `added` rows were added."""
-        HISTORY.write(self.ring.segment.attachment.fd, history)
-        self.ring.core.count(max(0, added - self.ring.segment.totals()["added"]), 0)
-        self.ring.core.start_limiter(0)
+    def continue_history(self, history: bytes, past: Past | None) -> None:
+        """Records that the buffer goes on from that history, which has come as far as `past`."""
+        core, segment = self.ring.core, self.ring.segment
+        HISTORY.write(segment.attachment.fd, history)
+        if past:
+            added = segment.totals()["added"]
+            missing = max(0, past.added - past.imported - core.collected())
+            core.count(missing, 0)
+            core.imported(max(0, past.added - added) - missing)
+            self.meter.start()
+        core.start_limiter(0)
 
     @interrupted_safely
     def replace_rows(self, source: FilePath) -> None:
@@ -175,6 +183,7 @@ class RingBuffer(RingHandle, Listed):
             ):
                 if not self._segment.ready:  # or else exist_ok found it running
                     load.fill(self._ring, progress)
+                    self._access.meter.start()
                 return self
 
     @classmethod
@@ -258,6 +267,26 @@ class RingBuffer(RingHandle, Listed):
     def _open(self) -> None:
         super()._open()
         self._source, self._access = RingSource(self._ring), Access(self._ring)
+
+    @property
+    def collected(self) -> int:
+        """The rows or steps that writers have added over the whole run: its global step.
+
+        It goes on after `load` of a checkpoint, and never falls. Rows from a dataset, a log or
+        `restore` do not count.
+        """
+        return self._core.collected()
+
+    def metrics(self) -> dict[str, float]:
+        """Figures of all processes, since this handle's last call or its opening, for a logger.
+
+        `added_per_second`, `sampled_per_second`, `replay_ratio` (rows sampled for each one added),
+        `sampled_age` (how many ids the mean sampled row lay behind the newest),
+        `collectors_waiting` and `learners_waiting` (shares of their time), and `fill`. For steps
+        also `episodes` (that ended), and their mean `episode_return` and `episode_length`. A
+        figure with nothing behind it is left out.
+        """
+        return self._access.meter.read(len(self))
 
     @property
     def limiter(self) -> RateLimiter | None:

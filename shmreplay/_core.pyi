@@ -205,7 +205,7 @@ class Seats:
         """Random numbers from 0 to 1."""
     def token(self, serial: int, /) -> int: ...
     def is_alive(self, token: int, /) -> bool: ...
-    def counters(self) -> _Int64:
+    def counters(self, ask_who_lives: bool, /) -> _Int64:
         """`_shm.seats.Seat`'s fields for each seat ever used, flat. Needs no seat."""
     def threads(self, only_adders: bool, /) -> set[int]:
         """The native ids of the living threads that have used this handle, or added through it."""
@@ -233,6 +233,10 @@ class Seats:
     def arm_bell(self) -> int: ...
     def await_bell(self, armed: int, seconds: float, /) -> None: ...
     def note_wait(self, nanoseconds: int, /) -> None: ...
+    def count_wait(self, as_learner: bool, nanoseconds: int, /) -> None:
+        """For `metrics`. It does nothing once the handle is closed."""
+    def imported(self, more: int = 0, /) -> int:
+        """The rows that have come from files, after adding `more`."""
     def load(self, offset: int, /) -> int: ...
     def compare_swap(self, offset: int, expected: int, value: int, /) -> bool:
         """On a word of the segment. Wakes sleepers."""
@@ -313,7 +317,7 @@ class Ring(Seats):
         values: tuple[Any, ...],
         named: _Mapping[str, Any],
         batched: bool,
-        limited: bool,
+        imported: bool,
         leaf_values: _UInt32 | None,
         links: _Links | None,
         timeout: object,
@@ -471,6 +475,11 @@ class Ring(Seats):
     def default_leaf_value(self) -> int: ...
     def limiter(self) -> tuple[float, int, float] | None:
         """`RateLimiter`'s arguments, as they are now. Needs no seat."""
+    def collected(self) -> int: ...
+    def totals(self) -> tuple[int, ...]:
+        """`_summary.metrics.Totals`."""
+    def count_sampled(self, rows: int, filled: tuple[Any, ...], /) -> None:
+        """So many rows, each as old as those in `filled` are on average."""
     def backlog(self) -> float:
         """The samples that the limiter holds to be due."""
     def start_limiter(self, backlog: float, limiter: tuple[Any, ...] = ..., /) -> bool:

@@ -71,7 +71,9 @@ class Importer:
 
     @counted
     def _write_counted(self, prepared: Prepared) -> None:
-        self._writer.write_arrays(prepared.arrays, prepared.leaf_values, None, prepared.links)
+        self._writer.write_arrays(
+            prepared.arrays, prepared.leaf_values, None, prepared.links, imported=True
+        )
 
     def note_written(self, prepared: Prepared) -> None:
         pass

@@ -141,7 +141,8 @@ class Load:
                 advance(len(run))
         if past := self._source.past:
             self._pass_over_removed(ring, past.next_id)
-            core.count(max(0, past.added - importer.steps), past.sampled)
+            core.imported(past.imported - importer.steps)
+            core.count(max(past.added, importer.steps) - past.imported, past.sampled)
             RESUMED.write(ring.segment.attachment.fd, (past.sampled + 1).to_bytes(8, "little"))
         core.start_limiter(self._backlog())
         _renew_default_priority(ring)

@@ -16,7 +16,7 @@ from .._reading.at_random import Draws
 from .._reading.calls import Stored
 from .._reading.destinations import copy_into, require_device
 from .._reading.patience import patiently
-from .._reading.planned import Planned
+from .._reading.planned import CountedRows, Planned
 from .._reading.pooled import draw_as_one, joined_in_order, require_one_law
 from .._reading.source import RingSource, Source, ids_within
 from .._reading.windows.window import Window, window_of
@@ -40,7 +40,8 @@ class _Attempt:
         self, parts: list[RingSource], device: Any, deadline: Deadline, lacking: list[Ring]
     ) -> None:
         self.parts, self.device, self.deadline, self.lacking = parts, device, deadline, lacking
-        self.drawn = [0] * len(parts)
+        self.cores: list[_core.Ring] = []  # for each of the following
+        self.drawn: list[CountedRows] = []
 
     def wait_for_limiters(self, rows: list[int]) -> None:
         """Several parts may be selections of one buffer."""
@@ -52,8 +53,10 @@ class _Attempt:
             wait_to_sample(core, count, self.deadline)
 
     def draw(self, source: int, planned: Planned, draws: Draws, share: float) -> Any:
-        result = self.parts[source].draw(planned, draws, self.device, None, self.deadline, False)
-        self.drawn[source] += first_of_pair(result).size * (draws.size if draws.batches else 1)
+        result = self.parts[source].draw(
+            planned, draws, self.device, None, self.deadline, self.drawn
+        )
+        self.cores.append(self.parts[source].core)
         for half in halves(result):
             half.probabilities = half.probabilities * share
         return result
@@ -78,7 +81,7 @@ class _Attempt:
                 f"part {source} has {len(kept)} of its {draws.size} rows to draw, beside those "
                 f"that earlier parts have drawn{starve(self.parts[source].core)}"
             )
-        self.drawn[source] -= len(is_new) - len(kept)
+        self.drawn[-1].size = len(kept)
         return from_halves([half.take(kept) for half in halves(result)])
 
     def mixed(self, results: dict[int, Any], first: Planned) -> Any:
@@ -102,8 +105,8 @@ class Mixed(Source[Window]):
         first.windows.planned(window)  # for its errors, which a loader should raise at once
         return window
 
-    def removals(self) -> int:
-        return sum(buffer._source.removals() for buffer in self.buffers)
+    def rings(self) -> list[Ring]:
+        return list(dict.fromkeys(buffer._source.ring for buffer in self.buffers))
 
     def has_removed_rows(self, result: Any) -> bool:
         ids, sources = ids_within(result), as_array(first_of_pair(result).source, "source")
@@ -137,8 +140,8 @@ class Mixed(Source[Window]):
         result = _core.in_batch_memory(self._mix, attempt, window, draws)
         if out is not None:
             result = copy_into(out, result, draws.missing_from(result))
-        drawn = zip(parts, attempt.drawn, strict=True)
-        counts = [functools.partial(part.core.count, 0, rows) for part, rows in drawn if rows]
+        drawn = zip(attempt.cores, attempt.drawn, strict=True)
+        counts = [functools.partial(core.count_sampled, r.size, r.filled) for core, r in drawn]
         list(map(operator.call, counts))  # all in C, so Ctrl-C cannot come in between
         return result
 

@@ -62,15 +62,23 @@ class RandomRows:
     size: int
     draws: Draws
     among: tuple[int, int] | None  # for `newest`: the least id, and the number of rows from there
+    filled: Arrays = dataclasses.field(init=False)
 
     def fill(self, plan: Plan, arrays: Arrays, used: bool = False, fetch: bool = True) -> Arrays:
-        if fetch and not plan.is_direct:
-            return self._fill_and_fetch(plan, arrays)
         draws = self.draws
-        if draws.batches and not draws.replace and len(arrays.ids) > (each := draws.size):
+        if fetch and not plan.is_direct:
+            arrays = self._fill_and_fetch(plan, arrays)
+        elif draws.batches and not draws.replace and len(arrays.ids) > (each := draws.size):
             for start in range(0, len(arrays.ids), each):  # rows differ only within each batch
-                self.fill(plan, arrays.map(itemgetter(slice(start, start + each))), used, False)
-            return arrays
+                self._draw(plan, arrays.map(itemgetter(slice(start, start + each))), used, start)
+        else:
+            arrays = self._draw(plan, arrays, used, 0)
+        self.filled = arrays
+        return arrays
+
+    def _draw(self, plan: Plan, arrays: Arrays, used: bool, start: int) -> Arrays:
+        """These are the call's positions from `start` on."""
+        draws = self.draws
         shortfall = self.core.sample(
             plan.core, arrays, used, draws.beta, draws.replace, self.planned.gaps, self.among
         )

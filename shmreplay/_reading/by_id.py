@@ -23,6 +23,7 @@ class ListedRows:
     ids: Ids
     partial: bool
     may_starve: bool = False  # the caller counts for a rate limiter, and so may hold writers up
+    filled: Arrays = dataclasses.field(init=False)
 
     def fill(self, plan: Plan, arrays: Arrays, used: bool = False) -> Arrays:
         if used:
@@ -31,6 +32,7 @@ class ListedRows:
         if not is_whole:
             arrays = self._without_the_missing(arrays.as_numpy())
         self.ring.core.set_probabilities(arrays)
+        self.filled = arrays
         return arrays
 
     def _without_the_missing(self, arrays: Arrays) -> Arrays:

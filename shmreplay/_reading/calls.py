@@ -238,9 +238,9 @@ class Stored(Sampled[Batch, SequenceBatch]):
         if count := count and len(wanted) > 0:
             check_collectors()
             wait_to_sample(source.core, len(wanted), deadline)
-        batch, found = source.read(planned, wanted, destination, partial, may_starve=count)
-        if count and found:
-            source.core.count(0, found)
+        batch, rows = source.read(planned, wanted, destination, partial, may_starve=count)
+        if count and rows.size:
+            source.core.count_sampled(rows.size, rows.filled)
         return batch
 
     # fmt: off

@@ -94,14 +94,14 @@ class _Batches:
         destination = source.destinations.choose(planned, device, None)
         batch, found = source.read(planned, wanted, destination, True)
         tries = 0
-        while not found and self.stand_ins and tries < _TRIES:
+        while not found.size and self.stand_ins and tries < _TRIES:
             wanted = self.stand_ins.take(self._size, self.count - number, anew=tries > 0)
             batch, found = source.read(planned, wanted, destination, True)
             tries += 1
-        rows = len(wanted)
+        rows, filled = len(wanted), found.filled
         if not self._is_counted[number]:  # it is read again after Ctrl-C, or by a rival thread
             self._is_counted[number] = True
-            source.core.count(0, rows)
+            source.core.count_sampled(rows, filled)
         return batch
 
 

@@ -2,19 +2,22 @@
 
 import atexit
 import collections
+import contextlib
 import os
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from .._arguments import integer
 from .._errors import ClosedError, NoWriterError, StillEmptyError
+from .._ring.ring import Ring
 from .._shm import company, supervision
 from .._shm.handle import StaysInProcess
 from .._shm.interrupts import uninterrupted
-from .._shm.waiting import Deadline
+from .._shm.waiting import Deadline, this_thread
 from .._values.batch import Batch, arrays_of, halves
 from .._values.tensors import hand_over, resolve_device, settle, use_own_cuda_stream, with_index
 from .._values.types import Device
@@ -62,6 +65,7 @@ class Producer:
 
     def _run(self) -> None:
         try:
+            this_thread.works_ahead = True
             use_own_cuda_stream(self._device)
             while not self.stopped:
                 if self._made >= self._wanted or not self.nudges.empty():
@@ -108,11 +112,15 @@ class Producer:
                     self._give(batch)
                 return
 
-    def await_result(self) -> None:
+    def await_result(self, rings: list[Ring]) -> None:
         try:
             company.awaiting[threading.get_native_id()] = self.thread
             while not self.results:
-                self._news.get()
+                start = time.monotonic_ns()
+                with contextlib.suppress(queue.Empty):
+                    self._news.get(timeout=SLICE)
+                for ring in rings:
+                    ring.core.count_wait(True, time.monotonic_ns() - start)
             self.wake_a_consumer()  # there may be another
         finally:
             company.awaiting.pop(threading.get_native_id(), None)
@@ -166,6 +174,7 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
         self._workers, self._turn = workers, 0  # `_turn` counts the batches handed over
         self._pid = os.getpid()
         self._recheck = source and Recheck(source, prefetch + 2 * workers)
+        self._rings = source.rings() if source else []
         self._producers: list[Producer] = []
         self._start(sample, prefetch, timeout)
 
@@ -205,7 +214,7 @@ class Loader(StaysInProcess, Iterator[Item], Generic[Item]):
                 raise StopIteration
             self._require_usable()
             if not producer.results:
-                producer.await_result()
+                producer.await_result(self._rings)
                 continue
             result: Item | None = producer.results[0]
             if isinstance(result, BaseException):

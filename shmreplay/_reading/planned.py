@@ -64,6 +64,12 @@ class ChosenRows(Protocol):
         """
 
 
+class CountedRows(ChosenRows, Protocol):
+    """Those that count as sampled."""
+
+    filled: Arrays  # what `fill` returned last
+
+
 class Folded(Planned):
     """For `batches=`, and ids with several axes: it folds the positions into those axes.
 

@@ -20,7 +20,7 @@ from .by_id import ListedRows, drawable_ids
 from .destinations import Destination, Destinations
 from .keys import KeyPlans
 from .patience import patiently
-from .planned import ChosenRows, Folded, Planned
+from .planned import CountedRows, Folded, Planned
 from .ranks import Turns
 from .reasons import fall_short
 from .windows.window import Windows
@@ -55,9 +55,13 @@ class Source(ABC, Generic[AnyWindow]):
     ) -> Any:
         """As `draw`, but it waits until there is something to draw."""
 
+    def rings(self) -> list[Ring]:
+        """Those of this process that it draws from, each once."""
+        return []
+
     def removals(self) -> int:
         """A number that rises after each `remove` from its buffers."""
-        return 0
+        return sum(ring.core.removals() for ring in self.rings())
 
     def has_removed_rows(self, result: Any) -> bool:
         """For a batch or a pair that it gave."""
@@ -85,7 +89,7 @@ class RingSource(Source[Planned]):
         self.key_plans = KeyPlans(ring)
         self.is_prioritized = ring.layout.alpha is not None
 
-    def random_rows(self, planned: Planned, size: int, draws: Draws) -> ChosenRows:
+    def random_rows(self, planned: Planned, size: int, draws: Draws) -> CountedRows:
         among = None if draws.newest is None else self.core.newest(draws.newest)
         return RandomRows(self.core, planned, size, draws, among)
 
@@ -96,6 +100,9 @@ class RingSource(Source[Planned]):
     def number(self) -> int:
         """Tells its shared epochs from those of the ring's other sources, alike in every rank."""
         return 0
+
+    def rings(self) -> list[Ring]:
+        return [self.ring]
 
     def removals(self) -> int:
         return self.core.removals()
@@ -122,9 +129,9 @@ class RingSource(Source[Planned]):
         device: Any,
         out: Any,
         deadline: Deadline,
-        count: bool = True,
+        uncounted: list[CountedRows] | None = None,
     ) -> Any:
-        """A mixture turns `count` off, and counts the rows once it has all of its parts."""
+        """A mixture has the rows appended to `uncounted`, and counts once it has all its parts."""
         core, size, batches = self.core, draws.size, draws.batches
         if batches:
             planned = self.in_batches(planned, draws, batches)
@@ -144,8 +151,10 @@ class RingSource(Source[Planned]):
         if is_large and not self._draws_one(planned, draws):
             rows.size = 0
         result = destination.deliver(rows, size)
-        if count:
-            core.count(0, rows.size)  # only now, so that an error changes nothing
+        if uncounted is None:
+            core.count_sampled(rows.size, rows.filled)  # only now, so that an error changes nothing
+        else:
+            uncounted.append(rows)
         return result
 
     def _draws_one(self, planned: Planned, draws: Draws) -> bool:
@@ -161,12 +170,12 @@ class RingSource(Source[Planned]):
 
     def read(
         self, planned: Planned, ids: Ids, to: Destination, partial: bool, may_starve: bool = False
-    ) -> tuple[Any, int]:
-        """The batch of these ids, and its number of rows."""
+    ) -> tuple[Any, CountedRows]:
+        """The batch of these ids, and its rows."""
         if (size := len(ids)) > planned.plan.modest:
             require_memory("the number of rows", size, planned.plan.position_bytes)
         rows = ListedRows(self.ring, planned, size, ids, partial, may_starve)
-        return to.deliver(rows, size), rows.size
+        return to.deliver(rows, size), rows
 
     def has_any(self, planned: Planned, draws: Draws) -> bool:
         """Whether it could draw such a window now. If not, a limiter lets writers through."""

@@ -164,7 +164,9 @@ class ZeroCopy:
             held = self._layout.view(self._segment.body(), ID)[hold.slots].copy()
             outputs = columns.arrays(hold.slots, writable=device is not None)
             weights, probabilities = np.ones((2, n), np.float32)
-            batch = self._as_view(columns, Arrays(outputs, held, weights, probabilities), device)
+            arrays = Arrays(outputs, held, weights, probabilities)
+            batch = self._as_view(columns, arrays, device)
+            self._core.count_sampled(n, arrays)
         except BaseException:
             self._holds.release(hold)
             raise
@@ -194,7 +196,7 @@ class ZeroCopy:
             ids = ids[~np.isin(ids % capacity, found.ids % capacity)][:missing]
             found = Arrays.concatenate([found, ring.read(plan, ids, any_lap=True).found()])
         if len(found.ids) == n:
-            self._core.count(0, n)
+            self._core.count_sampled(n, found)
             return found
         message = f"no {n} rows are stored; the buffer has {self._core.size()}"
         raise EmptyError(message + starve(self._core))

@@ -87,7 +87,7 @@ def wait_to_add(core: _core.Ring, rows: int, deadline: Deadline) -> None:
         return core.may_add(rows)
 
     if rows and core.limiter():
-        wait(core, may_add, deadline, "learners to catch up with the rate limiter")
+        wait(core, may_add, deadline, "learners to catch up with the rate limiter", to_add=True)
 
 
 def wait_to_sample(core: _core.Ring, rows: int, deadline: Deadline, in_epoch: bool = False) -> None:

@@ -53,7 +53,7 @@ class Room:
             return True
 
         if not finish():
-            wait(self._core, finish, deadline, self._obstacle)
+            wait(self._core, finish, deadline, self._obstacle, to_add=True)
         self._warn_of_evictions()
 
     def _obstacle(self) -> tuple[str, tuple[()]]:

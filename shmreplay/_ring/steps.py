@@ -15,7 +15,8 @@ from .._values.types import Ids
 from .layout import STAMP, Column, RingLayout
 
 MAX_STACK = 1024
-WRITER, TAIL, INDEX, DROPPING = range(4)  # a row of `new_chains`: struct chain in csrc/ring/write.h
+# A row of `new_chains`: struct chain in csrc/ring/write.h.
+WRITER, TAIL, INDEX, DROPPING, _RETURN = range(5)
 
 # The head of each row: struct step in csrc/base/layout.h.
 STEP_HEAD = {
@@ -37,8 +38,8 @@ def needs_episodes(what: str) -> TypeError:
 
 def new_chains(tokens: Sequence[int]) -> Ids:
     """The state of a chain for each writer's token, before its first row."""
-    chains = np.full((len(tokens), 4), -1, np.int64)
-    chains[:, WRITER], chains[:, DROPPING] = tokens, 0
+    chains = np.full((len(tokens), 5), -1, np.int64)
+    chains[:, WRITER], chains[:, DROPPING], chains[:, _RETURN] = tokens, 0, 0
     return chains
 
 

@@ -124,13 +124,13 @@ class RowWriter:
         deadline = None if timeout is None else Deadline(timeout)
         if not unusual:
             ids = self.core.write(
-                self.form, values, named, batched, True, leaf_values, links, deadline
+                self.form, values, named, batched, False, leaf_values, links, deadline
             )
             if ids is not None:
                 return ids
         hint = "; use add() for one row" if batched else "; use extend() to add several rows"
         arrays = self.schema.convert(values, named, batched=batched, hint="" if links else hint)
-        ids = self.write_arrays(arrays, leaf_values, deadline, links, limited=True)
+        ids = self.write_arrays(arrays, leaf_values, deadline, links)
         return ids if batched else int(ids[0])
 
     def write_arrays(
@@ -140,12 +140,12 @@ class RowWriter:
         deadline: Deadline | None,
         links: Links | None = None,
         *,
-        limited: bool = False,
+        imported: bool = False,
     ) -> Ids:
-        """What `Schema.convert` returned. If `limited`, the rate limiter may hold it up."""
+        """What `Schema.convert` returned. No rate limiter holds up rows that are `imported`."""
         leaf_values = None if leaf_values is None else one_each(leaf_values, len(arrays[0]))
         ids: Ids = self.core.write(
-            self.form, (), self.named(arrays), True, limited, leaf_values, links, deadline
+            self.form, (), self.named(arrays), True, imported, leaf_values, links, deadline
         )
         assert ids is not None
         return ids

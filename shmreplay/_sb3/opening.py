@@ -112,7 +112,6 @@ def unpickled(
     with tempfile.TemporaryDirectory() as directory:
         (file := Path(directory, "buffer.h5")).write_bytes(checkpoint)
         past = past_in(str(file))
-        added = past.added if past else 0
         try:
             shared = kind.load(file, name=name, seed=_seed())
         except FileExistsError:  # `model.load` has just made it, or else it is a killed run's
@@ -125,8 +124,8 @@ def unpickled(
                     f"{name!r} is still running; this copy is {copy.name!r}", stacklevel=3
                 )
                 return copy
-            _catch_up(shared, file, history, added)
-    shared._access.continue_history(history, added)
+            _catch_up(shared, file, history, past.added if past else 0)
+    shared._access.continue_history(history, past)
     return shared
 
 
@@ -148,7 +147,7 @@ def _catch_up(running: Shared, file: Path, history: bytes, added: int) -> None:
         if running.stats()["added"] >= added:
             return
         running.clear()  # they are this run's older rows, or the start of a restore that was killed
-    running._access.continue_history(history, 0)
+    running._access.continue_history(history, None)
     running.restore(file)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from operator import itemgetter
 
 import numpy as np
 
@@ -80,19 +79,9 @@ class SelectedRows(RandomRows):
     source: SelectedSource
     corrections: Array  # for each position: its weight, before `beta` and the batch's scale
 
-    def fill(self, plan: Plan, arrays: Arrays, used: bool = False, fetch: bool = True) -> Arrays:
-        if fetch and not plan.is_direct:
-            return self._fill_and_fetch(plan, arrays)
-        draws, size = self.draws, len(arrays.ids)
-        if draws.replace or not draws.batches:
-            return self._fill(plan, arrays, used, self.corrections[:size])
-        for start in range(0, size, draws.size):  # rows differ only within each batch
-            part = itemgetter(slice(start, start + draws.size))
-            self._fill(plan, arrays.map(part), used, part(self.corrections))
-        return arrays
-
-    def _fill(self, plan: Plan, arrays: Arrays, used: bool, corrections: Array) -> Arrays:
+    def _draw(self, plan: Plan, arrays: Arrays, used: bool, start: int) -> Arrays:
         index, draws = self.source.index, self.draws
+        corrections = self.corrections[start : start + len(arrays.ids)]
         options = draws.beta, draws.replace, self.planned.gaps, corrections, draws.size
         index.catch_up()
         if (shortfall := index.selector.draw(plan.core, arrays, used, *options)) is None:

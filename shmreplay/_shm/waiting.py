@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
@@ -42,6 +43,13 @@ class Deadline:
 FOREVER = Deadline(None)
 
 
+class _ThisThread(threading.local):
+    works_ahead = False  # as a loader's does: its waits need not hold a learner up
+
+
+this_thread = _ThisThread()
+
+
 def wait(
     core: _core.Seats,
     ready: Callable[[], Result | None],
@@ -50,13 +58,20 @@ def wait(
     sleep: Callable[[float], object] | None = None,
     *,
     rows_of: Sequence[_core.Seats] = (),
+    to_add: bool = False,
 ) -> Result:
     """Sleeps until `ready()` gives a true result. Answers signals, shutdown and failed collectors.
 
     `what` is for the error. A function gives it when it is needed, with the pids to suspect.
     `sleep` takes seconds, and is for a condition that does not ring the segment's bell. A wait for
-    the `rows_of` some buffers can be ended only by someone who adds to one of them.
+    the `rows_of` some buffers can be ended only by someone who adds to one of them. In `metrics`
+    that counts as a learner's, and a wait `to_add` as a collector's.
     """
+
+    def note(nanoseconds: int) -> None:
+        core.note_wait(nanoseconds)
+        for each in () if this_thread.works_ahead else [core] if to_add else rows_of:
+            each.count_wait(not to_add, nanoseconds)
 
     def done() -> Result | None:
         core.require_writable()
@@ -87,12 +102,12 @@ def wait(
         if result := done():
             return result
         core.await_bell(armed, min(deadline.left(), _LOOK_AGAIN))
-        core.note_wait((woken := time.monotonic_ns()) - start)
+        note((woken := time.monotonic_ns()) - start)
         if result := done():
             return result
         # Woken in vain. Arming again at once would cost a busy writer a system call on each add.
         time.sleep(pause)
-        core.note_wait(time.monotonic_ns() - woken)
+        note(time.monotonic_ns() - woken)
         pause = min(2 * pause, _LONGEST_PAUSE)
     return result
 

@@ -171,14 +171,19 @@ class Checkpoint(RowFile):
         most = max(1, 64 * blocks.BLOCK_BYTES // row_bytes(self.layout))
         step = integer("block_rows", about["block_rows"], 1, most)
         backlog = about.get("backlog")
-        self.past = Past(
+        added, is_dataset = (
             integer("added", about["added"], 0, 2**62),
+            about.get("refuses_rows") is True,
+        )
+        self.past = Past(
+            added,
             integer("sampled", about["sampled"], 0, 2**62),
             None if backlog is None else real("backlog", backlog, -1e300),
             about.get("identity"),
             integer("store_bytes", about.get("store_bytes", 0), 0, 2**62),
             integer("next_id", about.get("next_id", 0), 0, 2**62),
-            about.get("refuses_rows") is True,
+            is_dataset,
+            integer("imported", about.get("imported", added * is_dataset), 0, added),
         )
 
         self._datasets = [dataset(name) for name in _dataset_names(self.layout)]

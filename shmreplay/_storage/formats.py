@@ -47,6 +47,7 @@ class Past(NamedTuple):
     store_bytes: int = 0  # that its store had grown to
     next_id: int = 0  # if it was empty or had removed rows, so that its rows do not tell
     refuses_rows: bool = False  # it had been sized to a dataset
+    imported: int = 0  # those among the added that had come from files
 
 
 class RowFile:

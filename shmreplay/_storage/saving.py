@@ -233,7 +233,7 @@ class _Save:
 
     def _past(self) -> Past:
         core, segment = self._ring.core, self._ring.segment
-        totals = segment.totals()
+        imported, totals = core.imported(), segment.totals()
         return Past(
             added=totals["added"],
             sampled=totals["sampled"],
@@ -242,6 +242,7 @@ class _Save:
             store_bytes=core.store_totals()[0],
             next_id=self._ring.end() if core.removals() or not core.size() else 0,
             refuses_rows=core.refuses_rows(),
+            imported=imported,
         )
 
     def _write(self, blocks: Iterator[Block], total: int, past: Past) -> None:

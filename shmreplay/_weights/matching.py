@@ -6,10 +6,10 @@ import numpy as np
 
 from .._arguments import suggestion
 from .._values.field import narrow_dtype
+from .._values.modules import without_module
 from .._values.tensors import is_tensor
 from .layout import ITEM_SIZES, ArraySpec, Key, WeightsLayout, named
 from .models import ModelState, dtype_name
-from .modules import without_module
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 

@@ -11,9 +11,7 @@ import numpy as np
 
 from .._arguments import brief
 from .._values.convert import as_array
-from .._values.tensors import is_tensor
-from .layout import Container, Key, named
-from .modules import (
+from .._values.modules import (
     QUANTIZED,
     own_memory,
     plain_state,
@@ -22,6 +20,8 @@ from .modules import (
     why_not_plain,
     without_wrappers,
 )
+from .._values.tensors import is_tensor
+from .layout import Container, Key, named
 
 MAX_DEPTH = 32
 

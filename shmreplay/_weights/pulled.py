@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from .._values.modules import why_not_plain
 from .._values.tensors import is_tensor
 from .models import children_of
-from .modules import why_not_plain
 
 _REMEMBERED = 64
 _DICTS = dict, collections.OrderedDict  # and not TorchScript's stand-ins

@@ -68,7 +68,11 @@ struct control {
     _Atomic u32 orphaned; /* a keeper has died: set by its recoverer, cleared by the next keeper */
     _Atomic u64 copy_of;  /* a digest of the file that was loaded; set to 0 by the first change */
     _Atomic u32 refuses_rows; /* it was sized to a dataset: set by `load`, and cleared by `clear` */
+    _Atomic i64 imported;     /* rows from files, which no seat counts; changed by loaders */
+    alignas(64) _Atomic u64 waited[2]; /* nanoseconds, on each side; raised by waiters */
 };
+
+enum side { AS_COLLECTOR, AS_LEARNER };
 
 enum { COPY_OF_AT = CONTROL_AT + offsetof(struct control, copy_of) };
 
@@ -115,12 +119,22 @@ struct shared_limiter {
     _Atomic i64 min_size;
 };
 
+/* Sums over the episodes that a writer's step has ended; raised by that writer. */
+struct ended {
+    _Atomic u64 episodes, steps;
+    _Atomic u64 returns, fractions; /* signed: whole parts, and the rest times FRACTIONS */
+    _Atomic u64 beyond_range;       /* returns that are NaN, or not below LARGEST_RETURN */
+};
+#define FRACTIONS 0x1p32
+#define LARGEST_RETURN 0x1p44
+
 struct ring_head {
     alignas(128) _Atomic i64 cursor; /* the next id; raised by writers */
-    alignas(128) _Atomic i64 floor;  /* ids below are absent; negative while a clear settles */
-    _Atomic i64 clears;              /* raised by clear, to tell one request from another */
-    _Atomic u32 top_priority;        /* the largest leaf value; written by samplers and clear */
-    _Atomic u32 largest_batch;       /* raised by samplers, for the rate limiter */
+    alignas(64) struct ended ended;
+    alignas(128) _Atomic i64 floor; /* ids below are absent; negative while a clear settles */
+    _Atomic i64 clears;             /* raised by clear, to tell one request from another */
+    _Atomic u32 top_priority;       /* the largest leaf value; written by samplers and clear */
+    _Atomic u32 largest_batch;      /* raised by samplers, for the rate limiter */
     /* Written by whoever locks LIMITER_BYTE. At version 0 the description's limiter holds. */
     _Atomic u64 limiter_version;
     struct shared_limiter limiters[2]; /* the current one is at version % 2 */
@@ -140,6 +154,7 @@ struct ring_head {
     _Atomic u64 sweeps;         /* raised by recovery, after it may have changed any slot */
     _Atomic u64 cuts;           /* raised by writers that have closed in mid-episode */
     _Atomic u32 rewards_change; /* set for good before the first update of a reward */
+    _Atomic u64 sampled_ages;   /* the sum of the sampled rows' distances from the newest id */
 };
 
 /* An entry of the change log is like a queue's, below, with this in place of PUT_BACK. */

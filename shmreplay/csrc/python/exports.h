@@ -49,6 +49,11 @@ PyObject *py_drawable_ids(Ring *self, PyObject *args);
 PyObject *py_episode_table(Ring *self, PyObject *args);
 PyObject *py_newest(Ring *self, PyObject *args);
 
+/* py_figures.c */
+PyObject *py_collected(Ring *self, PyObject *unused);
+PyObject *py_totals(Ring *self, PyObject *unused);
+PyObject *py_count_sampled(Ring *self, PyObject *const *args, Py_ssize_t nargs);
+
 /* py_priorities.c */
 PyObject *py_leaf_values(Ring *self, PyObject *id_array);
 PyObject *py_set_probabilities(Ring *self, PyObject *arrays);

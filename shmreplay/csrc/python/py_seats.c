@@ -193,7 +193,7 @@ static PyObject *py_is_alive(Seats *self, PyObject *args) {
     return PyBool_FromLong(token_is_alive(&self->seats, token));
 }
 
-static PyObject *py_counters(Seats *self, PyObject *unused) {
+static PyObject *py_counters(Seats *self, PyObject *ask_who_lives) {
     enum { COLUMNS = 9 };
     u64 *table;
     if (!is_open(self)) return NULL;
@@ -202,7 +202,8 @@ static PyObject *py_counters(Seats *self, PyObject *unused) {
     if (!array || !is_open(self)) return Py_XDECREF(array), NULL;
     for (u32 number = 0; number < used; number++, table += COLUMNS) {
         struct seat *seat = &self->seats.all[number];
-        u64 row[COLUMNS] = {seat->pid && seat_is_alive(&self->seats, number),
+        u64 row[COLUMNS] = {seat->pid && ask_who_lives == Py_True &&
+                                seat_is_alive(&self->seats, number),
                             seat->pid,
                             seat->generation,
                             seat->added,
@@ -321,6 +322,23 @@ static PyObject *py_note_wait(Seats *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_count_wait(Seats *self, PyObject *args) {
+    int as_learner;
+    i64 nanoseconds;
+    if (!PyArg_ParseTuple(args, "pL", &as_learner, &nanoseconds)) return NULL;
+    if (!self->closing)
+        atomic_fetch_add(&self->seats.control->waited[as_learner ? AS_LEARNER : AS_COLLECTOR],
+                         (u64)nanoseconds);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_imported(Seats *self, PyObject *args) {
+    i64 more = 0;
+    if (!PyArg_ParseTuple(args, "|L", &more) || !is_open(self)) return NULL;
+    _Atomic i64 *word = &self->seats.control->imported;
+    return PyLong_FromLongLong(more ? atomic_fetch_add(word, more) + more : atomic_load(word));
+}
+
 /* Words in the body, for the protocols that are written in Python. Each call is a full fence. */
 static _Atomic i64 *word_at(Seats *self, Py_ssize_t offset) {
     if (!seated(self)) return NULL;
@@ -372,7 +390,7 @@ static PyMethodDef seats_methods[] = {
     METHOD("fractions", py_fractions, METH_O),
     METHOD("token", py_token, METH_VARARGS),
     METHOD("is_alive", py_is_alive, METH_VARARGS),
-    METHOD("counters", py_counters, METH_NOARGS),
+    METHOD("counters", py_counters, METH_O),
     METHOD("threads", py_threads, METH_O),
     METHOD("forget_users", py_forget_users, METH_NOARGS),
     METHOD("count", py_count, METH_FASTCALL),
@@ -392,6 +410,8 @@ static PyMethodDef seats_methods[] = {
     METHOD("arm_bell", py_arm_bell, METH_NOARGS),
     METHOD("await_bell", py_await_bell, METH_VARARGS),
     METHOD("note_wait", py_note_wait, METH_VARARGS),
+    METHOD("count_wait", py_count_wait, METH_VARARGS),
+    METHOD("imported", py_imported, METH_VARARGS),
     METHOD("load", py_load, METH_VARARGS),
     METHOD("compare_swap", py_compare_swap, METH_VARARGS),
     {0},

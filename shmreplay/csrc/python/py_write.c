@@ -98,7 +98,7 @@ static bool parse_links(struct rows *rows, PyObject *links, npy_intp count) {
     return true;
 }
 
-enum { FORM, POSITIONAL, NAMED, BATCHED, LIMITED, LEAF_VALUES, LINKS, TIMEOUT, ARGUMENTS };
+enum { FORM, POSITIONAL, NAMED, BATCHED, IMPORTED, LEAF_VALUES, LINKS, TIMEOUT, ARGUMENTS };
 
 static PyObject *write_values(Ring *self, const struct values *values, PyObject *const *args) {
     i64 id;
@@ -106,7 +106,7 @@ static PyObject *write_values(Ring *self, const struct values *values, PyObject 
     if (!parse_leaf_values(&pass.rows, args[LEAF_VALUES], values->rows) ||
         (self->ring.episodes && !parse_links(&pass.rows, args[LINKS], values->rows)))
         return unusual();
-    size_t limited = args[LIMITED] == Py_True ? pass.n : 0;
+    size_t limited = (pass.rows.are_imported = args[IMPORTED] == Py_True) ? 0 : pass.n;
     struct write write = write_of(self, args[TIMEOUT], limited, &pass);
     PyObject *ids = values->batched ? new_vector(values->rows, NPY_INT64, &pass.ids) : NULL;
     bool written = (ids || !values->batched) && write_all(write);

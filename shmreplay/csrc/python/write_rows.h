@@ -89,7 +89,7 @@ static inline bool write_run(Ring *self, struct pass *pass, size_t most, struct 
         got += n;
     }
     if (!got) return run->skipped <= ring->capacity;
-    ring_announce(ring, claims, got, counted);
+    ring_announce(ring, claims, got, counted, rows.are_imported);
     for (size_t i = 0; i < got; i++) pass->ids[pass->done++] = claims[i].id;
     run->skipped = run->living = 0;
     return true;

@@ -163,8 +163,6 @@ bool ring_hold(struct ring *ring, struct grid *grid, bool chosen, u64 *random) {
         atomic_fetch_sub(&seats->mine->held, (u32)grid->n);
         return false;
     }
-    count_up(&seats->mine->sampled, grid->n);
-    bell_ring(seats->control);
     return true;
 }
 

@@ -3,6 +3,7 @@
 #include "base/faults.h"
 #include "base/vectors.h"
 #include "ring/changes.h"
+#include "ring/figures.h"
 #include "ring/priority.h"
 #include "ring/stored.h"
 
@@ -116,6 +117,13 @@ static inline void join_chain(struct step *step, i64 id, bool counted, struct ch
     chain->index = ends ? -1 : counted ? chain->index + 1 : 0;
 }
 
+static inline void add_to_return(const struct ring *ring, const struct step *step,
+                                 struct chain *chain) {
+    chain->total = (step->index ? chain->total : 0) + step->reward;
+    if (step->terminated || step->truncated)
+        figures_note_episode(ring, step->index + 1ULL, chain->total);
+}
+
 /* A row that replaces a counted one changes neither the length nor a link, so it needs no journal.
  * Dying between its two stores erases it, and either id then tells recovery the same: `floor` was
  * read after the ids were taken, so a later floor lies above both. */
@@ -175,6 +183,7 @@ INLINED size_t commit_each(struct ring *shared, const struct claim *claims, size
         counted_rows += counted;
         if (chain) {
             join_chain((struct step *)row, claim.id, counted, chain);
+            if (counted && !rows.are_imported) add_to_return(shared, (struct step *)row, chain);
             bool is_told = previous >= 0 &&
                            take_notice(row_before(&ring, claim.slot, claim.id, previous), previous);
             if ((is_told || chain->dropping) && (chain->dropping = counted)) {
@@ -206,7 +215,9 @@ size_t ring_commit(struct ring *ring, const struct claim *claims, size_t n, cons
 
 /* Tells samplers and sleepers about the committed rows of one run. If we die first, recovery
  * dirties the whole tree, and sleepers look again by themselves. */
-void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted) {
+void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted,
+                   bool are_imported) {
+    if (are_imported) atomic_fetch_add(&ring->seats->control->imported, (i64)counted), counted = 0;
     /* A locked add, because it is also the fence between the leaves and the loads below. */
     if (ring->tree.leaves) {
         atomic_fetch_add(&ring->seats->mine->added, counted);

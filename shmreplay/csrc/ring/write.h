@@ -10,6 +10,7 @@ struct chain {
     i64 tail;     /* id of its last row, or -1 */
     i64 index;    /* of its next step in the episode, or -1 between episodes */
     i64 dropping; /* that episode was removed, so its steps are not kept */
+    double total; /* of that episode's rewards */
 };
 enum { CHAIN_WORDS = sizeof(struct chain) / sizeof(i64) };
 
@@ -23,12 +24,14 @@ struct rows {
     struct chain *chains;
     const i64 *chain_of; /* each row's chain, or NULL for the first */
     const i64 *indexes;  /* in its episode; or NULL to follow the chain */
+    bool are_imported;   /* from a file */
 };
 
 /* Commits these as `rows` says from its row `first` on, and returns how many are counted. */
 size_t ring_commit(struct ring *ring, const struct claim *claims, size_t n, const struct rows *rows,
                    size_t first);
-void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted);
+void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted,
+                   bool are_imported);
 void ring_commit_stamp(struct ring *ring, u64 slot); /* if no count or link changes */
 /* A slot that `owner` has claimed. `flags` is REMOVED or 0. */
 void ring_erase(struct ring *ring, struct seat *owner, u64 slot, u64 flags);

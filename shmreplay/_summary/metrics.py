@@ -1,0 +1,101 @@
+"""`metrics`: the differences between two looks at a ring's running totals."""
+
+import math
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _core
+from .._ring.ring import Ring
+from .._shm.seats import Seat, seat_table
+from .._values.types import Ids
+
+_FRACTIONS = 2**32  # FRACTIONS in csrc/base/layout.h
+_COLUMNS = [Seat._fields.index(name) for name in ("added", "sampled", "waited")]
+
+
+class Totals(NamedTuple):
+    """Of all processes. See `struct ended` in csrc/base/layout.h."""
+
+    collectors_waited: int  # nanoseconds
+    learners_waited: int
+    sampled_ages: int
+    episodes: int
+    steps: int
+    returns: int
+    fractions: int
+    beyond_range: int
+
+    def since(self, earlier: "Totals") -> "Totals":
+        """The words wrap, and some are signed."""
+        pairs = zip(self, earlier, strict=True)
+        return Totals._make((new - old + 2**63) % 2**64 - 2**63 for new, old in pairs)
+
+
+class _Look(NamedTuple):
+    at: int  # nanoseconds
+    totals: Totals
+    seats: Ids  # for each: added, sampled and waited
+
+
+class Meter:
+    """One handle's."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self.start()
+
+    def start(self) -> None:
+        self._last = self._look()
+
+    def _look(self) -> _Look:
+        core = self._ring.core
+        seats = seat_table(core, ask_who_lives=False)[:, _COLUMNS]
+        return _Look(time.monotonic_ns(), Totals._make(core.totals()), seats)
+
+    def read(self, size: int) -> dict[str, float]:
+        last, now = self._last, self._look()
+        took, totals, seats = now.at - last.at, now.totals.since(last.totals), now.seats.copy()
+        seats[: len(last.seats)] -= last.seats
+        added, sampled, _ = seats.sum(0).tolist()
+        collectors, learners = self._sides(seats)
+        episodes, layout = totals.episodes, self._ring.layout
+        quotients = {
+            "added_per_second": (added * 1e9, took),
+            "sampled_per_second": (sampled * 1e9, took),
+            "replay_ratio": (sampled, added),
+            "sampled_age": (totals.sampled_ages, sampled),
+            "collectors_waiting": _share(totals.collectors_waited, collectors, took),
+            "learners_waiting": _share(totals.learners_waited, learners, took),
+            "fill": (size, layout.capacity),
+        }
+        if layout.has_episodes:
+            returns = math.nan if totals.beyond_range else totals.returns
+            is_one_number = not layout.columns["reward",].shape
+            quotients |= {
+                "episodes": (episodes, 1),
+                "episode_return": (
+                    returns + totals.fractions / _FRACTIONS,
+                    episodes * is_one_number,
+                ),
+                "episode_length": (totals.steps, episodes),
+            }
+        figures = {name: amount / of for name, (amount, of) in quotients.items() if of}
+        self._last = now
+        return figures
+
+    def _sides(self, seats: Ids) -> tuple[int, int]:
+        """How many seats have collected, and how many have learned, or waited to."""
+        collects, learns, has_waited = (seats != 0).T
+        for seat in np.flatnonzero(has_waited & ~collects & ~learns).tolist():
+            fd = self._ring.segment.attachment.fd
+            is_adder = _core.byte_is_locked(fd, _core.FIRST_ADDER_BYTE + seat)
+            (collects if is_adder else learns)[seat] = True
+        return int(collects.sum()), int(learns.sum())
+
+
+def _share(waited: int, handles: int, took: int) -> tuple[int, int]:
+    """A handle's threads wait side by side, so their sum may be more than all the time."""
+    whole = max(handles, waited > 0) * took
+    return min(waited, whole), whole

@@ -1,0 +1,33 @@
+/* The methods of Ring behind `collected` and `metrics`. */
+#include "python/exports.h"
+
+#include "ring/figures.h"
+
+PyObject *py_collected(Ring *self, PyObject *unused) {
+    if (!is_open(&self->base)) return NULL;
+    store_relaxed(pulse, 1);
+    return PyLong_FromUnsignedLongLong(figures_collected(&self->ring));
+}
+
+PyObject *py_totals(Ring *self, PyObject *unused) {
+    if (!is_open(&self->base)) return NULL;
+    struct control *control = self->base.seats.control;
+    struct ended *ended = &self->ring.head->ended;
+    return Py_BuildValue("KKKKKKKK", (u64)control->waited[AS_COLLECTOR],
+                         (u64)control->waited[AS_LEARNER], (u64)self->ring.head->sampled_ages,
+                         (u64)ended->episodes, (u64)ended->steps, (u64)ended->returns,
+                         (u64)ended->fractions, (u64)ended->beyond_range);
+}
+
+PyObject *py_count_sampled(Ring *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (nargs != 2) return PyErr_Format(PyExc_TypeError, "count_sampled() takes 2 arguments");
+    u64 rows = PyLong_AsUnsignedLongLong(args[0]);
+    struct destination filled = {.is_ours = true};
+    if (PyErr_Occurred() || !warn_if_unlinked_now_and_then(&self->base) ||
+        !locate_ids_and_odds(args[1], &filled) || !seated(&self->base))
+        return NULL;
+    figures_note_ages(&self->ring, rows, filled.ids, (size_t)filled.n);
+    count_up(&self->base.seats.mine->sampled, rows);
+    bell_ring(self->base.seats.control);
+    Py_RETURN_NONE;
+}
