@@ -39,8 +39,12 @@ SECTIONS = {
     **dict.fromkeys(("rollouts", "loader", "gpu", "files"), "learners"),
     "shards": "shards",
     **dict.fromkeys(("learning", "balancing"), "learning"),
+    "whole_run": "whole_run",
 }
-ONLY_IF_NAMED = "apex_load", "choosing_large", "control_loop", "spread_dqn", "learning", "balancing"
+ONLY_IF_NAMED = (
+    *("apex_load", "choosing_large", "control_loop", "spread_dqn"),
+    *("learning", "balancing", "whole_run"),
+)
 BY_DEFAULT = [name for name in SECTIONS if name not in ONLY_IF_NAMED]
 
 

@@ -18,6 +18,7 @@ from ._errors import (
     WriterDiedError,
 )
 from ._loading.playback import read_log
+from ._loading.state import load_state
 from ._mixture.batches import MixedBatch, MixedSequences
 from ._mixture.mixture import Mixture
 from ._queue.queue import SharedQueue
@@ -85,6 +86,7 @@ __all__ = [
     "Worker",
     "Writer",
     "WriterDiedError",
+    "load_state",
     "read_log",
 ]
 

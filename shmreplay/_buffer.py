@@ -221,9 +221,17 @@ class RingBuffer(RingHandle, Listed):
 
     @interrupted_safely
     def save(
-        self, path: FilePath, *, compression: str | None = None, progress: bool = False
+        self,
+        path: FilePath,
+        *,
+        state: Any = None,
+        compression: str | None = None,
+        progress: bool = False,
     ) -> None:
         """Write an HDF5 checkpoint while collectors keep writing, and replace `path` atomically.
+
+        `state` goes into the same file, for `load_state`: nested dicts, lists and tuples of
+        tensors, arrays, numbers, text, None, and objects that have a `state_dict`.
 
         `compression` is None, "lzf" or "gzip". `progress` shows a bar on stderr. If writers are too
         fast for about all rows, or whole episodes, to be saved, it raises `OverrunError` and leaves
@@ -232,7 +240,7 @@ class RingBuffer(RingHandle, Listed):
         with file_work():
             from ._storage.saving import save
 
-            save(self._ring, path, compression, flag("progress", progress))
+            save(self._ring, path, compression, flag("progress", progress), state)
 
     @counted
     @interrupted_safely

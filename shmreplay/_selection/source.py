@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _core
 from .._reading.at_random import Draws, RandomRows
-from .._reading.planned import ChosenRows, Folded, Planned
+from .._reading.planned import CountedRows, Folded, Planned
 from .._reading.reasons import reason_for
 from .._reading.source import RingSource
 from .._ring.plan import Arrays, Plan
@@ -31,7 +31,7 @@ class SelectedSource(RingSource):
         """Ranks come to their selections' first epochs in one order."""
         return next(self.epoch_turns.source_numbers)
 
-    def random_rows(self, planned: Planned, size: int, draws: Draws) -> ChosenRows:
+    def random_rows(self, planned: Planned, size: int, draws: Draws) -> CountedRows:
         if draws.newest is not None:
             raise ValueError("a selection takes no newest=; prefer new rows with half_life=")
         return SelectedRows(self.core, planned, size, draws, None, self, np.empty(size))

@@ -1,7 +1,6 @@
 """The checkpoint format: HDF5, with a dataset for each field and the rest under `_shmreplay`."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +27,7 @@ from .blocks import (
     value_specs,
 )
 from .formats import Past, RowFile, checksum, layout_in, require_version
+from .state import StoredState, read_state
 
 VERSION = 3
 _FIRST_WITH_UNEVEN_BLOCKS = 3
@@ -36,17 +36,10 @@ _VALUE_CHUNK = 128 << 10  # bytes
 COMPRESSIONS = (None, "lzf", "gzip")
 
 
-def _escape(key: str | int) -> str:
-    """HDF5 takes any name but "" and ".", without "/" or NUL."""
-    if key in ("", "."):
-        return f"%{key}"
-    return re.sub("[%/\0\ud800-\udfff]", lambda match: f"%{ord(match[0]):04x}", str(key))
-
-
 def _dataset_names(layout: RingLayout) -> list[str]:
     """For a block's arrays. A field of any length is a group of two."""
     fields, variable = (
-        ["/".join(map(_escape, p)) for p in layout.schema.fields],
+        ["/".join(map(hdf5.escaped, p)) for p in layout.schema.fields],
         value_specs(layout),
     )
     return [
@@ -54,11 +47,6 @@ def _dataset_names(layout: RingLayout) -> list[str]:
         *(f"{GROUP}/{note}" for note in note_types(layout)),
         *(f"{fields[i]}/values" for i in variable),
     ]
-
-
-def _in_hdf5(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """h5py does not know bfloat16, so the file has its bits."""
-    return np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
 
 
 def write_checkpoint(
@@ -69,6 +57,7 @@ def write_checkpoint(
     rows: int,
     past: Past,
     compression: str | None,
+    state: StoredState | None,
 ) -> None:
     """A block has up to so many `rows`. A compressed field stays compressed in any case."""
     fields = layout.schema.fields.values()
@@ -87,7 +76,7 @@ def write_checkpoint(
             file.create_dataset(
                 name,
                 (0, *shape),
-                _in_hdf5(dtype),
+                hdf5.stored_dtype(dtype),
                 maxshape=(None, *(n or None for n in shape)),
                 chunks=(chunk, *(n or 1 for n in shape)),
                 compression=packing,
@@ -108,8 +97,11 @@ def write_checkpoint(
         for column in columns:
             column.finish()
         about = {"buffer": layout.describe(), "rows": ends[-1], "block_rows": rows}
-        text = json.dumps(about | past._asdict()).encode()
         group = file[GROUP]
+        if state:
+            state.write(group, draft.check)
+            about["state"] = state.checksum
+        text = json.dumps(about | past._asdict()).encode()
         group["description"], group["checksums"] = np.bytes_(text), np.array(checksums, np.uint64)
         group["block_ends"] = np.array(ends[1:], np.int64)
         group.attrs.update(version=VERSION, checksum=np.uint64(checksum(text)))
@@ -124,7 +116,7 @@ class _Column:
         self._rest: list[Array] = []
 
     def append(self, array: Array) -> None:
-        array = array.view(_in_hdf5(array.dtype))
+        array = array.view(hdf5.stored_dtype(array.dtype))
         if self._is_filtered:
             array = np.concatenate([*self._rest, array]) if self._rest else array
             whole = len(array) // self._chunk * self._chunk
@@ -166,6 +158,7 @@ class Checkpoint(RowFile):
         if checksum(text) != int(attributes["checksum"]):
             raise FormatError(f"{what} is damaged: its description fails its checksum")
         about = json.loads(text)
+        self._group, self._state_checksum = file[GROUP], about.get("state")
         self.layout = layout_in(json.dumps(about["buffer"]), what)
         rows = integer("rows", about["rows"], 0, self.layout.capacity)
         most = max(1, 64 * blocks.BLOCK_BYTES // row_bytes(self.layout))
@@ -204,6 +197,11 @@ class Checkpoint(RowFile):
             self._require(found, (int(self._bounds[-1][-1]), *item[0]), item[1])
         self._specs += items.values()
 
+    def state(self) -> Any:
+        if self._state_checksum is None:
+            return super().state()
+        return read_state(self._group, self._state_checksum, self.what)
+
     def _bounds_in(self, ends: Any, rows: int, most: int) -> Ids:
         self._require(ends, (min(ends.size, rows),), np.dtype(np.int64))
         sizes = np.diff(bounds := np.append(0, ends[:]))
@@ -212,10 +210,9 @@ class Checkpoint(RowFile):
         return bounds
 
     def _require(self, found: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        if found.shape != shape or found.dtype != _in_hdf5(dtype):
-            raise FormatError(
-                f"{self.what} is damaged: {found.name!r} should be {_in_hdf5(dtype)} {shape}"
-            )
+        stored = hdf5.stored_dtype(dtype)
+        if found.shape != shape or found.dtype != stored:
+            raise FormatError(f"{self.what} is damaged: {found.name!r} should be {stored} {shape}")
 
     def _rows(self, block: int) -> slice:
         return slice(int(self.bounds[block]), int(self.bounds[block + 1]))

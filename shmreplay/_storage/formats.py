@@ -65,6 +65,10 @@ class RowFile:
         """Verified, where the format has checksums."""
         raise NotImplementedError
 
+    def state(self) -> Any:
+        """The snapshot of a learner's state that was saved with the rows."""
+        raise FormatError(f"{self.what} has no state; it gets one from save(path, state=...)")
+
     def take_as_stacks(self, frame_stack: Any) -> None:
         """From now on it gives rows of one frame each, as a layout with this option has them."""
         ours = self.layout.options().get("frame_stack")

@@ -1,4 +1,4 @@
-"""Opening HDF5 files that may be damaged, or may claim anything."""
+"""What HDF5 can hold, and opening files of it that may be damaged, or may claim anything."""
 
 import atexit
 import contextlib
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import h5py
+import numpy as np
 from h5py._objects import phil
 
 from .._errors import FormatError
@@ -20,6 +21,18 @@ from .._shm.interrupts import safe_point
 _LARGEST_CHUNK = 2**31
 _WORKING_MEMORY = 8 << 20
 NOT_THE_FILE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO, errno.ESTALE)
+
+
+def escaped(key: str | int) -> str:
+    """HDF5 takes any name but "" and ".", without "/" or NUL."""
+    if key in ("", "."):
+        return f"%{key}"
+    return re.sub("[%/\0\ud800-\udfff]", lambda match: f"%{ord(match[0]):04x}", str(key))
+
+
+def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """h5py does not know bfloat16, so the file has its bits."""
+    return np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
 
 
 @atexit.register  # after h5py's own hook, and so run before it

@@ -13,7 +13,7 @@ import collections
 import os
 import tempfile
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from .._shm.interrupts import safe_point
 from .._shm.names import Place
 from .._shm.room import naming_a_full_disk, require_memory_left
 from .._shm.waiting import attempts
+from .._values.state import snapshot
 from .._values.types import Ids
 from .blocks import MAX_ID, Block
 from .checkpoint import COMPRESSIONS, write_checkpoint
@@ -35,6 +36,7 @@ from .formats import Past
 from .log import Log, write_frame, write_header
 from .progress import progress_bar
 from .sources import RowsById
+from .state import StoredState
 
 _TOLERATED = 0.02  # the share of rows that may be missing, or come from another lap
 _COPIES = 4  # that are tried
@@ -45,7 +47,7 @@ class _Overtaken(Exception):
     """Writers were too quick for this try. Its argument counts the rows that they cost."""
 
 
-def save(ring: Ring, path: FilePath, compression: str | None, progress: bool) -> None:
+def save(ring: Ring, path: FilePath, compression: str | None, progress: bool, state: Any) -> None:
     path = file_path("path", path)
     if compression not in COMPRESSIONS:
         raise ValueError(f"compression: expected None, 'lzf' or 'gzip', got {brief(compression)}")
@@ -53,8 +55,10 @@ def save(ring: Ring, path: FilePath, compression: str | None, progress: bool) ->
     if Place(path).leads_to(ring.segment.attachment.fd):
         raise ValueError(f"path: {path!r} is the buffer itself; save to another file")
     warn_of_suffix(path, "HDF5", HDF5_SUFFIXES)
-    job = _Save(ring, path, compression, progress)
-    with naming_a_full_disk(f"the checkpoint {path!r}", job.uncompressed_bytes(), path):
+    stored = None if state is None else StoredState(snapshot(state))
+    job = _Save(ring, path, compression, progress, stored)
+    needed = job.uncompressed_bytes() + (stored.nbytes if stored else 0)
+    with naming_a_full_disk(f"the checkpoint {path!r}", needed, path):
         for way in job.directly, *[job.through_a_log] * _COPIES:
             try:
                 return way()
@@ -191,9 +195,16 @@ class _Reading:
 
 
 class _Save:
-    def __init__(self, ring: Ring, path: str, compression: str | None, progress: bool) -> None:
+    def __init__(
+        self,
+        ring: Ring,
+        path: str,
+        compression: str | None,
+        progress: bool,
+        state: StoredState | None,
+    ) -> None:
         self._ring, self._reader, self._path = ring, BlockReader(ring), path
-        self._compression, self._progress = compression, progress
+        self._compression, self._progress, self._state = compression, progress, state
         self._layout = ring.layout.changed(limiter=current(ring.core))
         self._is_linked = isinstance(ring.layout, StepLayout)
 
@@ -260,4 +271,5 @@ class _Save:
                 rows=max(1, min(self._reader.block_rows(), total)),
                 past=past,
                 compression=self._compression,
+                state=self._state,
             )

@@ -23,7 +23,7 @@ _WRAPPERS = {
 _PRIVATE_PREFIXES = re.compile(
     r"(?<![^.])_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\."
 )
-QUANTIZED = "is sparse or quantized; share the model with dense floats, and convert it afterwards"
+QUANTIZED = "is sparse or quantized; give it as dense floats, and convert it afterwards"
 _HOOKS = operator.itemgetter(
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
@@ -95,7 +95,7 @@ def why_not_plain(tensor: Any) -> str | None:
                 "get_model_state_dict, as in 'A sharded model' in docs/weights.md"
             )
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            return f"is a {type(tensor).__name__}; share the model as it was before it got those"
+            return f"is a {type(tensor).__name__}; give the model as it was before it got those"
     if tensor.is_meta:
         return "is on the meta device, and has no memory; call to_empty() first"
     if tensor.layout != torch.strided or tensor.is_quantized:
