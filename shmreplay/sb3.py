@@ -1,6 +1,7 @@
 """Stable-Baselines3's off-policy algorithms on a shared buffer. Needs the `sb3` extra."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,31 +10,38 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers as _buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-from ._arguments import flag
+from ._arguments import flag, real, warn_the_caller
 from ._replay.buffer import ReplayBuffer
 from ._sb3 import opening, steps
 from ._sb3.attributes import Progress, StoredArray
 from ._sb3.episodes import EpisodeBacking
 from ._sb3.returns import checked_returns
 from ._sb3.rows import RowBacking
+from ._sb3.samples import PrioritizedDictSamples, PrioritizedSamples
 from ._storage.formats import require_version
 from ._values.field import Field
 from ._values.nesting import map_tree
-from ._values.types import Array
+from ._values.types import Array, Numbers
 
 __all__ = ["SharedReplayBuffer"]
 _PICKLE_VERSION = 1
+_PATIENCE = 100  # prioritized batches, by which some priority should have been given
 
 
 class SharedReplayBuffer(_buffers.ReplayBuffer):
     """A `replay_buffer_class` for DQN, SAC and TD3, which other processes can add to.
 
     `shared` is the buffer itself: a `ReplayBuffer` of obs, action, reward, next_obs, terminated and
-    truncated, or with `n_steps` above 1 or `optimize_memory_usage` a `TrajectoryBuffer`. Pass
-    `n_steps`, `gamma`, `name`, `exist_ok` and `overwrite` through `replay_buffer_kwargs`; `n_steps`
-    needs `gamma`. If `name` is in use, this joins that buffer, whatever its capacity. If a killed
-    run has left rows under it, using this object raises `FileExistsError`, unless `exist_ok` goes
-    on with them or `overwrite` drops them.
+    truncated; or a `TrajectoryBuffer`, with `n_steps`, `optimize_memory_usage`, `frame_stack` or
+    `compress`. An algorithm passes the keywords on from its `replay_buffer_kwargs`.
+
+    `frame_stack=4` says that observations are such stacks, so that a step stores one frame.
+    `compress="lz4"` compresses images. With `alpha`, steps are drawn by priority, and samples have
+    `ids` and `weights` too, for which `beta` is the exponent. `n_steps` needs `gamma`.
+
+    If `name` is in use, this joins that buffer, whatever its capacity. If a killed run has left
+    rows under it, using this object raises `FileExistsError`, unless `exist_ok` goes on with them
+    or `overwrite` drops them.
 
     Where rows are stored, `observations`, `next_observations`, `actions`, `rewards`, `dones` and
     `timeouts` are Stable-Baselines3's arrays, read-only.
@@ -47,6 +55,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
     timeouts: Any = StoredArray()
     pos: Any = Progress()
     full: Any = Progress()
+    beta, _batches = 0.4, 0
 
     def __init__(
         self,
@@ -60,6 +69,10 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         *,
         n_steps: int = 1,
         gamma: float | None = None,
+        frame_stack: int | Mapping[str, int] = 1,
+        compress: str | None = None,
+        alpha: float | None = None,
+        beta: float = 0.4,
         name: str | None = None,
         seed: int | None = None,
         exist_ok: bool = False,
@@ -72,7 +85,7 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = checked_returns(n_steps, gamma)
-        self._fixed_name = name
+        self._fixed_name, self.beta = name, real("beta", beta, 0, 10)
 
         shapes: Any = self.obs_shape
         space: Any = observation_space
@@ -81,11 +94,14 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         else:
             obs = Field(shapes, space.dtype)
         action_dtype: Any = self._maybe_cast_dtype(action_space.dtype)
-        episodes = self.n_steps > 1 or bool(optimize_memory_usage)  # each observation stored once
-        lifetime = flag("exist_ok", exist_ok), flag("overwrite", overwrite)
         action = Field(self.action_dim, action_dtype)
+        obs, frames = opening.as_stored(obs, action, frame_stack, compress)
+        # Episodes store each observation once.
+        episodes = bool(self.n_steps > 1 or optimize_memory_usage or frames > 1 or compress)
+        lifetime = name, seed, flag("exist_ok", exist_ok), flag("overwrite", overwrite)
         is_free = not opening.holds_rows_of_failed_run(name)
-        self._wanted = opening.Wanted(episodes, obs, action, name, seed, *lifetime, is_free)
+        storage = episodes, obs, action, frame_stack, frames, alpha
+        self._wanted = opening.Wanted(*storage, *lifetime, is_free)
         # `model.load` makes one too, which `load_replay_buffer` replaces or nobody uses. So a
         # failed run's rows are refused, joined or dropped only at the first use.
         if is_free:
@@ -141,13 +157,29 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
         store.add(step)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
+        """With `alpha`, it also has `ids`, and `weights` in the shape of `rewards`."""
         normalize = functools.partial(self._normalize_reward, env=env)
         if isinstance(self._store, RowBacking):
-            batch = self._store.sample(batch_size, self.device if env is None else None)
+            batch = self._store.sample(batch_size, self.beta, self.device if env is None else None)
             batch["reward"] = normalize(batch["reward"])
         else:
-            batch = self._store.sample(batch_size, self.n_steps, self.gamma, normalize)
+            batch = self._store.sample(batch_size, self.beta, self.n_steps, self.gamma, normalize)
+        self._batches += 1
+        if self._batches == _PATIENCE and self.shared._access.prioritized:
+            self._warn_if_uniform()
         return self._as_samples(batch, env)
+
+    def _warn_if_uniform(self) -> None:
+        shared = self.shared  # to whose rows collectors may have given priorities
+        if not (shared.stats()["updated"] or np.ptp(shared.priorities(shared.ids()))):
+            warn_the_caller(
+                "alpha has no effect until update_priorities is called, and Stable-Baselines3's "
+                "own algorithms never call it; see 'Prioritized DQN' in docs/recipes/off-policy.md"
+            )
+
+    def update_priorities(self, ids: Any, priorities: Numbers) -> int:
+        """For a sample's `ids`, such as its absolute TD errors. Returns how many were applied."""
+        return int(self.shared.update_priorities(ids, priorities))
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
         """The steps at these positions, each of a random environment."""
@@ -171,9 +203,14 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             map_tree(tensor, self._normalize_obs(batch[key], env)) for key in ("obs", "next_obs")
         )
         reward, done = (tensor(batch[key]).float()[:, None] for key in ("reward", "terminated"))
-        samples = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         discounts = tensor(batch["discount"]).float()[:, None] if self.n_steps > 1 else None
-        return samples(obs, tensor(batch["action"]), next_obs, done, reward, discounts)
+        members = obs, tensor(batch["action"]), next_obs, done, reward, discounts
+        is_dict = isinstance(obs, dict)
+        if not self.shared._access.prioritized:
+            return (DictReplayBufferSamples if is_dict else ReplayBufferSamples)(*members)
+        samples = (PrioritizedDictSamples if is_dict else PrioritizedSamples)(*members)
+        samples.ids, samples.weights = tensor(batch["ids"]), tensor(batch["weights"])[:, None]
+        return samples
 
     def __getstate__(self) -> dict[str, Any]:
         """`save_replay_buffer` pickles this object, so the pickle holds a checkpoint."""

@@ -79,6 +79,6 @@ class _WriteOnlyDones:
 
 def _no_array(name: str) -> str:
     return (
-        f"{name} needs a buffer of rows, and with n_steps above 1 or optimize_memory_usage this "
-        "one holds episodes; read them with sample() or shared.episodes()"
+        f"{name} needs a buffer of rows, and with n_steps, optimize_memory_usage, frame_stack or "
+        "compress this one holds episodes; read them with sample() or shared.episodes()"
     )

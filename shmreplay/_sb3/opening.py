@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _core
+from .._loading.options import compressed
 from .._replay.buffer import ReplayBuffer
+from .._ring.steps import StepLayout
 from .._shm.names import Name, is_in_use, opened
 from .._shm.segment import EVERY_KIND, look_at
 from .._storage.sources import past_in
@@ -25,11 +27,22 @@ class Wanted(NamedTuple):
     episodes: bool
     obs: Field | dict[str, Field]
     action: Field
+    frame_stack: Any
+    frames: int  # in the largest stack
+    alpha: float | None
     name: str | None
     seed: int | None
     exist_ok: bool
     overwrite: bool
     may_join: bool  # one that is in use; not if collectors came to a failed run's meanwhile
+
+
+def as_stored(obs: Any, action: Field, frame_stack: Any, compress: Any) -> tuple[Any, int]:
+    """The observation's fields, compressed as `load` would; and the frames in its largest stack."""
+    if frame_stack == 1 and compress is None:
+        return obs, 1
+    layout = StepLayout.of(1, observation=obs, action=action, frame_stack=frame_stack)
+    return compressed(layout, compress, None).schema.tree()["obs"], layout.frame_stack
 
 
 def holds_rows_of_failed_run(name: str | None) -> bool:
@@ -41,8 +54,8 @@ def holds_rows_of_failed_run(name: str | None) -> bool:
 
 def create_or_join(wanted: Wanted, buffer_size: int, n_envs: int) -> Shared:
     """A running buffer keeps its capacity, which depends on the `n_envs` that it was made for."""
-    # In episodes, each environment's first observation takes a slot too.
-    capacity = (buffer_size + wanted.episodes) * n_envs
+    # In episodes, each environment's first observation takes slots too.
+    capacity = (buffer_size + wanted.episodes * wanted.frames) * n_envs
     try:
         return _create(wanted, capacity, wanted.exist_ok)
     except (FileExistsError, ValueError) as refusal:
@@ -72,8 +85,9 @@ def _kind(episodes: bool) -> type[Shared]:
 def _create(wanted: Wanted, capacity: int, exist_ok: bool) -> Shared:
     seed = _seed() if wanted.seed is None else wanted.seed
     options: dict[str, Any] = {"name": wanted.name, "exist_ok": exist_ok, "seed": seed}
-    options["overwrite"] = wanted.overwrite
+    options |= {"overwrite": wanted.overwrite, "alpha": wanted.alpha}
     if wanted.episodes:
+        options["frame_stack"] = wanted.frame_stack
         return TrajectoryBuffer.create(wanted.obs, wanted.action, capacity, **options)
     fields = {"obs": wanted.obs, "action": wanted.action, "reward": REWARD, "next_obs": wanted.obs}
     return ReplayBuffer.create(
@@ -88,7 +102,7 @@ def _require_suitable(wanted: Wanted, n_envs: int, running: Shared) -> None:
                 f"buffer {running.name!r} is running with other spaces: this model needs {key} to "
                 f"be {needed}, and it has {found}; choose another name"
             )
-    if running.capacity < (slots := (1 + wanted.episodes) * n_envs):
+    if running.capacity < (slots := (1 + wanted.episodes * wanted.frames) * n_envs):
         raise ValueError(
             f"buffer {running.name!r} is too small: a step of {n_envs} environments needs {slots} "
             f"slots, and it has {running.capacity}; choose another name"

@@ -9,14 +9,14 @@ import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from .._arguments import integer, real
-from .._values.batch import Batch
+from .._values.batch import SequenceBatch
 from .._values.nesting import map_tree
 from .._values.types import Array
 
 Normalize = Callable[[Array], Array]
 
 
-def n_step_transitions(steps: Batch, gamma: float, normalize: Normalize) -> dict[str, Any]:
+def n_step_transitions(steps: SequenceBatch, gamma: float, normalize: Normalize) -> dict[str, Any]:
     taken, powers = steps["mask"].sum(axis=1), gamma ** np.arange(steps["mask"].shape[1])
     last = np.arange(len(taken)), taken - 1
     return {
@@ -26,6 +26,9 @@ def n_step_transitions(steps: Batch, gamma: float, normalize: Normalize) -> dict
         "next_obs": map_tree(lambda array: array[last], steps["next_obs"]),
         "terminated": steps["terminated"][last],
         "discount": gamma**taken,
+        "ids": steps.ids,
+        "weights": steps.weights,
+        "last": steps.step_ids[last],
     }
 
 

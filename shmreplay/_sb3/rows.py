@@ -14,7 +14,7 @@ import torch
 from .._replay.buffer import ReplayBuffer
 from .._values.nesting import map_tree
 from .._values.types import Array, Ids
-from .steps import Step
+from .steps import Step, with_odds
 
 _FIELD_OF = {
     "observations": "obs",
@@ -84,12 +84,12 @@ class RowBacking:
         array.flags.writeable = False  # a write to a copy would be lost without a word
         return array
 
-    def sample(self, batch_size: int, device: torch.device | None) -> dict[str, Any]:
-        return dict(self.shared.sample(batch_size, device=device))
+    def sample(self, batch_size: int, beta: float, device: torch.device | None) -> dict[str, Any]:
+        return with_odds(self.shared.sample(batch_size, beta=beta, device=device))
 
     def get(self, positions: Array, envs: Array) -> dict[str, Any]:
         if self.shared._access.has_removed_rows():
-            return dict(self.shared[positions * self._n_envs + envs])
+            return with_odds(self.shared[positions * self._n_envs + envs])
         ids = self._survey()
         ages = (self._origin + positions * self._n_envs + envs - ids.start) % self.shared.capacity
         if self.shared._access.is_full():  # writers may be replacing rows that `ids` left out
@@ -97,7 +97,7 @@ class RowBacking:
         for position in positions[ages >= len(ids)]:
             raise IndexError(f"position {position} holds no step yet; expected one below size()")
         # From the nearer end, so that an age stays in range while some slots are being written.
-        return dict(self.shared[np.where(ages > len(ids) // 2, ages - len(ids), ages)])
+        return with_odds(self.shared[np.where(ages > len(ids) // 2, ages - len(ids), ages)])
 
 
 def _by_slot(fields: dict[str, Any], name: str) -> Any:

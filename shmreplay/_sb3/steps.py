@@ -1,4 +1,4 @@
-"""From the arguments of Stable-Baselines3's `add` to a row for each environment."""
+"""From the arguments of Stable-Baselines3's `add` to a row for each environment, and back."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arguments import brief
+from .._values.batch import Batch
 from .._values.convert import as_array
 from .._values.field import Field
 from .._values.types import Array
@@ -24,6 +25,10 @@ class Step(NamedTuple):
     next_obs: Any
     terminated: Array
     truncated: Array
+
+
+def with_odds(batch: Batch) -> dict[str, Any]:
+    return {**batch, "ids": batch.ids, "weights": batch.weights}
 
 
 def one_each(label: str, value: Any, field: Field, n_envs: int) -> Array:

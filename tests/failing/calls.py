@@ -21,6 +21,7 @@ from shmreplay import (
     SharedQueue,
     SharedWeights,
     TrajectoryBuffer,
+    load_state,
 )
 from shmreplay._ring.steps import DROPPING
 
@@ -424,6 +425,42 @@ def save(world, make):
     return functools.partial(buffer.save, file)
 
 
+def _learner(world, number):
+    """Arrays, a plain number, and an object that loads itself."""
+
+    class Tally:
+        def state_dict(self):
+            return {"counts": self.counts}
+
+        def load_state_dict(self, state):
+            self.counts = state["counts"]
+
+    (tally := Tally()).counts = np.full(3, number)
+    return {"tally": tally, "updates": number, "weights": world.spoiled([np.full(9999, number)])}
+
+
+def _numbers_in(state):
+    tally = state["tally"] if type(state["tally"]) is dict else state["tally"].state_dict()
+    return tally["counts"].tolist(), state["updates"], str(state["weights"])[:9]
+
+
+@case("ReplayBuffer.save", has_fields=False)
+def save_with_a_state(world):
+    buffer, file = world.rows(), world.folder / "a.h5"
+    buffer.save(file, state={"tally": {"counts": np.ones(3)}, "updates": 1, "weights": []})
+    buffer.update([1], **world.values(7))
+    world.looks["state"] = lambda: _numbers_in(load_state(file))
+    return functools.partial(buffer.save, file, state=_learner(world, 2))
+
+
+@case("load_state", has_fields=False, only=("an allocation", "no descriptor", "Ctrl-C"))
+def load_a_state(world):
+    world.rows().save(file := world.folder / "a.h5", state=_learner(world, 1))
+    learner = _learner(world, 2)
+    world.looks["state"] = lambda: (_numbers_in(learner), learner["weights"][0][0])
+    return functools.partial(load_state, file, into=learner)
+
+
 @functools.cache
 def _saved(kinds, make):
     """With a large row last, in a block of its own."""
@@ -719,6 +756,14 @@ def add_a_step_through_sb3(world):
     return functools.partial(_sb3(world, optimize_memory_usage=True)[1], 3, world.spoiled([1, 1]))
 
 
+@case("sb3.SharedReplayBuffer.update_priorities", has_fields=False)
+def update_priorities_through_sb3(world):
+    buffer = _sb3(world, alpha=1)[0]
+    return functools.partial(
+        buffer.update_priorities, buffer.shared.ids()[:2], world.spoiled([7, 8])
+    )
+
+
 @case("sb3.SharedReplayBuffer.reset", has_fields=False)
 def reset_through_sb3(world):
     return _sb3(world)[0].reset
@@ -832,7 +877,7 @@ _BATCHES = "Batch SequenceBatch MixedBatch MixedSequences Request"
 ONLY_READ = {
     *each(_BATCHES, "concatenate", "items", "rows", "take", "to", "to_arrow", "update", "values"),
     *each("Ragged", "mask", "nested", "padded", "reshape"),
-    *each("ReplayBuffer TrajectoryBuffer", "priorities", "reader", "select"),
+    *each("ReplayBuffer TrajectoryBuffer", "metrics", "priorities", "reader", "select"),
     *each("ReplayBuffer TrajectoryBuffer Selection", "get", "ids", "statistics", "wait_for"),
     *each("TrajectoryBuffer Selection", "episodes", "episode_table"),
     *each("ReplayBuffer TrajectoryBuffer SharedQueue", "check", "describe", "stats"),

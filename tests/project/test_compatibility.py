@@ -19,6 +19,7 @@ from shmreplay import (
     SharedQueue,
     TrajectoryBuffer,
     _core,
+    load_state,
     read_log,
 )
 from shmreplay._ring.layout import RingLayout
@@ -95,6 +96,20 @@ def test_jpegs_and_joined_stacks_still_open(tmp_path):
         with buffer:
             (episode,) = buffer.episodes()
             assert np.abs(episode["obs"].astype(int) - expected).mean() < 3
+
+
+def test_a_learners_state_still_opens():
+    state = load_state(DATA / "state-v3.h5")
+    assert state["model"]["weight"].tolist() == [[1, 1]]
+    assert state["optimizer"]["state"][0]["step"] == 1
+    assert state["half"].dtype == torch.bfloat16 and state["half"].tolist() == [1.5]
+    assert state["rest"] == [None, True, 2**70, 0.1, "é", b"\0", (np.int8(3),)]
+    assert state["array"].tolist() == [0, 1]
+    assert ReplayBuffer.load(DATA / "state-v3.h5").collected == 2
+
+
+def test_older_checkpoints_count_their_rows_as_collected():
+    assert ReplayBuffer.load(DATA / "rows-v1.h5").collected == 6
 
 
 def test_an_sb3_pickle_of_each_version_still_opens():
