@@ -38,6 +38,7 @@ SECTIONS = {
     "growth": "growth",
     **dict.fromkeys(("rollouts", "loader", "gpu", "files"), "learners"),
     "shards": "shards",
+    "swap": "swap",
     **dict.fromkeys(("learning", "balancing"), "learning"),
     "whole_run": "whole_run",
 }

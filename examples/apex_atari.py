@@ -61,7 +61,7 @@ def serve(worker, channel, weights):
 def collect(worker, buffer, channel, game, lanes):
     envs, rng = make_envs(game, lanes), np.random.default_rng(worker.seed)
     epsilons = 0.4 ** np.linspace(1, 8, worker.count * lanes)[worker.index :: worker.count]
-    client, returns, recent = channel.client(lanes), np.zeros(lanes), []
+    client, recent = channel.client(lanes), []
     writer = buffer.vector_writer(envs, defer_priority=True)
     writer.reset(obs := envs.reset(seed=worker.seed)[0])
     while True:
@@ -69,12 +69,8 @@ def collect(worker, buffer, channel, game, lanes):
             q = client(obs=obs)["q"]
             explore = rng.random(lanes) < epsilons
             action = np.where(explore, rng.integers(q.shape[1], size=lanes), q.argmax(1))
-            obs, reward, terminated, truncated, _ = result = envs.step(action)
+            obs, *_ = result = envs.step(action)
             recent.append((writer.step(action, *result), q[np.arange(lanes), action], q.max(1)))
-            returns += reward
-            for lane in np.flatnonzero(terminated | truncated):
-                worker.report(episode_return=returns[lane])
-                returns[lane] = 0
         # The values that were acted on give each step its first priority.
         ids, taken, best = map(np.array, zip(*recent, strict=True))
         fields = ["reward", "discount"]
@@ -138,13 +134,12 @@ def main():
     with (
         contextlib.suppress(KeyboardInterrupt),
         Collectors(serve, 1, args=(channel, weights)),
-        Collectors(collect, args.collectors, args=shared) as collectors,
+        Collectors(collect, args.collectors, args=shared),
         buffer.loader(args.batch_size, n_step=N_STEP, device=device) as batches,
     ):
         for updates in learn(network, batches, buffer, weights):
-            for report in collectors.reports():
-                score = report["episode_return"]
-            steps, seconds = buffer.stats()["added"], time.monotonic() - start
+            score = buffer.metrics().get("episode_return", score)
+            steps, seconds = buffer.collected, time.monotonic() - start
             rates = f"{steps / seconds:.0f} steps/s, {updates / seconds:.1f} updates/s"
             print(f"\r{steps} steps, {rates}, last return {score:4.0f}", end="", flush=True)
             if steps >= args.steps:

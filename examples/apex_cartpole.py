@@ -8,6 +8,7 @@ import argparse
 import signal
 import sys
 import time
+from copy import deepcopy
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shmreplay import Collectors, Field, RateLimiter, SharedWeights, TrajectoryBuffer
+from shmreplay import Collectors, Field, RateLimiter, SharedWeights, TrajectoryBuffer, load_state
 
 LANES, N_STEP, BATCH_SIZE, CHUNK, GOAL = 8, 3, 128, 8, 475
 PUBLISH_EVERY, SAVE_EVERY = 10, 1000  # updates
@@ -44,7 +45,7 @@ def td_error(network, target, batch):
 def collect(worker, buffer, weights):
     envs, network = gym.make_vec("CartPole-v1", LANES), Network()
     epsilon = np.geomspace(0.4, 0.05, worker.count)[worker.index]
-    rng, returns, ids = np.random.default_rng(worker.seed), np.zeros(LANES), []
+    rng, ids = np.random.default_rng(worker.seed), []
     writer = buffer.vector_writer(envs, defer_priority=True)
     writer.reset(obs := envs.reset(seed=worker.seed)[0])
     while True:
@@ -52,12 +53,8 @@ def collect(worker, buffer, weights):
         while len(ids) < CHUNK + N_STEP:
             explore = rng.random(LANES) < epsilon
             action = np.where(explore, rng.integers(2, size=LANES), network(obs).argmax(1).numpy())
-            obs, reward, terminated, truncated, _ = result = envs.step(action)
+            obs, *_ = result = envs.step(action)
             ids.append(writer.step(action, *result))
-            returns += reward
-            for lane in np.flatnonzero(terminated | truncated):
-                worker.report(episode_return=returns[lane])
-                returns[lane] = 0
         # These steps have their n successors now. They can be drawn once they have a priority.
         chunk = buffer.get(np.ravel(ids[:CHUNK]), n_step=N_STEP, partial=True, device="cpu")
         buffer.update_priorities(chunk.ids, td_error(network, network, chunk).abs())
@@ -76,59 +73,38 @@ def evaluate(network, seed):
     return returns.mean()
 
 
-class Learner(nn.Module):
-    """Everything that a resumed run needs, but for the buffer."""
-
-    def __init__(self):
-        super().__init__()
-        self.network, self.target, self.updates = Network(), Network(), 0
-        self.target.load_state_dict(self.network.state_dict())
-        self.optimizer = torch.optim.Adam(self.network.parameters(), lr=1e-3, fused=True)
-
-    def update(self, buffer, weights):
-        batch = buffer.sample(BATCH_SIZE, n_step=N_STEP, beta=0.4, device="cpu")
-        error = td_error(self.network, self.target, batch)
-        self.optimizer.zero_grad()
-        (batch.weights * error.square()).mean().backward()
-        nn.utils.clip_grad_norm_(self.network.parameters(), 10)
-        self.optimizer.step()
-        buffer.update_priorities(batch.ids, error.abs())
-        self.updates += 1
-        if self.updates % PUBLISH_EVERY == 0:
-            weights.publish(self.network)
-        if self.updates % 50 == 0:
-            self.target.load_state_dict(self.network.state_dict())
-
-    def save(self, buffer, folder):
-        """Each file is replaced in one step, so a kill at any moment leaves a pair that loads."""
-        folder.mkdir(parents=True, exist_ok=True)
-        buffer.save(folder / "buffer.h5")
-        torch.save([self.state_dict(), self.optimizer.state_dict(), self.updates], folder / "draft")
-        (folder / "draft").replace(folder / "learner.pt")
-
-    def load(self, folder):
-        networks, optimizer, self.updates = torch.load(folder / "learner.pt", weights_only=True)
-        self.load_state_dict(networks)
-        self.optimizer.load_state_dict(optimizer)
+def update(learner, buffer, weights):
+    network, target, optimizer, _ = learner.values()
+    batch = buffer.sample(BATCH_SIZE, n_step=N_STEP, beta=0.4, device="cpu")
+    error = td_error(network, target, batch)
+    optimizer.zero_grad()
+    (batch.weights * error.square()).mean().backward()
+    nn.utils.clip_grad_norm_(network.parameters(), 10)
+    optimizer.step()
+    buffer.update_priorities(batch.ids, error.abs())
+    learner["updates"] += 1
+    if learner["updates"] % PUBLISH_EVERY == 0:
+        weights.publish(network)
+    if learner["updates"] % 50 == 0:
+        target.load_state_dict(network.state_dict())
 
 
-def learn(learner, buffer, weights, collectors, args, curve):
+def learn(learner, buffer, weights, args, curve):
     """Returns the exit status."""
-    signals, returns, start = [], [], time.monotonic()
+    signals, start = [], time.monotonic()
     for number in signal.SIGTERM, signal.SIGINT:  # only noted, so that no update is cut short
         signal.signal(number, lambda number, _: signals.append(number))
     while not signals and (seconds := time.monotonic() - start) < args.seconds:
-        learner.update(buffer, weights)
-        if (updates := learner.updates) % 200 == 0:
-            returns += [report["episode_return"] for report in collectors.reports()]
-            collected, greedy = np.mean(returns[-20:] or 0), evaluate(learner.network, updates)
-            curve.append((seconds, collected, greedy))
-            counts = f"{seconds:5.1f} s {buffer.stats()['added']:7} steps {updates:6} updates"
-            print(f"\r{counts}  collectors {collected:3.0f}  greedy {greedy:3.0f}", end="")
+        update(learner, buffer, weights)
+        if (updates := learner["updates"]) % 200 == 0:
+            played = buffer.metrics().get("episode_return", np.nan)
+            curve.append((seconds, played, greedy := evaluate(learner["network"], updates)))
+            counts = f"{seconds:5.1f} s {buffer.collected:7} steps {updates:6} updates"
+            print(f"\r{counts}  collectors {played:3.0f}  greedy {greedy:3.0f}", end="")
             if greedy >= GOAL:
                 return 0
         if args.resume and updates % SAVE_EVERY == 0:
-            learner.save(buffer, args.resume)
+            buffer.save(args.resume / "buffer.h5", state=learner)
     return 128 + signals[0] if signals else 1
 
 
@@ -152,21 +128,24 @@ def main():
 
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
-    learner, curve = Learner(), []
-    if args.resume and (args.resume / "learner.pt").exists():
-        learner.load(args.resume)
-        buffer = TrajectoryBuffer.load(args.resume / "buffer.h5", seed=args.seed)
-        print(f"resumed with {len(buffer)} steps, after {learner.updates} updates")
+    network, curve = Network(), []
+    optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
+    learner = {"network": network, "target": deepcopy(network), "adam": optimizer, "updates": 0}
+    if args.resume:
+        args.resume.mkdir(parents=True, exist_ok=True)
+    if args.resume and (file := args.resume / "buffer.h5").exists():
+        buffer, learner = TrajectoryBuffer.load(file, seed=args.seed), load_state(file, learner)
+        print(f"resumed with {len(buffer)} steps, after {learner['updates']} updates")
     else:
         spaces = Field(4), Field((), "int64")
         limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
         buffer = TrajectoryBuffer.create(*spaces, 10**5, alpha=0.6, limiter=limiter, seed=args.seed)
-    weights = SharedWeights.create(learner.network, version=1 + learner.updates // PUBLISH_EVERY)
-    options = {"args": (buffer, weights), "restarts": 30, "seed": (args.seed, learner.updates)}
-    with Collectors(collect, args.collectors, **options) as collectors:
-        status = learn(learner, buffer, weights, collectors, args, curve)
+    weights = SharedWeights.create(network)
+    options = {"args": (buffer, weights), "restarts": 30, "seed": (args.seed, buffer.collected)}
+    with Collectors(collect, args.collectors, **options):
+        status = learn(learner, buffer, weights, args, curve)
         if args.resume:
-            learner.save(buffer, args.resume)
+            buffer.save(args.resume / "buffer.h5", state=learner)
     print("\n" + {0: "solved", 1: "out of time"}.get(status, "interrupted"))
     if args.plot:
         plot(curve, args.plot)

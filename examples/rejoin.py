@@ -42,7 +42,7 @@ def main():
         with ReplayBuffer.attach(name) as buffer:
             collectors.stop()
             buffer.check()
-            print(f"{len(buffer)} rows stored, of {buffer.stats()['added']} added")
+            print(f"{len(buffer)} rows stored, of {buffer.collected} added")
             buffer.unlink()  # or the rows would wait for a fourth learner
 
 

@@ -60,7 +60,7 @@ def main():
             model.learn(400, reset_num_timesteps=False)
             weights.publish(model.actor)
             score, _ = evaluate_policy(model, env, n_eval_episodes=20)
-            others = buffer.stats()["added"] - model.num_timesteps
+            others = buffer.collected - model.num_timesteps
             print(f"{model.num_timesteps} own steps, {others} from collectors: return {score:.0f}")
             if score > -250:
                 return 0

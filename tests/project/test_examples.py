@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import PATIENCE, ROOT, eventually, exhaustive, on_loopback, processes_with, signal_all
 
+from shmreplay import TrajectoryBuffer, load_state
 from shmreplay._cli.report import all_reports
 from shmreplay._shm.names import sweep
 
@@ -131,6 +132,35 @@ def test_apex_solves_its_task_though_it_is_preempted_every_few_seconds(name, tmp
     )
     eventually(lambda: not processes_with(mark))
     sweep()  # in case a kill came just as it had finished
+
+
+@pytest.mark.slow
+def test_a_whole_run_resumes_after_a_notice_and_a_kill_and_tensorboard_reads_it(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    options, file = (
+        ("--steps", 5400, "--every", 50, "--folder", tmp_path),
+        tmp_path / "checkpoint.h5",
+    )
+    updates = 0
+    for number, status in (signal.SIGTERM, 143), (signal.SIGKILL, -9):
+        with subprocess.Popen(command("sac_mujoco", *options), stdout=subprocess.DEVNULL) as job:
+            try:
+                eventually(lambda n=updates: file.exists() and load_state(file)["updates"] > n)
+                job.send_signal(number)
+                assert job.wait(PATIENCE) == status
+            finally:
+                job.kill()
+        updates = load_state(file)["updates"]
+    assert re.match(r"step 54[0-4]\d: score \d", run("sac_mujoco", *options).splitlines()[-1])
+    with TrajectoryBuffer.load(file) as buffer:
+        assert buffer.stats()["sampled"] == 256 * load_state(file)["updates"]
+        assert abs(buffer.collected - 5000 - load_state(file)["updates"]) <= 22
+    board = EventAccumulator(str(tmp_path)).Reload()
+    steps = [event.step for event in board.Scalars("replay_ratio")]
+    assert steps == sorted(steps) and len(steps) >= 8 and board.Scalars("score")[-1].step >= 5400
+    assert board.Scalars("episodes")[0].value > 100 and board.Scalars("episode_return")[0].value > 3
+    sweep()
 
 
 def test_a_restarted_learner_rejoins():
