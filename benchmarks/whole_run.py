@@ -62,7 +62,7 @@ def _example(name, seed, lifetime):
                 subprocess.run(command, stdout=subprocess.DEVNULL, timeout=lifetime, check=True)
             except subprocess.TimeoutExpired:  # it has been sent SIGKILL
                 continue
-            scores = EventAccumulator(folder).Reload().Scalars("score")
+            scores = EventAccumulator(f"{folder}/evaluator").Reload().Scalars("score")
             return [(event.step, event.value) for event in scores if event.step]
 
 

@@ -6,8 +6,6 @@ last checkpoint. `tensorboard --logdir runs` shows the curves. Needs the `mujoco
 
 import argparse
 import copy
-import signal
-import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -122,15 +120,11 @@ def evaluate(worker, args, candidates):
     """Scores each policy that it is given, and returns after the last."""
     policy = {"actor": Actor(env := gym.make(args.env)), "step": 0}
     env.reset(seed=worker.seed)
-    while policy["step"] < args.steps:
-        candidates.wait(), candidates.pull(policy)
-        worker.report(step=policy["step"], score=score(policy["actor"], env))
-
-
-def log_scores(evaluator, board):
-    for report in evaluator.reports():
-        board.add_scalar("score", report["score"], report["step"])
-        print(f"step {report['step']}: score {report['score']:.0f}", flush=True)
+    with SummaryWriter(args.folder / "evaluator") as board:
+        while policy["step"] < args.steps:
+            candidates.wait(), candidates.pull(policy)
+            board.add_scalar("score", mean := score(policy["actor"], env), policy["step"])
+            print(f"step {policy['step']}: score {mean:.0f}", flush=True)
 
 
 def main():
@@ -142,45 +136,34 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="default: runs/ENV-SEED")
     args = parser.parse_args()
-    folder = args.folder or Path("runs", f"{args.env}-{args.seed}")
+    args.folder = args.folder or Path("runs", f"{args.env}-{args.seed}")
 
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
     learner = new_learner(env := gym.make(args.env))
-    if (checkpoint := folder / "checkpoint.h5").exists():
-        buffer = TrajectoryBuffer.load(checkpoint, seed=args.seed)
-        load_state(checkpoint, into=learner)
+    fields = Field(env.observation_space.shape), env.action_space
+    if (file := args.folder / "checkpoint.h5").exists():
+        buffer, learner = TrajectoryBuffer.load(file, seed=args.seed), load_state(file, learner)
     else:
         limiter = RateLimiter(BATCH_SIZE, min_size=RANDOM_STEPS, tolerance=20 * BATCH_SIZE)
-        fields = Field(env.observation_space.shape), env.action_space
         buffer = TrajectoryBuffer.create(*fields, CAPACITY, limiter=limiter, seed=args.seed)
-    actor, seed, signals = learner["actor"], (args.seed, buffer.collected), []
-    signal.signal(signal.SIGTERM, lambda *_: signals.append(True))  # a scheduler's notice
-    weights = SharedWeights.create(actor)
-    candidates = SharedWeights.create({"actor": actor, "step": buffer.collected})
-
+    weights = SharedWeights.create(actor := learner["actor"])
+    candidates = SharedWeights.create({"actor": actor, "step": (step := buffer.collected)})
     with (
-        SummaryWriter(folder, purge_step=buffer.collected + 1) as board,
-        Collectors(collect, args.collectors, args=(args, buffer, weights), seed=seed),
-        Collectors(evaluate, 1, args=(args, candidates), seed=seed) as evaluator,
+        SummaryWriter(args.folder) as board,
+        Collectors(collect, args.collectors, args=(args, buffer, weights), seed=(args.seed, step)),
+        Collectors(evaluate, 1, args=(args, candidates), seed=(args.seed, step, 1)) as evaluator,
     ):
-        is_last = False
-        while not is_last:
+        while step < args.steps:
             update(learner, buffer.sample(BATCH_SIZE, gamma=GAMMA, device="cpu"))
             weights.publish(actor)
-            is_last = (step := buffer.collected) >= args.steps or signals
-            if is_last or learner["updates"] % args.every == 0:
+            if (step := buffer.collected) >= args.steps or learner["updates"] % args.every == 0:
+                buffer.save(file, state=learner)  # first, so that no curve gets ahead of it
+                candidates.publish({"actor": actor, "step": step})
                 for name, value in buffer.metrics().items():
                     board.add_scalar(name, value, step)
-                candidates.publish({"actor": actor, "step": step})
-                buffer.save(checkpoint, state=learner)
-            log_scores(evaluator, board)
-        if signals:
-            return 128 + signal.SIGTERM
         evaluator.join()
-        log_scores(evaluator, board)
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
