@@ -178,8 +178,8 @@ class SharedReplayBuffer(_buffers.ReplayBuffer):
             )
 
     def update_priorities(self, ids: Any, priorities: Numbers) -> int:
-        """For a sample's `ids`, such as its absolute TD errors. Returns how many were applied."""
-        return int(self.shared.update_priorities(ids, priorities))
+        """For a sample or its `ids`, such as its absolute TD errors. Returns how many were set."""
+        return int(self.shared.update_priorities(getattr(ids, "ids", ids), priorities))
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
         """The steps at these positions, each of a random environment."""

@@ -15,8 +15,18 @@ from .._shm.exiting import file_work
 from .._shm.interrupts import interrupted_safely, safe_point, uninterrupted
 from .._storage.sources import described, open_ours
 from .._values.modules import plain_state, unwrapped, why_not_plain, without_wrappers
-from .._values.state import MAX_DEPTH, Place, Stateful, has_state, kind_of, spelled
+from .._values.state import (
+    MAX_DEPTH,
+    Place,
+    Stateful,
+    has_state,
+    is_foreign_array,
+    kind_of,
+    spelled,
+)
 from .._values.tensors import is_tensor, mover
+
+_ANYTHING = "; None in its place would take anything"
 
 
 @interrupted_safely
@@ -64,17 +74,17 @@ def _is_array(value: Any) -> bool:
     return is_tensor(value) or isinstance(value, np.ndarray)
 
 
-def _loads_in_place(value: Any, depth: int) -> bool:
+def _must_match(value: Any, depth: int) -> bool:
     if depth > MAX_DEPTH:
         raise ValueError(f"into nests more than {MAX_DEPTH} deep, or holds itself")
     if isinstance(value, Mapping | list | tuple):
         parts = value.values() if isinstance(value, Mapping) else value
-        return any(_loads_in_place(part, depth + 1) for part in parts)
-    return _is_array(value) or has_state(value)
+        return any(_must_match(part, depth + 1) for part in parts)
+    return _is_array(value) or is_foreign_array(value) or has_state(value)
 
 
 def _shown(value: Any) -> str:
-    if _is_array(value):
+    if _is_array(value) or is_foreign_array(value):
         return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
     if isinstance(value, Stateful) or has_state(value):
         return f"a {value.kind if isinstance(value, Stateful) else kind_of(value)}"
@@ -102,10 +112,12 @@ class _Steps:
             self._plan_object(saved, unwrapped(into), place)
         elif _is_array(into):
             self._plan_array(saved, into, place)
+        elif is_foreign_array(into):
+            return self._matching(saved, into, place)
         elif isinstance(into, Mapping | list | tuple):
             return self._plan_parts(saved, into, place)
         elif into is not None and isinstance(saved, Stateful | dict | list | tuple):
-            raise self._mismatch(place, _shown(saved), _shown(into), "; None would take anything")
+            raise self._mismatch(place, _shown(saved), _shown(into), _ANYTHING)
         else:
             return _plain(saved)
         return into
@@ -116,7 +128,7 @@ class _Steps:
         saved = saved.state if isinstance(saved, Stateful) else saved
         if not isinstance(saved, dict if is_dict else list | tuple):
             raise self._mismatch(place, _shown(given), _shown(into))
-        if not (_loads_in_place(into, len(place)) or (not place and into)):
+        if not (_must_match(into, len(place)) or (not place and into)):
             if isinstance(given, Stateful) or _has_objects(saved):
                 raise self._mismatch(place, "objects", "nothing to load them into")
             parts = _plain(saved, into)
@@ -147,11 +159,19 @@ class _Steps:
                 + "; give None for a part that you do not want to load" * (not place)
             )
 
+    def _matching(self, saved: Any, into: Any, place: Place) -> Any:
+        """NumPy's arithmetic makes a scalar of an array with no axes, so those two match."""
+        saved = np.asarray(saved) if isinstance(saved, np.generic) else saved
+        if not _is_array(saved) or _shown(saved) != _shown(into):
+            raise self._mismatch(
+                place, _shown(saved), _shown(into), _ANYTHING * (not is_tensor(into))
+            )
+        return saved
+
     def _plan_array(self, saved: Any, into: Any, place: Place) -> None:
         if is_tensor(into) and (problem := why_not_plain(into)):
             raise TypeError(f"{spelled('into', place)} {problem}")
-        if not _is_array(saved) or _shown(saved) != _shown(into):
-            raise self._mismatch(place, _shown(saved), _shown(into))
+        saved = self._matching(saved, into, place)
         strides = into.stride() if is_tensor(into) else into.strides
         is_expanded = any(n > 1 and not step for n, step in zip(into.shape, strides, strict=True))
         if is_expanded or not (is_tensor(into) or into.flags.writeable):
@@ -202,7 +222,8 @@ class _Steps:
             for number, parameter in zip(group["params"], our_group["params"], strict=True):
                 for name in "exp_avg", "square_avg", "momentum_buffer", "sum":
                     moment = saved["state"].get(number, {}).get(name)
-                    if is_tensor(moment) and moment.shape != parameter.shape:
+                    has_shape = is_tensor(moment) and not why_not_plain(parameter)  # not if lazy
+                    if has_shape and moment.shape != parameter.shape:
                         at = (*place, "state", number, name)
                         raise self._mismatch(at, _shown(moment), _shown(parameter))
 

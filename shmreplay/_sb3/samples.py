@@ -1,5 +1,7 @@
 """Stable-Baselines3's two kinds of sample, with what a prioritized buffer adds to them."""
 
+from typing import Any
+
 import torch
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
@@ -10,10 +12,15 @@ class _Prioritized:
     ids: torch.Tensor
     weights: torch.Tensor
 
+    def _replace(self, /, **members: Any) -> Any:
+        other = super()._replace(**members)  # type: ignore[misc]
+        vars(other).update(vars(self))
+        return other
 
-class PrioritizedSamples(ReplayBufferSamples, _Prioritized):
+
+class PrioritizedSamples(_Prioritized, ReplayBufferSamples):
     pass
 
 
-class PrioritizedDictSamples(DictReplayBufferSamples, _Prioritized):
+class PrioritizedDictSamples(_Prioritized, DictReplayBufferSamples):
     pass

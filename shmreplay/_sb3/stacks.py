@@ -4,6 +4,9 @@ A step stores only the newest frame of its `next_obs`. But loops such as CleanRL
 terminates the next episode's first observation instead. Such a step is stored as both terminated
 and truncated, and the next episode is opened at once. Reading takes that opening for its
 `next_obs`, so batches have just what was added, and no frame is stored for it.
+
+At a time limit, `VecNormalize` gives a final observation that it has normalised, clipped and
+restored. Its earlier frames are then taken from `obs`, which has them exactly.
 """
 
 from typing import Any
@@ -30,13 +33,13 @@ class Stacks:
         self._frames = Plan.of_columns({str(i): c for i, c in enumerate(columns.values())})
 
     def _jumps_in(self, step: Step) -> Array:
-        """The environments whose `next_obs` does not follow. Only a terminal one may."""
-        jumps = np.zeros(len(step.reward), bool)
+        """The environments whose `next_obs` does not follow. Only an episode's last may."""
+        jumps, ended = np.zeros(len(step.reward), bool), step.terminated | step.truncated
         pairs = zip(flatten_tree(step.obs), flatten_tree(step.next_obs), strict=True)
         for (path, stack), (old, new) in zip(self._stacks.items(), pairs, strict=True):
             if stack:
                 jumps |= ~are_equal(stack.split(old)[:, 1:], stack.split(new)[:, :-1])
-                if jumps.any() and (envs := np.flatnonzero(jumps & ~step.terminated)).size:
+                if jumps.any() and (envs := np.flatnonzero(jumps & ~ended)).size:
                     raise ValueError(
                         f"{label(path)}: in environment {envs[0]}, next_obs is not obs moved on by "
                         f"one frame, as frame_stack={stack.frames} needs. At a time limit, pass "
@@ -46,7 +49,7 @@ class Stacks:
         return jumps
 
     def storable(self, step: Step) -> tuple[Step, Array | None]:
-        """With any such steps marked and their stacks made to follow; and which they are."""
+        """With stacks that follow; and the environments, if any, whose steps are marked."""
         if not (jumps := self._jumps_in(step)).any():
             return step, None
         stacks = iter(self._stacks.values())
@@ -58,7 +61,9 @@ class Stacks:
             return stack.join(np.concatenate(frames, 1))
 
         next_obs = map_tree(following, step.obs, step.next_obs)
-        return step._replace(next_obs=next_obs, truncated=step.truncated | jumps), jumps
+        marked = jumps & step.terminated
+        step = step._replace(next_obs=next_obs, truncated=step.truncated | marked)
+        return step, marked if marked.any() else None
 
     def put_in_openings(self, next_obs: Any, terminated: Array, last_ids: Ids) -> None:
         """In a batch's `next_obs`, for the steps that are marked so."""

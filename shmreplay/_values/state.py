@@ -47,6 +47,12 @@ def has_state(value: object) -> bool:
     return callable(getattr(value, "state_dict", None)) and not isinstance(value, type | Mapping)
 
 
+def is_foreign_array(value: object) -> bool:
+    """Such as JAX's, which cannot be written to."""
+    is_ours = is_tensor(value) or isinstance(value, np.ndarray | np.generic | type)
+    return not is_ours and all(hasattr(value, name) for name in ("__array__", "shape", "dtype"))
+
+
 def named_state(value: Any) -> Any:
     """Its `state_dict`, with no trace of wrappers such as DDP and `torch.compile`."""
     state = (inner := unwrapped(value)).state_dict()
@@ -112,15 +118,22 @@ class _Snapshot:
         return key
 
 
+def _has_attributes(value: object) -> bool:
+    return hasattr(value, "__dict__") and not callable(value)
+
+
 def _copied_array(value: Any, place: Place) -> Any:
     if is_tensor(value):
         if problem := why_not_plain(value):
             raise TypeError(f"{spelled('state', place)} {problem}")
         layout = sys.modules["torch"].contiguous_format
         return value.detach().to("cpu", copy=True, memory_format=layout).resolve_conj()
-    is_array = isinstance(value, np.generic | np.ndarray) or hasattr(value, "__dlpack__")
+    is_array = isinstance(value, np.generic | np.ndarray) or is_foreign_array(value)
     if is_array and not isinstance(value, np.ma.MaskedArray):
-        array = np.array(value, order="C")
+        try:
+            array = np.array(value, order="C")
+        except TypeError as error:  # such as JAX's, for a random key
+            raise TypeError(f"{spelled('state', place)}: {error}") from None
         if array.dtype.kind in "biufc" or array.dtype.name == "bfloat16":
             array = array.astype(array.dtype.newbyteorder("="), copy=False)
             return array[()] if isinstance(value, np.generic) else array
@@ -133,4 +146,5 @@ def _copied_array(value: Any, place: Place) -> Any:
     raise TypeError(
         f"{spelled('state', place)}: a {kind} cannot be stored, since nothing is pickled; "
         + (remedy or "give tensors, arrays, numbers, text, None, or objects with a state_dict")
+        + ", such as vars() of this one" * (not remedy and _has_attributes(value))
     )

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common import buffers
 from stable_baselines3.common.atari_wrappers import AtariWrapper
-from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from support import assert_distributed, slow
 from test_sb3 import BOX, distinct
 from test_sb3_drop_in import assert_same_samples, count, pair
@@ -61,7 +61,8 @@ def stacked_cartpoles(mode=SAME_STEP):
 
 def test_cleanrls_loop_gives_the_same_batches_also_after_a_save():
     ours, peer = both_for(envs := stacked_cartpoles(), 400, frame_stack=3)
-    assert cleanrls_loop(envs, [ours, peer], 100).all()
+    assert (endings := cleanrls_loop(envs, [ours, peer], 100)).all()
+    assert endings.max() < ours.shared.metrics()["episodes"] <= endings.sum()
     assert_same_samples(ours, peer, np.arange(100).repeat(8))
     expected = distinct(peer.sample(5000))
     for each in ours, pickle.loads(pickle.dumps(ours)):
@@ -109,6 +110,23 @@ def test_dqn_on_atari_stores_what_it_would_in_its_own_buffer(n_steps):
         samples.append(buffer._get_samples(np.arange(145).repeat(4))[:5])
     for found, expected in zip(*samples, strict=True):
         torch.testing.assert_close(found, expected)
+
+
+def test_time_limits_under_vec_normalize_are_taken():
+    env = make_vec_env("CartPole-v1", 2, 0, env_kwargs={"max_episode_steps": 12})
+    options = {
+        "replay_buffer_class": SharedReplayBuffer,
+        "replay_buffer_kwargs": {"frame_stack": 4},
+    }
+    model = DQN(
+        "MlpPolicy", VecNormalize(VecFrameStack(env, 4)), buffer_size=500, seed=0, **options
+    )
+    ours, add = model.replay_buffer, model.replay_buffer.add
+    peer = buffers.ReplayBuffer(500, ours.observation_space, ours.action_space, "cpu", 2)
+    ours.add = lambda *step: (add(*step), peer.add(*step))
+    model.learn(100)
+    assert peer.timeouts.any()
+    assert_same_samples(ours, peer, np.arange(50).repeat(4))
 
 
 def test_a_step_that_is_no_stack_is_refused_and_changes_nothing():
@@ -169,6 +187,7 @@ def test_prioritized_samples_of_dicts_keep_their_type_and_uniform_ones_refuse_pr
     ours = SharedReplayBuffer(9, spaces.Dict(a=BOX), BOX, "cpu", alpha=1)
     ours.add({"a": [0, 0]}, {"a": [0, 0]}, [0, 0], 0, False, [{}])
     assert isinstance(data := ours.sample(2), DictReplayBufferSamples) and data.ids.shape == (2,)
+    assert ours.update_priorities(data._replace(rewards=None), [1, 1]) > 0
     with pytest.raises(ValueError, match="alpha="):
         pair()[0].update_priorities([], [])
 

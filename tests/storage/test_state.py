@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers.utils import RunningMeanStd
 from support import numbers, strike_at_line
 from torch import nn
 
@@ -121,6 +122,35 @@ def test_wrappers_do_not_count_in_names(norm, file):
     numbers(1).save(file, state=wrapped(one)), load_state(file, into=other)
     numbers(1).save(file, state=other), load_state(file, into=wrapped(third))
     assert frozen(one) == frozen(other) == frozen(third)
+
+
+def test_a_normalizers_attributes_are_loaded_though_they_have_become_scalars(file):
+    (saved := RunningMeanStd()).update(np.arange(5.0))
+    numbers(1).save(file, state={"returns": vars(saved)})
+    load_state(file, into={"returns": vars(fresh := RunningMeanStd())})
+    assert (fresh.mean, fresh.var, fresh.count) == (saved.mean, saved.var, saved.count)
+
+
+def test_arrays_that_cannot_be_written_to_are_checked_and_replaced(file):
+    class Foreign:
+        def __init__(self, *shape):
+            self.shape, self.dtype = shape, np.dtype(float)
+
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(self.shape)
+
+    numbers(1).save(file, state={"p": {"w": Foreign(2)}})
+    assert load_state(file, into={"p": {"w": Foreign(2)}})["p"]["w"].tolist() == [1, 1]
+    for other in {"w": Foreign(3)}, {"v": Foreign(2)}:
+        with pytest.raises(ValueError, match=r"into\['p'\]\['[vw]'\]"):
+            load_state(file, into={"p": other})
+
+
+def test_a_lazy_module_resumes_with_its_optimizer(file):
+    saved, fresh = ([m := nn.LazyLinear(1), torch.optim.Adam(m.parameters())] for _ in "ab")
+    saved[0](torch.ones(3)).sum().backward(), saved[1].step()
+    numbers(1).save(file, state=saved)
+    assert frozen(load_state(file, into=fresh)) == frozen(saved)
 
 
 def _circle():

@@ -123,15 +123,15 @@ def test_episodes_agree_with_gymnasiums_though_the_buffer_is_shorter_than_they_a
         assert buffer.collected == total
 
 
-def test_only_episodes_that_a_step_ends_count_through_deaths_and_resumes(start, tmp_path):
+def test_episodes_that_a_step_or_a_reset_ends_count_through_deaths_and_resumes(start, tmp_path):
     def play_and_die():
         play(writer := buffer.writer(), [1, 2]), play(writer, [50], ended=False), die()
 
     buffer = steps()
     dead(start(play_and_die)), finish(start(lambda: play(buffer.writer(), [-0.5, -0.25, 0, 0])))
-    play(writer := buffer.writer(), [70], ended=False), play(writer, [1, 1, 1])
+    play(writer := buffer.writer(), [4], ended=False), play(writer, [1, 1, 1])
     buffer.add_episode([0, 0], [0], [0.75], terminated=False)
-    assert episodes_in(buffer.metrics()) == [4, 1.5, 2.5] and buffer.collected == 12
+    assert episodes_in(buffer.metrics()) == [5, 2, 2.2] and buffer.collected == 12
     buffer.save(file := tmp_path / "a.h5"), buffer.restore(file)
     for each in buffer, TrajectoryBuffer.load(file):
         assert episodes_in(each.metrics()) == [0, None, None] and each.collected == 12

@@ -119,7 +119,7 @@ struct shared_limiter {
     _Atomic i64 min_size;
 };
 
-/* Sums over the episodes that a writer's step has ended; raised by that writer. */
+/* Sums over the episodes that a writer's step or reset has ended; raised by that writer. */
 struct ended {
     _Atomic u64 episodes, steps;
     _Atomic u64 returns, fractions; /* signed: whole parts, and the rest times FRACTIONS */

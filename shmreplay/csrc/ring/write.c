@@ -175,7 +175,12 @@ INLINED size_t commit_each(struct ring *shared, const struct claim *claims, size
         struct claim claim = *claims++;
         struct row *row = row_at(&ring, claim.slot);
         struct chain *chain = rows.chain_of ? &rows.chains[rows.chain_of[at]] : rows.chains;
-        if (rows.indexes) chain->index = rows.indexes[at];
+        if (rows.indexes) {
+            bool is_reset = rows.indexes[at] < 0 && chain->index > 0; /* in mid-episode */
+            if (is_reset && !rows.are_imported && !chain->dropping)
+                figures_note_episode(shared, (u64)chain->index, chain->total);
+            chain->index = rows.indexes[at];
+        }
         bool counted = !chain || chain->index >= 0;
         i64 previous = chain ? chain->tail : -1;
         if (previous >= 0 && claim.id - previous > longest_link)
