@@ -24,7 +24,7 @@ from .._values.state import (
     kind_of,
     spelled,
 )
-from .._values.tensors import is_tensor, mover
+from .._values.tensors import is_tensor, memory_of, mover
 
 _ANYTHING = "; None in its place would take anything"
 
@@ -41,7 +41,11 @@ def load_state(path: FilePath, into: Any = None) -> Any:
     with file_work(), contextlib.ExitStack() as stack:
         if (source := open_ours(stack, path)) is None or source.past is None:
             raise FormatError(f"{what} is not a checkpoint that save() wrote")
-        saved = source.state()
+        try:
+            saved = source.state()
+        except MemoryError as error:
+            error.add_note(f"while reading the state in {what}")
+            raise
     steps = _Steps(what)
     result = steps.plan(saved, into, ())
     safe_point()
@@ -100,6 +104,7 @@ class _Steps:
         self._what = what
         self._objects: list[tuple[Place, Any, Any, Any]] = []  # with their new and their old states
         self._sure: list[Callable[[], object]] = []  # steps that cannot fail
+        self._claims: dict[object, tuple[Place, Any]] = {}
 
     def _mismatch(self, place: Place, theirs: str, ours: str, remedy: str = "") -> ValueError:
         return ValueError(
@@ -159,6 +164,15 @@ class _Steps:
                 + "; give None for a part that you do not want to load" * (not place)
             )
 
+    def _claim(self, target: object, saved: Any, place: Place) -> None:
+        """What stands in two places can take only one value."""
+        first, value = self._claims.setdefault(target, (place, saved))
+        if value is not saved and not _are_equal(value, saved):
+            raise ValueError(
+                f"{spelled('into', first)} and {spelled('into', place)} are one, and {self._what} "
+                "has two values for them; give two"
+            )
+
     def _matching(self, saved: Any, into: Any, place: Place) -> Any:
         """NumPy's arithmetic makes a scalar of an array with no axes, so those two match."""
         saved = np.asarray(saved) if isinstance(saved, np.generic) else saved
@@ -176,6 +190,7 @@ class _Steps:
         is_expanded = any(n > 1 and not step for n, step in zip(into.shape, strides, strict=True))
         if is_expanded or not (is_tensor(into) or into.flags.writeable):
             raise TypeError(f"{spelled('into', place)} is read-only or expanded; give a copy of it")
+        self._claim(memory_of(into), saved, place)
         self._sure.append(functools.partial(_copy, saved, into))
 
     def _plan_object(self, saved: Any, into: Any, place: Place) -> None:
@@ -186,6 +201,7 @@ class _Steps:
             raise self._mismatch(place, _shown(given), _shown(into))
         if not callable(getattr(into, "load_state_dict", None)):
             raise TypeError(f"{spelled('into', place)}: a {kind} has no load_state_dict")
+        self._claim(id(into), saved, place)
         tensors = plain_state(into)
         old = into.state_dict() if tensors is None else tensors
         if isinstance(old, Mapping) != isinstance(saved, dict):
@@ -205,9 +221,13 @@ class _Steps:
         """Its loader judges shapes, since some modules take the saved ones. It would cast."""
         names = dict(zip(map(without_wrappers(module), old), old, strict=True))
         for name, own in names.items():
-            new = saved.get(name)
-            if is_tensor(new) and is_tensor(old[own]) and new.dtype != old[own].dtype:
+            new: Any = saved.get(name)
+            if not (is_tensor(new) and is_tensor(old[own])):
+                continue
+            if new.dtype != old[own].dtype:
                 raise self._mismatch((*place, name), str(new.dtype), str(old[own].dtype))
+            if not why_not_plain(old[own]) and old[own].numel():
+                self._claim(memory_of(old[own]), new, (*place, name))
         return {names.get(name, name): part for name, part in saved.items()}
 
     def _require_same_parameters(self, saved: Any, optimizer: Any, place: Place) -> None:
@@ -244,6 +264,22 @@ class _Steps:
             undo.pop_all()
         if torch := sys.modules.get("torch"):
             torch.clear_autocast_cache()  # which holds the old weights, cast
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """For saved values. NaN equals NaN."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, Stateful):
+        return _are_equal(one.state, other.state)
+    if isinstance(one, dict):
+        return _are_equal(list(one.items()), list(other.items()))
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    if _is_array(one) and _shown(one) != _shown(other):
+        return False
+    same = (one == other) | ((one != one) & (other != other))
+    return bool(same.all() if _is_array(one) else same)
 
 
 def _has_objects(saved: Any) -> bool:

@@ -18,6 +18,7 @@ from .formats import checksum
 _TREE, _ARRAYS = "state_tree", "state"
 _MAX_TREE_BYTES = 256 << 20
 _LONGEST_NAME = 200
+_HEADER_BYTES = 400  # that HDF5 takes for a dataset, roughly
 _WITHOUT_NUMPY = ("bfloat16", "float8", "float4", "complex32")  # these are kept as their bits
 
 
@@ -31,7 +32,9 @@ class StoredState:
         if len(self._tree) > _MAX_TREE_BYTES:
             raise ValueError("state: expected at most 256 MiB of text; give it as bytes")
         self.checksum = checksum(self._tree)
-        self.nbytes = len(self._tree) + sum(array.nbytes for array in self._arrays.values())
+        self.nbytes = len(self._tree) + sum(
+            array.nbytes + _HEADER_BYTES for array in self._arrays.values()
+        )
 
     def _node(self, value: Any, name: str) -> Any:
         if type(value) in SIMPLE:

@@ -1,6 +1,8 @@
 """`metrics`: the differences between two looks at a ring's running totals."""
 
 import math
+import os
+import threading
 import time
 from typing import NamedTuple
 
@@ -9,9 +11,12 @@ import numpy as np
 from .. import _core
 from .._ring.ring import Ring
 from .._shm.seats import Seat, seat_table
+from .._shm.waiting import Deadline, attempts
 from .._values.types import Ids
 
 _FRACTIONS = 2**32  # FRACTIONS in csrc/base/layout.h
+# Seconds to wait for a writer in mid-count, which may have stopped or died. Opening must be quick.
+_PATIENCE, _AT_THE_START = 1.0, 0.002
 _COLUMNS = [Seat._fields.index(name) for name in ("added", "sampled", "waited")]
 
 
@@ -26,6 +31,7 @@ class Totals(NamedTuple):
     returns: int
     fractions: int
     beyond_range: int
+    under_way: int  # episodes that are in only some of those sums
 
     def since(self, earlier: "Totals") -> "Totals":
         """The words wrap, and some are signed."""
@@ -43,19 +49,36 @@ class Meter:
     """One handle's."""
 
     def __init__(self, ring: Ring) -> None:
-        self._ring = ring
+        self._ring, self._stuck = ring, 0
+        self._locks: dict[int, threading.RLock] = {}  # by pid, since a fork may inherit one held
         self.start()
 
     def start(self) -> None:
-        self._last = self._look()
+        self._last, self._stuck = self._look(_AT_THE_START), 0
 
-    def _look(self) -> _Look:
-        core = self._ring.core
-        seats = seat_table(core, ask_who_lives=False)[:, _COLUMNS]
-        return _Look(time.monotonic_ns(), Totals._make(core.totals()), seats)
+    def _look(self, patience: float) -> _Look:
+        totals = self._totals(patience)
+        seats = seat_table(self._ring.core, ask_who_lives=False)[:, _COLUMNS]
+        return _Look(time.monotonic_ns(), totals, seats)
+
+    def _totals(self, patience: float) -> Totals:
+        """Of whole episodes. Those that we have waited for in vain are not waited for again."""
+        least, deadline = math.inf, Deadline(patience)
+        for _ in attempts():
+            totals = Totals._make(self._ring.core.totals())
+            least = min(least, totals.under_way)
+            if least <= self._stuck or deadline.left() <= 0:
+                break
+        self._stuck = int(least)
+        return totals
 
     def read(self, size: int) -> dict[str, float]:
-        last, now = self._last, self._look()
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            now = self._look(_PATIENCE)
+            figures, self._last = self._between(self._last, now, size), now
+        return figures
+
+    def _between(self, last: _Look, now: _Look, size: int) -> dict[str, float]:
         took, totals, seats = now.at - last.at, now.totals.since(last.totals), now.seats.copy()
         seats[: len(last.seats)] -= last.seats
         added, sampled, _ = seats.sum(0).tolist()
@@ -81,9 +104,7 @@ class Meter:
                 ),
                 "episode_length": (totals.steps, episodes),
             }
-        figures = {name: amount / of for name, (amount, of) in quotients.items() if of}
-        self._last = now
-        return figures
+        return {name: amount / of for name, (amount, of) in quotients.items() if of}
 
     def _sides(self, seats: Ids) -> tuple[int, int]:
         """How many seats have collected, and how many have learned, or waited to."""

@@ -13,7 +13,7 @@ from .tensors import is_tensor
 
 MAX_DEPTH, MAX_VALUES, MAX_ARRAYS = 32, 1_000_000, 100_000
 SIMPLE = (type(None), bool, int, float, str)
-_LARGEST_INTEGER = 2**4096
+_LARGEST_INTEGER, _MOST_AXES = 2**4096, 32
 _REMEDIES = {
     "numpy.random": "save its bit_generator.state, or for a RandomState its get_state()",
     "torch._C.Generator": "save its get_state()",
@@ -77,11 +77,8 @@ class _Snapshot:
             raise ValueError(
                 f"{spelled('state', place[:3])} nests more than {MAX_DEPTH} deep, or holds itself"
             )
-        if self._values > MAX_VALUES or self._arrays > MAX_ARRAYS:
-            raise ValueError(
-                f"{spelled('state', place[:-1])}: a state may have {MAX_VALUES:,} values, of which "
-                f"{MAX_ARRAYS:,} arrays; make long lists into arrays"
-            )
+        if self._values > MAX_VALUES:
+            raise _too_many(place)
         if type(value) is int and abs(value) >= _LARGEST_INTEGER:
             raise ValueError(f"{spelled('state', place)}: expected fewer than 4,096 bits")
         if type(value) in SIMPLE:
@@ -96,7 +93,16 @@ class _Snapshot:
         if isinstance(value, np.str_):
             return str(value)
         self._arrays += 1
-        return value if type(value) is bytes else _copied_array(value, place)
+        if self._arrays > MAX_ARRAYS:
+            raise _too_many(place)
+        try:
+            copied = value if type(value) is bytes else _copied_array(value, place)
+        except (MemoryError, RuntimeError) as error:  # the second is torch's
+            error.add_note(f"while copying {spelled('state', place)}")
+            raise
+        if getattr(copied, "ndim", 0) > _MOST_AXES:
+            raise ValueError(f"{spelled('state', place)}: expected at most {_MOST_AXES} axes")
+        return copied
 
     def _of_object(self, value: Any, place: Place) -> Stateful:
         try:
@@ -116,6 +122,13 @@ class _Snapshot:
                 f"{brief(key)}"
             )
         return key
+
+
+def _too_many(place: Place) -> ValueError:
+    return ValueError(
+        f"{spelled('state', place[:-1])}: a state may have {MAX_VALUES:,} values, of which "
+        f"{MAX_ARRAYS:,} arrays; make long lists into arrays"
+    )
 
 
 def _has_attributes(value: object) -> bool:

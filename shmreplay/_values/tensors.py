@@ -115,6 +115,17 @@ def write_to(target: Any, values: Any) -> None:
         target[: len(values)] = _to_array(values) if is_tensor(values) else values
 
 
+def address_of(array: Any) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())
+
+
+def memory_of(array: Any) -> object:
+    """Equal for arrays, or tensors, that are one under two names."""
+    if isinstance(array, np.ndarray):
+        return address_of(array), array.shape, array.strides, array.dtype
+    return array.data_ptr(), array.shape, array.stride(), array.dtype, array.device
+
+
 def copied(array: Any) -> Any:
     return array.clone() if is_tensor(array) else _core.in_batch_memory(array.copy)
 

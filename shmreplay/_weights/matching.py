@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from .._arguments import suggestion
 from .._values.field import narrow_dtype
 from .._values.modules import without_module
-from .._values.tensors import is_tensor
+from .._values.tensors import is_tensor, memory_of
 from .layout import ITEM_SIZES, ArraySpec, Key, WeightsLayout, named
 from .models import ModelState, dtype_name
 
@@ -88,16 +86,6 @@ def _require_some_names(state: ModelState, layout: WeightsLayout, strict: bool) 
         remedy = "; to take only a part, pull a dict of that part, with strict=False"
         key = named(min(missing, key=str))
         raise ValueError(f"the model lacks the array {key}{remedy * state.loaded}")
-
-
-def address_of(array: Any) -> int:
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())
-
-
-def memory_of(array: Any) -> object:
-    if isinstance(array, np.ndarray):
-        return address_of(array), array.shape, array.strides, array.dtype
-    return array.data_ptr(), array.shape, array.stride(), array.dtype, array.device
 
 
 def _are_equal(one: Any, other: Any) -> bool:

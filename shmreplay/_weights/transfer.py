@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .._values.tensors import is_tensor
+from .._values.tensors import address_of, is_tensor, memory_of
 from .._values.types import Array
 from .layout import ArraySpec, Container, Key, WeightsLayout, named
-from .matching import address_of, memory_of
 from .models import ModelState, dtype_name
 
 _BETWEEN_PINS = 16 << 20  # bytes

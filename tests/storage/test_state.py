@@ -153,6 +153,28 @@ def test_a_lazy_module_resumes_with_its_optimizer(file):
     assert frozen(load_state(file, into=fresh)) == frozen(saved)
 
 
+@pytest.mark.parametrize("kind", [lambda: nn.Linear(2, 2), lambda: nn.BatchNorm1d(2)])
+def test_what_stands_in_two_places_takes_only_equal_values(kind, file):
+    def tied(one, other):
+        other.weight = one.weight
+        return nn.Sequential(one, other)
+
+    one, other, model = kind(), kind(), kind()
+    other.weight.data += 1
+    for saved, into in (
+        ([one, other], [model, model]),
+        (nn.Sequential(one, other), tied(kind(), kind())),
+        ([np.ones(2), np.zeros(2)], [np.zeros(2)] * 2),
+    ):
+        numbers(1).save(file, state=saved)
+        before = frozen(into)
+        with pytest.raises(ValueError, match=r"into\[.*0.*\] and into\[.*1.*\] are one"):
+            load_state(file, into=into)
+        assert frozen(into) == before
+    numbers(1).save(file, state=(saved := [one, one, tied(kind(), other)]))
+    assert frozen(load_state(file, into=[model, model, tied(kind(), kind())])) == frozen(saved)
+
+
 def _circle():
     (parts := []).append(parts)
     return parts
@@ -171,8 +193,9 @@ def _circle():
         (lambda: nn.Linear(1, 1, device="meta"), r"\[0\]\['weight'\] is on the meta device"),
         (lambda: nn.Linear, "a type cannot"),
         (lambda: 2**5000, "4,096 bits"),
+        (lambda: torch.zeros([1] * 33), "at most 32 axes"),
         (_circle, "holds itself"),
-        (lambda: [np.int8(0)] * 100_002, "100,000 arrays"),
+        (lambda: [np.int8(0)] * 100_001, "100,000 arrays"),
     ],
 )
 def test_a_state_that_cannot_be_stored_is_named_and_leaves_the_old_file(value, message, file):

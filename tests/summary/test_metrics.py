@@ -137,6 +137,28 @@ def test_episodes_that_a_step_or_a_reset_ends_count_through_deaths_and_resumes(s
         assert episodes_in(each.metrics()) == [0, None, None] and each.collected == 12
 
 
+def test_threads_beside_a_busy_writer_see_each_episode_once_and_whole(start):
+    def write():
+        writer = buffer.vector_writer(64, autoreset_mode="SameStep")
+        writer.reset(zeros := np.zeros(64, np.float32))
+        ends, info = np.ones(64, bool), {"final_obs": np.array([np.float32(0)] * 64, object)}
+        for _ in range(30_000):
+            writer.step(zeros, zeros, zeros + 500, ends, ~ends, info)
+
+    def watch():
+        seen = []
+        while buffer.collected < 64 * 30_000 and time.monotonic() < deadline:
+            seen.append(episodes_in(buffer.metrics()))
+        return seen
+
+    buffer, deadline = steps(1000), time.monotonic() + 30
+    writing, watchers = start(write), [in_thread(watch), in_thread(watch)]
+    finish(writing)
+    seen = [*watchers[0].result(40), *watchers[1].result(40), episodes_in(buffer.metrics())]
+    assert sum(count for count, _, _ in seen) == 64 * 30_000
+    assert {(mean, length) for count, mean, length in seen if count} == {(500, 1)}
+
+
 @pytest.mark.parametrize("reward", [math.nan, math.inf, -1e30])
 def test_a_wild_return_spoils_only_its_own_interval(reward):
     play(writer := (buffer := steps()).writer(), [reward])

@@ -121,7 +121,8 @@ struct shared_limiter {
 
 /* Sums over the episodes that a writer's step or reset has ended; raised by that writer. */
 struct ended {
-    _Atomic u64 episodes, steps;
+    _Atomic u64 begun, episodes; /* raised before the others, and after them */
+    _Atomic u64 steps;
     _Atomic u64 returns, fractions; /* signed: whole parts, and the rest times FRACTIONS */
     _Atomic u64 beyond_range;       /* returns that are NaN, or not below LARGEST_RETURN */
 };

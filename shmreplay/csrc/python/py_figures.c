@@ -13,10 +13,12 @@ PyObject *py_totals(Ring *self, PyObject *unused) {
     if (!is_open(&self->base)) return NULL;
     struct control *control = self->base.seats.control;
     struct ended *ended = &self->ring.head->ended;
-    return Py_BuildValue("KKKKKKKK", (u64)control->waited[AS_COLLECTOR],
+    u64 episodes = ended->episodes; /* first, and `begun` last */
+    u64 steps = ended->steps, returns = ended->returns, fractions = ended->fractions;
+    u64 beyond_range = ended->beyond_range, under_way = ended->begun - episodes;
+    return Py_BuildValue("KKKKKKKKK", (u64)control->waited[AS_COLLECTOR],
                          (u64)control->waited[AS_LEARNER], (u64)self->ring.head->sampled_ages,
-                         (u64)ended->episodes, (u64)ended->steps, (u64)ended->returns,
-                         (u64)ended->fractions, (u64)ended->beyond_range);
+                         episodes, steps, returns, fractions, beyond_range, under_way);
 }
 
 PyObject *py_count_sampled(Ring *self, PyObject *const *args, Py_ssize_t nargs) {

@@ -12,6 +12,7 @@ u64 figures_collected(const struct ring *ring) {
 /* In fixed point, since a float would never recover from one NaN or one huge return. */
 void figures_note_episode(const struct ring *ring, u64 length, double total) {
     struct ended *ended = &ring->head->ended;
+    atomic_fetch_add(&ended->begun, 1);
     if (fabs(total) < LARGEST_RETURN) {
         i64 whole = (i64)total;
         atomic_fetch_add(&ended->returns, (u64)whole);

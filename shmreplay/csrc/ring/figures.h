@@ -1,5 +1,5 @@
 /* Running totals for `collected` and `metrics`. Readers only ever use differences of the sums, so
- * those may wrap. No protocol depends on them: they are not one instant's, and a death between two
+ * those may wrap. No protocol depends on them: a death between two
  * of them spoils one interval's mean by one call's share. */
 #pragma once
 
