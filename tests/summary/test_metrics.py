@@ -1,6 +1,8 @@
 """`collected` and `metrics` agree with counts that are kept by hand."""
 
+import functools
 import math
+import sys
 import time
 
 import gymnasium as gym
@@ -137,7 +139,7 @@ def test_episodes_that_a_step_or_a_reset_ends_count_through_deaths_and_resumes(s
         assert episodes_in(each.metrics()) == [0, None, None] and each.collected == 12
 
 
-def test_threads_beside_a_busy_writer_see_each_episode_once_and_whole(start):
+def test_threads_beside_a_busy_writer_see_each_episode_once_and_whole(start, request):
     def write():
         writer = buffer.vector_writer(64, autoreset_mode="SameStep")
         writer.reset(zeros := np.zeros(64, np.float32))
@@ -151,6 +153,8 @@ def test_threads_beside_a_busy_writer_see_each_episode_once_and_whole(start):
             seen.append(episodes_in(buffer.metrics()))
         return seen
 
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
     buffer, deadline = steps(1000), time.monotonic() + 30
     writing, watchers = start(write), [in_thread(watch), in_thread(watch)]
     finish(writing)
