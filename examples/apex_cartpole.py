@@ -73,6 +73,12 @@ def evaluate(network, seed):
     return returns.mean()
 
 
+def new_learner():
+    """Everything that a resumed run needs, but for the buffer."""
+    optimizer = torch.optim.Adam((network := Network()).parameters(), lr=1e-3, fused=True)
+    return {"network": network, "target": deepcopy(network), "optimizer": optimizer, "updates": 0}
+
+
 def update(learner, buffer, weights):
     network, target, optimizer, _ = learner.values()
     batch = buffer.sample(BATCH_SIZE, n_step=N_STEP, beta=0.4, device="cpu")
@@ -128,9 +134,7 @@ def main():
 
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
-    network, curve = Network(), []
-    optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
-    learner = {"network": network, "target": deepcopy(network), "adam": optimizer, "updates": 0}
+    learner, curve = new_learner(), []
     if args.resume:
         args.resume.mkdir(parents=True, exist_ok=True)
     if args.resume and (file := args.resume / "buffer.h5").exists():
@@ -140,7 +144,7 @@ def main():
         spaces = Field(4), Field((), "int64")
         limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
         buffer = TrajectoryBuffer.create(*spaces, 10**5, alpha=0.6, limiter=limiter, seed=args.seed)
-    weights = SharedWeights.create(network)
+    weights = SharedWeights.create(learner["network"])
     options = {"args": (buffer, weights), "restarts": 30, "seed": (args.seed, buffer.collected)}
     with Collectors(collect, args.collectors, **options):
         status = learn(learner, buffer, weights, args, curve)

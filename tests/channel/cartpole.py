@@ -9,7 +9,7 @@ import time
 import gymnasium as gym
 import numpy as np
 import torch
-from apex_cartpole import GOAL, LANES, Learner, Network, evaluate
+from apex_cartpole import GOAL, LANES, Network, evaluate, new_learner, update
 
 from shmreplay import (
     Collectors,
@@ -48,13 +48,13 @@ def collect(worker, channel, buffer):
 def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    learner, action, pids, rounds = Learner(), Field((), "int64"), {}, 0
+    learner, action, pids, rounds = new_learner(), Field((), "int64"), {}, 0
     limiter = RateLimiter(samples_per_insert=16, min_size=1000, tolerance=4000)
     buffer = TrajectoryBuffer.create(Field(4), action, 10**5, alpha=0.6, limiter=limiter)
     channel = InferenceChannel.create(
         {"obs": Field(4)}, {"action": action, "seen": Field(4)}, 2 * LANES
     )
-    weights = SharedWeights.create(learner.network)
+    weights = SharedWeights.create(network := learner["network"])
     with (
         Collectors(serve, 1, args=(channel, weights), restarts=1000) as servers,
         Collectors(collect, 2, args=(channel, buffer), restarts=1000) as clients,
@@ -62,7 +62,7 @@ def main():
         buffer.wait_for(1000)
         start = time.monotonic()
         while (seconds := time.monotonic() - start) < 300:
-            learner.update(buffer, weights)
+            update(learner, buffer, weights)
             for kind, group in ("server", servers), ("client", clients):
                 for report in group.reports():
                     assert "wrong" not in report
@@ -72,7 +72,7 @@ def main():
                 for victim in victims:
                     os.kill(pids.pop(victim), signal.SIGKILL)
                 rounds += 1
-            if learner.updates % 200 == 0 and rounds >= 3 and evaluate(learner.network, 0) >= GOAL:
+            if learner["updates"] % 200 == 0 and rounds >= 3 and evaluate(network, 0) >= GOAL:
                 print(f"solved in {seconds:.0f} s, through {rounds} rounds of kills")
                 return 0
     return 1

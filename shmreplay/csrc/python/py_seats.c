@@ -336,7 +336,8 @@ static PyObject *py_imported(Seats *self, PyObject *args) {
     i64 more = 0;
     if (!PyArg_ParseTuple(args, "|L", &more) || !is_open(self)) return NULL;
     _Atomic i64 *word = &self->seats.control->imported;
-    return PyLong_FromLongLong(more ? atomic_fetch_add(word, more) + more : atomic_load(word));
+    if (more) atomic_fetch_add(word, more);
+    return PyLong_FromLongLong(atomic_load(word));
 }
 
 /* Words in the body, for the protocols that are written in Python. Each call is a full fence. */

@@ -28,6 +28,6 @@ void figures_note_episode(const struct ring *ring, u64 length, double total) {
 void figures_note_ages(const struct ring *ring, u64 rows, const i64 *ids, size_t n) {
     u64 sum = 0;
     for (size_t i = 0; i < n; i++) sum += (u64)ids[i];
-    sum = n * (u64)(load_relaxed(&ring->head->cursor) - 1) - sum;
+    sum = n * ((u64)load_relaxed(&ring->head->cursor) - 1) - sum;
     atomic_fetch_add(&ring->head->sampled_ages, rows == n || !n ? sum : sum / n * rows);
 }
