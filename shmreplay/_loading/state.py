@@ -24,7 +24,7 @@ from .._values.state import (
     kind_of,
     spelled,
 )
-from .._values.tensors import is_tensor, memory_of, mover
+from .._values.tensors import dtype_name, is_tensor, memory_of, mover
 
 _ANYTHING = "; None in its place would take anything"
 
@@ -89,7 +89,7 @@ def _must_match(value: Any, depth: int) -> bool:
 
 def _shown(value: Any) -> str:
     if _is_array(value) or is_foreign_array(value):
-        return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
+        return f"{dtype_name(value.dtype)} {tuple(value.shape)}"
     if isinstance(value, Stateful) or has_state(value):
         return f"a {value.kind if isinstance(value, Stateful) else kind_of(value)}"
     if isinstance(value, list | tuple):

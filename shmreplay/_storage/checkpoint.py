@@ -164,10 +164,8 @@ class Checkpoint(RowFile):
         most = max(1, 64 * blocks.BLOCK_BYTES // row_bytes(self.layout))
         step = integer("block_rows", about["block_rows"], 1, most)
         backlog = about.get("backlog")
-        added, is_dataset = (
-            integer("added", about["added"], 0, 2**62),
-            about.get("refuses_rows") is True,
-        )
+        added = integer("added", about["added"], 0, 2**62)
+        is_dataset = about.get("refuses_rows") is True
         self.past = Past(
             added,
             integer("sampled", about["sampled"], 0, 2**62),

@@ -10,7 +10,7 @@ from .._arguments import MEMORY_BYTES
 from .._errors import FormatError
 from .._shm.interrupts import safe_point
 from .._values.state import MAX_DEPTH, SIMPLE, Stateful
-from .._values.tensors import is_tensor
+from .._values.tensors import dtype_name, is_tensor
 from .._values.types import Array
 from . import hdf5
 from .formats import checksum
@@ -67,7 +67,7 @@ def _distinct_names(keys: list[Any]) -> list[str]:
     """1 and "1" are two keys. A name that would repeat, or be too long, is %% and its place."""
     names: dict[str, None] = {}
     for position, key in enumerate(keys):
-        name = hdf5.escaped(key if isinstance(key, str) else str(key))
+        name = hdf5.escaped(str(key))
         names[f"%%{position}" if name in names or len(name) > _LONGEST_NAME else name] = None
     return list(names)
 
@@ -78,7 +78,7 @@ def _as_stored(value: Any) -> tuple[str, str, Array]:
     if is_tensor(value):
         import torch
 
-        if (dtype := str(value.dtype).removeprefix("torch.")).startswith(_WITHOUT_NUMPY):
+        if (dtype := dtype_name(value.dtype)).startswith(_WITHOUT_NUMPY):
             value = value.view(getattr(torch, f"uint{8 * value.element_size()}"))
         return "tensor", dtype, value.numpy(force=True)
     array = np.asarray(value)

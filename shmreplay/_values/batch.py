@@ -23,7 +23,7 @@ from .convert import as_array
 from .nesting import Path, flatten_tree, map_tree, with_paths
 from .ragged import Ragged, is_text, join, on_numbers, take_rows
 from .schema import label
-from .tensors import is_tensor, mover, resolve_device
+from .tensors import dtype_name, is_tensor, mover, resolve_device
 from .types import Array, Device
 
 if TYPE_CHECKING:
@@ -252,7 +252,7 @@ def first_rows(batch: SomeBatch, count: int) -> SomeBatch:
 def _outline(entry: Any) -> str:
     if not (hasattr(entry, "shape") and hasattr(entry, "dtype")):
         return brief(entry)
-    return f"{str(entry.dtype).removeprefix('torch.')}{list(entry.shape)}"
+    return f"{dtype_name(entry.dtype)}{list(entry.shape)}"
 
 
 def _with_tuples(value: Any, *, like: Any) -> Any:

@@ -97,6 +97,12 @@ def has_dtype(array: Any, dtype: np.dtype[Any]) -> bool:
 
 
 @functools.cache
+def dtype_name(dtype: Any) -> str:
+    """The same for NumPy's and torch's."""
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
 def torch_dtype(dtype: np.dtype[Any]) -> Any:
     return getattr(sys.modules["torch"], dtype.name)
 

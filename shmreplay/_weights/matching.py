@@ -5,9 +5,9 @@ from typing import Any
 from .._arguments import suggestion
 from .._values.field import narrow_dtype
 from .._values.modules import without_module
-from .._values.tensors import is_tensor, memory_of
+from .._values.tensors import dtype_name, is_tensor, memory_of
 from .layout import ITEM_SIZES, ArraySpec, Key, WeightsLayout, named
-from .models import ModelState, dtype_name
+from .models import ModelState
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import sys
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -20,7 +19,7 @@ from .._values.modules import (
     why_not_plain,
     without_wrappers,
 )
-from .._values.tensors import is_tensor
+from .._values.tensors import dtype_name, is_tensor
 from .layout import Container, Key, named
 
 MAX_DEPTH = 32
@@ -184,8 +183,3 @@ def _is_numbers(node: Any, depth: int = 0) -> bool:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.generic)
-
-
-@functools.cache
-def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from .. import _core
-from .._values.tensors import address_of, is_tensor, memory_of
+from .._values.tensors import address_of, dtype_name, is_tensor, memory_of
 from .._values.types import Array
 from .layout import ArraySpec, Container, Key, WeightsLayout, named
-from .models import ModelState, dtype_name
+from .models import ModelState
 
 _BETWEEN_PINS = 16 << 20  # bytes
 _FLOAT16_LIMIT = 65520  # from which numbers round to infinity

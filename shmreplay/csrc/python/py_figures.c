@@ -6,7 +6,7 @@
 PyObject *py_collected(Ring *self, PyObject *unused) {
     if (!is_open(&self->base)) return NULL;
     store_relaxed(pulse, 1);
-    return PyLong_FromUnsignedLongLong(figures_collected(&self->ring));
+    return PyLong_FromUnsignedLongLong(traffic_of(&self->ring).added);
 }
 
 PyObject *py_totals(Ring *self, PyObject *unused) {

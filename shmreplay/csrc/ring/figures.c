@@ -2,13 +2,6 @@
 
 #include <math.h>
 
-u64 figures_collected(const struct ring *ring) {
-    u64 sum = 0;
-    for (u32 number = 0, used = seats_used(ring->seats); number < used; number++)
-        sum += load_relaxed(&ring->seats->all[number].added);
-    return sum;
-}
-
 /* In fixed point, since a float would never recover from one NaN or one huge return. */
 void figures_note_episode(const struct ring *ring, u64 length, double total) {
     struct ended *ended = &ring->head->ended;

@@ -3,19 +3,6 @@
 #include "base/faults.h"
 #include "base/linux.h"
 
-struct traffic {
-    u64 added, sampled;
-};
-
-static struct traffic traffic_of(const struct ring *ring) {
-    struct traffic sum = {0};
-    for (u32 number = 0, used = seats_used(ring->seats); number < used; number++) {
-        sum.added += load_relaxed(&ring->seats->all[number].added);
-        sum.sampled += load_relaxed(&ring->seats->all[number].sampled);
-    }
-    return sum;
-}
-
 /* Samples that are due beyond the ideal: the limiter keeps this within its tolerance of 0. */
 static double backlog(const struct limiter *limiter, struct traffic traffic) {
     return (double)traffic.added * limiter->samples_per_insert - (double)traffic.sampled -

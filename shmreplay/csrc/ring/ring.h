@@ -126,6 +126,20 @@ void ring_seek(struct ring *ring, i64 id);         /* only while nobody else can
 void ring_mark_removed(struct ring *ring, i64 id); /* the same; writers then pass over this id */
 bool ring_is_full(const struct ring *ring); /* as it can get, which may be below its capacity */
 
+/* What all seats have counted. Rows from files are not among the added. */
+struct traffic {
+    u64 added, sampled;
+};
+
+static inline struct traffic traffic_of(const struct ring *ring) {
+    struct traffic sum = {0};
+    for (u32 number = 0, used = seats_used(ring->seats); number < used; number++) {
+        sum.added += load_relaxed(&ring->seats->all[number].added);
+        sum.sampled += load_relaxed(&ring->seats->all[number].sampled);
+    }
+    return sum;
+}
+
 /* Brackets a job that would need recovery if its process died in the middle. Both serial. */
 static inline void ring_begin(struct ring *ring) { count_up(&ring->seats->mine->busy, 1); }
 static inline void ring_end(struct ring *ring) { count_up(&ring->seats->mine->busy, (u32)-1); }
