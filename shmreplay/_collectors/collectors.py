@@ -2,9 +2,8 @@
 
 import math
 import os
-import resource
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .._arguments import brief, integer, real
 from .._errors import ClosedError
@@ -12,9 +11,14 @@ from .._shm import supervision
 from .._shm.interrupts import uninterrupted
 from .._shm.waiting import Deadline
 
+if TYPE_CHECKING:
+    from .crew import Crew
+    from .job import Job
+    from .local_crew import Rules
+    from .setup import Setup
+
 MAX_COUNT = 1024
 _START_METHODS = ("forkserver", "spawn", "fork")
-_DESCRIPTORS_A_WORKER, _SPARE_DESCRIPTORS = 2, 256
 
 
 class Collectors:
@@ -30,6 +34,8 @@ class Collectors:
     updates so far, so that a resumed run gets new ones. `threads` caps torch's and BLAS's threads
     in each, unless it is None. `start_method` is "forkserver" by default, or "spawn" or "fork".
     """
+
+    _most_workers = MAX_COUNT
 
     def __init__(
         self,
@@ -47,21 +53,23 @@ class Collectors:
 
         from . import script
         from .job import Job
+        from .local_crew import Rules
         from .seeds import checked_seed
         from .setup import Setup
-        from .supervisor import Rules, Supervisor
+        from .supervisor import Supervisor
 
         if script.importing:
             raise RuntimeError("a worker that is importing the script cannot start Collectors")
-        count, restarts = integer("count", count, 1, MAX_COUNT), integer("restarts", restarts, 0)
+        count = integer("count", count, 1, self._most_workers)
+        restarts = integer("restarts", restarts, 0)
         stall = math.inf if stall_seconds is None else real("stall_seconds", stall_seconds, 0.1)
         threads = None if threads is None else integer("threads", threads, 1, 4096)
         seed, method = checked_seed(seed), _start_method(start_method)
         main = None if method == "fork" else script.Script.of_this_process()
         job = Job(function, args, main, forks=method == "fork")
-        _allow_descriptors(count + len(job.inherited))
-        rules = Rules(count, restarts, stall, forks=method == "fork")
-        self._supervisor = Supervisor(job, Setup.of(job, main, seed, threads, method), rules)
+        rules = Rules(count, restarts, stall, method == "fork", job.needs_import)
+        crew = self._crew(job, Setup.of(job, main, seed, threads, method), rules)
+        self._supervisor = Supervisor(job, crew, rules, seed)
         self._pid = os.getpid()
         # Before multiprocessing's exit waits for its children, and before buffers are closed.
         self._at_exit = Finalize(None, self.stop, exitpriority=10)
@@ -73,6 +81,12 @@ class Collectors:
         except BaseException:
             self.stop()
             raise
+
+    def _crew(self, job: "Job", setup: "Setup", rules: "Rules") -> "Crew":
+        from .local_crew import LocalCrew, allow_descriptors
+
+        allow_descriptors(rules.count + len(job.inherited))
+        return LocalCrew(setup, rules)
 
     @uninterrupted
     def _begin(self) -> None:
@@ -95,7 +109,7 @@ class Collectors:
         A worker's reports keep their order.
         """
         self._require_owner()
-        return self._supervisor.take_reports().unpickled()
+        return self._supervisor.crew.take_reports().unpickled()
 
     def check(self) -> None:
         """Raise `CollectorError` if a worker has used up its restarts."""
@@ -130,6 +144,7 @@ class Collectors:
             supervisor.finished.wait()
         except BaseException:
             supervisor.request_stop(0)
+            supervisor.crew.abandon()
             supervisor.finished.wait()
             raise
         finally:
@@ -163,13 +178,3 @@ def _start_method(given: object) -> str:
         expected = ", ".join(map(repr, _START_METHODS))
         raise ValueError(f"start_method: expected {expected} or None, got {brief(given)}")
     return given
-
-
-def _allow_descriptors(count: int) -> None:
-    """The usual soft limit, 1,024, would allow only some 400 workers."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = len(os.listdir("/proc/self/fd")) + _DESCRIPTORS_A_WORKER * count + _SPARE_DESCRIPTORS
-    if needed > hard:
-        raise ValueError(f"count: {count} workers need {needed} open files; `ulimit -Hn` is {hard}")
-    if needed > soft:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

@@ -43,13 +43,14 @@ class Job:
             if packer.uncopied:  # an argument never comes from a life's own import
                 _require_picklable(parts, has_script)
             packer.finish()
+        self.needs_inherited = list(packer.inherited)  # the rest is only of other globals
         self.other_globals = OtherGlobals() if forks else OtherGlobals.of(script, packer)
         self.pickled, self.inherited = packer.file.getvalue(), packer.inherited
         self.needs_import = bool(packer.uncopied)  # so it may yet be refused, by the first life
-        self._kept = packer.handles, packer.classes  # open, and alive for the reports
+        self.handles, self._classes = packer.handles, packer.classes  # alive, for the reports
         _sent_classes.update(packer.classes)
         # Of the buffers that it has: as a handle, or as an argument that is the name.
-        self.names = {a for a in args if isinstance(a, str)} | {h.name for h in packer.handles}
+        self.names = {a for a in args if isinstance(a, str)} | {h.name for h in self.handles}
 
 
 class Unpacked(NamedTuple):

@@ -20,7 +20,7 @@ from .channel import keep_from_forks
 from .setup import Setup
 
 
-class Event(NamedTuple):
+class Message(NamedTuple):
     kind: int
     worker: int
     detail: Any
@@ -51,7 +51,7 @@ class Launcher:
             self._unsent.clear()
         self._unsent.append(pickle.dumps(message))
 
-    def exchange(self) -> Iterator[Event]:
+    def exchange(self) -> Iterator[Message]:
         """Sends what it can, and gives what has come. After the last event, `has_ended` is set."""
         with contextlib.suppress(BlockingIOError, ConnectionError):
             while self._unsent:
@@ -67,7 +67,7 @@ class Launcher:
             self.is_ready, self.has_ended = True, not message
             if message:
                 kind, worker, detail = pickle.loads(message)
-                yield Event(kind, worker, detail, fds)
+                yield Message(kind, worker, detail, fds)
 
     def wake(self) -> None:
         """If someone has stopped it."""

@@ -28,6 +28,11 @@ class Reports:
             self._bytes -= len(self._unread.popleft())
             self._dropped += 1
 
+    def add_all(self, others: "Reports") -> None:
+        self._dropped += others._dropped
+        for pickled in others._unread:
+            self.add(pickled)
+
     def unpickled(self) -> list[dict[str, Any]]:
         if self._dropped:
             _log.warning("%d old reports were dropped; call reports() more often", self._dropped)

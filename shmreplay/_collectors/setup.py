@@ -37,6 +37,9 @@ class Setup:
     ignored_signals: set[int]
     default_start_method: str | None  # the owner's
     owner: int = dataclasses.field(default_factory=os.getpid)
+    # On another node: the names that the owner has open, and pickled handles by their identities.
+    out_of_reach: frozenset[str] = frozenset()
+    stand_ins: dict[bytes, bytes] = dataclasses.field(default_factory=dict)
     board_fd: int = -1
     stacks_fd: int = -1
 
@@ -46,7 +49,6 @@ class Setup:
     ) -> "Setup":
         import multiprocessing
 
-        caps = {f"{library}_NUM_THREADS": str(threads) for library in _THREAD_COUNTS if threads}
         handled = {n for n in signal.valid_signals() if callable(signal.getsignal(n))}
         return Setup(
             job.pickled,
@@ -58,10 +60,15 @@ class Setup:
             seed,
             _routes_to(job.names),
             threads,
-            {**os.environ, **caps},
+            environment_with(threads),
             {int(n) for n in _WARNINGS | handled if n != signal.SIGCHLD},
             multiprocessing.get_start_method(allow_none=True),
         )
+
+
+def environment_with(threads: int | None) -> dict[str, str]:
+    caps = {f"{library}_NUM_THREADS": str(threads) for library in _THREAD_COUNTS if threads}
+    return {**os.environ, **caps}
 
 
 def _libraries_to_preload() -> list[str]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .. import _core
 from .._errors import ShutDownError
-from .._shm import names, supervision
+from .._shm import handle, names, supervision
 from .._values.types import Array
 from . import board
 from .channel import FAILED, REFUSED, REPORT, RETURNED, WorkersEnd
@@ -55,6 +55,7 @@ class Worker:
 class Birth(NamedTuple):
     worker: Worker
     earlier_lives: int
+    environment: tuple[tuple[str, str], ...] = ()  # its own variables
 
 
 class _Terminated(SystemExit):
@@ -73,6 +74,7 @@ def live(
     from .packing import NoSuchGlobalError
 
     _become_a_life(setup, nursery, words)
+    os.environ.update(birth.environment)
     channel, kind, failure = WorkersEnd(end), RETURNED, ""
     try:
         try:
@@ -108,6 +110,8 @@ def _become_a_life(setup: "Setup", nursery: int, words: Array) -> None:
     multiprocessing.set_start_method(setup.default_start_method, force=True)
     supervision.in_worker = True
     names.routes_from_owner.update(setup.routes)
+    names.on_the_owners_node.update(setup.out_of_reach)
+    handle.stand_ins.update(setup.stand_ins)
     _core.pulse_into(words[board.PULSE :])
     signal.set_wakeup_fd(-1)
     faulthandler.register(SHOW_STACK, setup.stacks_fd, all_threads=False)

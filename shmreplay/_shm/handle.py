@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import pickle
 import sys
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
@@ -36,6 +37,8 @@ _OPTIONS = {
 # By a segment's identity and a seed: within one process, `attach` repeats that seed's first stream.
 _attached_streams: dict[tuple[bytes, int], int] = {}
 os.register_at_fork(after_in_child=_attached_streams.clear)
+# In a worker on another node, by a segment's identity: the handle that its host has pickled for it.
+stand_ins: dict[bytes, bytes] = {}
 
 
 class Closing:
@@ -253,13 +256,16 @@ def refuse_torch_save(handle: object) -> None:
 def _reattach(
     kind: type[Handle], name: str, machine: object, identity: bytes, route: str
 ) -> Handle:
+    if identity in stand_ins:
+        stand_in: Handle = pickle.loads(stand_ins[identity])
+        return stand_in
     advice = "a pickle holds only a name, so to keep rows, use save(path) and load(path)"
     if machine != machine_identity():
         raise FileNotFoundError(
             errno.ENOENT,
             f"buffer {name!r} was in the shared memory of another machine or container, or of "
             f"this one before it restarted; {advice}; to span nodes, use "
-            "shmreplay.ray.ShardedBuffer",
+            "shmreplay.ray.Collectors or ShardedBuffer",
         )
     for place in Name.of(name), Route(route, name):
         with contextlib.suppress(FileNotFoundError):

@@ -196,10 +196,16 @@ class Route(Name):
 
 
 routes_from_owner: dict[str, Route] = {}  # in a worker, by name
+on_the_owners_node: set[str] = set()  # in a worker on another
 
 
 def way_to(name: Name) -> Name:
     """The name itself, unless it has vanished and this worker's owner gave it a route."""
+    if name.name in on_the_owners_node:
+        raise ValueError(
+            f"{name} is on the learner's node, where a name cannot reach it from this one; pass "
+            "its handle in args"
+        )
     if (route := routes_from_owner.get(name.name)) and not os.path.exists(name.path):
         with contextlib.suppress(FileNotFoundError), opened(route) as fd:
             return name if REMOVED.read(fd) else route

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("company")
 
 
 def test_a_worker_that_stays_stopped_is_replaced(monkeypatch, caplog):
-    monkeypatch.setattr("shmreplay._collectors.supervisor.STOPPED_FOR", 0.7)
+    monkeypatch.setattr("shmreplay._collectors.local_crew.STOPPED_FOR", 0.7)
     with numbers(99) as buffer, Collectors(jobs.count_up, 2, args=(buffer,)) as collectors:
         buffer.wait_for(1, PATIENCE)
         for_good, briefly = collectors.pids
