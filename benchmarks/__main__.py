@@ -37,7 +37,7 @@ SECTIONS = {
     "collectors": "collectors",
     "growth": "growth",
     **dict.fromkeys(("rollouts", "loader", "gpu", "files"), "learners"),
-    "shards": "shards",
+    **dict.fromkeys(("cluster", "shards"), "cluster"),
     "swap": "swap",
     **dict.fromkeys(("learning", "balancing"), "learning"),
     "whole_run": "whole_run",

@@ -212,6 +212,8 @@ class Seats:
     def forget_users(self) -> None: ...
     def count(self, added: int, sampled: int, /) -> None: ...
     def set_shut_down(self, flag: bool, /) -> None: ...
+    def outlast_shutdown(self) -> None:
+        """From now on, a shutdown does not stop this handle's writes and waits."""
     def is_shut_down(self) -> bool: ...
     def require_adding(self) -> None: ...
     def refuses_rows(self) -> bool: ...
@@ -492,6 +494,25 @@ class Ring(Seats):
     def release(self, first: int, step: int, n: int, /) -> None: ...
     def begin_deferring(self) -> None: ...
     def end_chains(self, chains: _Int64, deferring: bool, /) -> None: ...
+    def use_gate(self, offset: int, /) -> None:
+        """Makes it an outbox, whose `struct gate` lies there. See ring/outbox.h."""
+    def give_up_ids(self, start: int, end: int, /) -> None:
+        """From `start` on, as long as each has no row and is not being written."""
+    def pack(self, start: int, end: int, most_bytes: int, /) -> tuple[int, int, _Array]:
+        """The id that it got to, the number of rows, and their bytes followed by their values'."""
+    def unpack(
+        self,
+        rows: _Array,
+        values: _Array,
+        leaf_values: _UInt32 | None,
+        links: _Links | None,
+        claimed: _Int64,
+        ids: _Int64,
+        timeout: object,
+        /,
+    ) -> None:
+        """Stores such rows, whatever a rate limiter says. Each one's id is put in `claimed` before
+        its commit, but not by a queue, and in `ids` once it has been counted."""
     def check(self) -> tuple[str, int] | None: ...
 
 class Queue(Ring):

@@ -1,5 +1,19 @@
-"""A buffer with one shared-memory shard on each node of a Ray cluster. Needs the `ray` extra."""
+"""Collectors on any node of a Ray cluster, and a buffer in shards. Needs the `ray` extra."""
 
-from ._ray.sharded import ShardedBuffer
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["ShardedBuffer"]
+from ._cluster.collectors import Collectors
+
+if TYPE_CHECKING:
+    from ._ray.sharded import ShardedBuffer
+
+__all__ = ["Collectors", "ShardedBuffer"]
+
+
+def __getattr__(name: str) -> Any:
+    """So that workers, which import their owner's script, need not import Ray."""
+    if name != "ShardedBuffer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._ray.sharded import ShardedBuffer
+
+    return ShardedBuffer

@@ -140,6 +140,7 @@ class Supervisor:
                 self.restarted += place.lives > 1
                 self.pids[place.index] = event.pid
             case Broken() if is_starting:
+                event.error.add_note(f"So collector {place.index} {event.consequence}")
                 self.start_error = self.start_error or event.error
             case Broken():
                 cause = "".join(traceback.format_exception_only(event.error)).rstrip()

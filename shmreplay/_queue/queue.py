@@ -82,8 +82,11 @@ class SharedQueue(RingHandle, _core.QueueAdder):
     def _open(self) -> None:
         super()._open()
         self._writer = RowWriter(self._ring, self._layout.schema)
-        self._consumer = Consumer(self._ring)
         self._bind(self._core, self._writer.form)
+        self._open_consumer()
+
+    def _open_consumer(self) -> None:
+        self._consumer = Consumer(self._ring)
 
     def _add_unusual(self, /, *values: Value, timeout: float | None = None, **named: Value) -> int:
         """`add` is in the core, which calls this to convert the values or to refuse them."""

@@ -1,6 +1,7 @@
 """`ShardedBuffer`: writes stay on their node, and samples span the cluster."""
 
 import atexit
+import functools
 import os
 import time
 import weakref
@@ -11,10 +12,10 @@ from typing import Any, Self, Unpack
 import numpy as np
 import ray
 from numpy.typing import ArrayLike
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .._arguments import FilePath, file_path, integer
 from .._buffer import CreateOptions
+from .._cluster.actors import actor_on
 from .._errors import ShutDownError
 from .._reading.calls import SampledSteps
 from .._replay.buffer import ReplayBuffer
@@ -33,11 +34,7 @@ from . import folder, shard
 from .calls import PATIENCE, Calls, end_actors
 from .source import AllShards
 
-
-def _actor_on(node: str, kind: type, *arguments: object) -> Any:
-    actor: Any = ray.remote(num_cpus=0, max_restarts=-1)(kind)
-    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-    return actor.options(scheduling_strategy=strategy).remote(*arguments)
+_actor_on = functools.partial(actor_on, max_restarts=-1)
 
 
 class ShardedBuffer(Closing, SampledSteps[Batch, SequenceBatch]):

@@ -99,13 +99,16 @@ class Room:
         step = max(missing + missing // 256 + page, _LEAST_STEP)
         unit = _HUGE_PAGE if size // 16 > _HUGE_PAGE and not self._has_jpegs else page
         wanted = round_up(file_at + size + step, unit) - file_at
-        available = min(wanted, size + place.room_to_grow(fd, size) // page * page)
+        available = min(wanted, size + self._room_to_grow(shortage) // page * page)
         grown = self._core.map_store(available)
         if grown > size and grown >= min(shortage.least, wanted):
             place.allocate(fd, file_at + size, file_at + grown)
             self._core.grow(grown)
         is_limited = grown < available
         return "raise the limit on address space (ulimit -v)" if is_limited else place.remedy()
+
+    def _room_to_grow(self, shortage: Shortage) -> int:
+        return self._attachment.place.room_to_grow(self._attachment.fd, shortage.size)
 
     def _warn_of_evictions(self) -> None:
         if self._cause and not self._warned and self._core.store_totals()[2]:

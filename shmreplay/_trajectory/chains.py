@@ -38,6 +38,31 @@ class EpisodeRows:
         self.steps = RowWriter(ring, layout.schema)
         self.openings = RowWriter(ring, self.observation, whole_stacks=True)
 
+    def end(self, state: Ids, deferring: bool) -> None:
+        self.core.end_chains(state, deferring)
+
+    @interrupted_safely
+    def discard(
+        self, state: Ids, under_way: Ids, ended: Ids, has_reopened: bool, timeout: float | None
+    ) -> int:
+        """The episodes that are `under_way` on some chains, and those that `ended` on others.
+
+        The flag is for an episode whose rows have all been evicted, and so get no notice.
+        """
+        dropping = state[:, DROPPING].copy()
+        dropping[under_way] = True
+        ids = np.append(state[under_way, TAIL], self.last_steps(state[ended, TAIL], has_reopened))
+        removed = remove_rows(self.ring, ids, timeout, True)
+        state[:, DROPPING] = dropping
+        return removed
+
+    def last_steps(self, tails: Ids, has_reopened: bool) -> Ids:
+        """Of chains that have ended an episode, and perhaps opened the next at once. Or -1."""
+        for _ in range(self.ring.layout.frame_stack * has_reopened):
+            (previous,), found, _, _ = self.ring.read(_PREVIOUS, tails)
+            tails = np.where(found < 0, -1, previous)
+        return tails
+
 
 class Chains:
     """The core moves `state` on as it commits, so no exception can leave it behind the ring."""
@@ -70,7 +95,7 @@ class Chains:
     def close(self) -> None:
         forks, self._forks = self._forks, None
         if forks is not None and forks == self.rows.attachment.forks:
-            self.rows.core.end_chains(self.state, self._deferring)
+            self.rows.end(self.state, self._deferring)
 
     @uninterrupted
     def __del__(self) -> None:
@@ -92,28 +117,12 @@ class Chains:
             )
             assert opened
 
-    @interrupted_safely
-    def discard(self, env_ids: Ids, last_steps: Ids, timeout: float | None) -> int:
-        """The episodes under way on these chains, and those that ended with these steps.
-
-        The flag is for an episode whose rows have all been evicted, and so get no notice.
-        """
-        under_way = env_ids[self.state[env_ids, INDEX] >= 0]
-        dropping = self.state[:, DROPPING].copy()
-        dropping[under_way] = True
-        ids = np.append(self.state[under_way, TAIL], last_steps)
-        removed = remove_rows(self.rows.ring, ids, timeout, True)
-        self.state[:, DROPPING] = dropping
-        return removed
-
-    def steps_before_openings(self, env_ids: Ids) -> Ids:
-        """For chains that have just opened an episode: the last steps of those before, or -1."""
-        ring = self.rows.ring
-        ids: Ids = self.state[env_ids, TAIL]
-        for _ in range(ring.layout.frame_stack):
-            (previous,), found, _, _ = ring.read(_PREVIOUS, ids)
-            ids = np.where(found < 0, -1, previous)
-        return ids
+    def discard(
+        self, env_ids: Ids, has_ended: Array, has_reopened: bool, timeout: float | None
+    ) -> int:
+        """On each of these chains: the episode that `has_ended`, or else any that is under way."""
+        under_way = env_ids[~has_ended & (self.state[env_ids, INDEX] >= 0)]
+        return self.rows.discard(self.state, under_way, env_ids[has_ended], has_reopened, timeout)
 
     def convert_observations(self, obs: Any, batched: bool) -> list[Array]:
         hint = "" if batched else "; use vector_writer() for several"

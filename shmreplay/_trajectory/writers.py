@@ -92,7 +92,7 @@ class Writer(_BaseWriter):
         """
         self._chains.require_mine()
         has_ended = (self._state[:, INDEX] < 0) & flag("ended", ended)
-        return self._chains.discard(ONLY_ENV, self._state[has_ended, TAIL], timeout)
+        return self._chains.discard(ONLY_ENV, has_ended, False, timeout)
 
 
 class VectorWriter(_BaseWriter):
@@ -143,9 +143,7 @@ class VectorWriter(_BaseWriter):
                 "pass ended=True to remove those, or ended=False to keep them"
             )
         has_ended &= ended is not None and flag("ended", ended)
-        last = tail[has_ended]
-        last = self._chains.steps_before_openings(env_ids[has_ended]) if is_same_step else last
-        return self._chains.discard(env_ids[~has_ended], last, timeout)
+        return self._chains.discard(env_ids, has_ended, is_same_step, timeout)
 
     def _chosen_by(self, mask: ArrayLike | None) -> Ids:
         env_ids = self._env_ids

@@ -122,17 +122,21 @@ class SharedWeights(Handle):
 
         A module's come as its state dict, and bfloat16 as float32.
         """
+        version, private = self._private_copy()
+        arrays = nested_arrays(self._layout, private)
+        self._core.count(0, 1)
+        self._received = (self._segment.attachment.forks, version)
+        return arrays
+
+    def _private_copy(self) -> tuple[int, Array]:
+        """The current version, and its slot's bytes."""
         private = np.empty(self._layout.slot_bytes, np.uint8)
 
         def copy(data: Array) -> Iterator[int]:
             yield len(data)
             private[:] = data
 
-        version = self._slots.read(copy)
-        arrays = nested_arrays(self._layout, private)
-        self._core.count(0, 1)
-        self._received = (self._segment.attachment.forks, version)
-        return arrays
+        return self._slots.read(copy), private
 
     def wait(self, timeout: float | None = None) -> int:
         """Sleep until there is a version that this handle has not pulled or read, and return it."""

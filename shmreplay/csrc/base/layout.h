@@ -158,6 +158,12 @@ struct ring_head {
     _Atomic u64 sampled_ages;   /* the sum of the sampled rows' distances from the newest id */
 };
 
+/* Of an outbox, at the end of its body: see ring/outbox.h. Swapped by whoever sends its rows. */
+struct gate {
+    _Atomic i64 sent;     /* the rows below are stored at the other end, and may go */
+    _Atomic i64 admitted; /* no call begins to add once the cursor is here */
+};
+
 /* An entry of the change log is like a queue's, below, with this in place of PUT_BACK. */
 #define ONLY_PRIORITY 0x80000000u
 

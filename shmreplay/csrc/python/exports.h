@@ -41,6 +41,12 @@ PyObject *py_episode_rows(Ring *self, PyObject *args);
 PyObject *py_removals(Ring *self, PyObject *unused);
 PyObject *py_remove(Ring *self, PyObject *args);
 
+/* py_parcels.c */
+PyObject *py_use_gate(Ring *self, PyObject *args);
+PyObject *py_give_up_ids(Ring *self, PyObject *args);
+PyObject *py_pack(Ring *self, PyObject *args);
+PyObject *py_unpack(Ring *self, PyObject *args);
+
 /* py_read.c */
 PyObject *py_sample(Ring *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *py_read(Ring *self, PyObject *args);

@@ -16,6 +16,7 @@ struct blob {
         size_t bytes;
     } *pieces;
     u32 count, bytes;
+    u32 unpacked; /* if they are an LZ4 block already: its value's bytes */
 };
 
 struct column {
@@ -88,7 +89,7 @@ static inline struct blob blob_at(const struct values *values, Py_ssize_t c, siz
                                   struct piece *only) {
     const struct column *column = &values->form->column[c];
     const char *data = values->source[c].numbers.data + row * values->source[c].step;
-    struct blob blob = {only, 1, (u32)column->bytes};
+    struct blob blob = {only, 1, (u32)column->bytes, 0};
     if (column->keeping == FIXED) *only = (struct piece){data, column->bytes};
     else memcpy(&blob, data, sizeof blob);
     return blob;

@@ -160,7 +160,7 @@ static bool take_rows(struct values *values, struct parts *parts, PyObject *valu
         size_t total = 0;
         for (size_t i = 0; i < each; i++) total += parts->pieces[row * each + i].bytes;
         if (total > LONGEST_VALUE) return false;
-        blobs[row] = (struct blob){parts->pieces + row * each, (u32)each, (u32)total};
+        blobs[row] = (struct blob){parts->pieces + row * each, (u32)each, (u32)total, 0};
     }
     struct source *source = &values->source[values->sources];
     source[0] = (struct source){{.data = (char *)(parts->lengths + (frames - 1) * each)},

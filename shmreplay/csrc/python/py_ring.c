@@ -358,6 +358,10 @@ static PyMethodDef ring_methods[] = {
     METHOD("release", py_release, METH_VARARGS),
     METHOD("begin_deferring", py_begin_deferring, METH_NOARGS),
     METHOD("end_chains", py_end_chains, METH_VARARGS),
+    METHOD("use_gate", py_use_gate, METH_VARARGS),
+    METHOD("give_up_ids", py_give_up_ids, METH_VARARGS),
+    METHOD("pack", py_pack, METH_VARARGS),
+    METHOD("unpack", py_unpack, METH_VARARGS),
     METHOD("check", py_check, METH_NOARGS),
     {0},
 };

@@ -50,8 +50,9 @@ bool take_a_seat(Seats *self) {
 }
 
 static bool is_writable(Seats *self) {
-    return seated(self) && (!load_relaxed(&self->seats.control->shut_down) ||
-                            PyErr_Format(ShutDownError, "the buffer has been shut down"));
+    return seated(self) &&
+           (!load_relaxed(&self->seats.control->shut_down) || self->outlasts_shutdown ||
+            PyErr_Format(ShutDownError, "the buffer has been shut down"));
 }
 
 bool may_write(Seats *self) {
@@ -187,6 +188,11 @@ static PyObject *py_set_shut_down(Seats *self, PyObject *flag) {
     if (!seated(self)) return NULL;
     atomic_store(&self->seats.control->shut_down, flag == Py_True);
     bell_ring(self->seats.control);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_outlast_shutdown(Seats *self, PyObject *unused) {
+    self->outlasts_shutdown = true;
     Py_RETURN_NONE;
 }
 
@@ -343,6 +349,7 @@ static PyMethodDef seats_methods[] = {
     METHOD("forget_users", py_forget_users, METH_NOARGS),
     METHOD("count", py_count, METH_FASTCALL),
     METHOD("set_shut_down", py_set_shut_down, METH_O),
+    METHOD("outlast_shutdown", py_outlast_shutdown, METH_NOARGS),
     METHOD("is_copy", py_is_copy, METH_NOARGS),
     METHOD("refuses_rows", py_refuses_rows, METH_NOARGS),
     METHOD("refuse_rows", py_refuse_rows, METH_O),

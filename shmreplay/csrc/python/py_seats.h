@@ -28,7 +28,8 @@ typedef struct {
     PyObject_HEAD
     Mapping *mapping; /* NULL once closed */
     bool closing;
-    int unlocked_calls; /* threads that are in shared memory without the GIL */
+    bool outlasts_shutdown; /* it stores rows that were acknowledged elsewhere */
+    int unlocked_calls;     /* threads that are in shared memory without the GIL */
     u64 random;
     PyObject *watcher; /* or NULL: see warn_if_unlinked */
     u32 calls;

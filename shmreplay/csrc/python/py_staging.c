@@ -56,16 +56,17 @@ INLINED struct survey survey(const struct ring *ring, const struct values *value
 static char *pack_value(const struct column *column, struct packed *value, char *to) {
     struct blob blob = value->blob;
     value->reference = (struct reference){.length = blob.bytes, .version = STAGED};
+    if (blob.unpacked) value->reference.length = blob.unpacked, value->reference.lz4 = true;
     if (is_joined(column, blob)) {
         value->only = (struct piece){to, blob.bytes};
         for (u32 i = 0; i < blob.count; to += blob.pieces[i++].bytes)
             memcpy(to, blob.pieces[i].data, blob.pieces[i].bytes);
-        value->blob = blob = (struct blob){&value->only, 1, blob.bytes};
+        value->blob = blob = (struct blob){&value->only, 1, blob.bytes, 0};
     }
     size_t packed = column->lz4 && blob.bytes ? lz4_pack(blob.pieces->data, blob.bytes, to) : 0;
     if (!packed) return to;
     value->only = (struct piece){to, packed};
-    value->blob = (struct blob){&value->only, 1, (u32)packed};
+    value->blob = (struct blob){&value->only, 1, (u32)packed, 0};
     value->reference.lz4 = true;
     return to + packed;
 }

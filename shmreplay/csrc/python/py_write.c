@@ -81,8 +81,7 @@ PyObject *py_require_room(Ring *self, PyObject *args) {
     return fits ? Py_NewRef(Py_None) : NULL;
 }
 
-/* False with no error set if there is not one row for each environment: Python says so. */
-static bool parse_links(struct rows *rows, PyObject *links, npy_intp count) {
+bool parse_links(struct rows *rows, PyObject *links, npy_intp count) {
     PyObject *chains, *chain_of, *indexes;
     if (!PyArg_UnpackTuple(links, "links", 3, 3, &chains, &chain_of, &indexes)) return false;
     if (indexes != Py_None && !(rows->indexes = array_data(indexes, NPY_INT64, &count, false)))

@@ -6,6 +6,7 @@
 #include "python/py_staging.h"
 #include "queue/room.h"
 #include "ring/limiter.h"
+#include "ring/outbox.h"
 #include "ring/priority.h"
 #include "ring/stored.h"
 
@@ -17,6 +18,7 @@ struct pass {
     struct rows rows; /* with NULL `values` for the default priority */
     size_t n, done;
     i64 *ids;
+    i64 *claimed; /* or NULL: gets each id before its commit, for a successor if we die */
 };
 
 /* All that one call writes. */
@@ -64,7 +66,8 @@ static inline bool append_run(Ring *self, struct pass *pass, size_t most, struct
     bool open = true;
     for (size_t i = 0; i < n; i++) {
         i64 id = queue_commit(self->queue, claims[i]);
-        open = open && id >= 0 && !atomic_load(&control->shut_down);
+        open =
+            open && id >= 0 && (!atomic_load(&control->shut_down) || self->base.outlasts_shutdown);
         if (open) pass->ids[pass->done++] = id;
     }
     bell_ring(control);
@@ -80,9 +83,12 @@ static inline bool write_run(Ring *self, struct pass *pass, size_t most, struct 
     u32 fallback = priority_default(ring);
     if (!rows.values) rows.values = &fallback, rows.value_step = 0;
     ring_take_ids(ring, most, run);
+    if (!run->left) return false;
     size_t got = 0, counted = 0, tile = ring->stride < SMALL_ROW ? TILE : most;
     while (run->left) {
         size_t n = ring_claim(ring, run, tile, claims + got);
+        for (size_t i = got; pass->claimed && i < got + n; i++)
+            pass->claimed[pass->done + i] = claims[i].id;
         copy_in(self, pass->values, pass->done + got,
                 staged ? staged + got * ring->stored.fields : NULL, claims + got, n);
         counted += ring_commit(ring, claims + got, n, &rows, pass->done + got);
@@ -129,6 +135,7 @@ static inline bool write_pass(Ring *self, struct staging *staging, struct pass *
 }
 
 static inline bool write_on(struct write *write, struct shortage *shortage) {
+    if (!outbox_admits(&write->ring->ring) && write->limited && !write->first->done) return false;
     while (write->passes < write->end &&
            write_pass(write->ring, write->staging, write->passes, shortage))
         write->passes++;
@@ -155,6 +162,9 @@ static inline bool parse_leaf_values(struct rows *rows, PyObject *given, npy_int
     rows->value_step = PyArray_NDIM((PyArrayObject *)given) > 0;
     return !rows->value_step || n == count;
 }
+
+/* In py_write.c. False with no error set if there is not one row for each environment. */
+bool parse_links(struct rows *rows, PyObject *links, npy_intp count);
 
 static inline bool form_suits(const Ring *self, PyObject *form) {
     return (Py_IS_TYPE(form, &FormType) && ((Form *)form)->extent <= self->ring.stride) ||

@@ -42,9 +42,21 @@ static bool claim_busy_slot(struct ring *ring, struct claim claim, struct run *r
     return false;
 }
 
+/* Up to `*n` ids whose slots hold no row that has yet to be sent. */
+static i64 take_free_ids(struct ring *ring, size_t *n) {
+    for (i64 id = atomic_load(&ring->head->cursor);;) {
+        u64 backlog = (u64)id - (u64)load_acquire(&ring->gate->sent);
+        u64 room = (i64)backlog < (i64)ring->capacity ? ring->capacity - backlog : 0;
+        size_t taken = *n < room ? *n : room;
+        if (compare_swap(&ring->head->cursor, &id, (i64)((u64)id + taken))) return *n = taken, id;
+    }
+}
+
 /* Dying with ids taken but no slots leaves those slots their old rows for another lap. */
 void ring_take_ids(struct ring *ring, size_t n, struct run *run) {
-    u64 id = (u64)atomic_fetch_add(&ring->head->cursor, (i64)n) & (LINK_CUT - 1);
+    i64 first =
+        ring->gate ? take_free_ids(ring, &n) : atomic_fetch_add(&ring->head->cursor, (i64)n);
+    u64 id = (u64)first & (LINK_CUT - 1);
     FAULT("claim: ids taken");
     run->next = (struct claim){(i64)id, id % ring->capacity, id / ring->capacity};
     run->left = n;

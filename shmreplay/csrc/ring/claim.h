@@ -30,7 +30,7 @@ static inline void prefetch_for_writing(const struct ring *ring, u64 slot) {
 
 bool ring_claim_stamp(struct ring *ring, struct row *row, u64 stamp, enum state state);
 bool ring_slot_has_notice(struct ring *ring, u64 slot, u64 stamp); /* for a living writer */
-void ring_take_ids(struct ring *ring, size_t n, struct run *run);
+void ring_take_ids(struct ring *ring, size_t n, struct run *run);  /* an outbox may give fewer */
 /* Tries the run's next slots, `most` of them, and returns how many it got. */
 size_t ring_claim(struct ring *ring, struct run *run, size_t most, struct claim *claims);
 bool ring_claim_stored(struct ring *ring, i64 id, struct claim *claim);

@@ -82,7 +82,8 @@ static i64 evictable(const struct ring *ring, i64 id, i64 spared) {
  * is to look only at the oldest of those that were passed over before. */
 static i64 evict_first(struct ring *ring, bool resume, i64 end, i64 spared) {
     i64 cursor = atomic_load(&ring->head->cursor), passed = atomic_load(&ring->head->evicted);
-    for (i64 id = first_in_use(ring, cursor); id < end && id < cursor;
+    i64 kept = ring->gate ? load_acquire(&ring->gate->sent) : cursor;
+    for (i64 id = first_in_use(ring, cursor); id < end && id < kept;
          id = resume && passed > id ? passed : id + 1) {
         i64 stored = evictable(ring, id, spared);
         if (stored < 0) continue;

@@ -24,7 +24,8 @@ struct ring {
     struct ring_head *head;
     char *rows;
     u64 capacity, stride;
-    bool episodes; /* slots start with struct step */
+    bool episodes;     /* slots start with struct step */
+    struct gate *gate; /* NULL unless it is an outbox */
     struct tree tree;
     struct {
         _Atomic u64 *entries;

@@ -191,7 +191,8 @@ INLINED size_t commit_each(struct ring *shared, const struct claim *claims, size
             if (counted && !rows.are_imported) add_to_return(shared, (struct step *)row, chain);
             bool is_told = previous >= 0 &&
                            take_notice(row_before(&ring, claim.slot, claim.id, previous), previous);
-            if ((is_told || chain->dropping) && (chain->dropping = counted)) {
+            /* An outbox's steps are dropped at the other end, and count there. */
+            if ((is_told || chain->dropping) && (chain->dropping = counted) && !shared->gate) {
                 drop_step(shared, floor, claim, previous);
                 continue;
             }
@@ -244,14 +245,14 @@ void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size
     bell_ring(ring->seats->control);
 }
 
-void ring_erase(struct ring *ring, struct seat *owner, u64 slot, u64 flags) {
+void ring_erase_as(struct ring *ring, struct seat *owner, u64 slot, i64 id, u64 flags) {
     struct row *row = row_at(ring, slot);
     if (flags && load_relaxed(&row->stamp) & COUNTED) flags |= WAS_COUNTED;
     if (ring->tree.leaves) {
         atomic_store(&ring->tree.leaves[slot], 0);
         tree_touch(&ring->tree, slot);
     }
-    commit(ring, owner, count_under_floor(ring, owner), slot, load_relaxed(&row->id), flags, -1);
+    commit(ring, owner, count_under_floor(ring, owner), slot, id, flags, -1);
 }
 
 /* Dying here changes nothing: a dead writer's open link counts as cut, and recovery undefers. */

@@ -33,7 +33,10 @@ size_t ring_commit(struct ring *ring, const struct claim *claims, size_t n, cons
 void ring_announce(struct ring *ring, const struct claim *claims, size_t n, size_t counted,
                    bool are_imported);
 void ring_commit_stamp(struct ring *ring, u64 slot); /* if no count or link changes */
-/* A slot that `owner` has claimed. `flags` is REMOVED or 0. */
-void ring_erase(struct ring *ring, struct seat *owner, u64 slot, u64 flags);
+/* A slot that `owner` has claimed, which is left with this id. `flags` is REMOVED or 0. */
+void ring_erase_as(struct ring *ring, struct seat *owner, u64 slot, i64 id, u64 flags);
+static inline void ring_erase(struct ring *ring, struct seat *owner, u64 slot, u64 flags) {
+    ring_erase_as(ring, owner, slot, load_relaxed(&row_at(ring, slot)->id), flags);
+}
 void ring_finish_commit(struct ring *ring, struct seat *owner);
 void ring_end_chain(struct ring *ring, struct chain *chain, bool deferring);

@@ -1,0 +1,133 @@
+"""`Receiver`: the lanes of one process on the owner's node."""
+
+import contextlib
+import pickle
+import signal
+import threading
+import time
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+
+from .._errors import ClosedError
+from .._forwarding.inbox import RowInbox
+from .._forwarding.ledger import Ledger
+from .._forwarding.messages import Inbox, Stage
+from .._forwarding.weights import Copies, WeightsInbox
+from .._shm.handle import Handle
+from .._weights.weights import SharedWeights
+
+_MOMENT = 0.05  # seconds
+
+
+class Order(NamedTuple):
+    """What a lane is, and at which stage."""
+
+    handle: bytes  # pickled
+    forwarder: Any
+    number: int  # among the forwarder's stand-ins
+    ledger: tuple[str, int]  # its arguments
+    first_token: int
+    stage: Stage = Stage.FLOWING
+
+
+class Status(NamedTuple):
+    is_done: bool
+    error: Exception | None
+    warning: str
+
+
+class Lane:
+    def __init__(self, order: Order, target: Any) -> None:
+        self.order, self._target = order, target
+        self.is_closed = False
+        self.status = Status(False, None, "")
+        self.thread = threading.Thread(target=self._run, name="shmreplay lane", daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            with contextlib.suppress(ClosedError):
+                self._carry(self._inbox())
+            self.status = self.status._replace(is_done=True)
+        except Exception as error:
+            cause: Any = error.cause if isinstance(error, RayTaskError) else error
+            self.status = Status(True, cause.with_traceback(None), "")
+
+    def _inbox(self) -> Inbox:
+        if isinstance(self._target, Copies):
+            return WeightsInbox(self._target)
+        return RowInbox(self._target, Ledger(*self.order.ledger), self.order.first_token)
+
+    def _carry(self, inbox: Inbox) -> None:
+        call = None
+        while not (inbox.has_all(self.order.stage) or self.is_closed) and ray.is_initialized():
+            call = call or (self._ask(inbox) if inbox.is_behind else None)
+            inbox.work(self.order.stage)
+            call = self._hear(inbox, call or self._ask(inbox))
+            self.status = Status(False, None, inbox.warning)
+        while not inbox.is_done():
+            inbox.work(max(self.order.stage, Stage.FINISHING))
+            if self.order.stage >= Stage.STOPPING and not inbox.is_done():
+                self.status = Status(True, None, inbox.warning)  # the rest waits for room, here
+        inbox.end()
+        self.status = Status(True, None, inbox.warning)
+
+    def _ask(self, inbox: Inbox) -> Any:
+        order = self.order
+        return order.forwarder.answer.remote(order.number, *inbox.question(order.stage))
+
+    def _hear(self, inbox: Inbox, call: Any) -> Any:
+        """Returns the call, if its answer is still to come."""
+        try:
+            answer = ray.get(call, timeout=_MOMENT)
+        except GetTimeoutError:
+            return call
+        except RayError as error:  # the link is down, or the forwarder is
+            if isinstance(error, RayTaskError) and not isinstance(error.cause, RayError):
+                raise
+            answer = None
+        if answer:
+            inbox.take(*answer)
+        else:
+            time.sleep(_MOMENT)
+        return None
+
+
+class Receiver:
+    """Each call says all that is wanted, so it does not matter what a restart has forgotten."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[int, Lane] = {}
+        self._targets: dict[bytes, Any] = {}
+        self._handles: list[Handle] = []
+
+    def direct(self, orders: dict[int, Order]) -> dict[int, Status]:
+        for key in self._lanes.keys() - orders.keys():
+            if not (lane := self._lanes[key]).thread.is_alive():
+                del self._lanes[key]
+            lane.is_closed = True
+        for key, order in orders.items():
+            if key not in self._lanes:
+                self._lanes[key] = Lane(order, self._target(order.handle))
+            self._lanes[key].order = order
+        return {key: self._lanes[key].status for key in orders}
+
+    def _target(self, pickled: bytes) -> Any:
+        if pickled not in self._targets:
+            self._handles.append(handle := pickle.loads(pickled))
+            handle._core.outlast_shutdown()
+            is_weights = isinstance(handle, SharedWeights)
+            self._targets[pickled] = Copies(handle, ray.put) if is_weights else handle
+        return self._targets[pickled]
+
+    def is_busy(self) -> bool:
+        return any(lane.thread.is_alive() for lane in self._lanes.values())
+
+    def close(self) -> None:
+        for lane in self._lanes.values():
+            lane.is_closed = True
+        for handle in self._handles:
+            handle.close()

@@ -1,0 +1,70 @@
+"""What passes between an inbox and its outbox."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+from .._values.types import Array
+
+
+class Stage(IntEnum):
+    """Of a node's traffic."""
+
+    FLOWING = 0
+    FINISHING = 1  # its workers have returned, so no rate limiter holds their rows up
+    STOPPING = 2  # they were stopped, so nobody waits for a full queue either
+    LOST = 3  # nothing more will come
+
+
+class Position(NamedTuple):
+    """The next id of each of a stand-in's rings."""
+
+    row: int
+    note: int
+
+
+class News(NamedTuple):
+    stored: Position
+    wanted: Position | None  # where the answer's parcel is to begin
+    backlog: int  # the most rows that writers may be ahead by
+    length: int
+    others: int  # what the buffer has collected from anywhere else
+    is_shut_down: bool
+    writers: list[int]  # a token of each seat that has open chains
+
+
+class Parcel(NamedTuple):
+    end: Position
+    rows: int
+    data: Array  # the rows' bytes, and then their values'
+    notes: bytes
+    is_all: bool  # that had been written when it was asked for
+    shuts_down: bool  # a worker has called `shutdown`, after these rows
+    has_writers: bool  # some are still alive
+
+
+class Outbox(Protocol):
+    def answer(self, *question: Any) -> Any:
+        """It may wait a moment for something to send."""
+
+
+class Inbox(Protocol):
+    is_behind: bool  # so the next question should be on its way while it works
+
+    @property
+    def warning(self) -> str: ...
+
+    def work(self, stage: Stage) -> None:
+        """Does what it can between two questions, for a moment at most."""
+
+    def question(self, stage: Stage) -> tuple[Any, ...]: ...
+
+    def take(self, answer: Any) -> None:
+        """Of the last question."""
+
+    def has_all(self, stage: Stage) -> bool:
+        """Whether no question is left to ask."""
+
+    def is_done(self) -> bool:
+        """Once it has all: whether that is stored too."""
+
+    def end(self) -> None: ...
