@@ -89,12 +89,12 @@ def rate_of(function, buffer, *rest):
 
 
 def beside_a_bare_actor(ray, name, row_bytes, function, buffer, *rest):
-    """The bare actor has the better of two sizes of block."""
+    """The bare actor has the best of three sizes of block."""
     store = ray.remote(BareStore).options(resources=HERE).remote(row_bytes, buffer.capacity)
-    send, rates = ray.remote(send_blocks).options(resources=THERE), ([], [], [])
+    send, rates = ray.remote(send_blocks).options(resources=THERE), ([], [], [], [])
     for _ in range(ROUNDS):
         rates[0].append(rate_of(function, buffer, *rest))
-        for nbytes, its in zip((1 << 20, 4 << 20), rates[1:], strict=True):
+        for nbytes, its in zip((1 << 20, 4 << 20, 8 << 20), rates[1:], strict=True):
             its.append(ray.get(send.remote(store, nbytes // row_bytes, row_bytes)))
     ours, *bare = map(statistics.median, rates)
     return Row(name, {OURS: ours, FLOOR: max(bare)}).compared_with("A bare actor")
@@ -218,9 +218,9 @@ def delay():
 
 def cluster():
     """Collectors on the other of two Ray nodes, on this machine's loopback"""
-    from sklearn.datasets import load_sample_image
+    from .rivals import robot
 
-    stacks, atari = breakout(200), Field((4, 84, 84), "uint8")
+    stacks, atari = breakout(120), Field((4, 84, 84), "uint8")
     with two_nodes() as ray, VECTOR.ours() as rows:
         row_bytes = sum(array.nbytes for array in VECTOR.rows(1).values())
         yield (
@@ -240,8 +240,7 @@ def cluster():
         yield bytes_sent("Atari's stacks", atari, stacks, 200, frame_stack=4)
         packed = Field(atari.shape, "uint8", compress="lz4")
         yield bytes_sent("with LZ4", packed, stacks, 2000, frame_stack=4)
-        photo = load_sample_image("china.jpg")
-        views = np.stack([photo[:224, x : x + 224] for x in range(101)])
+        views = robot.filmed(0, 101)[robot.CAMERAS[0]]
         yield bytes_sent("a JPEG", Field(views.shape[1:], "uint8", compress="jpeg"), views, 100)
         yield weights_sent()
         yield delay()

@@ -1,7 +1,8 @@
 """Ape-X on CartPole: collector processes fill one shared buffer while a double DQN learns from it.
 
 Exits 0 once the greedy policy averages 475 over 20 episodes, and 1 if time runs out first.
-With --resume it suits a cluster: it saves now and then and on SIGTERM, and goes on from there.
+With --resume it suits a scheduler: it saves now and then and on SIGTERM, and goes on from there.
+With --ray its collectors run on any nodes of the Ray cluster that this machine belongs to.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import torch
 from torch import nn
 
 from shmreplay import Collectors, Field, RateLimiter, SharedWeights, TrajectoryBuffer, load_state
+from shmreplay.ray import Collectors as RayCollectors
 
 LANES, N_STEP, BATCH_SIZE, CHUNK, GOAL = 8, 3, 128, 8, 475
 PUBLISH_EVERY, SAVE_EVERY = 10, 1000  # updates
@@ -130,6 +132,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=300, help="give up after this long")
     parser.add_argument("--plot", metavar="PNG", help="draw the learning curves in this file")
     parser.add_argument("--resume", type=Path, metavar="DIR", help="start from, and save to, DIR")
+    parser.add_argument("--ray", action="store_true", help="collect on a running Ray cluster")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -146,7 +149,7 @@ def main():
         buffer = TrajectoryBuffer.create(*spaces, 10**5, alpha=0.6, limiter=limiter, seed=args.seed)
     weights = SharedWeights.create(learner["network"])
     options = {"args": (buffer, weights), "restarts": 30, "seed": (args.seed, buffer.collected)}
-    with Collectors(collect, args.collectors, **options):
+    with (RayCollectors if args.ray else Collectors)(collect, args.collectors, **options):
         status = learn(learner, buffer, weights, args, curve)
         if args.resume:
             buffer.save(args.resume / "buffer.h5", state=learner)

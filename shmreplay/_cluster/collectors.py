@@ -1,6 +1,5 @@
 """`Collectors` on a Ray cluster. Workers import this too, so it imports Ray only when used."""
 
-import atexit
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -40,6 +39,8 @@ class Collectors(collectors.Collectors):
         threads: int | None = 1,
         start_method: str | None = None,
     ) -> None:
+        from .connection import call_before_shutdown
+
         if start_method == "fork":
             raise ValueError("start_method: a worker on another node cannot be a fork of this one")
         self._resources = _checked({"CPU": 1} if resources is None else resources)
@@ -54,7 +55,7 @@ class Collectors(collectors.Collectors):
             threads=threads,
             start_method=start_method,
         )
-        atexit.register(self._at_exit)  # now, so that it runs before Ray's own exit hook
+        call_before_shutdown(self._at_exit)
 
     def _crew(self, job: "Job", setup: "Setup", rules: "Rules") -> "Crew":
         from .crew import ClusterCrew

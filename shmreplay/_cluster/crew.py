@@ -26,6 +26,7 @@ from .._shm.attachment import open_attachments
 from .._shm.handle import Handle
 from .._shm.interrupts import uninterrupted
 from .._shm.names import Name
+from .connection import join_the_cluster
 from .host import Charter, StandInsLostError
 from .janitor import janitor_for
 from .node import HostDiedError, Node
@@ -47,7 +48,7 @@ class ClusterCrew:
         self, job: Job, setup: Setup, rules: Rules, resources: dict[str, float], nbytes: int
     ) -> None:
         self._handles = _handles_of(job)
-        _join_the_cluster()
+        join_the_cluster()
         require_a_node_with(resources)
         self._here, self._resources = ray.get_runtime_context().get_node_id(), resources
         self._stand_in_bytes, self._placement = nbytes, Placement(resources)
@@ -264,13 +265,3 @@ def _handles_of(job: Job) -> list[Handle]:
     for handle in job.handles:
         kind_standing_for(handle)
     return list({each._segment.header.identity: each for each in job.handles}.values())
-
-
-def _join_the_cluster() -> None:
-    """Ray by itself would start one, which listens on every interface."""
-    if not ray.is_initialized():
-        try:
-            ray.init("auto")
-        except ConnectionError as error:
-            error.add_note("Start a cluster with `ray start`, or call ray.init() first")
-            raise

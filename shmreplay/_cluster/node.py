@@ -75,6 +75,8 @@ class Node:
         except RayTaskError as error:
             raise _lacking_the_library(error.cause) from None
         except (ActorDiedError, ActorUnschedulableError) as error:
+            if isinstance(error, ActorDiedError) and error.actor_init_failed:
+                raise _lacking_the_library(error) from None
             self.false_starts += self._requests == 1
             raise HostDiedError(str(error)) from None
         except RayError:  # the link is down

@@ -51,7 +51,7 @@ class _Line:
         except RayTaskError as error:
             return dict.fromkeys(self.orders, Status(True, error.cause, ""))
         except RayError as error:  # or else Ray is restarting it
-            is_final = isinstance(error, ActorDiedError) and "creation task" in str(error)
+            is_final = isinstance(error, ActorDiedError) and error.actor_init_failed
             return dict.fromkeys(self.orders, Status(True, error, "")) if is_final else {}
 
 

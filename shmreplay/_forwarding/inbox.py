@@ -67,6 +67,8 @@ class RowInbox:
         self._wanted = parcel.end
         is_quiet = not parcel.has_writers or self._last_writers.left() <= 0
         self._has_all = self._asked_in > Stage.FLOWING and parcel.is_all and is_quiet
+        if self._has_all:  # they may wait for longer than the transport's memory lasts
+            self._parcels = collections.deque(p._replace(data=p.data.copy()) for p in self._parcels)
 
     def has_all(self, stage: Stage) -> bool:
         return self._has_all or stage == Stage.LOST

@@ -14,7 +14,7 @@ from .._values.field import Field
 from .._values.schema import Schema
 
 _WORDS_BYTES = 128
-_FEWEST_OBSERVATIONS, _FEW_ROWS, _MOST_ROWS = 16, 1 << 12, 1 << 18
+_FEWEST_OBSERVATIONS, _FEW_ROWS, _MOST_ROWS = 16, 1 << 12, 1 << 19
 _LARGEST_ROWS_KEPT = 8  # by a store, whatever its limit
 
 

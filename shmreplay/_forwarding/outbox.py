@@ -13,7 +13,7 @@ from .layout import SENT_NOTE, Kind, Word
 from .messages import News, Parcel, Position
 from .stand_ins import Notes, StandIn
 
-PARCEL_BYTES = 4 << 20
+PARCEL_BYTES = 8 << 20  # each costs Ray some milliseconds, whatever its size
 _PATIENCE = 0.05  # seconds that an answer waits for a first row
 _GATHERING = 0.005  # between answers, unless writers would have to wait
 _GIVE_UP_AFTER = 0.005  # for an id that was taken, and whose slot was not

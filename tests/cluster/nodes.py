@@ -10,9 +10,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_health_check_period_ms="500")
 
 import ray
 from support import PATIENCE, eventually
@@ -57,6 +58,12 @@ class Machine:
                     found.append(pid)
         return found
 
+    def assert_clean(self):
+        deadline = time.monotonic() + PATIENCE / 3
+        while left := self.leftovers():
+            assert time.monotonic() < deadline, left
+            time.sleep(0.05)
+
     def leftovers(self):
         """Processes of ours, names, and segments that have none."""
         found = [
@@ -90,6 +97,9 @@ class Node(Machine):
         )
         self.pid = self._process.pid
         self._process.stdout.readline()
+        # Kept past its death, so that Ray's health checks are refused at once and do not time out.
+        self.network = os.fstat(os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY)).st_ino
+        self.is_killed = False
         run(f"ip link add {self._link} type veth peer name wire netns {self.pid}")
         run(f"ip link set {self._link} master bridge up")
         self._process.stdin.write(b"\n")
@@ -118,6 +128,7 @@ class Node(Machine):
         return int(counts[0]), int(counts[8])
 
     def kill(self):
+        self.is_killed = True
         self._process.kill()
         self._process.wait(PATIENCE)
         self._process.stdout.close()

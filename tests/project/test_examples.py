@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import PATIENCE, ROOT, eventually, exhaustive, on_loopback, processes_with, signal_all
+from support import PATIENCE, ROOT, eventually, exhaustive, processes_with, signal_all
 
 from shmreplay import TrajectoryBuffer, load_state
 from shmreplay._cli.report import all_reports
@@ -205,8 +205,3 @@ def test_grpo_makes_a_few_updates_with_the_smallest_model():
 def test_grpos_reward_rises():
     first, last = map(float, re.findall(r"[\d.]{4}", run("grpo", timeout=1190).splitlines()[-1]))
     assert last > first + 0.3
-
-
-@pytest.mark.slow
-def test_ray_runs_on_two_local_nodes():
-    assert "on 2 shards" in run("apex_ray", "--seconds", 3, before=on_loopback())
