@@ -899,7 +899,7 @@ ONLY_SAMPLE = {
 }
 # Those that start, watch or call other processes, in which the calls above do the changing.
 OF_OTHER_PROCESSES = {
-    *each("Collectors", "check", "join", "reports", "stop"),
+    *each("Collectors ray.Collectors", "check", "join", "reports", "stop"),
     "Worker.report",
     *each("ray.ShardedBuffer", "close", "create", "create_trajectories", "load", "loader", "local"),
     *each("ray.ShardedBuffer", "sample", "sample_sequences", "sample_pairs", "save"),
