@@ -19,7 +19,7 @@ from ._reading.source import RingSource
 from ._ring.layout import RingLayout
 from ._ring.limiter import RateLimiter, current, replace_limiter
 from ._ring.priorities import checked_priorities, stored_priorities
-from ._ring.removal import remove_rows, used_ids
+from ._ring.removal import remove_rows, require_removable, used_ids
 from ._ring.ring import Ring, RingHandle
 from ._selection.rule import Rule, Weight, Where
 from ._selection.selection import Selection
@@ -370,7 +370,9 @@ class RingBuffer(RingHandle, Listed):
         Rows that are gone are passed over, as is id -1. If an episode is still being written, its
         rest is dropped as it comes. It waits, and is refused beside a log, as `update` is.
         """
-        return remove_rows(self._ring, used_ids(self._ring, ids), timeout)
+        used = used_ids(self._ring, ids)
+        require_removable(self._ring)
+        return remove_rows(self._ring, used, timeout)
 
     def clear(self) -> None:
         """Drop every row, including those being written. Ids are not reused."""

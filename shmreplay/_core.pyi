@@ -26,6 +26,7 @@ GUARD_BYTE: int
 LOG_BYTE: int
 SUPERVISED_BYTE: int
 COLLECTORS_BYTE: int
+INCOMING_BYTE: int
 FIRST_ADDER_BYTE: int
 COPY_OF_AT: int
 NEVER: int
@@ -215,6 +216,8 @@ class Seats:
     def outlast_shutdown(self) -> None:
         """From now on, a shutdown does not stop this handle's writes and waits."""
     def is_shut_down(self) -> bool: ...
+    def has_incoming(self) -> bool:
+        """Whether rows may yet come from another node, even after a shutdown."""
     def require_adding(self) -> None: ...
     def refuses_rows(self) -> bool: ...
     def refuse_rows(self, refuses: bool, /) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,11 @@ def actor_on(node: str, kind: type, *arguments: object, **options: int) -> Any:
     return actor.options(num_cpus=0, scheduling_strategy=strategy, **options).remote(*arguments)
 
 
-def is_ready(call: Any) -> bool:
-    return bool(ray.wait([call], timeout=0)[0])
+def future_of(call: Any) -> Future[Any]:
+    """A `ray.get` or `ray.wait` that times out gives up fetching a large result, and the next one
+    starts again. On a slow link it would never arrive."""
+    future: Future[Any] = call.future()
+    return future
 
 
 @functools.cache

@@ -1,10 +1,13 @@
 """`ClusterCrew`: which node each life goes to, and what follows when a host or a node is lost."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
 import logging
+import math
 import os
+import re
 import sys
 import threading
 import time
@@ -25,7 +28,6 @@ from .._forwarding.shared import Shared, kind_standing_for
 from .._shm.attachment import open_attachments
 from .._shm.handle import Handle
 from .._shm.interrupts import uninterrupted
-from .._shm.names import Name
 from .connection import join_the_cluster
 from .host import Charter, StandInsLostError
 from .janitor import janitor_for
@@ -36,7 +38,7 @@ from .traffic import Traffic
 STRANDED_FOR = 120.0  # seconds in which no worker has a node, after which that is an error
 _PAUSE, _SHORT_PAUSE, _PAUSE_A_NODE, _PLACING_EVERY = 0.05, 0.01, 0.005, 0.5
 _MOST_FALSE_STARTS = 5
-_STACK_PATIENCE = 3.0
+_STACK_PATIENCE, _LATE = 3.0, 5.0  # seconds
 
 _log = logging.getLogger("shmreplay")
 
@@ -47,7 +49,7 @@ class ClusterCrew:
     def __init__(
         self, job: Job, setup: Setup, rules: Rules, resources: dict[str, float], nbytes: int
     ) -> None:
-        self._handles = _handles_of(job)
+        self._handles, self._jobs_names = _handles_of(job), job.names
         join_the_cluster()
         require_a_node_with(resources)
         self._here, self._resources = ray.get_runtime_context().get_node_id(), resources
@@ -57,18 +59,16 @@ class ClusterCrew:
         self._nodes: dict[str, Node] = {}  # by id
         self._numbers, self._names = itertools.count(), dict[int, str]()
         self._births: dict[int, Birth] = {}  # that have no node yet
-        self._stage = Stage.FLOWING
+        self._false_starts = collections.Counter[str]()  # by node: hosts that never answered
+        self._stage, self._is_late_at = Stage.FLOWING, math.inf
         self._lock, self._reports = threading.Lock(), Reports()
         self._placed_at, self._had_a_node_at = 0.0, time.monotonic()
         self._has_told_of_waiting = self._is_abandoned = False
         self.pause = 0.0
 
     def open(self, last: contextlib.ExitStack) -> None:
-        unnamed = [
-            Name.of(each.name).path for each in self._handles if each._segment.header.automatic
-        ]
-        if unnamed:
-            last.enter_context(janitor_for(unnamed))
+        if self._handles:
+            last.enter_context(janitor_for([each.name for each in self._handles]))
         last.callback(self._leave_the_cluster)
         self._traffic = Traffic(self._handles, self._here, last)
 
@@ -91,6 +91,7 @@ class ClusterCrew:
 
     def _end(self, stage: Stage, grace: float) -> None:
         self._stage = max(stage, self._stage)
+        self._is_late_at = time.monotonic() + min(grace, 1e9) + _LATE
         self._births.clear()
         for node in self._nodes.values():
             node.stop(grace)
@@ -127,6 +128,14 @@ class ClusterCrew:
             consequence = f"cannot deliver from {self._names[number]}"
             yield Broken(min(workers, default=0), consequence, error)
 
+        if time.monotonic() > self._is_late_at:
+            self._is_late_at = math.inf
+            late = self._traffic.nodes() | {
+                n.number for n in self._nodes.values() if not n.has_ended
+            }
+            names = ", ".join(self._names[number] for number in sorted(late))
+            _log.warning("still waiting for the last rows from %s; Ctrl-C gives them up", names)
+
     def _place(self) -> Iterator[Event]:
         placement, now = self._placement, time.monotonic()
         if self._births and (not placement.is_settled() or now > self._placed_at + _PLACING_EVERY):
@@ -142,7 +151,7 @@ class ClusterCrew:
         if not self._births or any(node.workers for node in self._nodes.values()):
             self._had_a_node_at = now
         elif now > self._had_a_node_at + STRANDED_FOR:
-            self._had_a_node_at = float("inf")
+            self._had_a_node_at = math.inf
             why = f"no node has had {self._resources} free for {STRANDED_FOR:g} s; see `ray status`"
             yield Broken(min(self._births), "could not be started", TimeoutError(why))
         is_waiting = bool(self._births) and placement.is_settled()
@@ -156,7 +165,7 @@ class ClusterCrew:
             return None
         number, charter = next(self._numbers), self._charter
         if node_id != self._here:
-            names = frozenset(filter(None, (each.name for each in open_attachments())))
+            names = frozenset(self._jobs_names | {each.name for each in open_attachments()})
             charter = charter._replace(
                 setup=dataclasses.replace(charter.setup, routes={}, out_of_reach=names),
                 shared=[Shared.of(h, number, self._stand_in_bytes) for h in self._traffic.handles],
@@ -182,8 +191,9 @@ class ClusterCrew:
         if reply:
             with self._lock:
                 self._reports.add_all(reply.reports)
+            del self._false_starts[node.id]
             for event in reply.events:
-                yield from self._told(event)
+                yield from self._told(_on(node, event) if node.id != self._here else event)
         if node.has_ended:
             self._traffic.advance(node.number, self._stage)
 
@@ -195,9 +205,10 @@ class ClusterCrew:
 
     def _after_death(self, node: Node, error: HostDiedError) -> Iterator[Event]:
         """Lives that had not begun have not failed."""
+        self._false_starts[node.id] += not node.has_answered
         if node.id not in living_nodes():
             yield from self._lose(node, "is lost")
-        elif node.false_starts >= _MOST_FALSE_STARTS:
+        elif self._false_starts[node.id] >= _MOST_FALSE_STARTS:
             yield from self._refuse(node, RuntimeError(f"no actor can be started there: {error}"))
         else:
             ended = self._take_workers_of(node, f"was on {node.name}, whose host was killed")
@@ -253,6 +264,16 @@ class ClusterCrew:
             except RayError:
                 lines.append(f"{node.name} does not answer")
         return lines
+
+
+def _on(node: Node, event: Event) -> Event:
+    if not (isinstance(event, Ended) and event.failure):
+        return event
+    lacks_files = re.search("(?m)^(ModuleNotFound|FileNotFound)Error", event.traceback)
+    advice = "\nTo send your files there, use ray.init(runtime_env={'working_dir': '.'})"
+    return event._replace(
+        failure=f"ran on {node.name}, and {event.failure}{advice * bool(lacks_files)}"
+    )
 
 
 def _handles_of(job: Job) -> list[Handle]:

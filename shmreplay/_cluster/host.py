@@ -10,10 +10,14 @@ import sys
 import threading
 from typing import Any, NamedTuple
 
+import ray
+
 from .._collectors.crew import Event
 from .._collectors.local_crew import LocalCrew, Rules, allow_descriptors
 from .._collectors.reports import Reports
+from .._collectors.script import Script
 from .._collectors.setup import Setup, environment_with
+from .._collectors.variables import is_library
 from .._collectors.worker import Birth
 from .._forwarding.messages import Outbox
 from .._forwarding.shared import Shared, has_news, outbox_of
@@ -83,14 +87,11 @@ class Host:
         pairs = zip(charter.shared, self._stand_ins, strict=True)
         setup = dataclasses.replace(
             charter.setup,
+            script=_settle_in(charter),
             owner=os.getpid(),
             environment=environment_with(charter.setup.threads),
             stand_ins={shared.identity: pickle.dumps(handle) for shared, handle in pairs},
         )
-        sys.argv = charter.argv
-        sys.path += [each for each in charter.path if each not in sys.path]
-        with contextlib.suppress(OSError):
-            os.chdir(charter.directory)
         allow_descriptors(min(charter.rules.count, MOST_A_NODE))
         self._crew = LocalCrew(setup, charter.rules)
         threading.Thread(target=self._run, name="shmreplay collectors", daemon=True).start()
@@ -140,6 +141,29 @@ class Host:
 
     def whereabouts(self, silent_for: float, pids: list[int]) -> list[str]:
         return self._crew.whereabouts(silent_for, pids)
+
+
+def _settle_in(charter: Charter) -> Script | None:
+    """Takes the owner's arguments, folder and path; but files from a folder that Ray has sent."""
+    script, path, sys.argv = charter.setup.script, charter.path, charter.argv
+
+    def in_the_copy(owners: str) -> str | None:
+        relative = os.path.relpath(os.path.join(charter.directory, owners), charter.directory)
+        is_there = not relative.startswith("..") and os.path.exists(relative)
+        return os.path.abspath(relative) if is_there else None
+
+    if ray.get_runtime_context().runtime_env.get("working_dir"):
+        sys.path[:0] = [
+            copy for each in path if (copy := in_the_copy(each)) and not is_library(each + "/")
+        ]
+        script = script and dataclasses.replace(
+            script, path=in_the_copy(script.path) or script.path
+        )
+    else:
+        with contextlib.suppress(OSError):
+            os.chdir(charter.directory)
+    sys.path += [each for each in path if each not in sys.path]
+    return script
 
 
 class Forwarder:

@@ -1,4 +1,4 @@
-"""A process that removes the owner's unnamed buffers, should the owner be killed.
+"""A process that removes the owner's buffers that nobody could want, should the owner be killed.
 
 On one machine the nursery does that. Here a receiver has them open, until Ray kills it too.
 """
@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 
 from .._collectors.channel import keep_from_forks
-from .._shm.names import sweep
+from .._shm.names import Name, is_in_use, opened, sweep
 
 _PATIENCE = 60.0  # seconds
 # Until it is needed, it imports nothing.
@@ -25,14 +25,14 @@ clean_up(sys.argv[1:])
 
 
 @contextlib.contextmanager
-def janitor_for(paths: list[str]) -> Iterator[None]:
+def janitor_for(names: list[str]) -> Iterator[None]:
     """From the supervisor's thread, whose blocked signals it inherits."""
     ours, its = socket.socketpair()
     keep_from_forks(ours)
     with ours:
         with its:
             process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *paths],
+                [sys.executable, "-c", _PROGRAM, *names],
                 stdin=its.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -46,8 +46,13 @@ def janitor_for(paths: list[str]) -> Iterator[None]:
             process.wait()
 
 
-def clean_up(paths: list[str]) -> None:
+def clean_up(names: list[str]) -> None:
+    def is_used(name: str) -> bool:
+        with contextlib.suppress(OSError), opened(Name.of(name)) as fd:
+            return is_in_use(fd)
+        return False
+
     deadline = time.monotonic() + _PATIENCE
-    while any(map(os.path.exists, paths)) and time.monotonic() < deadline:
-        sweep()
+    while any(map(is_used, names)) and time.monotonic() < deadline:
         time.sleep(0.1)
+    sweep()

@@ -9,7 +9,7 @@ from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, Ra
 
 from .._collectors.crew import Ended
 from .._collectors.worker import Birth
-from .actors import actor_on, fingerprint, is_ready
+from .actors import actor_on, fingerprint, future_of
 from .host import Charter, Forwarder, Host, Reply, Request
 
 
@@ -28,7 +28,6 @@ class Node:
         self._births: list[Birth] = []
         self._grace: float | None = None
         self.has_started = self.has_ended = False
-        self.false_starts = 0  # hosts in a row that died before they answered
         self.forwarder, threads = None, 4 * len(charter.shared)
         self.start_host()
         if charter.shared:
@@ -46,6 +45,11 @@ class Node:
         self.workers.clear()
         self.awaited.clear()
 
+    @property
+    def has_answered(self) -> bool:
+        """The present host."""
+        return self._requests > 1
+
     def start(self, birth: Birth) -> None:
         self._births.append(birth)
         self.workers[birth.worker.index] = time.monotonic()
@@ -59,31 +63,30 @@ class Node:
 
         A host whose lives have ended is still asked, since that is how we learn of a node's death.
         """
-        reply = self._reply() if self._call is not None and is_ready(self._call) else None
+        reply = self._reply() if self._call is not None and self._call.done() else None
         if self._call is None:
             if self._request is None:
                 self._requests += 1
                 self._request = Request(self._requests, self._births, self._grace, patience)
                 self._births = []
-            self._call = self.host.exchange.remote(self._request)
+            self._call = future_of(self.host.exchange.remote(self._request))
         return reply
 
     def _reply(self) -> Reply | None:
         call, self._call = self._call, None
         try:
-            reply: Reply | Exception = ray.get(call)
+            reply: Reply | Exception = call.result()
         except RayTaskError as error:
             raise _lacking_the_library(error.cause) from None
         except (ActorDiedError, ActorUnschedulableError) as error:
             if isinstance(error, ActorDiedError) and error.actor_init_failed:
                 raise _lacking_the_library(error) from None
-            self.false_starts += self._requests == 1
             raise HostDiedError(str(error)) from None
         except RayError:  # the link is down
             return None
         if isinstance(reply, Exception):
             raise reply
-        self._request, self.false_starts = None, 0
+        self._request = None
         self.has_started |= reply.has_started
         self.has_ended |= reply.has_ended
         for event in reply.events:

@@ -1,5 +1,6 @@
 """`Receiver`: the lanes of one process on the owner's node."""
 
+import concurrent.futures
 import contextlib
 import pickle
 import signal
@@ -8,7 +9,7 @@ import time
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from .._errors import ClosedError
 from .._forwarding.inbox import RowInbox
@@ -16,7 +17,9 @@ from .._forwarding.ledger import Ledger
 from .._forwarding.messages import Inbox, Stage
 from .._forwarding.weights import Copies, WeightsInbox
 from .._shm.handle import Handle
+from .._shm.seats import totals
 from .._weights.weights import SharedWeights
+from .actors import future_of
 
 _MOMENT = 0.05  # seconds
 
@@ -49,8 +52,8 @@ class Lane:
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            with contextlib.suppress(ClosedError):
-                self._carry(self._inbox())
+            with contextlib.suppress(ClosedError), contextlib.closing(self._inbox()) as inbox:
+                self._carry(inbox)
             self.status = self.status._replace(is_done=True)
         except Exception as error:
             cause: Any = error.cause if isinstance(error, RayTaskError) else error
@@ -77,14 +80,14 @@ class Lane:
 
     def _ask(self, inbox: Inbox) -> Any:
         order = self.order
-        return order.forwarder.answer.remote(order.number, *inbox.question(order.stage))
+        return future_of(order.forwarder.answer.remote(order.number, *inbox.question(order.stage)))
 
     def _hear(self, inbox: Inbox, call: Any) -> Any:
         """Returns the call, if its answer is still to come."""
-        try:
-            answer = ray.get(call, timeout=_MOMENT)
-        except GetTimeoutError:
+        if not concurrent.futures.wait([call], _MOMENT).done:
             return call
+        try:
+            answer = call.result()
         except RayError as error:  # the link is down, or the forwarder is
             if isinstance(error, RayTaskError) and not isinstance(error.cause, RayError):
                 raise
@@ -123,8 +126,27 @@ class Receiver:
             self._targets[pickled] = Copies(handle, ray.put) if is_weights else handle
         return self._targets[pickled]
 
-    def is_busy(self) -> bool:
-        return any(lane.thread.is_alive() for lane in self._lanes.values())
+    def close_when_done(self, users: Handle) -> None:
+        """In the owner. A queue's last rows wait for room while anyone else has it open."""
+        self.direct({})
+        threads = [lane.thread for lane in self._lanes.values()]
+
+        def close_unless_others_than(handles: int) -> bool:
+            with contextlib.suppress(ClosedError):
+                is_busy = any(thread.is_alive() for thread in threads)
+                if is_busy and totals(self._handles[0]._segment.core)["handles"] > handles:
+                    return False
+            self.close()
+            return True
+
+        def watch() -> None:
+            while not close_unless_others_than(1):
+                time.sleep(_MOMENT)
+
+        if not close_unless_others_than(1):
+            # At once with the user's handle, whose name is then free.
+            users._segment.attachment.before_close.callback(close_unless_others_than, 2)
+            threading.Thread(target=watch, name="shmreplay lanes", daemon=True).start()
 
     def close(self) -> None:
         for lane in self._lanes.values():

@@ -20,7 +20,7 @@ from .._forwarding.shared import Shared
 from .._queue.queue import SharedQueue
 from .._ring.steps import new_chains
 from .._shm.handle import Handle
-from .actors import actor_on, is_ready
+from .actors import actor_on, future_of
 from .receiver import Order, Receiver, Status
 
 _NODES_A_RECEIVER, _MOST_RECEIVERS = 8, 16
@@ -34,7 +34,8 @@ class _Line:
 
     def __init__(self, receiver: Any) -> None:
         self.receiver, self.orders = receiver, dict[int, Order]()
-        self.due_at, self._call = 0.0, None
+        self.due_at = 0.0
+        self._call: Any = None
 
     def statuses(self) -> dict[int, Status]:
         if isinstance(self.receiver, Receiver):
@@ -42,14 +43,15 @@ class _Line:
         if self._call is None and time.monotonic() >= self.due_at:
             is_flowing = all(order.stage == Stage.FLOWING for order in self.orders.values())
             self.due_at = time.monotonic() + _ASK_EVERY * is_flowing
-            self._call = self.receiver.direct.remote(self.orders)
-        if self._call is None or not is_ready(self._call):
+            self._call = future_of(self.receiver.direct.remote(self.orders))
+        if self._call is None or not self._call.done():
             return {}
         call, self._call = self._call, None
         try:
-            return dict(ray.get(call))
+            return dict(call.result())
         except RayTaskError as error:
-            return dict.fromkeys(self.orders, Status(True, error.cause, ""))
+            cause: Any = error.cause
+            return dict.fromkeys(self.orders, Status(True, cause, ""))
         except RayError as error:  # or else Ray is restarting it
             is_final = isinstance(error, ActorDiedError) and error.actor_init_failed
             return dict.fromkeys(self.orders, Status(True, error, "")) if is_final else {}
@@ -59,6 +61,8 @@ class Traffic:
     def __init__(self, handles: list[Handle], here: str, last: contextlib.ExitStack) -> None:
         """Its own handles give the chains their seat, and receivers a way in."""
         self._here, self._users = here, handles
+        self._in_owner: dict[int, _Line] = {}  # by the number of its queue
+        last.callback(self._part_with_queues)
         self.handles = [last.enter_context(pickle.loads(pickle.dumps(each))) for each in handles]
         self._deferring = [
             each._core
@@ -68,7 +72,6 @@ class Traffic:
             and each._access.prioritized
         ]
         self._lines: dict[int, _Line] = {}
-        self._in_owner: dict[int, _Line] = {}  # by the number of its queue
         self._lanes: dict[int, tuple[int, _Line, int]] = {}  # by key: its node, line and ledger
         self._keys, self._warnings = itertools.count(), set[str]()
         for core in self._deferring:  # so that closing releases what no lane has
@@ -113,17 +116,12 @@ class Traffic:
                     os.close(ledger)
                     yield from [(node, error)] if error else []
 
+    def _part_with_queues(self) -> None:
+        for number, line in self._in_owner.items():
+            line.receiver.close_when_done(self._users[number])
+
     def _close(self) -> None:
         """Receivers close their handles first, since one that Ray kills would remove no name."""
-        for number, line in self._in_owner.items():
-            line.receiver.direct({})
-            if line.receiver.is_busy():  # with rows that wait for room in the queue
-                self._users[number]._segment.attachment.before_close.callback(line.receiver.close)
-            if (
-                not line.receiver.is_busy()
-                or self._users[number]._segment.attachment.mapping is None
-            ):
-                line.receiver.close()
         if self._lines and ray.is_initialized():
             with contextlib.suppress(RayError):
                 calls = [line.receiver.close.remote() for line in self._lines.values()]

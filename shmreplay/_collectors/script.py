@@ -49,6 +49,8 @@ class Script:
         importing = True
         try:
             exec(code, vars(main))
+        except ImportError:
+            raise
         except (Exception, SystemExit) as error:
             raise RuntimeError(
                 f"importing {self.path} failed. Each worker imports your script, so its work must "

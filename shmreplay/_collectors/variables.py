@@ -11,7 +11,9 @@ from typing import Any
 from .script import MAIN
 
 _CONFIGS = argparse.Namespace, types.SimpleNamespace
-_LIBRARY = re.compile(f"/(site|dist)-packages/|^{re.escape(os.path.dirname(os.__file__))}/")
+is_library = re.compile(
+    f"/(site|dist)-packages/|^{re.escape(os.path.dirname(os.__file__))}/"
+).search
 _NEVER_THE_USERS = "shmreplay", "torch"  # though they may run from a checkout
 
 
@@ -21,7 +23,7 @@ def is_users_module(name: str) -> bool:
     if type(module) is not types.ModuleType or name.partition(".")[0] in _NEVER_THE_USERS:
         return False
     path = vars(module).get("__file__") or ""
-    is_own_file = path.endswith(".py") and module.__name__ == name and not _LIBRARY.search(path)
+    is_own_file = path.endswith(".py") and module.__name__ == name and not is_library(path)
     return name in MAIN or is_own_file
 
 

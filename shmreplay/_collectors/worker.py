@@ -130,6 +130,8 @@ def _work(
     forked = not isinstance(inherited := setup.inherited, bytes)
     shared = pickle.loads(inherited) if isinstance(inherited, bytes) else inherited
     job = unpack(setup.job, shared, setup.other_globals)
+    if setup.script:  # the job has brought the owner's, which another node may lack
+        sys.modules["__main__"].__file__ = setup.script.path
     if setup.threads:
         _cap_loaded_libraries(setup.threads, forked)
     worker = birth.worker

@@ -24,6 +24,14 @@ from .ledger import MOST_WRITERS, Ledger
 
 _SERIALS = (1 << _core.SERIAL_BITS) - 1
 _NO_CHAINS = np.empty(0, np.int64)
+_FORGOTTEN = (
+    "some deferred steps left their node's stand-in before they had a priority, and got the "
+    "default; give priorities sooner, or raise stand_in_bytes"
+)
+_IN_THE_LOG = (
+    "another node discarded an episode just as a log was begun; it has left the buffer, but the "
+    "log may have some of its steps"
+)
 
 
 class Depositor:
@@ -33,7 +41,7 @@ class Depositor:
         layout = self._layout = handle._layout
         steps = {"writer": ("int64", _core.WRITER_AT), "index": ("uint32", _core.INDEX_AT)}
         self.head = sent_row(layout, **(steps if layout.has_episodes else {}))
-        self.forgotten = 0  # deferred steps that got the default priority while their writer lived
+        self.warning = ""  # the latest
         writers = ledger["writers"][: ledger["chains_used"]].tolist()
         self._chains = {writer: chain for chain, writer in enumerate(writers) if writer}
         self._free = [chain for chain, writer in enumerate(writers) if not writer]
@@ -43,6 +51,9 @@ class Depositor:
     def seats(self) -> list[int]:
         """Of the stand-in, a token for each whose writers have chains here."""
         return list({writer & ~_SERIALS for writer in self._chains})
+
+    def is_recorded(self) -> bool:
+        return _core.byte_is_locked(self._handle._segment.attachment.fd, _core.LOG_BYTE)
 
     def store(self, rows: Array, values: Array, end: int, deadline: Deadline) -> None:
         """As many as find room in time. `end` is the stand-in's next id after them all."""
@@ -110,7 +121,8 @@ class Depositor:
                 old = old[self._core.leaf_values(old) == 0]
                 old = old[self._core.occupants(old) == old]
                 default = np.full(len(old), self._core.default_leaf_value(), np.uint32)
-                self.forgotten += self._core.set_leaf_values(old, default)
+                if self._core.set_leaf_values(old, default):
+                    self.warning = _FORGOTTEN
             ledger["is_deferred"][places] = False
         ledger["ids"][places], ledger["sources"][places] = ids, sources
         if self._layout.has_episodes:
@@ -174,6 +186,8 @@ class Depositor:
         under_way, ended = (chain, _NO_CHAINS) if which == UNDER_WAY else (_NO_CHAINS, chain)
         state = self._ledger["chains"][: self._ledger["chains_used"]]
         self._handle._rows.discard(state, under_way, ended, which == REOPENED, None)
+        if self.is_recorded():
+            self.warning = _IN_THE_LOG
 
     def end(self, writers: list[int] | None = None) -> None:
         """Their open episodes as truncated, with their deferred steps released. None is all."""

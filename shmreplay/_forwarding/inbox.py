@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import time
 
 import numpy as np
 
@@ -15,10 +16,12 @@ from .depositing import Depositor
 from .layout import SENT_NOTE, Kind
 from .ledger import MOST_IN_A_CALL, Ledger
 from .messages import News, Parcel, Position, Stage
-from .outbox import PARCEL_BYTES
 
 LEAST_BACKLOG = 64  # rows, under a rate limiter
 _MOMENT = 0.02  # seconds
+# A parcel costs Ray some milliseconds whatever its size, but holds up the news while it crosses.
+_SMALLEST_PARCEL, _FIRST_PARCEL, _LARGEST_PARCEL = 1 << 16, 1 << 20, 8 << 20
+_CROSSING = 0.5  # seconds
 _LAST_WRITERS = 7.0  # seconds for those that outlive their host, which their nursery then kills
 
 
@@ -32,24 +35,35 @@ class RowInbox:
         self._parcels: collections.deque[Parcel] = collections.deque()
         self._wanted = ledger.position()
         self._asked_in, self._last_writers = Stage.FLOWING, FOREVER
-        self.is_behind = self._has_all = False
+        self._most_bytes, self._asked_at = _FIRST_PARCEL, 0.0
+        self._held_up_at: int | None = None
+        self.is_behind = self._has_all = self._has_last = self._told_of_shutdown = False
+        self._attachment, self._expects_rows = handle._segment.attachment, True
+        self._attachment.count_lock(_core.INCOMING_BYTE, 1)
 
     @property
     def warning(self) -> str:
-        return bool(self._depositor.forgotten) * (
-            "some deferred steps left their node's stand-in before they had a priority, and got "
-            "the default; give priorities sooner, or raise stand_in_bytes"
-        )
+        return self._depositor.warning
 
     def question(self, stage: Stage) -> tuple[News]:
-        core, self._asked_in = self._core, stage
+        core, self._asked_in, self._asked_at = self._core, stage, time.monotonic()
         if stage > Stage.FLOWING and self._last_writers.forever:
             self._last_writers = Deadline(_LAST_WRITERS)
         has_room = len(self._parcels) <= self.is_behind or stage == Stage.STOPPING
-        others = core.collected() - int(self._ledger["arrived"])
-        state = len(self._handle), others, core.is_shut_down(), self._depositor.seats()
-        wanted = self._wanted if has_room else None
-        return (News(self._ledger.position(), wanted, self._backlog(), *state),)
+        self._told_of_shutdown = core.is_shut_down()
+        news = News(
+            stored=self._ledger.position(),
+            wanted=self._wanted if has_room else None,
+            most_bytes=self._most_bytes,
+            backlog=self._backlog(),
+            length=len(self._handle),
+            others=core.collected() - int(self._ledger["arrived"]),
+            is_shut_down=self._told_of_shutdown,
+            is_recorded=self._depositor.is_recorded(),
+            refuses_rows=core.refuses_rows(),
+            writers=self._depositor.seats(),
+        )
+        return (news,)
 
     def _backlog(self) -> int:
         """Rows on their way are as old as those in a queue, and as early as a limiter's lead."""
@@ -59,9 +73,13 @@ class RowInbox:
         return self._handle.capacity if self._is_queue else _core.MAX_CAPACITY
 
     def take(self, parcel: Parcel | None) -> None:
-        self.is_behind = parcel is not None and len(parcel.data) >= PARCEL_BYTES
+        self.is_behind = parcel is not None and len(parcel.data) >= self._most_bytes
         if parcel is None:
             return
+        if (took := time.monotonic() - self._asked_at) > _CROSSING or self.is_behind:
+            fitting = int(len(parcel.data) * _CROSSING / took)
+            self._most_bytes = max(_SMALLEST_PARCEL, min(fitting, _LARGEST_PARCEL))
+        self._has_last |= parcel.is_all and (self._told_of_shutdown or parcel.shuts_down)
         if parcel.end != self._wanted or parcel.shuts_down:
             self._parcels.append(parcel)
         self._wanted = parcel.end
@@ -79,12 +97,22 @@ class RowInbox:
     def end(self) -> None:
         self._depositor.end()
 
+    def close(self) -> None:
+        if self._expects_rows:
+            self._expects_rows = False
+            self._attachment.count_lock(_core.INCOMING_BYTE, -1)
+
     def work(self, stage: Stage) -> None:
+        if self._held_up_at:  # so the time between two calls counts in `metrics` too
+            self._core.count_wait(False, time.monotonic_ns() - self._held_up_at)
         deadline = Deadline(_MOMENT)
         while self._parcels and self._store(parcel := self._parcels[0], stage, deadline):
             self._parcels.popleft()
             if parcel.shuts_down:
                 self._core.set_shut_down(True)
+        self._held_up_at = time.monotonic_ns() if self._parcels else None
+        if self._has_last and not self._parcels:
+            self.close()
 
     def _store(self, parcel: Parcel, stage: Stage, deadline: Deadline) -> bool:
         """Goes on where it stopped, and returns whether that was all."""

@@ -25,10 +25,13 @@ class Position(NamedTuple):
 class News(NamedTuple):
     stored: Position
     wanted: Position | None  # where the answer's parcel is to begin
+    most_bytes: int  # and how large it may be
     backlog: int  # the most rows that writers may be ahead by
     length: int
     others: int  # what the buffer has collected from anywhere else
     is_shut_down: bool
+    is_recorded: bool
+    refuses_rows: bool
     writers: list[int]  # a token of each seat that has open chains
 
 
@@ -67,4 +70,8 @@ class Inbox(Protocol):
     def is_done(self) -> bool:
         """Once it has all: whether that is stored too."""
 
-    def end(self) -> None: ...
+    def end(self) -> None:
+        """Once nothing more will be stored."""
+
+    def close(self) -> None:
+        """In any case."""

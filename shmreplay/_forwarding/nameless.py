@@ -28,7 +28,13 @@ class _Fleeting(Name):
         mark_removed(fd)
 
     def remedy(self) -> str:
-        return "lower stand_in_bytes, or enlarge that node's /dev/shm (in Docker: --shm-size)"
+        return (
+            "enlarge that node's /dev/shm (in Docker: --shm-size). For a buffer or a queue you can "
+            "also lower stand_in_bytes; weights take three times their size"
+        )
+
+    def __str__(self) -> str:
+        return "a stand-in"
 
 
 def create_nameless(kind: type[Kind], name: str, blueprint: Blueprint, first_id: int = 0) -> Kind:

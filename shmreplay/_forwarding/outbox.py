@@ -13,7 +13,6 @@ from .layout import SENT_NOTE, Kind, Word
 from .messages import News, Parcel, Position
 from .stand_ins import Notes, StandIn
 
-PARCEL_BYTES = 8 << 20  # each costs Ray some milliseconds, whatever its size
 _PATIENCE = 0.05  # seconds that an answer waits for a first row
 _GATHERING = 0.005  # between answers, unless writers would have to wait
 _GIVE_UP_AFTER = 0.005  # for an id that was taken, and whose slot was not
@@ -39,8 +38,8 @@ class _Stream:
         self.words[Word.SENT] = sent
         self.words[Word.ADMITTED] = sent + max(1, min(backlog, fitting // _BACKLOG_SHARE))
 
-    def pack(self, start: int, end: int) -> tuple[int, int, Array]:
-        reached, rows, data = self.core.pack(start, end, PARCEL_BYTES)
+    def pack(self, start: int, end: int, most_bytes: int) -> tuple[int, int, Array]:
+        reached, rows, data = self.core.pack(start, end, most_bytes)
         if rows and self._layout.in_store:
             self._value_bytes = len(data) / rows - self._layout.stride
         if reached == start < end:
@@ -60,6 +59,7 @@ class RowOutbox:
     def __init__(self, rows: StandIn, notes: Notes) -> None:
         self._rows, self._notes, self._teller = _Stream(rows), _Stream(notes), notes
         self._lock, self._answered_at = threading.Lock(), 0.0
+        self._is_recorded = False
         self._dead: set[int] = set()  # tokens, of which a note has told
 
     def answer(self, news: News) -> Parcel | None:
@@ -74,12 +74,16 @@ class RowOutbox:
             if news.wanted == news.stored:
                 self._await_rows(news.wanted)
             self._answered_at = time.monotonic()
-            return self._parcel(news.wanted)
+            return self._parcel(news.wanted, news.most_bytes)
 
     def _hear(self, news: News) -> None:
         core, words = self._rows.core, self._rows.words
         if news.is_shut_down:
             core.set_shut_down(True)
+        core.refuse_rows(news.refuses_rows)
+        if change := news.is_recorded - self._is_recorded:  # so that it refuses a discard too
+            self._rows.handle._segment.attachment.count_lock(_core.LOG_BYTE, change)
+            self._is_recorded = news.is_recorded
         words[Word.LENGTH], words[Word.OTHERS] = news.length, max(news.others, words[Word.OTHERS])
         self._rows.admit(news.stored.row, news.backlog)
         self._notes.admit(news.stored.note, _core.MAX_CAPACITY)
@@ -87,7 +91,7 @@ class RowOutbox:
         self._dead &= set(news.writers)
         if dead := [each for each in set(news.writers) - self._dead if not core.is_alive(each)]:
             with contextlib.suppress(TimeoutError):  # the next news has them again
-                self._teller.tell(self._rows.end(), Kind.DEATH, np.array(dead), 0, 0)
+                self._teller.tell(self._rows.handle._ring, Kind.DEATH, np.array(dead), 0, 0)
                 self._dead.update(dead)
 
     def _await_rows(self, start: Position) -> None:
@@ -97,19 +101,19 @@ class RowOutbox:
             time.sleep(_GATHERING / 5)
         if (rows.end(), self._notes.end()) == start:
             armed = rows.core.arm_bell()
-            if rows.end() == start.row:
+            if (rows.end(), self._notes.end()) == start:
                 rows.core.await_bell(armed, _PATIENCE)
 
-    def _parcel(self, start: Position) -> Parcel:
+    def _parcel(self, start: Position, most_bytes: int) -> Parcel:
         """No row may overtake its writer's note. So the rows' end is read first, and if some notes
         must wait, so must the rows that are newer than the last note that does not."""
         shuts_down, has_writers = self._rows.core.is_shut_down(), self._has_writers()
         end = Position(self._rows.end(), self._notes.end())
-        note_end, _, packed = self._notes.pack(start.note, end.note)
+        note_end, _, packed = self._notes.pack(start.note, end.note, most_bytes)
         notes = packed.view(SENT_NOTE)
         np.maximum.accumulate(notes["at"], out=notes["at"])
         safe = end.row if note_end == end.note else int(notes["at"].max(initial=start.row))
-        row_end, count, data = self._rows.pack(start.row, min(safe, end.row))
+        row_end, count, data = self._rows.pack(start.row, min(safe, end.row), most_bytes)
         if (due := int(np.searchsorted(notes["at"], row_end, "right"))) < len(notes):
             note_end = int(notes["id"][due])
         is_all = (reached := Position(row_end, note_end)) == end

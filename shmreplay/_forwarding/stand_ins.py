@@ -94,11 +94,19 @@ class Notes(StandIn):
         super()._open()
         self._writer = RowWriter(self._ring, self._layout.schema)
 
-    def tell(self, at: int, kind: Kind, subjects: Ids, values: Any, timeout: float | None) -> None:
+    def tell(
+        self, rows: Ring, kind: Kind, subjects: Ids, values: Any, timeout: float | None
+    ) -> None:
         """An end is not held up by the backlog, but only if there is no room at all."""
-        columns = (at, np.int64), (subjects, np.int64), (values, np.uint32), (kind, np.uint8)
+        columns = (
+            (rows.end(), np.int64),
+            (subjects, np.int64),
+            (values, np.uint32),
+            (kind, np.uint8),
+        )
         arrays = [np.full(len(subjects), column, dtype) for column, dtype in columns]
         self._writer.write_arrays(arrays, None, Deadline(timeout), imported=kind >= Kind.END)
+        rows.core.count(0, 0)  # which wakes the outbox
 
 
 class _NoDraws(RingSource):
@@ -117,7 +125,11 @@ class BufferStandIn(StandIn, RingBuffer):
         return self._words[Word.OTHERS] + self._core.collected()
 
     def get(self, *ids: Any, count: bool = False, **keywords: Any) -> Any:
-        return _refusal("get(count=True)")() if count else super().get(*ids, **keywords)
+        try:
+            return _refusal("get(count=True)")() if count else super().get(*ids, **keywords)
+        except KeyError as error:
+            error.add_note("This is a stand-in: what it keeps follows stand_in_bytes, not capacity")
+            raise
 
     @interrupted_safely
     def update_priorities(self, ids: ArrayLike | Batch, priorities: Numbers) -> int:
@@ -128,7 +140,7 @@ class BufferStandIn(StandIn, RingBuffer):
             raise ValueError(f"ids: expected ids or -1, got {least}")
         values, used = encode_priorities(core, checked), (flat >= 0) & (flat < end)
         core.require_writable()
-        self._notes.tell(end, Kind.PRIORITY, flat[used], values[used], None)
+        self._notes.tell(self._ring, Kind.PRIORITY, flat[used], values[used], None)
         return core.set_leaf_values(flat, values)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -152,7 +164,7 @@ class _ToldEpisodes(EpisodeRows):
         self._discarded: dict[int, int] = {}  # by writer: the last step of an episode that ended
 
     def _tell(self, kind: Kind, writers: Ids, values: Any, timeout: float | None) -> None:
-        self._notes.tell(self.ring.end(), kind, writers, values, timeout)
+        self._notes.tell(self.ring, kind, writers, values, timeout)
 
     def end(self, state: Ids, deferring: bool) -> None:
         """Without its note, the episode ends when this handle closes."""
@@ -164,7 +176,6 @@ class _ToldEpisodes(EpisodeRows):
     def discard(
         self, state: Ids, under_way: Ids, ended: Ids, has_reopened: bool, timeout: float | None
     ) -> int:
-        self.core.require_writable()
         under_way = under_way[state[under_way, DROPPING] == 0]
         ended = ended[state[ended, TAIL] >= 0]
         last = self.last_steps(state[ended, TAIL], has_reopened)

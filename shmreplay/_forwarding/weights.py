@@ -74,6 +74,8 @@ class WeightsInbox:
     def end(self) -> None:
         pass
 
+    close = end
+
 
 class WeightsOutbox:
     def __init__(self, weights: SharedWeights) -> None:

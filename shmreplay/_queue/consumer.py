@@ -155,7 +155,8 @@ class Consumer:
         """`start` gives the place in the order to look from, if that may lie behind the front."""
         core, find = self.core, wish.chooser.offer if wish.chooser else self.core.offer
         if not wish.least:
-            was_shut_down = core.is_shut_down()  # first, or a last row could come in between
+            # First, or a last row could come in between.
+            was_shut_down = core.is_shut_down() and not core.has_incoming()
             if offer := find(0, wish.most, 1):
                 return offer
             if was_shut_down:

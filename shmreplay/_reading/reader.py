@@ -168,7 +168,7 @@ class Reader:
         def has(least: int) -> bool:
             return self._read_up_to(n) >= least
 
-        if not partial or core.is_shut_down():
+        if not partial or (core.is_shut_down() and not core.has_incoming()):
             wait_or_drain(core, lambda: has(n), lambda: has(1), deadline, f"{n} new rows")
         elif not has(1):
             check_collectors()

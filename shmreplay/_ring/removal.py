@@ -27,9 +27,12 @@ def used_ids(ring: Ring, ids: Any) -> Ids:
     return flat
 
 
+def require_removable(ring: Ring) -> None:
+    refuse_beside_a_log(ring, "removing", "rows; leave bad rows out before you add them")
+
+
 def remove_rows(ring: Ring, ids: Ids, timeout: float | None, openings_too: bool = False) -> int:
     core, layout, deadline = ring.core, ring.layout, Deadline(timeout)
-    refuse_beside_a_log(ring, "removing", "rows; leave bad rows out before you add them")
     is_linked = layout.has_episodes
     left = core.episode_rows(ids, layout.frame_stack, openings_too) if is_linked else ids.copy()
     removed, any_is_left = core.remove(left, False)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from .. import _core
 from .._arguments import real
-from .._errors import ClosedError, NoWriterError
+from .._errors import ClosedError, NoWriterError, ShutDownError
 from .company import all_have_left
 from .interrupts import safe_point
 from .supervision import check_collectors, whereabouts
@@ -59,13 +59,15 @@ def wait(
     *,
     rows_of: Sequence[_core.Seats] = (),
     to_add: bool = False,
+    drains: bool = False,
 ) -> Result:
     """Sleeps until `ready()` gives a true result. Answers signals, shutdown and failed collectors.
 
     `what` is for the error. A function gives it when it is needed, with the pids to suspect.
     `sleep` takes seconds, and is for a condition that does not ring the segment's bell. A wait for
     the `rows_of` some buffers can be ended only by someone who adds to one of them. In `metrics`
-    that counts as a learner's, and a wait `to_add` as a collector's.
+    that counts as a learner's, and a wait `to_add` as a collector's. One that `drains` outlasts a
+    shutdown for as long as rows are on their way from other nodes.
     """
 
     def note(nanoseconds: int) -> None:
@@ -74,7 +76,11 @@ def wait(
             each.count_wait(not to_add, nanoseconds)
 
     def done() -> Result | None:
-        core.require_writable()
+        try:
+            core.require_writable()
+        except ShutDownError:
+            if not (drains and core.has_incoming()):
+                raise
         return ready()
 
     def awaited() -> tuple[str, Collection[int]]:
@@ -141,7 +147,7 @@ def wait_or_drain(
 ) -> Result:
     """The first true `take()`. After a shutdown, `ClosedError` comes only once nothing is left."""
     try:
-        return wait(core, take, deadline, what, rows_of=[core])
+        return wait(core, take, deadline, what, rows_of=[core], drains=True)
     except ClosedError:
         if not (rest := take_the_rest()):
             raise

@@ -8,7 +8,7 @@ import numpy as np
 from .._errors import ClosedError
 from .._ring.plan import Plan
 from .._ring.priorities import LeafValues, encode_priorities, one_each
-from .._ring.removal import remove_rows
+from .._ring.removal import remove_rows, require_removable
 from .._ring.ring import Ring
 from .._ring.steps import DROPPING, INDEX, STEP_HEAD, TAIL, StepLayout, new_chains
 from .._ring.write import RowWriter
@@ -121,6 +121,7 @@ class Chains:
         self, env_ids: Ids, has_ended: Array, has_reopened: bool, timeout: float | None
     ) -> int:
         """On each of these chains: the episode that `has_ended`, or else any that is under way."""
+        require_removable(self.rows.ring)
         under_way = env_ids[~has_ended & (self.state[env_ids, INDEX] >= 0)]
         return self.rows.discard(self.state, under_way, env_ids[has_ended], has_reopened, timeout)
 

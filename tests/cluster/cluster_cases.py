@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
+import tempfile
 import time
 from pathlib import Path
 
@@ -135,12 +135,53 @@ def test_a_shutdown_ends_the_workers_and_loses_no_row(closing, tmp_path):
 def test_stop_does_not_wait_for_a_full_queue_whose_last_rows_follow_as_it_empties(
     closing, tmp_path
 ):
-    queue = closing(SharedQueue.create(NUMBER, 50))
-    with Collectors(tasks.count_for_ever, 1, args=(queue, tmp_path), **SMALL):
-        eventually(lambda: [np.fromfile(f, np.int64).sum() for f in tmp_path.iterdir()] == [100])
-    assert_each_row_once(
-        np.append(*(queue.take(50, timeout=PATIENCE)["x"] for _ in "12")), tmp_path
-    )
+    with SharedQueue.create(NUMBER, 50) as queue:
+        consumers = closing(SharedQueue.attach(queue.name))
+        with Collectors(tasks.count_for_ever, 1, args=(queue, tmp_path), **SMALL):
+            eventually(
+                lambda: [np.fromfile(f, np.int64).sum() for f in tmp_path.iterdir()] == [100]
+            )
+        queue.shutdown()
+    taken = [batch["x"] for batch in consumers.loader(10, timeout=PATIENCE)]
+    assert_each_row_once(np.concatenate(taken), tmp_path)
+
+
+def test_rows_cross_a_slow_link_once(cluster, closing):
+    buffer, node = closing(ReplayBuffer.create({"x": Field(10**6, "uint8")}, 8)), cluster.nodes[0]
+    before = node.bytes_sent()
+    with node.sending_at("20mbit"), Collectors(tasks.add_blanks, 1, args=(buffer, 8)) as collectors:
+        collectors.join(PATIENCE)
+    assert len(buffer) == 8 and node.bytes_sent() - before < 10**7
+
+
+SCRIPT = """
+import pathlib, sys, ray, sibling
+from shmreplay.ray import Collectors
+
+def collect(worker):
+    near = pathlib.Path(__file__).with_name("sibling.py")
+    worker.report(read=(pathlib.Path("asset").read_text(), near.read_text(), sibling.NAME))
+
+if __name__ == "__main__":
+    ray.init("auto", runtime_env={"working_dir": "."} if sys.argv[1:] else None)
+    with Collectors(collect, 1, restarts=0) as collectors:
+        collectors.join(60)
+    print(collectors.reports())
+"""
+
+
+def test_files_that_a_node_lacks_come_with_rays_working_dir():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # which no other node sees
+        (scripts := Path(folder, "scripts")).mkdir()
+        (scripts / "run.py").write_text(SCRIPT), (scripts / "sibling.py").write_text("NAME = 7")
+        Path(folder, "asset").write_text("sent")
+        options = {"cwd": folder, "capture_output": True, "text": True, "timeout": PATIENCE}
+        without, given = (
+            subprocess.run([sys.executable, "scripts/run.py", *flag], **options)
+            for flag in ("", "1")
+        )
+    assert re.search(r"(?s)ran on node 10\.99.*'sibling'.*working_dir", without.stderr)
+    assert "('sent', 'NAME = 7', 7)" in given.stdout, given.stderr
 
 
 def test_errors_and_stacks_of_other_nodes_reach_the_owner(closing, name):
@@ -303,7 +344,6 @@ def test_each_row_arrives_once_through_kills_a_cut_link_and_lost_and_new_nodes(
         await_rows_from(cluster.add(cpus=1).await_joining())
         storm.kill(kills // 2)
         assert collectors.restarted
-    eventually(lambda: not any("lane" in thread.name for thread in threading.enumerate()))
     queue.shutdown()
 
     windows = steps.get(steps.ids(), n_step=EPISODE)

@@ -41,6 +41,7 @@ class Link(contextlib.ExitStack):
 
     def drop_inbox(self):
         if hasattr(self, "inbox"):
+            self.inbox.close()
             self._receivers.close()
             del self.inbox
 

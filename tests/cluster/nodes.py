@@ -121,11 +121,18 @@ class Node(Machine):
         finally:
             run(f"ip link set {self._link} master bridge")
 
-    def traffic(self):
-        """The bytes that it has sent, and received."""
+    @contextlib.contextmanager
+    def sending_at(self, rate):
+        shape = f"nsenter -t {self.pid} -n tc qdisc {{}} dev wire root"
+        run(f"{shape.format('add')} tbf rate {rate} burst 32kb latency 200ms")
+        try:
+            yield
+        finally:
+            run(shape.format("delete"))
+
+    def bytes_sent(self):
         line = next(x for x in Path("/proc/net/dev").read_text().splitlines() if self._link in x)
-        counts = line.split(":")[1].split()
-        return int(counts[0]), int(counts[8])
+        return int(line.split(":")[1].split()[0])
 
     def kill(self):
         self.is_killed = True

@@ -61,6 +61,10 @@ def add_some(worker, buffer, count):
     worker.report(index=worker.index)
 
 
+def add_blanks(worker, buffer, count):
+    buffer.extend(np.zeros((count, *buffer.fields["x"].shape), np.uint8))
+
+
 def sample(worker, buffer):
     buffer.sample(1)
 

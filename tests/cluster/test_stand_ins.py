@@ -318,6 +318,46 @@ def test_rows_that_were_acknowledged_before_a_shutdown_was_known_still_arrive(li
         line.far.add(0)
 
 
+@pytest.mark.parametrize("kind", [SharedQueue, ReplayBuffer])
+def test_consumers_get_the_rows_that_are_on_their_way_before_they_hear_of_a_shutdown(link, kind):
+    line = link(kind.create(NUMBER, 8 if kind is SharedQueue else 100))
+    source = line.buffer if kind is SharedQueue else line.buffer.reader()
+    line.far.extend(np.arange(20))
+    line.buffer.shutdown()
+    assert not source.take(4, partial=True).size
+    first = blocked(source.take, 8)
+    line.turn()
+    taken = first.result(PATIENCE)["x"].tolist()
+    for _ in range(2):
+        line.turn()
+        taken += source.take(8, timeout=PATIENCE)["x"].tolist()
+    assert taken == list(range(20))
+    with pytest.raises(ClosedError):
+        source.take(1, partial=True)
+
+
+def test_a_discard_is_refused_beside_a_log_and_one_that_was_too_early_to_know_is_done(
+    link, tmp_path
+):
+    line = link(steps())
+    walk(writer := line.far.writer(), 0, 3)
+    with line.buffer.record(tmp_path / "steps.log"):
+        assert writer.discard() == 3
+        walk(writer, 10, 2)
+        line.flush()
+        with pytest.raises(ValueError, match="while a log is recorded"):
+            writer.discard()
+    assert stored(line.buffer)["obs"].tolist() == [10, 11] and "the log" in line.inbox.warning
+    line.flush()
+    assert writer.discard() == 2
+
+
+def test_a_buffer_that_was_sized_to_its_dataset_refuses_rows_there_too(link, tmp_path):
+    np.savez(tmp_path / "rows.npz", x=np.arange(4))
+    with pytest.raises(ValueError, match="sized to its dataset"):
+        link(ReplayBuffer.load(tmp_path / "rows.npz")).far.add(0)
+
+
 def test_a_stand_in_gives_the_buffers_figures(link):
     line = link(numbers(10**6, 5))
     assert (line.far.capacity, len(line.far), line.far.fields) == (10**6, 5, line.buffer.fields)

@@ -58,7 +58,8 @@ enum {
     UPGRADE_BYTE,                           /* exclusive while its successor is being built */
     SUPERVISED_BYTE,                        /* shared by owners of `Collectors`, until `stop` */
     COLLECTORS_BYTE,                        /* and this one until their workers have all ended */
-    FIRST_ADDER_BYTE,                       /* and one on for each seat: its handle has added */
+    INCOMING_BYTE,    /* shared by receivers, while acknowledged rows may be on their way */
+    FIRST_ADDER_BYTE, /* and one on for each seat: its handle has added */
 };
 
 struct control {

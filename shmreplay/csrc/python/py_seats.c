@@ -200,6 +200,11 @@ static PyObject *py_is_shut_down(Seats *self, PyObject *unused) {
     return is_open(self) ? PyBool_FromLong(self->seats.control->shut_down) : NULL;
 }
 
+static PyObject *py_has_incoming(Seats *self, PyObject *unused) {
+    if (!is_open(self)) return NULL;
+    return PyBool_FromLong(byte_is_locked(self->seats.probe_fd, INCOMING_BYTE));
+}
+
 static PyObject *py_is_copy(Seats *self, PyObject *unused) {
     return is_open(self) ? PyBool_FromLong(self->seats.control->copy_of != 0) : NULL;
 }
@@ -350,6 +355,7 @@ static PyMethodDef seats_methods[] = {
     METHOD("count", py_count, METH_FASTCALL),
     METHOD("set_shut_down", py_set_shut_down, METH_O),
     METHOD("outlast_shutdown", py_outlast_shutdown, METH_NOARGS),
+    METHOD("has_incoming", py_has_incoming, METH_NOARGS),
     METHOD("is_copy", py_is_copy, METH_NOARGS),
     METHOD("refuses_rows", py_refuses_rows, METH_NOARGS),
     METHOD("refuse_rows", py_refuse_rows, METH_O),

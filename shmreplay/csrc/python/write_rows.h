@@ -83,7 +83,8 @@ static inline bool write_run(Ring *self, struct pass *pass, size_t most, struct 
     u32 fallback = priority_default(ring);
     if (!rows.values) rows.values = &fallback, rows.value_step = 0;
     ring_take_ids(ring, most, run);
-    if (!run->left) return false;
+    /* An outbox that is shut down has sent its last row once it has got to the cursor. */
+    if (ring->gate && (!run->left || atomic_load(&ring->seats->control->shut_down))) return false;
     size_t got = 0, counted = 0, tile = ring->stride < SMALL_ROW ? TILE : most;
     while (run->left) {
         size_t n = ring_claim(ring, run, tile, claims + got);
