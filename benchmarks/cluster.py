@@ -247,7 +247,7 @@ def cluster():
 
 
 def shards():
-    """Ray's shards: two nodes on this machine's loopback (µs a call)"""
+    """Ray: two nodes on this machine's loopback (µs a call)"""
     with two_nodes() as ray:
         from shmreplay.ray import ShardedBuffer
 

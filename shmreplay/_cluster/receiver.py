@@ -1,5 +1,6 @@
 """`Receiver`: the lanes of one process on the owner's node."""
 
+import collections
 import concurrent.futures
 import contextlib
 import pickle
@@ -14,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from .._errors import ClosedError
 from .._forwarding.inbox import RowInbox
 from .._forwarding.ledger import Ledger
-from .._forwarding.messages import Inbox, Stage
+from .._forwarding.messages import LEAST_GATHERING, Inbox, Stage
 from .._forwarding.weights import Copies, WeightsInbox
 from .._shm.handle import Handle
 from .._shm.seats import totals
@@ -22,6 +23,7 @@ from .._weights.weights import SharedWeights
 from .actors import future_of
 
 _MOMENT = 0.05  # seconds
+_QUESTIONS_A_SECOND = 4000
 
 
 class Order(NamedTuple):
@@ -44,7 +46,7 @@ class Status(NamedTuple):
 class Lane:
     def __init__(self, order: Order, target: Any) -> None:
         self.order, self._target = order, target
-        self.is_closed = False
+        self.gathering, self.is_closed = LEAST_GATHERING, False
         self.status = Status(False, None, "")
         self.thread = threading.Thread(target=self._run, name="shmreplay lane", daemon=True)
         self.thread.start()
@@ -65,11 +67,16 @@ class Lane:
         return RowInbox(self._target, Ledger(*self.order.ledger), self.order.first_token)
 
     def _carry(self, inbox: Inbox) -> None:
-        call = None
+        calls = collections.deque[Any]()
         while not (inbox.has_all(self.order.stage) or self.is_closed) and ray.is_initialized():
-            call = call or (self._ask(inbox) if inbox.is_behind else None)
+            inbox.gathering = self.gathering
+            while len(calls) < 2 * inbox.is_behind:
+                calls.append(self._ask(inbox))
             inbox.work(self.order.stage)
-            call = self._hear(inbox, call or self._ask(inbox))
+            if not calls:  # only now, so that it tells of what has just been stored
+                calls.append(self._ask(inbox))
+            if concurrent.futures.wait([calls[0]], _MOMENT).done:
+                inbox.take(_answer_in(calls.popleft()))
             self.status = Status(False, None, inbox.warning)
         while not inbox.is_done():
             inbox.work(max(self.order.stage, Stage.FINISHING))
@@ -82,21 +89,17 @@ class Lane:
         order = self.order
         return future_of(order.forwarder.answer.remote(order.number, *inbox.question(order.stage)))
 
-    def _hear(self, inbox: Inbox, call: Any) -> Any:
-        """Returns the call, if its answer is still to come."""
-        if not concurrent.futures.wait([call], _MOMENT).done:
-            return call
-        try:
-            answer = call.result()
-        except RayError as error:  # the link is down, or the forwarder is
-            if isinstance(error, RayTaskError) and not isinstance(error.cause, RayError):
-                raise
-            answer = None
-        if answer:
-            inbox.take(*answer)
-        else:
-            time.sleep(_MOMENT)
-        return None
+
+def _answer_in(call: Any) -> Any:
+    """None, after a pause, while the link is down or the forwarder is."""
+    try:
+        if answer := call.result():
+            return answer[0]
+    except RayError as error:
+        if isinstance(error, RayTaskError) and not isinstance(error.cause, RayError):
+            raise
+    time.sleep(_MOMENT)
+    return None
 
 
 class Receiver:
@@ -107,7 +110,8 @@ class Receiver:
         self._targets: dict[bytes, Any] = {}
         self._handles: list[Handle] = []
 
-    def direct(self, orders: dict[int, Order]) -> dict[int, Status]:
+    def direct(self, orders: dict[int, Order], all_lanes: int = 0) -> dict[int, Status]:
+        """The more lanes there are, in all receivers together, the less often each asks."""
         for key in self._lanes.keys() - orders.keys():
             if not (lane := self._lanes[key]).thread.is_alive():
                 del self._lanes[key]
@@ -116,6 +120,7 @@ class Receiver:
             if key not in self._lanes:
                 self._lanes[key] = Lane(order, self._target(order.handle))
             self._lanes[key].order = order
+            self._lanes[key].gathering = max(LEAST_GATHERING, all_lanes / _QUESTIONS_A_SECOND)
         return {key: self._lanes[key].status for key in orders}
 
     def _target(self, pickled: bytes) -> Any:

@@ -37,13 +37,13 @@ class _Line:
         self.due_at = 0.0
         self._call: Any = None
 
-    def statuses(self) -> dict[int, Status]:
+    def statuses(self, all_lanes: int) -> dict[int, Status]:
         if isinstance(self.receiver, Receiver):
-            return self.receiver.direct(self.orders)
+            return self.receiver.direct(self.orders, all_lanes)
         if self._call is None and time.monotonic() >= self.due_at:
             is_flowing = all(order.stage == Stage.FLOWING for order in self.orders.values())
             self.due_at = time.monotonic() + _ASK_EVERY * is_flowing
-            self._call = future_of(self.receiver.direct.remote(self.orders))
+            self._call = future_of(self.receiver.direct.remote(self.orders, all_lanes))
         if self._call is None or not self._call.done():
             return {}
         call, self._call = self._call, None
@@ -106,7 +106,7 @@ class Traffic:
     def look(self) -> Iterator[tuple[int, Exception]]:
         """The errors of lanes, with their nodes."""
         for line in (*self._lines.values(), *self._in_owner.values()):
-            for key, (is_done, error, warning) in line.statuses().items():
+            for key, (is_done, error, warning) in line.statuses(len(self._lanes)).items():
                 if warning and warning not in self._warnings:
                     self._warnings.add(warning)
                     _log.warning(warning)

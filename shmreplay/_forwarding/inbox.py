@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 import time
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from .._values.types import Array
 from .depositing import Depositor
 from .layout import SENT_NOTE, Kind
 from .ledger import MOST_IN_A_CALL, Ledger
-from .messages import News, Parcel, Position, Stage
+from .messages import LEAST_GATHERING, News, Parcel, Position, Stage
 
 LEAST_BACKLOG = 64  # rows, under a rate limiter
 _MOMENT = 0.02  # seconds
@@ -25,8 +26,16 @@ _CROSSING = 0.5  # seconds
 _LAST_WRITERS = 7.0  # seconds for those that outlive their host, which their nursery then kills
 
 
+class _Question(NamedTuple):
+    stage: Stage
+    news: News
+    asked_at: float
+
+
 class RowInbox:
     """Its handle must outlast a shutdown."""
+
+    gathering = LEAST_GATHERING
 
     def __init__(self, handle: RingHandle, ledger: Ledger, first_token: int) -> None:
         self._core, self._ledger = handle._core, ledger
@@ -34,10 +43,10 @@ class RowInbox:
         self._is_queue = isinstance(self._core, _core.Queue)
         self._parcels: collections.deque[Parcel] = collections.deque()
         self._wanted = ledger.position()
-        self._asked_in, self._last_writers = Stage.FLOWING, FOREVER
-        self._most_bytes, self._asked_at = _FIRST_PARCEL, 0.0
+        self._open, self._last_writers = collections.deque[_Question](), FOREVER
+        self._most_bytes = _FIRST_PARCEL
         self._held_up_at: int | None = None
-        self.is_behind = self._has_all = self._has_last = self._told_of_shutdown = False
+        self.is_behind = self._has_all = self._has_last = False
         self._attachment, self._expects_rows = handle._segment.attachment, True
         self._attachment.count_lock(_core.INCOMING_BYTE, 1)
 
@@ -46,23 +55,25 @@ class RowInbox:
         return self._depositor.warning
 
     def question(self, stage: Stage) -> tuple[News]:
-        core, self._asked_in, self._asked_at = self._core, stage, time.monotonic()
+        core = self._core
         if stage > Stage.FLOWING and self._last_writers.forever:
             self._last_writers = Deadline(_LAST_WRITERS)
         has_room = len(self._parcels) <= self.is_behind or stage == Stage.STOPPING
-        self._told_of_shutdown = core.is_shut_down()
         news = News(
             stored=self._ledger.position(),
             wanted=self._wanted if has_room else None,
+            is_second=any(each.news.wanted for each in self._open),
             most_bytes=self._most_bytes,
+            gathering=self.gathering,
             backlog=self._backlog(),
             length=len(self._handle),
             others=core.collected() - int(self._ledger["arrived"]),
-            is_shut_down=self._told_of_shutdown,
+            is_shut_down=core.is_shut_down(),
             is_recorded=self._depositor.is_recorded(),
             refuses_rows=core.refuses_rows(),
             writers=self._depositor.seats(),
         )
+        self._open.append(_Question(stage, news, time.monotonic()))
         return (news,)
 
     def _backlog(self) -> int:
@@ -73,18 +84,20 @@ class RowInbox:
         return self._handle.capacity if self._is_queue else _core.MAX_CAPACITY
 
     def take(self, parcel: Parcel | None) -> None:
-        self.is_behind = parcel is not None and len(parcel.data) >= self._most_bytes
-        if parcel is None:
+        stage, news, asked_at = self._open.popleft()
+        if parcel is None or parcel.start != self._wanted:
+            self.is_behind = False
             return
-        if (took := time.monotonic() - self._asked_at) > _CROSSING or self.is_behind:
+        self.is_behind = len(parcel.data) >= news.most_bytes
+        if (took := time.monotonic() - asked_at) > _CROSSING or self.is_behind:
             fitting = int(len(parcel.data) * _CROSSING / took)
             self._most_bytes = max(_SMALLEST_PARCEL, min(fitting, _LARGEST_PARCEL))
-        self._has_last |= parcel.is_all and (self._told_of_shutdown or parcel.shuts_down)
+        self._has_last |= parcel.is_all and (news.is_shut_down or parcel.shuts_down)
         if parcel.end != self._wanted or parcel.shuts_down:
             self._parcels.append(parcel)
         self._wanted = parcel.end
         is_quiet = not parcel.has_writers or self._last_writers.left() <= 0
-        self._has_all = self._asked_in > Stage.FLOWING and parcel.is_all and is_quiet
+        self._has_all = stage > Stage.FLOWING and parcel.is_all and is_quiet
         if self._has_all:  # they may wait for longer than the transport's memory lasts
             self._parcels = collections.deque(p._replace(data=p.data.copy()) for p in self._parcels)
 
@@ -105,7 +118,7 @@ class RowInbox:
     def work(self, stage: Stage) -> None:
         if self._held_up_at:  # so the time between two calls counts in `metrics` too
             self._core.count_wait(False, time.monotonic_ns() - self._held_up_at)
-        deadline = Deadline(_MOMENT)
+        deadline = Deadline(_MOMENT if stage > Stage.FLOWING else max(_MOMENT, self.gathering))
         while self._parcels and self._store(parcel := self._parcels[0], stage, deadline):
             self._parcels.popleft()
             if parcel.shuts_down:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from .._values.types import Array
 
+LEAST_GATHERING = 0.005  # seconds
+
 
 class Stage(IntEnum):
     """Of a node's traffic."""
@@ -25,7 +27,9 @@ class Position(NamedTuple):
 class News(NamedTuple):
     stored: Position
     wanted: Position | None  # where the answer's parcel is to begin
+    is_second: bool  # the parcel that begins there is on its way, so it is to follow that
     most_bytes: int  # and how large it may be
+    gathering: float  # seconds between answers, unless writers would have to wait
     backlog: int  # the most rows that writers may be ahead by
     length: int
     others: int  # what the buffer has collected from anywhere else
@@ -36,6 +40,7 @@ class News(NamedTuple):
 
 
 class Parcel(NamedTuple):
+    start: Position
     end: Position
     rows: int
     data: Array  # the rows' bytes, and then their values'
@@ -51,7 +56,8 @@ class Outbox(Protocol):
 
 
 class Inbox(Protocol):
-    is_behind: bool  # so the next question should be on its way while it works
+    is_behind: bool  # so two questions should be on their way while it works
+    gathering: float  # seconds: it need not ask more often
 
     @property
     def warning(self) -> str: ...
@@ -62,7 +68,7 @@ class Inbox(Protocol):
     def question(self, stage: Stage) -> tuple[Any, ...]: ...
 
     def take(self, answer: Any) -> None:
-        """Of the last question."""
+        """Of the oldest open question; or None if that was lost."""
 
     def has_all(self, stage: Stage) -> bool:
         """Whether no question is left to ask."""

@@ -14,7 +14,6 @@ from .messages import News, Parcel, Position
 from .stand_ins import Notes, StandIn
 
 _PATIENCE = 0.05  # seconds that an answer waits for a first row
-_GATHERING = 0.005  # between answers, unless writers would have to wait
 _GIVE_UP_AFTER = 0.005  # for an id that was taken, and whose slot was not
 _BACKLOG_SHARE = 4  # of a stand-in. The rest keeps rows that were sent, for `get`.
 _FIRST_BACKLOG = 16  # rows, until the size of their values is known
@@ -60,6 +59,7 @@ class RowOutbox:
         self._rows, self._notes, self._teller = _Stream(rows), _Stream(notes), notes
         self._lock, self._answered_at = threading.Lock(), 0.0
         self._is_recorded = False
+        self._latest: dict[Position | None, Position] = {}  # from that parcel's start to its end
         self._dead: set[int] = set()  # tokens, of which a note has told
 
     def answer(self, news: News) -> Parcel | None:
@@ -69,12 +69,14 @@ class RowOutbox:
             if news.stored.row < sent.row or news.stored.note < sent.note:
                 return None
             self._hear(news)
-            if news.wanted is None:
+            start = self._latest.get(news.wanted) if news.is_second else news.wanted
+            if start is None:
                 return None
-            if news.wanted == news.stored:
-                self._await_rows(news.wanted)
-            self._answered_at = time.monotonic()
-            return self._parcel(news.wanted, news.most_bytes)
+            if start == news.stored:
+                self._await_rows(start, news.gathering)
+            self._answered_at, parcel = time.monotonic(), self._parcel(start, news.most_bytes)
+            self._latest = {start: parcel.end}
+            return parcel
 
     def _hear(self, news: News) -> None:
         core, words = self._rows.core, self._rows.words
@@ -94,15 +96,15 @@ class RowOutbox:
                 self._teller.tell(self._rows.handle._ring, Kind.DEATH, np.array(dead), 0, 0)
                 self._dead.update(dead)
 
-    def _await_rows(self, start: Position) -> None:
+    def _await_rows(self, start: Position, gathering: float) -> None:
         rows = self._rows
         enough = (start.row + rows.words[Word.ADMITTED]) / 2
-        while rows.end() < enough and time.monotonic() < self._answered_at + _GATHERING:
-            time.sleep(_GATHERING / 5)
+        while rows.end() < enough and time.monotonic() < self._answered_at + gathering:
+            time.sleep(gathering / 5)
         if (rows.end(), self._notes.end()) == start:
             armed = rows.core.arm_bell()
             if (rows.end(), self._notes.end()) == start:
-                rows.core.await_bell(armed, _PATIENCE)
+                rows.core.await_bell(armed, max(_PATIENCE, gathering))
 
     def _parcel(self, start: Position, most_bytes: int) -> Parcel:
         """No row may overtake its writer's note. So the rows' end is read first, and if some notes
@@ -118,7 +120,9 @@ class RowOutbox:
             note_end = int(notes["id"][due])
         is_all = (reached := Position(row_end, note_end)) == end
         due_notes = packed[: due * SENT_NOTE.itemsize].tobytes()
-        return Parcel(reached, count, data, due_notes, is_all, shuts_down and is_all, has_writers)
+        return Parcel(
+            start, reached, count, data, due_notes, is_all, shuts_down and is_all, has_writers
+        )
 
     def _has_writers(self) -> bool:
         fd = self._rows.handle._segment.attachment.fd

@@ -8,9 +8,9 @@ from typing import Any
 from .._shm.waiting import FOREVER
 from .._values.types import Array
 from .._weights.weights import SharedWeights
-from .messages import Stage
+from .messages import LEAST_GATHERING, Stage
 
-_LEAST_PAUSE, _PATIENCE = 0.005, 0.2  # seconds
+_PATIENCE, _LONGEST_REST = 0.2, 2.0  # seconds
 
 
 class Copies:
@@ -32,7 +32,7 @@ class Copies:
 class WeightsInbox:
     """It rests for as long as a version took to cross, which leaves half the link to the rows."""
 
-    is_behind, warning = False, ""
+    is_behind, gathering, warning = False, LEAST_GATHERING, ""
 
     def __init__(self, copies: Copies) -> None:
         self._copies, self._weights, self._core = copies, copies.weights, copies.weights._core
@@ -57,12 +57,12 @@ class WeightsInbox:
         is_due = self._theirs and self._theirs[0] < self._weights.version and stage == Stage.FLOWING
         return *(self._copies.newest() if is_due else (0, None)), self._core.is_shut_down()
 
-    def take(self, answer: tuple[int, bool]) -> None:
+    def take(self, answer: tuple[int, bool] | None) -> None:
         took = (now := time.monotonic()) - self._asked_at
         self._theirs, self._is_asking = answer, False
-        self._rests_until = now + min(max(took, _LEAST_PAUSE), 10 * _PATIENCE)
-        self._has_all = self._asked_in > Stage.FLOWING
-        if answer[1]:
+        self._rests_until = now + max(min(took, _LONGEST_REST), self.gathering)
+        self._has_all = bool(answer) and self._asked_in > Stage.FLOWING
+        if answer and answer[1]:
             self._weights.shutdown()
 
     def has_all(self, stage: Stage) -> bool:

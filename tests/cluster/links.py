@@ -37,7 +37,7 @@ class Link(contextlib.ExitStack):
 
     def restart_outbox(self):
         self.outbox = outbox_of(self.hosts)
-        self.outbox._await_rows = lambda _: None
+        self.outbox._await_rows = lambda *_: None
 
     def drop_inbox(self):
         if hasattr(self, "inbox"):
@@ -56,6 +56,14 @@ class Link(contextlib.ExitStack):
         self.sent += len(parcel.data) + len(parcel.notes) if parcel else 0
         self.inbox.take(parcel)
         return parcel
+
+    def fetch_two(self, is_swapped, is_first_lost):
+        """With both questions on their way at once."""
+        questions = [self.inbox.question(Stage.FLOWING) for _ in range(2)]
+        order = -1 if is_swapped else 1
+        first, second = [self.outbox.answer(*each) for each in questions[::order]][::order]
+        self.inbox.take(None if is_first_lost else first)
+        self.inbox.take(second)
 
     def turn(self, stage=Stage.FLOWING):
         parcel = self.fetch(stage)

@@ -129,7 +129,7 @@ def test_a_stand_in_stays_small_under_large_values(link):
 OPERATIONS = st.lists(
     st.tuples(
         st.sampled_from(
-            [*["step"] * 6, "reset", "discard", "close", "rank", "episode", "turn", "turn", "kill"]
+            [*["step"] * 6, "reset", "discard", "close", "rank", "episode", "turn", "two", "kill"]
         ),
         st.integers(0, 1),
         st.lists(st.booleans(), min_size=3, max_size=3),
@@ -181,6 +181,9 @@ def test_random_calls_leave_the_buffer_as_the_same_calls_do_here(operations, mod
             assert theirs.do(operation, which, flags) == ours.do(operation, which, flags)
             if operation == "turn":
                 line.turn() if flags[0] else line.fetch()
+            if operation == "two":
+                line.inbox._most_bytes = 200
+                line.fetch_two(*flags[:2])
             if operation == "kill":
                 line.restart_inbox() if which else line.restart_outbox()
         line.flush()
