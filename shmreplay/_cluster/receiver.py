@@ -23,7 +23,7 @@ from .._weights.weights import SharedWeights
 from .actors import future_of
 
 _MOMENT = 0.05  # seconds
-_QUESTIONS_A_SECOND = 4000
+_QUESTIONS_A_SECOND = 2000  # each of which costs this node about 1.5 ms
 
 
 class Order(NamedTuple):

@@ -161,7 +161,7 @@ class _ToldEpisodes(EpisodeRows):
     def __init__(self, ring: Ring, layout: StepLayout, notes: Notes) -> None:
         super().__init__(ring, layout)
         self._notes = notes
-        self._discarded: dict[int, int] = {}  # by writer: the last step of an episode that ended
+        self._discarded: dict[int, list[int]] = {}  # by writer: a row of each of its last two
 
     def _tell(self, kind: Kind, writers: Ids, values: Any, timeout: float | None) -> None:
         self._notes.tell(self.ring, kind, writers, values, timeout)
@@ -178,16 +178,25 @@ class _ToldEpisodes(EpisodeRows):
     ) -> int:
         under_way = under_way[state[under_way, DROPPING] == 0]
         ended = ended[state[ended, TAIL] >= 0]
+        writers = state[np.append(under_way, ended), WRITER]
         last = self.last_steps(state[ended, TAIL], has_reopened)
-        (indexes,), found, _, _ = self.ring.read(_INDEX, last)
-        writers = state[ended, WRITER].tolist()
-        is_new = (found >= 0) & (last != [self._discarded.get(writer) for writer in writers])
-        steps = state[under_way, INDEX].sum() + (indexes + 1)[is_new].sum()
+        lengths = map(self._steps_to_discard, state[ended, WRITER].tolist(), last.tolist())
+        steps = int(state[under_way, INDEX].sum()) + sum(lengths)
         values = [UNDER_WAY] * len(under_way) + [REOPENED if has_reopened else ENDED] * len(ended)
-        self._tell(Kind.DISCARD, state[np.append(under_way, ended), WRITER], values, timeout)
+        self._tell(Kind.DISCARD, writers, values, timeout)
         state[under_way, DROPPING] = True
-        self._discarded.update(zip(writers, last.tolist(), strict=True))
-        return int(steps)
+        newest = np.append(state[under_way, TAIL], last)
+        for writer, row in zip(writers.tolist(), newest.tolist(), strict=True):
+            self._discarded[writer] = sorted({*self._discarded.get(writer, []), row})[-2:]
+        return steps
+
+    def _steps_to_discard(self, writer: int, last: int) -> int:
+        """Of the episode that ended with this step, as far as the stand-in can tell."""
+        ids = np.array([last])
+        rows = self.core.episode_rows(ids, self.ring.layout.frame_stack, True)
+        if not len(rows) or np.isin(self._discarded.get(writer, []), rows).any():
+            return 0
+        return int(self.ring.read(_INDEX, ids).outputs[0][0]) + 1
 
 
 @_only(*_OF_BUFFERS, "writer", "vector_writer", "add_episode")

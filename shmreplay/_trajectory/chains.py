@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._errors import ClosedError
-from .._ring.plan import Plan
 from .._ring.priorities import LeafValues, encode_priorities, one_each
 from .._ring.removal import remove_rows, require_removable
-from .._ring.ring import Ring
+from .._ring.ring import REMOVED, Ring
 from .._ring.steps import DROPPING, INDEX, STEP_HEAD, TAIL, StepLayout, new_chains
 from .._ring.write import RowWriter
 from .._shm.interrupts import interrupted_safely, uninterrupted
@@ -20,7 +19,6 @@ from .._values.schema import Schema
 from .._values.types import Array, Ids
 
 _DEFERRED = np.zeros((), np.uint32)
-_PREVIOUS = Plan.of_columns({"previous": STEP_HEAD["previous"]})
 ONLY_ENV = np.zeros(1, np.int64)
 PER_ENV = "one for each environment"
 
@@ -58,9 +56,13 @@ class EpisodeRows:
 
     def last_steps(self, tails: Ids, has_reopened: bool) -> Ids:
         """Of chains that have ended an episode, and perhaps opened the next at once. Or -1."""
-        for _ in range(self.ring.layout.frame_stack * has_reopened):
-            (previous,), found, _, _ = self.ring.read(_PREVIOUS, tails)
-            tails = np.where(found < 0, -1, previous)
+        layout = self.ring.layout
+        links = layout.view(self.ring.segment.body(writable=False), STEP_HEAD["previous"])
+        for _ in range(layout.frame_stack * has_reopened):  # whose rows may have been removed
+            previous, occupants = links[tails % layout.capacity], self.core.occupants(tails)
+            tails = np.where(
+                (tails >= 0) & ((occupants == tails) | (occupants == REMOVED)), previous, -1
+            )
         return tails
 
 

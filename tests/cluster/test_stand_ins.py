@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from links import Link, another
 from support import (
@@ -138,6 +138,10 @@ OPERATIONS = st.lists(
 )
 
 
+FIRST = [True, False, False]
+TWICE = [("step", 0, FIRST), *[("discard", 0, FIRST), ("step", 0, FIRST)] * 6]
+
+
 class Script:
     """Two vector writers, whose observations never repeat."""
 
@@ -154,7 +158,7 @@ class Script:
             self.writers[which].reset(self.fresh())
         writer = self.writers[which]
         if operation == "step":
-            ends = np.array(flags) & (self.next % 2 == 0)
+            ends = np.array(flags) & (self.next % 5 < 2)
             info = {"final_obs": self.fresh().astype(object)}
             self.ids += writer.step(
                 [0] * 3, self.fresh(), [1] * 3, ends, [False] * 3, info
@@ -173,6 +177,8 @@ class Script:
 
 
 @settings(max_examples=150)
+@example(TWICE, "NextStep")
+@example(TWICE, "SameStep")
 @given(OPERATIONS, st.sampled_from(["NextStep", "SameStep"]))
 def test_random_calls_leave_the_buffer_as_the_same_calls_do_here(operations, mode):
     with steps(alpha=1) as here, steps(alpha=1) as buffer, Link(buffer) as line:

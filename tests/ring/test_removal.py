@@ -247,3 +247,12 @@ def test_a_loaded_buffer_does_not_use_removed_ids_again(added, removed, closing,
         buffer = closing(ReplayBuffer.load(tmp_path / "rows.h5"))
     assert buffer.ids().tolist() == kept and buffer.add(0) == added
     buffer.check()
+
+
+def test_an_ended_episode_is_discarded_after_the_one_that_followed_it_at_once(closing):
+    buffer = closing(TrajectoryBuffer.create(Field(), Field(), 100))
+    writer = buffer.vector_writer(1, autoreset_mode="SameStep")
+    writer.reset([0])
+    writer.step([0], [9], [1], [True], [False], {"final_obs": [1]})
+    assert [writer.discard([True], ended=ended) for ended in (False, True)] == [0, 1]
+    assert len(buffer) == 0
