@@ -127,14 +127,15 @@ class ClusterCrew:
             workers = (i for n in self._nodes.values() if n.number == number for i in n.workers)
             consequence = f"cannot deliver from {self._names[number]}"
             yield Broken(min(workers, default=0), consequence, error)
-
         if time.monotonic() > self._is_late_at:
-            self._is_late_at = math.inf
-            late = self._traffic.nodes() | {
-                n.number for n in self._nodes.values() if not n.has_ended
-            }
-            names = ", ".join(self._names[number] for number in sorted(late))
-            _log.warning("still waiting for the last rows from %s; Ctrl-C gives them up", names)
+            self._tell_of_delay()
+
+    def _tell_of_delay(self) -> None:
+        self._is_late_at = math.inf
+        running = {node.number for node in self._nodes.values() if not node.has_ended}
+        if late := [self._names[number] for number in sorted(running | self._traffic.nodes())]:
+            told = "still waiting for the last rows from %s; Ctrl-C gives them up"
+            _log.warning(told, ", ".join(late))
 
     def _place(self) -> Iterator[Event]:
         placement, now = self._placement, time.monotonic()

@@ -41,7 +41,7 @@ class Charter(NamedTuple):
     path: list[str]
 
 
-class Request(NamedTuple):
+class HostRequest(NamedTuple):
     """One that is sent again has the same number, and gets the same reply."""
 
     number: int
@@ -50,7 +50,7 @@ class Request(NamedTuple):
     patience: float
 
 
-class Reply(NamedTuple):
+class HostReply(NamedTuple):
     events: list[Event]
     reports: Reports
     has_started: bool
@@ -64,8 +64,8 @@ class StandInsLostError(Exception):
 class Host:
     def __init__(self, expected: str, charter: bytes) -> None:
         self._error: Exception | None = None
-        self._last: tuple[int, Reply] | None = None
-        self._requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._last: tuple[int, HostReply] | None = None
+        self._requests: queue.SimpleQueue[HostRequest] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._has_started = self._has_ended = False
         try:
@@ -122,7 +122,7 @@ class Host:
                 self._events.put(event)
             self._has_started = has_begun and crew.has_started()
 
-    def exchange(self, request: Request) -> Reply | Exception:
+    def exchange(self, request: HostRequest) -> HostReply | Exception:
         if self._error:
             return self._error
         if self._last and self._last[0] == request.number:
@@ -135,7 +135,7 @@ class Host:
         has_started, has_ended = self._has_started, self._has_ended  # before their last events
         while not self._events.empty():
             events.append(self._events.get())
-        reply = Reply(events, self._crew.take_reports(), has_started, has_ended)
+        reply = HostReply(events, self._crew.take_reports(), has_started, has_ended)
         self._last = request.number, reply
         return self._error or reply
 

@@ -10,7 +10,7 @@ from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, Ra
 from .._collectors.crew import Ended
 from .._collectors.worker import Birth
 from .actors import actor_on, fingerprint, future_of
-from .host import Charter, Forwarder, Host, Reply, Request
+from .host import Charter, Forwarder, Host, HostReply, HostRequest
 
 
 class HostDiedError(Exception):
@@ -38,7 +38,7 @@ class Node:
     def start_host(self) -> None:
         self.host = actor_on(self.id, Host, fingerprint(), pickle.dumps(self._charter))
         self._charter = self._charter._replace(is_first=False)
-        self._request: Request | None = None  # that has no reply yet
+        self._request: HostRequest | None = None  # that has no reply yet
         self._call: Any = None
         self._requests = 0
         self._births.clear()
@@ -58,7 +58,7 @@ class Node:
     def stop(self, grace: float) -> None:
         self._grace = grace if self._grace is None else min(grace, self._grace)
 
-    def exchange(self, patience: float) -> Reply | None:
+    def exchange(self, patience: float) -> HostReply | None:
         """Raises `HostDiedError`, or why the host cannot work.
 
         A host whose lives have ended is still asked, since that is how we learn of a node's death.
@@ -67,15 +67,15 @@ class Node:
         if self._call is None:
             if self._request is None:
                 self._requests += 1
-                self._request = Request(self._requests, self._births, self._grace, patience)
+                self._request = HostRequest(self._requests, self._births, self._grace, patience)
                 self._births = []
             self._call = future_of(self.host.exchange.remote(self._request))
         return reply
 
-    def _reply(self) -> Reply | None:
+    def _reply(self) -> HostReply | None:
         call, self._call = self._call, None
         try:
-            reply: Reply | Exception = call.result()
+            reply: HostReply | Exception = call.result()
         except RayTaskError as error:
             raise _lacking_the_library(error.cause) from None
         except (ActorDiedError, ActorUnschedulableError) as error:

@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from .._errors import ClosedError
 from .._forwarding.inbox import RowInbox
-from .._forwarding.ledger import Ledger
+from .._forwarding.ledger import InboxLedger
 from .._forwarding.messages import LEAST_GATHERING, Inbox, Stage
 from .._forwarding.weights import Copies, WeightsInbox
 from .._shm.handle import Handle
@@ -64,7 +64,7 @@ class Lane:
     def _inbox(self) -> Inbox:
         if isinstance(self._target, Copies):
             return WeightsInbox(self._target)
-        return RowInbox(self._target, Ledger(*self.order.ledger), self.order.first_token)
+        return RowInbox(self._target, InboxLedger(*self.order.ledger), self.order.first_token)
 
     def _carry(self, inbox: Inbox) -> None:
         calls = collections.deque[Any]()

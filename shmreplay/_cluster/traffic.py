@@ -13,13 +13,12 @@ import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from .. import _core
-from .._buffer import RingBuffer
 from .._forwarding.ledger import MOST_WRITERS, new_ledger
 from .._forwarding.messages import Stage
 from .._forwarding.shared import Shared
 from .._queue.queue import SharedQueue
-from .._ring.steps import new_chains
 from .._shm.handle import Handle
+from .._trajectory.buffer import TrajectoryBuffer
 from .actors import actor_on, future_of
 from .receiver import Order, Receiver, Status
 
@@ -57,6 +56,10 @@ class _Line:
             return dict.fromkeys(self.orders, Status(True, error, "")) if is_final else {}
 
 
+def _may_defer(handle: Handle) -> bool:
+    return isinstance(handle, TrajectoryBuffer) and handle._access.prioritized
+
+
 class Traffic:
     def __init__(self, handles: list[Handle], here: str, last: contextlib.ExitStack) -> None:
         """Its own handles give the chains their seat, and receivers a way in."""
@@ -64,28 +67,23 @@ class Traffic:
         self._in_owner: dict[int, _Line] = {}  # by the number of its queue
         last.callback(self._part_with_queues)
         self.handles = [last.enter_context(pickle.loads(pickle.dumps(each))) for each in handles]
-        self._deferring = [
-            each._core
-            for each in self.handles
-            if isinstance(each, RingBuffer)
-            and each._layout.has_episodes
-            and each._access.prioritized
-        ]
+        self._has_had_lanes = False
         self._lines: dict[int, _Line] = {}
         self._lanes: dict[int, tuple[int, _Line, int]] = {}  # by key: its node, line and ledger
         self._keys, self._warnings = itertools.count(), set[str]()
-        for core in self._deferring:  # so that closing releases what no lane has
-            core.begin_deferring()
         last.callback(self._close)
 
     def open_lanes(self, node: int, forwarder: Any, shared: list[Shared]) -> None:
         for number, (handle, each) in enumerate(zip(self.handles, shared, strict=True)):
+            if not self._has_had_lanes and _may_defer(handle):
+                handle._core.begin_deferring()  # so that closing releases what no lane could
             key, line = next(self._keys), self._line_for(node, number)
             self._lanes[key] = node, line, (fd := new_ledger(each.first_id, each.remembered))
             token = handle._segment.core.token(node * MOST_WRITERS % (1 << _core.SERIAL_BITS))
             ledger = f"/proc/{os.getpid()}/fd/{fd}", each.remembered
             line.orders[key] = Order(pickle.dumps(handle), forwarder, number, ledger, token)
             line.due_at = 0
+        self._has_had_lanes = True
 
     def _line_for(self, node: int, number: int) -> _Line:
         if isinstance(self.handles[number], SharedQueue):
@@ -128,7 +126,5 @@ class Traffic:
                 ray.wait(calls, num_returns=len(calls), timeout=_PATIENCE)
             for line in self._lines.values():
                 ray.kill(line.receiver)
-        for core in () if self._lanes else self._deferring:  # which spares a pass over the ring
-            core.end_chains(new_chains([]), True)
         for _, _, ledger in self._lanes.values():
             os.close(ledger)

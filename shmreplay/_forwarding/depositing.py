@@ -20,7 +20,7 @@ from .._shm.waiting import FOREVER, Deadline, wait
 from .._trajectory.buffer import TrajectoryBuffer
 from .._values.types import Array, Ids
 from .layout import REOPENED, UNDER_WAY, Kind, sent_row
-from .ledger import MOST_WRITERS, Ledger
+from .ledger import MOST_WRITERS, InboxLedger
 
 _SERIALS = (1 << _core.SERIAL_BITS) - 1
 _NO_CHAINS = np.empty(0, np.int64)
@@ -35,7 +35,7 @@ _IN_THE_LOG = (
 
 
 class Depositor:
-    def __init__(self, handle: RingHandle, ledger: Ledger, first_token: int) -> None:
+    def __init__(self, handle: RingHandle, ledger: InboxLedger, first_token: int) -> None:
         self._handle, self._ring, self._core = handle, handle._ring, handle._core
         self._ledger, self._first_token = ledger, first_token
         layout = self._layout = handle._layout

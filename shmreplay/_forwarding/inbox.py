@@ -15,8 +15,8 @@ from .._shm.waiting import FOREVER, Deadline
 from .._values.types import Array
 from .depositing import Depositor
 from .layout import SENT_NOTE, Kind
-from .ledger import MOST_IN_A_CALL, Ledger
-from .messages import LEAST_GATHERING, News, Parcel, Position, Stage
+from .ledger import MOST_IN_A_CALL, InboxLedger
+from .messages import LEAST_GATHERING, News, Position, RowParcel, Stage
 
 LEAST_BACKLOG = 64  # rows, under a rate limiter
 _MOMENT = 0.02  # seconds
@@ -37,11 +37,11 @@ class RowInbox:
 
     gathering = LEAST_GATHERING
 
-    def __init__(self, handle: RingHandle, ledger: Ledger, first_token: int) -> None:
+    def __init__(self, handle: RingHandle, ledger: InboxLedger, first_token: int) -> None:
         self._core, self._ledger = handle._core, ledger
         self._depositor, self._handle = Depositor(handle, ledger, first_token), handle
         self._is_queue = isinstance(self._core, _core.Queue)
-        self._parcels: collections.deque[Parcel] = collections.deque()
+        self._parcels: collections.deque[RowParcel] = collections.deque()
         self._wanted = ledger.position()
         self._open, self._last_writers = collections.deque[_Question](), FOREVER
         self._most_bytes = _FIRST_PARCEL
@@ -83,7 +83,7 @@ class RowInbox:
             return max(LEAST_BACKLOG, math.floor(lead))
         return self._handle.capacity if self._is_queue else _core.MAX_CAPACITY
 
-    def take(self, parcel: Parcel | None) -> None:
+    def take(self, parcel: RowParcel | None) -> None:
         stage, news, asked_at = self._open.popleft()
         if parcel is None or parcel.start != self._wanted:
             self.is_behind = False
@@ -127,7 +127,7 @@ class RowInbox:
         if self._has_last and not self._parcels:
             self.close()
 
-    def _store(self, parcel: Parcel, stage: Stage, deadline: Deadline) -> bool:
+    def _store(self, parcel: RowParcel, stage: Stage, deadline: Deadline) -> bool:
         """Goes on where it stopped, and returns whether that was all."""
         ledger, stride = self._ledger, self._depositor.head.itemsize
         rows, values = np.split(parcel.data, [parcel.rows * stride])

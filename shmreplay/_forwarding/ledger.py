@@ -1,4 +1,4 @@
-"""`Ledger`: all that an inbox knows, in memory that outlives its process.
+"""`InboxLedger`: all that an inbox knows, in memory that outlives its process.
 
 The owner of the `Collectors` keeps it, as a sparse file that only `/proc` leads to.
 """
@@ -45,7 +45,7 @@ def new_ledger(first_id: int, remembered: int) -> int:
     return fd
 
 
-class Ledger:
+class InboxLedger:
     """`ledger[name]` is an array over that memory. It waits until no other process has it."""
 
     def __init__(self, path: str, remembered: int) -> None:

@@ -39,7 +39,7 @@ class News(NamedTuple):
     writers: list[int]  # a token of each seat that has open chains
 
 
-class Parcel(NamedTuple):
+class RowParcel(NamedTuple):
     start: Position
     end: Position
     rows: int

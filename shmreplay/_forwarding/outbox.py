@@ -10,7 +10,7 @@ from .. import _core
 from .._shm.seats import seat_table
 from .._values.types import Array
 from .layout import SENT_NOTE, Kind, Word
-from .messages import News, Parcel, Position
+from .messages import News, Position, RowParcel
 from .stand_ins import Notes, StandIn
 
 _PATIENCE = 0.05  # seconds that an answer waits for a first row
@@ -62,7 +62,7 @@ class RowOutbox:
         self._latest: dict[Position | None, Position] = {}  # from that parcel's start to its end
         self._dead: set[int] = set()  # tokens, of which a note has told
 
-    def answer(self, news: News) -> Parcel | None:
+    def answer(self, news: News) -> RowParcel | None:
         """A question that was given up may come late, and then gets no parcel."""
         with self._lock:
             sent = Position(self._rows.words[Word.SENT], self._notes.words[Word.SENT])
@@ -106,7 +106,7 @@ class RowOutbox:
             if (rows.end(), self._notes.end()) == start:
                 rows.core.await_bell(armed, max(_PATIENCE, gathering))
 
-    def _parcel(self, start: Position, most_bytes: int) -> Parcel:
+    def _parcel(self, start: Position, most_bytes: int) -> RowParcel:
         """No row may overtake its writer's note. So the rows' end is read first, and if some notes
         must wait, so must the rows that are newer than the last note that does not."""
         shuts_down, has_writers = self._rows.core.is_shut_down(), self._has_writers()
@@ -120,7 +120,7 @@ class RowOutbox:
             note_end = int(notes["id"][due])
         is_all = (reached := Position(row_end, note_end)) == end
         due_notes = packed[: due * SENT_NOTE.itemsize].tobytes()
-        return Parcel(
+        return RowParcel(
             start, reached, count, data, due_notes, is_all, shuts_down and is_all, has_writers
         )
 

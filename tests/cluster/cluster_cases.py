@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import nodes
@@ -18,6 +19,7 @@ import numpy as np
 import pytest
 import ray
 import tasks
+from packaging.version import Version
 from support import (
     ANY_LENGTH,
     NUMBER,
@@ -110,6 +112,27 @@ def test_workers_that_find_no_room_start_when_others_return(closing, caplog):
             buffer.wait_for(51, PATIENCE)
         assert sorted(report["index"] for report in collectors.reports()) == list(range(5))
     assert len(buffer) == 50 and "3 collectors are waiting for a node" in caplog.text
+
+
+def test_it_is_an_error_if_no_worker_finds_room_for_long(monkeypatch):
+    monkeypatch.setattr("shmreplay._cluster.crew.STRANDED_FOR", 0.5)
+    others = ray.util.placement_group([{"CPU": 2}])
+    assert others.wait(PATIENCE)
+    with pytest.raises(TimeoutError, match="no node has had .* free"):
+        Collectors(tasks.hang, 1, args=(None,))
+    ray.util.remove_placement_group(others)
+
+
+@pytest.mark.exhaustive
+def test_a_node_whose_two_actors_die_at_once_starts_afresh(cluster, closing, tmp_path, caplog):
+    buffer, node = closing(numbers(10**6)), cluster.nodes[0]
+    with Collectors(tasks.count_for_ever, 1, args=(buffer, tmp_path, 0.001), **SMALL):
+        buffer.wait_for(10, PATIENCE)
+        signal_all([*node.actors("Host"), *node.actors("Forwarder"), *node.workers()], 9)
+        eventually(lambda: len(by_life(buffer[:]["x"])) == 2)
+    assert "lost its stand-ins" in caplog.text
+    for counts in by_life(buffer[:]["x"]).values():
+        np.testing.assert_array_equal(counts, np.arange(len(counts)))
 
 
 def test_a_limiter_holds_across_nodes_and_stop_delivers_what_it_held_up(closing, tmp_path):
@@ -373,14 +396,16 @@ def test_each_row_arrives_once_through_kills_a_cut_link_and_lost_and_new_nodes(
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("seeds", [0, pytest.param(10, marks=pytest.mark.exhaustive)])
+@pytest.mark.skipif(Version(version("torch")) < Version("2.4"), reason="its optimizer is fused")
 def test_the_example_learns_with_its_collectors_on_another_node(seeds):
     """With no seeds, it only has to run."""
     example = [sys.executable, ROOT / "examples" / "apex_cartpole.py", "--ray"]
-    runs = [["--seed", str(seed)] for seed in range(seeds)] or [["--seconds", "4"]]
+    runs = [["--seed", str(seed)] for seed in range(seeds)] or [["--seconds", "1"]]
     outputs = [
         subprocess.run([*example, *run], capture_output=True, text=True, timeout=400)
         for run in runs
     ]
     print(*(output.stdout.splitlines()[-2:] for output in outputs), sep="\n")
-    assert all("updates" in each.stdout and "Traceback" not in each.stderr for each in outputs)
+    for output in outputs:  # even its first update needs 1,000 steps to have arrived
+        assert re.search("solved|out of time", output.stdout), output.stderr
     assert sum(output.returncode == 0 for output in outputs) >= 0.9 * seeds

@@ -8,7 +8,7 @@ import time
 from support import PATIENCE
 
 from shmreplay._forwarding.inbox import RowInbox
-from shmreplay._forwarding.ledger import Ledger, new_ledger
+from shmreplay._forwarding.ledger import InboxLedger, new_ledger
 from shmreplay._forwarding.messages import Stage
 from shmreplay._forwarding.shared import Shared, outbox_of
 
@@ -49,7 +49,7 @@ class Link(contextlib.ExitStack):
         self.drop_inbox()
         self._receivers = self.enter_context(another(self.buffer))
         self._receivers._core.outlast_shutdown()
-        self.inbox = RowInbox(self._receivers, Ledger(*self._ledger), self._token)
+        self.inbox = RowInbox(self._receivers, InboxLedger(*self._ledger), self._token)
 
     def fetch(self, stage=Stage.FLOWING):
         parcel = self.outbox.answer(*self.inbox.question(stage))

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_health_check_period_ms="500")
+os.environ.update(RAY_USAGE_STATS_ENABLED="0")
 
 import ray
 from support import PATIENCE, eventually

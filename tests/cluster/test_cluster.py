@@ -7,15 +7,18 @@ import sys
 import pytest
 from support import ROOT, exhaustive, on_loopback, slow
 
+# Ray then notices a dead node in seconds, but may give up one that is cut off for half a minute.
+HASTY = {"RAY_health_check_period_ms": "500"}
+
 
 @pytest.mark.timeout(5400)
 @pytest.mark.parametrize(
-    ("marks", "patience"), [slow("not exhaustive", 600), exhaustive("exhaustive", 5300)]
+    ("marks", "settings", "patience"),
+    [slow("not exhaustive", HASTY, 600), exhaustive("exhaustive", {}, 5300)],
 )
-def test_collectors_pass_their_cases_on_real_nodes(marks, patience):
+def test_collectors_pass_their_cases_on_real_nodes(marks, settings, patience):
     here = ROOT / "tests" / "cluster"
     command = [*on_loopback(), sys.executable, "-m", "pytest", "-x", "-m", marks]
-    environment = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{here}"}
-    subprocess.run(
-        [*command, here / "cluster_cases.py"], check=True, timeout=patience, env=environment
-    )
+    environment = os.environ | settings | {"PYTHONPATH": f"{ROOT / 'tests'}:{here}"}
+    command.append(here / "cluster_cases.py")
+    subprocess.run(command, check=True, timeout=patience, env=environment)

@@ -60,7 +60,9 @@ def test_no_two_c_sources_call_each_other():
 
 
 def test_no_two_classes_share_a_name():
+    """But for public classes that take another's place under its name."""
     paths = [path for path in ROOT.glob("shmreplay/**/*.py") if "_torchrl" not in path.parts]
+    paths.remove(ROOT / "shmreplay" / "_cluster" / "collectors.py")
     names = [name for path in paths for name in re.findall(r"(?m)^class (\w+)", path.read_text())]
     assert "Window" in names and [name for name, n in Counter(names).items() if n > 1] == []
 
