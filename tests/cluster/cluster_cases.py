@@ -114,7 +114,7 @@ def test_workers_that_find_no_room_start_when_others_return(closing, caplog):
     assert len(buffer) == 50 and "3 collectors are waiting for a node" in caplog.text
 
 
-def test_it_is_an_error_if_no_worker_finds_room_for_long(monkeypatch):
+def test_finding_no_room_for_long_is_an_error(monkeypatch):
     monkeypatch.setattr("shmreplay._cluster.crew.STRANDED_FOR", 0.5)
     others = ray.util.placement_group([{"CPU": 2}])
     assert others.wait(PATIENCE)
