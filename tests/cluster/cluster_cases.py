@@ -105,6 +105,7 @@ def test_rows_weights_and_reports_cross_and_join_waits_for_them(closing, resourc
         assert [report["names"] for report in reports] == [[], []]
 
 
+@pytest.mark.exhaustive
 def test_workers_that_find_no_room_start_when_others_return(closing, caplog):
     buffer = closing(numbers(1000))
     with Collectors(tasks.add_some, 5, args=(buffer, 10), **SMALL) as collectors:
@@ -193,6 +194,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.exhaustive
 def test_files_that_a_node_lacks_come_with_rays_working_dir():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # which no other node sees
         (scripts := Path(folder, "scripts")).mkdir()
@@ -207,6 +209,7 @@ def test_files_that_a_node_lacks_come_with_rays_working_dir():
     assert "('sent', 'NAME = 7', 7)" in given.stdout, given.stderr
 
 
+@pytest.mark.exhaustive
 def test_errors_and_stacks_of_other_nodes_reach_the_owner(closing, name):
     buffer = closing(numbers(8, name=name))
     for task, argument, message in [
@@ -241,6 +244,7 @@ def test_what_cannot_work_is_refused_before_anything_starts(closing):
             Collectors(tasks.hang, 1, **{"args": (None,)} | options)
 
 
+@pytest.mark.exhaustive
 def test_a_node_that_cannot_serve_is_named_with_the_cause(cluster, closing, tmp_path):
     for copy in "newer", "older":
         shutil.copytree(ROOT / "shmreplay", tmp_path / copy / "shmreplay")
@@ -336,7 +340,7 @@ class Storm:
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
-    ("kills", "cut"), [(16, 2), pytest.param(200, 30, marks=pytest.mark.exhaustive)]
+    ("kills", "cut"), [(10, 1), pytest.param(200, 30, marks=pytest.mark.exhaustive)]
 )
 def test_each_row_arrives_once_through_kills_a_cut_link_and_lost_and_new_nodes(
     cluster, closing, tmp_path, kills, cut

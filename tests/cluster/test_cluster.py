@@ -16,9 +16,10 @@ HASTY = {"RAY_health_check_period_ms": "500"}
     ("marks", "settings", "patience"),
     [slow("not exhaustive", HASTY, 600), exhaustive("exhaustive", {}, 5300)],
 )
-def test_collectors_pass_their_cases_on_real_nodes(marks, settings, patience):
+def test_collectors_pass_their_cases_on_real_nodes(marks, settings, patience, tmp_path):
+    """In another folder, since Ray puts the current one first on every node's path."""
     here = ROOT / "tests" / "cluster"
     command = [*on_loopback(), sys.executable, "-m", "pytest", "-x", "-m", marks]
     environment = os.environ | settings | {"PYTHONPATH": f"{ROOT / 'tests'}:{here}"}
     command.append(here / "cluster_cases.py")
-    subprocess.run(command, check=True, timeout=patience, env=environment)
+    subprocess.run(command, check=True, timeout=patience, env=environment, cwd=tmp_path)
