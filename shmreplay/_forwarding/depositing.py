@@ -52,9 +52,6 @@ class Depositor:
         """Of the stand-in, a token for each whose writers have chains here."""
         return list({writer & ~_SERIALS for writer in self._chains})
 
-    def is_recorded(self) -> bool:
-        return _core.byte_is_locked(self._handle._segment.attachment.fd, _core.LOG_BYTE)
-
     def store(self, rows: Array, values: Array, end: int, deadline: Deadline) -> None:
         """As many as find room in time. `end` is the stand-in's next id after them all."""
         ledger, heads, links = self._ledger, rows.view(self.head), None
@@ -186,7 +183,7 @@ class Depositor:
         under_way, ended = (chain, _NO_CHAINS) if which == UNDER_WAY else (_NO_CHAINS, chain)
         state = self._ledger["chains"][: self._ledger["chains_used"]]
         self._handle._rows.discard(state, under_way, ended, which == REOPENED, None)
-        if self.is_recorded():
+        if self._ring.is_recorded():
             self.warning = _IN_THE_LOG
 
     def end(self, writers: list[int] | None = None) -> None:

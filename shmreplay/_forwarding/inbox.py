@@ -69,7 +69,7 @@ class RowInbox:
             length=len(self._handle),
             others=core.collected() - int(self._ledger["arrived"]),
             is_shut_down=core.is_shut_down(),
-            is_recorded=self._depositor.is_recorded(),
+            is_recorded=self._handle._ring.is_recorded(),
             refuses_rows=core.refuses_rows(),
             writers=self._depositor.seats(),
         )

@@ -122,7 +122,7 @@ class StandInRoom(Room):
     """Its store stays small, and so evicts rows that have been sent."""
 
     def __init__(self, segment: Segment, core: _core.Ring, layout: StandInLayout) -> None:
-        super().__init__(segment, core, has_jpegs=True)  # which makes it grow in small steps
+        super().__init__(segment, core, in_small_steps=True)
         self._limit = layout.store_bytes
 
     def _obstacle(self) -> tuple[str, tuple[()]]:

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from .. import _core
-from .._shm.seats import seat_table
+from .._shm.seats import has_added, seat_table
 from .._values.types import Array
 from .layout import SENT_NOTE, Kind, Word
 from .messages import News, Position, RowParcel
@@ -126,7 +126,5 @@ class RowOutbox:
 
     def _has_writers(self) -> bool:
         fd = self._rows.handle._segment.attachment.fd
-        return any(
-            _core.byte_is_locked(fd, _core.FIRST_ADDER_BYTE + seat)
-            for seat in range(len(seat_table(self._rows.core, ask_who_lives=False)))
-        )
+        seats = len(seat_table(self._rows.core, ask_who_lives=False))
+        return any(has_added(fd, seat) for seat in range(seats))

@@ -14,7 +14,7 @@ from .._queue.queue import SharedQueue
 from .._reading.source import RingSource
 from .._replay.buffer import ReplayBuffer
 from .._ring.plan import Plan
-from .._ring.priorities import checked_priorities, encode_priorities
+from .._ring.priorities import as_priorities, encode_priorities, one_each
 from .._ring.ring import Ring, RingHandle
 from .._ring.steps import DROPPING, INDEX, STEP_HEAD, TAIL, WRITER, StepLayout
 from .._ring.write import RowWriter
@@ -135,10 +135,11 @@ class BufferStandIn(StandIn, RingBuffer):
     def update_priorities(self, ids: ArrayLike | Batch, priorities: Numbers) -> int:
         core, end = self._core, self._ring.end()
         flat, axes = as_id_array(ids_in(ids), self._ring.end)
-        checked = checked_priorities(core, one_row_each(priorities, axes, ()), len(flat))
+        given = as_priorities(one_row_each(priorities, axes, ()), len(flat))
+        values = encode_priorities(core, one_each(given, len(flat)))
         if len(flat) and (least := int(flat.min())) < -1:
             raise ValueError(f"ids: expected ids or -1, got {least}")
-        values, used = encode_priorities(core, checked), (flat >= 0) & (flat < end)
+        used = (flat >= 0) & (flat < end)
         core.require_writable()
         self._notes.tell(self._ring, Kind.PRIORITY, flat[used], values[used], None)
         return core.set_leaf_values(flat, values)

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from .._arguments import FilePath, file_path, integer
 from .._buffer import CreateOptions
 from .._cluster.actors import actor_on
+from .._cluster.placement import living_nodes
 from .._errors import ShutDownError
 from .._reading.calls import SampledSteps
 from .._replay.buffer import ReplayBuffer
@@ -105,9 +106,7 @@ class ShardedBuffer(Closing, SampledSteps[Batch, SequenceBatch]):
         chosen, seed = options.pop("name", None), options.pop("seed", None)
         name = Name.automatic("ray-").name if chosen is None else Name.of(chosen).name
         here = ray.get_runtime_context().get_node_id()
-        nodes = sorted(
-            (node["NodeID"] for node in ray.nodes() if node["Alive"]), key=lambda node: node != here
-        )
+        nodes = sorted(living_nodes(), key=lambda node: node != here)
         actors, holders = [], []
         for i, node in enumerate(nodes):
             its_name = f"{name}.{i}" if chosen else AutomaticName(f"{name}.{i}")

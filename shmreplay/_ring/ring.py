@@ -38,7 +38,8 @@ class Ring:
         if self.layout.is_outdated:
             raise FormatError(f"{segment.attachment.place} has yet to be upgraded; open it again")
         has_jpegs = any(column.images for column in self.layout.columns.values())
-        self.room = Room(segment, self.core, has_jpegs=has_jpegs)
+        # Beside decoding a JPEG, huge pages gain nothing.
+        self.room = Room(segment, self.core, in_small_steps=has_jpegs)
         self.core.wait_with(self.room.wait)
         self.updaters: dict[tuple[str, ...], Any] = {}  # see update.py
         self.holders: list[tuple[int, int]] = []  # `this_thread` of each view that is open
@@ -49,6 +50,10 @@ class Ring:
 
     def is_held_by_this_thread(self) -> bool:
         return self.this_thread() in self.holders
+
+    def is_recorded(self) -> bool:
+        """Whether any process is writing a log of it."""
+        return _core.byte_is_locked(self.segment.attachment.fd, _core.LOG_BYTE)
 
     def span(self) -> Span:
         return Span._make(self.core.span())

@@ -30,8 +30,12 @@ class Shortage(NamedTuple):
 class Room:
     """One handle's."""
 
-    def __init__(self, segment: Segment, core: _core.Ring, *, has_jpegs: bool) -> None:
-        self._attachment, self._core, self._has_jpegs = segment.attachment, core, has_jpegs
+    def __init__(self, segment: Segment, core: _core.Ring, *, in_small_steps: bool) -> None:
+        self._attachment, self._core, self._in_small_steps = (
+            segment.attachment,
+            core,
+            in_small_steps,
+        )
         self._cause = ""  # of early evictions, once there may be some
         self._warned = self.could_not_grow = False
 
@@ -92,12 +96,12 @@ class Room:
 
         The pages are mapped first and published last, so that what is stored can be read. A write
         waits for this, so it takes little at a time. A large store takes whole huge pages, which
-        are quicker to read; but beside decoding a JPEG, that gain is nothing.
+        are quicker to read, unless it is to grow `in_small_steps`.
         """
         place, fd, page = self._attachment.place, self._attachment.fd, _core.LARGEST_PAGE
         file_at, size, missing = shortage.file_at, shortage.size, shortage.missing
         step = max(missing + missing // 256 + page, _LEAST_STEP)
-        unit = _HUGE_PAGE if size // 16 > _HUGE_PAGE and not self._has_jpegs else page
+        unit = _HUGE_PAGE if size // 16 > _HUGE_PAGE and not self._in_small_steps else page
         wanted = round_up(file_at + size + step, unit) - file_at
         available = min(wanted, size + self._room_to_grow(shortage) // page * page)
         grown = self._core.map_store(available)

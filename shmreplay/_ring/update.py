@@ -41,7 +41,7 @@ def update_rows(ring: Ring, ids: Any, values: dict[str, Any], timeout: float | N
 
 def refuse_beside_a_log(ring: Ring, call: str, kept_and_remedy: str) -> None:
     ring.core.require_writable()
-    if _core.byte_is_locked(ring.segment.attachment.fd, _core.LOG_BYTE):
+    if ring.is_recorded():
         raise ValueError(
             f"{call} is refused while a log is recorded, which would keep the {kept_and_remedy}, "
             "or use save() instead of record()"

@@ -14,7 +14,7 @@ from .. import _core
 from .._errors import NoWriterError
 from .attachment import Attachment, open_attachments
 from .header import read_header
-from .seats import read_seats
+from .seats import has_added, read_seats
 
 FIRST_WRITER_PATIENCE = 10.0  # seconds
 
@@ -39,9 +39,7 @@ def _is_deserted(ours: Attachment, for_rows: bool) -> bool:
         return False
     for number, seat in enumerate(read_seats(core)):
         is_another = seat.alive and seat.pid != os.getpid()
-        if is_another and (
-            not for_rows or _core.byte_is_locked(ours.fd, _core.FIRST_ADDER_BYTE + number)
-        ):
+        if is_another and (not for_rows or has_added(ours.fd, number)):
             return False
     us, our_id = threading.current_thread(), threading.get_native_id()
     return all(

@@ -31,6 +31,11 @@ def read_seats(core: _core.Seats) -> list[Seat]:
     return [Seat(*row) for row in seat_table(core, ask_who_lives=True).tolist()]
 
 
+def has_added(fd: int, seat: int) -> bool:
+    """Whether a living handle has this seat, and has added a row."""
+    return _core.byte_is_locked(fd, _core.FIRST_ADDER_BYTE + seat)
+
+
 def totals(core: _core.Seats) -> dict[str, int]:
     core.warn_if_unlinked()
     seats = read_seats(core)

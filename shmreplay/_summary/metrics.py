@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _core
 from .._ring.ring import Ring
-from .._shm.seats import Seat, seat_table
+from .._shm.seats import Seat, has_added, seat_table
 from .._shm.waiting import Deadline, attempts
 from .._values.types import Ids
 
@@ -111,7 +110,7 @@ class Meter:
         collects, learns, has_waited = (seats != 0).T
         for seat in np.flatnonzero(has_waited & ~collects & ~learns).tolist():
             fd = self._ring.segment.attachment.fd
-            is_adder = _core.byte_is_locked(fd, _core.FIRST_ADDER_BYTE + seat)
+            is_adder = has_added(fd, seat)
             (collects if is_adder else learns)[seat] = True
         return int(collects.sum()), int(learns.sum())
 
