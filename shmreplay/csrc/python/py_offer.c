@@ -83,10 +83,9 @@ static PyObject *offer_choose(Offer *self, PyObject *args) {
 
 /* Whether its slots have had its rows all along. */
 static bool still_stands(const Offer *self) {
-    atomic_thread_fence(memory_order_acquire); /* the caller is validating its copy */
     if (!is_ours(self)) return false;
     if (self->stage != OPEN) return self->stage == RESERVED;
-    return !removed(self) || order_first(self->ring->queue) <= self->start;
+    return !removed(self) || order_stands(self->ring->queue, self->start);
 }
 
 static PyObject *offer_copy(Offer *self, PyObject *const *args, Py_ssize_t nargs) {

@@ -69,7 +69,8 @@ bool order_append(struct queue *queue, u64 slot, i64 first_id) {
 
 size_t order_peek(const struct queue *shared, size_t n, u64 *start, u32 *slots, i64 *ids) {
     const struct queue copy = *shared, *queue = &copy; /* which then stays in registers */
-    for (u64 first = order_first(queue), capacity = queue->ring->capacity;;) {
+    for (u64 capacity = queue->ring->capacity;;) {
+        u64 first = order_first(queue);
         size_t found = 0;
         for (u64 id = *start = *start > first ? *start : first; found < n; found++, id++) {
             u64 entry = atomic_load(entry_at(queue, id));
@@ -79,7 +80,7 @@ size_t order_peek(const struct queue *shared, size_t n, u64 *start, u32 *slots, 
             ids[found] = was_put_back ? load_relaxed(&queue->first_ids[slots[found]]) : (i64)id;
         }
         FAULT("take: peeked");
-        if ((first = order_first(queue)) <= *start) return found;
+        if (order_stands(queue, *start)) return found;
     }
 }
 

@@ -31,4 +31,9 @@ bool order_append(struct queue *queue, u64 slot, i64 first_id);
 /* The slots and ids of up to n rows, from `*start` on or else from the first, which it then names.
  * The slots stay those rows' for as long as no row from there on is removed. */
 size_t order_peek(const struct queue *queue, size_t n, u64 *start, u32 *slots, i64 *ids);
+/* Whether none has been, so that what was read from those slots is whole. */
+static inline bool order_stands(const struct queue *queue, u64 start) {
+    atomic_thread_fence(memory_order_acquire);
+    return order_first(queue) <= start;
+}
 bool order_remove(struct queue *queue, u64 first, size_t n); /* false if a rival was quicker */

@@ -4,8 +4,8 @@
 #include "ring/stored.h"
 #include "ring/write.h"
 
-static bool has_row(const struct row *row, u64 stamp, i64 id) {
-    return is_readable(stamp) && load_relaxed(&row->id) == id;
+static bool has_row(const struct ring *ring, u64 slot, i64 id, u64 *stamp) {
+    return ring_id_at(ring, slot, 0, stamp) == id && is_readable(*stamp);
 }
 
 static u64 next_slot(const struct ring *ring, u64 slot) {
@@ -18,10 +18,11 @@ void outbox_measure(const struct ring *ring, struct parcel *parcel, size_t most_
          id < parcel->end && parcel->rows * ring->stride + parcel->value_bytes < most_bytes;
          id++, slot = next_slot(ring, slot)) {
         prefetch_head(ring, slot + HEADS_AHEAD);
-        const struct row *row = row_at(ring, slot);
-        u64 stamp = load_acquire(&row->stamp);
-        if (!is_taken(stamp) && row_was_removed(row, stamp, id)) continue;
-        if (!has_row(row, stamp, id)) break;
+        u64 stamp;
+        if (!has_row(ring, slot, id, &stamp)) {
+            if (row_was_removed(row_at(ring, slot), stamp, id)) continue;
+            break;
+        }
         parcel->rows++;
         for (u32 field = 0; field < ring->stored.fields; field++) {
             struct reference reference = references_at(ring, slot)[field];
@@ -37,10 +38,9 @@ bool outbox_copy(const struct ring *ring, struct parcel parcel, char *to, char *
     u64 slot = slot_of(ring, parcel.start);
     for (i64 id = parcel.start; id < parcel.end && rows < parcel.rows;
          id++, slot = next_slot(ring, slot)) {
-        const struct row *row = row_at(ring, slot);
-        u64 stamp = load_acquire(&row->stamp);
-        if (!has_row(row, stamp, id)) continue;
-        memcpy(to, (const char *)row, ring->stride);
+        u64 stamp;
+        if (!has_row(ring, slot, id, &stamp)) continue;
+        memcpy(to, (const char *)row_at(ring, slot), ring->stride);
         u32 leaf_value = ring->tree.leaves ? (u32)load_relaxed(&ring->tree.leaves[slot]) : 0;
         *(struct sent_row *)to = (struct sent_row){leaf_value, !!(stamp & COUNTED), id};
         for (u32 field = 0; field < ring->stored.fields; field++) {
@@ -58,12 +58,10 @@ bool outbox_copy(const struct ring *ring, struct parcel parcel, char *to, char *
 }
 
 bool outbox_give_up(struct ring *ring, i64 id) {
-    u64 slot = slot_of(ring, id);
-    struct row *row = row_at(ring, slot);
-    u64 stamp = load_acquire(&row->stamp);
-    if (is_taken(stamp) || has_row(row, stamp, id)) return false;
+    u64 slot = slot_of(ring, id), stamp;
+    if (has_row(ring, slot, id, &stamp) || is_taken(stamp)) return false;
     ring_begin(ring);
-    bool claimed = ring_claim_stamp(ring, row, stamp, WRITING);
+    bool claimed = ring_claim_stamp(ring, row_at(ring, slot), stamp, WRITING);
     if (claimed) {
         stored_free(ring, slot);
         ring_erase_as(ring, ring->seats->mine, slot, id, REMOVED);

@@ -76,7 +76,7 @@ void priority_undefer(const struct ring *ring, i64 id) {
 void priority_drop_cleared(const struct ring *ring, u64 slot, i64 floor) {
     _Atomic u64 *place = &ring->tree.leaves[slot];
     for (u64 leaf = atomic_load(place); leaf;) {
-        i64 id = load_acquire(&row_at(ring, slot)->id);
+        i64 id = atomic_load(&row_at(ring, slot)->id);
         /* A leaf ahead of its row belongs to a writer that has yet to look at the floor. In a
          * slot that was never written the id reads 0, which has the first lap but no row. */
         if (id >= floor || slot_of(ring, id) != slot || !leaf_has_lap(leaf, lap_of(ring, id)))

@@ -97,16 +97,23 @@ static inline bool row_has_head(const struct row *row, i64 id) {
     return has_head(load_acquire(&row->stamp)) && load_relaxed(&row->id) == id;
 }
 
+/* Whether an id that was just acquired goes with this stamp. A commit stores its id first, so that
+ * may be read beside the stamp of the row before. */
+static inline bool id_goes_with(const struct row *row, u64 stamp) {
+    return same_count(load_relaxed(&row->stamp), stamp);
+}
+
 /* Or -1. A row that is being updated is stored, though it cannot be read just now. */
 static inline i64 ring_id_at(const struct ring *ring, u64 slot, i64 floor, u64 *stamp) {
     struct row *row = row_at(ring, slot);
-    *stamp = load_acquire(&row->stamp);
-    i64 id = load_relaxed(&row->id);
+    i64 id;
+    do *stamp = load_acquire(&row->stamp), id = load_acquire(&row->id);
+    while (!id_goes_with(row, *stamp));
     return (is_readable(*stamp) || state_of(*stamp) == UPDATING) && id >= floor ? id : -1;
 }
 
 static inline bool row_was_removed(const struct row *row, u64 stamp, i64 id) {
-    return stamp & REMOVED && load_relaxed(&row->id) == id;
+    return stamp & REMOVED && load_acquire(&row->id) == id && id_goes_with(row, stamp);
 }
 
 static inline void raise_to(_Atomic i64 *word, i64 value) {

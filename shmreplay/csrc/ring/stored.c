@@ -5,6 +5,7 @@
 static void free_field(struct ring *ring, u64 slot, u32 field) {
     struct reference *reference = &references_at(ring, slot)[field];
     store_pass(store_of(ring, field), reference->first, mark_of_row(slot, reference->version), 0);
+    atomic_thread_fence(memory_order_release); /* or an audit could free those extents first */
     *reference = (struct reference){0};
 }
 
@@ -47,6 +48,7 @@ u64 stored_room(const struct ring *ring, u64 slot, const struct store *store) {
 }
 
 void stored_forget(struct ring *ring, u64 slot) {
+    atomic_thread_fence(memory_order_release); /* as after a claim of our own */
     memset(references_at(ring, slot), 0, ring->stored.fields * sizeof(struct reference));
 }
 

@@ -109,9 +109,9 @@ VECTORIZED static void recompute(const struct tree *tree, u64 *nodes, size_t n,
     }
 }
 
-static u64 take_bits(_Atomic u64 *word) {
-    return load_relaxed(word) ? atomic_exchange(word, 0) : 0;
-}
+/* A writer sets a dirty bit and then finds its summary bit set; we clear that and then look at the
+ * dirty bits. So this load is sequentially consistent, or it could come first. */
+static u64 take_bits(_Atomic u64 *word) { return atomic_load(word) ? atomic_exchange(word, 0) : 0; }
 
 /* Dying here loses dirty bits, which is why recovering the lock dirties every block. */
 void tree_fold(const struct tree *tree) {

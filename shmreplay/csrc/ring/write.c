@@ -100,6 +100,7 @@ void ring_finish_commit(struct ring *ring, struct seat *owner) {
     if (commit.slot >= ring->capacity) return;
     struct row *row = row_at(ring, commit.slot);
     u64 current = load_acquire(&row->stamp);
+    atomic_thread_fence(memory_order_release); /* as after a claim of our own */
     if (same_count(current, commit.stamp) && state_of(current) >= WRITING) stamp_row(row, commit);
     bool links = ring->episodes && state_of(commit.stamp) == READY;
     i64 previous = links ? load_relaxed(&((struct step *)row)->previous) : -1;

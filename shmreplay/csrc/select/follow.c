@@ -231,9 +231,7 @@ INLINED void look(struct selection *selection, u64 slot, i64 limit) {
     const struct row *row = row_at(seen->ring, slot);
     u32 *mark = &seen->slots[slot].mark;
     u64 stamp;
-    i64 id;
-    do id = ring_id_at(seen->ring, slot, selection->floor, &stamp);
-    while (!row_unchanged(row, stamp));
+    i64 id = ring_id_at(seen->ring, slot, selection->floor, &stamp);
     if (seen->is_short_of_memory) return;
     if (state_of(stamp) >= WRITING) look_again(selection, slot);
     struct spot spot = id < 0 ? (struct spot){0} : spot_of(seen, id);
@@ -336,6 +334,7 @@ void selection_begin(struct selection *selection) {
     }
     if (seen->is_short_of_memory) return;
     raise_to(&ring->head->looked_at, selection->goal = goal);
+    fence_after_locked_instruction(); /* before the slots are looked at: see ring_announce */
     seen->lap = lap_of(ring, goal), seen->lap_start = goal - (i64)slot_of(ring, goal);
     selection->must_poll |= must_poll;
     if (!read_log(selection) || sweeps != selection->sweeps) {

@@ -211,7 +211,9 @@ static u32 join_free(struct store *store, struct page *page, u32 at, size_t want
     while (span < wanted && at + span < store->page_bytes &&
            !load_acquire(&extent_in(page, at + span)->owner))
         span += span_at(store, page, at + span);
-    store_release(&extent_in(page, at)->shape, span);
+    /* A late reader of the old value that sees what we write here sees its row's new stamp too. */
+    atomic_thread_fence(memory_order_release);
+    store_relaxed(&extent_in(page, at)->shape, span);
     FAULT("store: joined");
     return span;
 }
@@ -237,7 +239,7 @@ static u64 take_in_page(struct store *store, u64 number, size_t wanted) {
     u32 at = load_relaxed(&page->at) / HEAD * HEAD, found = 0;
     if (at < sizeof *page || (at >= store->page_bytes && may_have_room(store, page))) {
         store_relaxed(&page->at, at = sizeof *page);
-        atomic_store(&page->freed, 0);
+        atomic_exchange(&page->freed, 0); /* so that the search finds all that this had counted */
     }
     for (wanted += HEAD; !found && at < store->page_bytes; store_relaxed(&page->at, at)) {
         bool is_free = !load_acquire(&extent_in(page, at)->owner);
