@@ -35,6 +35,7 @@ core = Extension(
         "-fvisibility=hidden",
         "-fno-strict-aliasing",  # rows are bytes, read as whatever their fields are
         "-fno-math-errno",
+        "-ffp-contract=off",  # so that every compiler and machine rounds alike
         "-Wall",
         "-Wextra",
         "-Wno-unused-parameter",
