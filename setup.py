@@ -18,7 +18,8 @@ class BuildCore(build_ext):
         if not shutil.which(compiler):
             sys.exit(
                 f"shmreplay needs a C compiler to build, and {compiler!r} was not found. "
-                "Install one (on Debian or Ubuntu: apt install gcc python3-dev), or set CC."
+                "Install one (on Debian or Ubuntu: apt install gcc python3-dev), or set CC. "
+                "A wheel from .ci/wheels needs none."
             )
         super().build_extensions()
 

@@ -21,6 +21,7 @@ from .._values.convert import cast
 from .._values.images import has_colour, height_axis, resized_to
 from .._values.nesting import Path
 from .._values.schema import label
+from .._values.tensors import require_torch
 from .._values.types import Array
 
 _BYTES_AT_ONCE = 1 << 20  # of pixels, which a core's cache still holds
@@ -42,7 +43,7 @@ class _Conversion:
             self._dtype = np.dtype(np.uint8) if is_bytes else saved.dtype
         self._blends = has_colour(path, saved) or bool(self._from_jpeg)
         if self._blends and self._shape != saved.shape:
-            import torch  # noqa: F401  # now, before anything is made, and not in many threads
+            require_torch("resize=")  # now, before anything is made, and not in many threads
 
     def is_needed(self, rows: Any) -> bool:
         if self._saved.is_variable:

@@ -25,6 +25,7 @@ from .._values.batch import Batch
 from .._values.field import FieldTree
 from .._values.nesting import Key, as_keys
 from .._values.schema import Schema
+from .._values.tensors import require_torch
 from .._values.types import Device, Ids, Numbers, Space, Value
 from .indexing import read_by_age
 from .zero_copy import Draw, ZeroCopy
@@ -139,6 +140,7 @@ class ReplayBuffer(RingBuffer, _core.Adder):
 
     def tensors(self) -> dict[str, Any]:
         """`arrays()` as CPU tensors. Writing through them voids every guarantee."""
+        require_torch("tensors()", "call arrays()")
         return self._zero_copy.whole("cpu")
 
     def draw(

@@ -22,7 +22,7 @@ from .._summary.tally import Tally
 from .._values.batch import Batch, map_batches
 from .._values.field import FieldTree
 from .._values.nesting import Key, Keys, Nesting, as_keys, chosen, flatten_tree, with_paths
-from .._values.tensors import to_device
+from .._values.tensors import require_torch, to_device
 from .._values.types import Array, Device, VectorEnv
 from .lanes import Lanes
 from .layout import RolloutLayout
@@ -149,6 +149,7 @@ class RolloutBuffer(Handle):
 
     def tensors(self) -> dict[str, Any]:
         """The block itself, as CPU tensors. Between `wait_full` and `reset` it is the learner's."""
+        require_torch("tensors()", "call arrays()")
         return self._layout.schema.nest(
             to_device(self._layout.columns(self._segment.body()), "cpu")
         )

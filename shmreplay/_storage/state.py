@@ -10,7 +10,7 @@ from .._arguments import MEMORY_BYTES
 from .._errors import FormatError
 from .._shm.interrupts import safe_point
 from .._values.state import MAX_DEPTH, SIMPLE, Stateful
-from .._values.tensors import dtype_name, is_tensor
+from .._values.tensors import dtype_name, is_tensor, require_torch
 from .._values.types import Array
 from . import hdf5
 from .formats import checksum
@@ -140,6 +140,7 @@ def _as_given(kind: str, dtype: str, array: Array) -> Any:
     if kind == "bytes":
         return array.tobytes()
     if kind == "tensor":
+        require_torch("a state that has tensors")
         import torch
 
         if not isinstance(wanted := getattr(torch, dtype, None), torch.dtype):

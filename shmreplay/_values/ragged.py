@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arguments import integer
 from . import tensors
-from .tensors import is_tensor
+from .tensors import is_tensor, require_torch
 from .types import Array
 
 
@@ -114,6 +114,7 @@ class Ragged:
 
     def nested(self) -> Any:
         """The jagged tensor of torch 2.5 or later, over the same memory, with one leading axis."""
+        require_torch("nested()")
         import torch
 
         values, offsets = torch.as_tensor(self.values), torch.as_tensor(self.offsets)

@@ -18,7 +18,21 @@ if TYPE_CHECKING:
 _ADDED_TO_NUMPY = 2  # as a dtype's `isbuiltin`
 
 
+def require_torch(what: str, otherwise: str = "") -> None:
+    """Imports it. A collector's machine may well have none."""
+    try:
+        import torch  # noqa: F401
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        advice = f"pip install torch, or {otherwise}" if otherwise else "pip install torch"
+        raise ModuleNotFoundError(
+            f"{what} needs torch, which is not installed: {advice}", name="torch"
+        ) from None
+
+
 def resolve_device(device: Any) -> "torch.device":
+    require_torch("device=", "leave it out to get NumPy arrays")
     import torch
 
     if isinstance(device, torch.device):
