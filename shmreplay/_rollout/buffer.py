@@ -22,7 +22,7 @@ from .._summary.tally import Tally
 from .._values.batch import Batch, map_batches
 from .._values.field import FieldTree
 from .._values.nesting import Key, Keys, Nesting, as_keys, chosen, flatten_tree, with_paths
-from .._values.tensors import require_torch, to_device
+from .._values.tensors import require_torch, to_device, usable_device
 from .._values.types import Array, Device, VectorEnv
 from .lanes import Lanes
 from .layout import RolloutLayout
@@ -161,7 +161,7 @@ class RolloutBuffer(Handle):
         every rank makes as many updates. Only if fewer steps than that are valid are there fewer.
         A step's id is `step * num_envs + lane`.
         """
-        batch_size = integer("batch_size", batch_size, 1)
+        batch_size, device = integer("batch_size", batch_size, 1), usable_device(device)
         round_, valid = self._valid_flags()
         order = np.random.default_rng(self._core.random()).permutation(np.flatnonzero(valid))
         count = min(-(-self._layout.capacity // batch_size), len(order))

@@ -159,7 +159,8 @@ class Name(Place):
         """In huge pages where possible, which spare random reads most of their TLB misses."""
         if end - start >= _PIECE:
             allocate(fd, end - 1, end)
-            _core.Mapping(fd, end - start, start).use_huge_pages()
+            with contextlib.suppress(OSError):  # if it cannot be mapped, its user will say so
+                _core.Mapping(fd, end - start, start).use_huge_pages()
         super().allocate(fd, start, end)
 
     def room_to_grow(self, fd: int, size: int) -> int:

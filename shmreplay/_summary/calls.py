@@ -10,6 +10,7 @@ from .._reading.whole_episodes import whole_episodes
 from .._ring.steps import StepLayout, needs_episodes
 from .._values.batch import Batch
 from .._values.nesting import Key, as_keys
+from .._values.tensors import usable_device
 from .._values.types import Device, Ids
 from .episodes import episode_table
 from .statistics import statistics_of
@@ -44,6 +45,7 @@ class ListedSteps(Listed):
         `newest=N` gives only the N that finished last, and `fields` names the only keys to copy.
         """
         layout, among = self._layout_of_steps("episodes"), self._chosen_ids()
+        device = usable_device(device)
         episodes = whole_episodes(self, self._source.ring, layout, newest, as_keys(fields), among)
         return episodes if device is None else (episode.to(device) for episode in episodes)
 

@@ -32,7 +32,7 @@ def require_torch(what: str, otherwise: str = "") -> None:
 
 
 def resolve_device(device: Any) -> "torch.device":
-    require_torch("device=", "leave it out to get NumPy arrays")
+    require_torch("a device", "give none, to get NumPy arrays")
     import torch
 
     if isinstance(device, torch.device):

@@ -17,7 +17,7 @@ from shmreplay import Field, SharedWeights, TrajectoryBuffer
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 OURS, NEWEST = f"3.{sys.version_info.minor}", "3.14"
 OLDEST_NUMPY = "numpy==1.26.1" if sys.version_info < (3, 13) else "numpy"
-ALL_BUT_TORCH = re.search("pip install (numpy .*)", snippets(ROOT / "docs/quickstart.md", "sh"))[1]
+ALL_BUT_TORCH = re.findall('"(.*?)"', snippets(ROOT / "docs" / "quickstart.md", "sh"))
 
 
 def run(*command, **options):
@@ -50,7 +50,7 @@ class Installation:
             run(ROOT / ".ci" / "wheels", self.folder / "dist", self.version)
             (wheel,) = (self.folder / "dist").iterdir()
             assert "manylinux_2_17" in wheel.name
-            return self.run("pip", *options, wheel)
+            return self.run("pip", *options, "--no-index", "--find-links", "dist", "shmreplay")
         if form == "sdist":
             run(sys.executable, "-m", "build", "--sdist", "--outdir", self.folder, source)
         target = f"git+file://{source}" if form == "git" else next(self.folder.glob("*.tar.gz"))
@@ -72,7 +72,7 @@ def source(tmp_path):
 
 def test_the_manual_lists_every_dependency_but_torch():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {*ALL_BUT_TORCH.split(), "torch"} == {each.split(">=")[0] for each in declared}
+    assert [each for each in declared if not each.startswith("torch")] == ALL_BUT_TORCH
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_the_manual_lists_every_dependency_but_torch():
 def test_the_package_installs_and_runs_without_torch(form, version, numpy, source, tmp_path):
     installed = Installation(version, tmp_path)
     installed.install(form, source)
-    installed.run("pip", "install", "--no-compile", numpy, *ALL_BUT_TORCH.split())
+    installed.run("pip", "install", "--no-compile", numpy, *ALL_BUT_TORCH)
     (tmp_path / "readme.py").write_text(snippets(ROOT / "README.md"))
     installed.run("python", "readme.py")
     for mode in ([], ["--trajectories"]):

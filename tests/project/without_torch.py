@@ -48,11 +48,12 @@ if __name__ == "__main__":
     queue = SharedQueue.create({"x": Field()}, 4)
     queue.add(1)
     for call in buffer.sample, buffer.loader, buffer.epoch, queue.take, queue.loader:
-        assert_needs_torch("device=", call, 1, device="auto")
+        assert_needs_torch("a device", call, 1, device="auto")
     assert queue.take(1)["x"] == 1 and buffer.stats()["sampled"] == 0
     channel = InferenceChannel.create({"x": Field()}, {"y": Field()}, lanes=1)
-    assert_needs_torch("device=", channel.requests, device="cpu")
-    assert_needs_torch("device=", buffer.sample(1).to, "cpu")
+    assert_needs_torch("a device", channel.requests, device="cpu")
+    assert_needs_torch("a device", buffer.episodes, device="cpu")
+    assert_needs_torch("a device", buffer.sample(1).to, "cpu")
     assert_needs_torch("tensors()", ReplayBuffer.create({"x": Field()}, 4).tensors)
     assert_needs_torch("nested()", Ragged(np.ones(2), lengths=[2]).nested)
     assert_needs_torch("a state that has tensors", load_state, "run.h5")

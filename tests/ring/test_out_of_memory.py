@@ -285,6 +285,14 @@ def with_address_space_for(megabytes, action):
     return run
 
 
+def test_a_buffer_that_cannot_be_mapped_names_the_limit_on_address_space(start, name):
+    def create():
+        with pytest.raises(OSError, match="ulimit -v"):
+            ReplayBuffer.create({"x": Field(1000)}, 25_000, name=name)
+
+    finish(start(with_address_space_for(48, create)))
+
+
 def test_a_store_grows_only_as_far_as_its_writer_can_map_and_read(start, closing):
     def fill_and_read():
         with pytest.warns(RuntimeWarning, match="ulimit -v"):

@@ -157,7 +157,8 @@ class RowWorkload:
         """With everyone gone: the rows that a checkpoint gives back otherwise, or not at all."""
         self.buffer.save(path)
         differences, ids = 0, self.buffer._ring.stored_ids()
-        with type(self.buffer).load(path) as loaded:
+        # Into a file, since shared memory may have no room for a second buffer.
+        with type(self.buffer).load(path, path=f"{path}.ring") as loaded:
             loaded.check()
             plan = Plan.of_rows(loaded._layout)
             for part in np.array_split(ids, 1 + len(ids) * self.words // 2**21):
