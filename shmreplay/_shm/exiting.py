@@ -4,6 +4,7 @@ Python freezes daemon threads wherever they are. One that is frozen inside HDF5 
 is halfway through its state, and the exit then hangs or crashes.
 """
 
+import atexit
 import contextlib
 import os
 import sys
@@ -56,6 +57,7 @@ def file_work(*, has_open_file: bool = False, closing: bool = False) -> Iterator
             _state.changed.notify_all()
 
 
+@atexit.register  # for a program that has no handle yet
 @uninterrupted
 def finish_file_work() -> None:
     with _state.changed:

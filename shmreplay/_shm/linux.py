@@ -19,8 +19,9 @@ def allocate(fd: int, start: int, end: int) -> None:
     Without `fallocate` it appends zeros. Rivals may then make the file a little too long.
     """
     if not _core.allocate(fd, start, end - start):
-        while (missing := end - os.fstat(fd).st_size) > 0:
-            os.pwritev(fd, [bytes(min(missing, _ZEROS_AT_ONCE))], 0, os.RWF_APPEND)
+        with open(f"/proc/self/fd/{fd}", "ab", buffering=0) as file:
+            while (missing := end - os.fstat(fd).st_size) > 0:
+                file.write(bytes(min(missing, _ZEROS_AT_ONCE)))
 
 
 def boot_id() -> bytes:

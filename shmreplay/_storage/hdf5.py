@@ -7,11 +7,13 @@ import math
 import mmap
 import os
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
+from h5py._conv import unregister_converters
 from h5py._objects import phil
 
 from .._errors import FormatError
@@ -45,6 +47,23 @@ def _keep_threads_out() -> None:
     finish_file_work()
     if a_file_worker_lives():
         phil.acquire()
+
+
+class _LateExitHook:
+    """Python never calls a hook that comes during its exit, but does drop it after the others.
+
+    If h5py was first imported then, its own hook is lost, and HDF5 would crash the process.
+    """
+
+    def __call__(self) -> None: ...
+
+    def __del__(self) -> None:
+        _keep_threads_out()
+        unregister_converters()
+
+
+if not threading.main_thread().is_alive():
+    atexit.register(_LateExitHook())
 
 
 @contextlib.contextmanager

@@ -35,6 +35,30 @@ def test_under_a_thread_that_is_in_a_file(work, tmp_path):
     assert len(ReplayBuffer.load(tmp_path / "a.h5")) == 2000
 
 
+@pytest.mark.parametrize(
+    "saver",
+    [
+        "atexit.register(save)",
+        "threading.Thread(target=lambda: (threading.main_thread().join(), save())).start()",
+        "threading.Thread(target=save, daemon=True).start(); importing.wait()",
+    ],
+)
+def test_with_a_first_save_that_imports_h5py_too_late_for_its_exit_hook(saver, tmp_path):
+    code = f"""
+        import atexit, sys, threading, shmreplay
+        buffer = shmreplay.ReplayBuffer.create({{"x": shmreplay.Field()}}, 9)
+        buffer.add(1)
+        importing = threading.Event()
+        def notice(event, details):
+            if event == "import" and details[0] == "h5py": importing.set()
+        sys.addaudithook(notice)
+        save = lambda: buffer.save(sys.argv[1])
+        {saver}
+    """
+    assert python(code, tmp_path / "a.h5", timeout=20).stderr == ""
+    assert len(ReplayBuffer.load(tmp_path / "a.h5")) == 1
+
+
 def test_under_a_thread_that_drops_h5py_objects(tmp_path):
     """That takes h5py's lock, outside any call of ours. Here it lingers there."""
     code = """
