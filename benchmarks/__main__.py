@@ -39,6 +39,7 @@ SECTIONS = {
     **dict.fromkeys(("rollouts", "loader", "gpu", "files"), "learners"),
     **dict.fromkeys(("cluster", "shards"), "cluster"),
     "swap": "swap",
+    "wheel": "wheel",
     **dict.fromkeys(("learning", "balancing"), "learning"),
     "whole_run": "whole_run",
 }

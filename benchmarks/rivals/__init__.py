@@ -30,10 +30,10 @@ class Turn:
 
     def timeit(self, number):
         print(json.dumps([self._call, number]), file=self._process.stdin, flush=True)
-        return _answer(self._process)
+        return answer(self._process)
 
 
-def _answer(process):
+def answer(process):
     """None if it has ended. Other lines are the rival's own logging."""
     lines = (line.removeprefix(ANSWER) for line in process.stdout if line.startswith(ANSWER))
     return json.loads(next(lines, "null"))
@@ -56,7 +56,7 @@ def running(modules=MODULES):
                 text=True,
             )
             stack.enter_context(process)  # closing its input ends it
-            if not (greeting := _answer(process)):
+            if not (greeting := answer(process)):
                 print(f"skipping {name}; see benchmarks/rivals/install.sh", file=sys.stderr)
                 continue
             versions[name], calls = greeting

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+import zipfile
 
 import pytest
 import torch
@@ -50,6 +51,9 @@ class Installation:
             run(ROOT / ".ci" / "wheels", self.folder / "dist", self.version)
             (wheel,) = (self.folder / "dist").iterdir()
             assert "manylinux_2_17" in wheel.name
+            with zipfile.ZipFile(wheel) as files:  # see .ci/has_avx2.c
+                (core,) = (files.read(name) for name in files.namelist() if name.endswith(".so"))
+            assert b"tree_descend" in core and b"compiler_rt" not in core
             return self.run("pip", *options, "--no-index", "--find-links", "dist", "shmreplay")
         if form == "sdist":
             run(sys.executable, "-m", "build", "--sdist", "--outdir", self.folder, source)

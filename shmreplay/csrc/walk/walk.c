@@ -1,5 +1,7 @@
 #include "walk/walk.h"
 
+#include "base/vectors.h"
+
 /* Linked rows are usually close, which saves a division. */
 static inline void aim(const struct ring *ring, struct walk *walk, i64 id) {
     u64 slot = walk->at_slot + ((u64)id - (u64)walk->at_id);
@@ -44,8 +46,7 @@ static size_t walk_back(const struct ring *ring, const struct plan *plan, i64 fl
 
 /* Decides, at a window's newest step, whether to go on. A full window's last link is read only for
  * a timeline, since no other window shows how its last step ended. */
-static inline void look_ahead(struct ring *ring, const struct plan *plan, struct walk *walk,
-                              u64 *alive) {
+INLINED void look_ahead(struct ring *ring, const struct plan *plan, struct walk *walk, u64 *alive) {
     bool full = walk->end == plan->burn_in + plan->steps;
     walk->left = 0;
     if (full && !plan->timeline) return;
