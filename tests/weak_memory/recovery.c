@@ -25,17 +25,10 @@ PROCESS(recoverer) {
     return ring_mend(&rings[ME], 4), NULL;
 }
 
-PROCESS(reader) {
-    u64 tag;
-    i64 id = read_slot(&rings[ME], 0, &tag);
-    assert(id < 0 || tag == tag_of(id));
-    return NULL;
-}
-
 void beside_a_reader(void) {
     open_episodes();
     write_step(4);
-    run(recoverer, reader, NULL);
+    run(recoverer, row_reader, NULL);
     assert(!is_taken(slots[0].head.row.stamp));
     assert_length_is_exact();
 }

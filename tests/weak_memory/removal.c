@@ -31,17 +31,10 @@ PROCESS(rechecker) {
     return NULL;
 }
 
-PROCESS(reader) {
-    u64 tag;
-    i64 id = read_slot(&rings[ME], 1, &tag);
-    assert(id < 0 || tag == tag_of(id));
-    return NULL;
-}
-
 void beside_readers(void) {
     open_episodes();
     write_step(1), write_step(1);
-    run(remover, rechecker, reader);
+    run(remover, rechecker, row_reader);
 }
 
 PROCESS(follower) {

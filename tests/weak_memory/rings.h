@@ -81,6 +81,13 @@ static i64 read_slot(struct ring *ring, u64 slot, u64 *tag) {
     return walk_unchanged(&plain, &walk) ? walk.id : -1;
 }
 
+PROCESS(row_reader) {
+    u64 tag;
+    i64 id = read_slot(&rings[ME], 0, &tag);
+    assert(id < 0 || tag == tag_of(id));
+    return NULL;
+}
+
 static void assert_length_is_exact(void) {
     i64 stored = 0;
     for (u64 slot = 0, stamp; slot < CAPACITY; slot++)
