@@ -475,6 +475,8 @@ class Ring(Seats):
         It changes nothing if a row is taken and it does not insist."""
     def removals(self) -> int:
         """A number that rises after each."""
+    def ask_for_a_pause(self) -> None:
+        """Each handle's next `update` first sleeps for a moment."""
     def expect_new_rewards(self) -> None:
         """Before an update of rewards: selections then no longer rely on the returns they know."""
     def default_leaf_value(self) -> int: ...

@@ -8,7 +8,7 @@ from .. import _core
 from .._arguments import flag, integer, real
 from .._errors import EmptyError
 from .._ring.plan import Arrays, Plan
-from .._shm.waiting import attempts
+from .._shm.waiting import read_attempts
 from .._values.batch import first_of_pair
 from .._values.types import Array
 from .planned import Planned
@@ -86,7 +86,7 @@ class RandomRows:
 
     def _fill_and_fetch(self, plan: Plan, arrays: Arrays) -> Arrays:
         fetched = plan.nothing_fetched()
-        for _ in attempts():
+        for _ in read_attempts(self.core):
             if self.core.fetch(plan.core, arrays := self.fill(plan, arrays, False, False), fetched):
                 return plan.completed(arrays, fetched)
         raise EmptyError("nothing can be drawn: rows go before they are read; raise the capacity")
@@ -95,7 +95,7 @@ class RandomRows:
         """For as long as writers may be to blame."""
         arrays, replace, partial = given.as_numpy(), self.draws.replace, self.draws.partial
         options = False, self.draws.beta, replace, self.planned.gaps, self.among
-        for _ in attempts():
+        for _ in read_attempts(self.core):
             raced, unseen, longest, obstacles = shortfall
             if partial:
                 raced, unseen = raced and (replace or (arrays.ids < 0).all()), 0

@@ -13,7 +13,7 @@ from .._shm.handle import Handle
 from .._shm.header import HISTORY
 from .._shm.interrupts import uninterrupted
 from .._shm.segment import Segment
-from .._shm.waiting import attempts
+from .._shm.waiting import read_attempts
 from .._values.types import Array, Ids
 from .layout import RingLayout
 from .plan import Arrays, Plan
@@ -102,7 +102,7 @@ class Ring:
         if plan.is_direct and not busy:
             return arrays, busy is None
         fetched = plan.nothing_fetched()
-        for attempt in attempts():
+        for attempt in read_attempts(self.core):
             if attempt:
                 busy = self.core.read(plan.core, arrays, ids, any_lap, gaps)
             while fetched and not self.core.fetch(plan.core, arrays, fetched):

@@ -11,7 +11,7 @@ from .._reading.planned import CountedRows, Folded, Planned
 from .._reading.reasons import reason_for
 from .._reading.source import RingSource
 from .._ring.plan import Arrays, Plan
-from .._shm.waiting import attempts
+from .._shm.waiting import read_attempts
 from .._values.types import Array, Ids
 from .index import Index
 from .rule import Rule
@@ -86,7 +86,7 @@ class SelectedRows(RandomRows):
         index.catch_up()
         if (shortfall := index.selector.draw(plan.core, arrays, used, *options)) is None:
             return arrays
-        for _ in attempts():
+        for _ in read_attempts(self.core):
             may_do_better, used = shortfall
             if not may_do_better:
                 break

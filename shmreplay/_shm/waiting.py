@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 _LOOK_AGAIN = 0.05  # whoever should wake us may have died
 _LONGEST_PAUSE = 0.001
 _PATIENCE = 1.0
+_BEFORE_A_PAUSE = 8  # attempts, which take some 3 ms
 
 
 class Deadline:
@@ -152,6 +153,14 @@ def wait_or_drain(
         if not (rest := take_the_rest()):
             raise
         return rest
+
+
+def read_attempts(core: _core.Ring) -> Iterator[int]:
+    """`attempts`, in which those who keep updating rows soon have to pause."""
+    for attempt in attempts():
+        yield attempt
+        if attempt >= _BEFORE_A_PAUSE:
+            core.ask_for_a_pause()
 
 
 def attempts() -> Iterator[int]:

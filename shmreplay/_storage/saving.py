@@ -26,7 +26,7 @@ from .._ring.steps import StepLayout
 from .._shm.interrupts import safe_point
 from .._shm.names import Place
 from .._shm.room import naming_a_full_disk, require_memory_left
-from .._shm.waiting import attempts
+from .._shm.waiting import read_attempts
 from .._values.state import snapshot
 from .._values.types import Ids
 from .blocks import MAX_ID, Block
@@ -185,7 +185,7 @@ class _Reading:
 
     def _read_all(self, places: Ids) -> Block:
         parts = []
-        for _ in attempts():
+        for _ in read_attempts(self._ring.core):
             block, places = self._read(places)
             parts.append(block)
             if not len(places):

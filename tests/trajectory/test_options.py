@@ -152,11 +152,13 @@ def test_get_waits_for_a_step_that_another_process_is_rewriting(start, closing):
         for value in range(10**9):
             buffer.update(ids, action=np.full((4, 20_000), value, np.float32))
 
+    everything = buffer.select()
     start(rewrite)
     eventually(lambda: buffer.get(ids[:1])["action"].any())
     for _ in range(500):
         actions = buffer.get(ids[:1], length=4)["action"]
         assert (actions == actions[..., :1]).all()
+        assert buffer.sample(1, length=4).size == everything.sample(1, length=4).size == 1
 
 
 def test_what_cannot_be_combined_or_rewritten_is_refused():

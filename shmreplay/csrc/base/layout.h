@@ -156,6 +156,7 @@ struct ring_head {
     _Atomic u64 sweeps;         /* raised by recovery, after it may have changed any slot */
     _Atomic u64 cuts;           /* raised by writers that have closed in mid-episode */
     _Atomic u32 rewards_change; /* set for good before the first update of a reward */
+    _Atomic u32 pauses;         /* of updates; raised by readers whose rows keep changing */
     _Atomic u64 sampled_ages;   /* the sum of the sampled rows' distances from the newest id */
 };
 

@@ -31,6 +31,7 @@ PyObject *py_add_episode(Ring *self, PyObject *args);
 PyObject *py_update(Ring *self, PyObject *args);
 PyObject *py_step(Ring *self, PyObject *const *args, Py_ssize_t nargs);
 PyObject *py_open_episodes(Ring *self, PyObject *args);
+PyObject *py_ask_for_a_pause(Ring *self, PyObject *unused);
 PyObject *py_expect_new_rewards(Ring *self, PyObject *unused);
 
 /* py_remove.c */

@@ -341,6 +341,7 @@ static PyMethodDef ring_methods[] = {
     METHOD("episode_rows", py_episode_rows, METH_VARARGS),
     METHOD("removals", py_removals, METH_NOARGS),
     METHOD("remove", py_remove, METH_VARARGS),
+    METHOD("ask_for_a_pause", py_ask_for_a_pause, METH_NOARGS),
     METHOD("expect_new_rewards", py_expect_new_rewards, METH_NOARGS),
     METHOD("map_store", py_map_store, METH_VARARGS),
     METHOD("grow", py_grow, METH_VARARGS),

@@ -45,6 +45,7 @@ typedef struct {
     struct block_note *block_notes; /* or NULL, until a ring of episodes is asked its length */
     struct notes *notes;            /* those that no thread is using */
     PyObject *waiter;               /* see write_patiently */
+    u32 pauses;                     /* the head's, as of our last update */
 } Ring;
 
 bool seats_init(Seats *self, PyObject *mapping, int lock_fd, int probe_fd);

@@ -3,9 +3,10 @@
 #include "python/exports.h"
 
 #include "python/write_rows.h"
+#include "base/linux.h"
 #include "ring/changes.h"
 
-enum { PUT_OFF_BITS = 1 << 15, AHEAD = 16 };
+enum { PUT_OFF_BITS = 1 << 15, AHEAD = 16, PAUSE = 3 * MILLISECOND };
 
 /* Its pass's `ids` become -1 as they are dealt with, and `done` counts the rows that changed. */
 struct update {
@@ -101,6 +102,24 @@ static PyObject *update_rows(Ring *self, struct update *update, bool insists, Py
     return done ? PyLong_FromSize_t(update->pass.done) : NULL;
 }
 
+/* Rows that are rewritten without a break could never be copied whole. A request costs each handle
+ * one pause, so a reader that stops or dies holds nobody up. */
+PyObject *py_ask_for_a_pause(Ring *self, PyObject *unused) {
+    if (!is_open(&self->base)) return NULL;
+    atomic_fetch_add(&self->ring.head->pauses, 1);
+    Py_RETURN_NONE;
+}
+
+static bool pause_if_asked(Ring *self) {
+    u32 pauses = load_relaxed(&self->ring.head->pauses);
+    if (pauses == self->pauses) return true;
+    self->pauses = pauses;
+    PyThreadState *state = leave_gil(&self->base, LONG_COPY);
+    clock_sleep(PAUSE);
+    reenter(&self->base, state);
+    return seated(&self->base);
+}
+
 PyObject *py_expect_new_rewards(Ring *self, PyObject *unused) {
     if (!may_write(&self->base)) return NULL;
     if (!atomic_load(&self->ring.head->rewards_change))
@@ -122,7 +141,8 @@ PyObject *py_update(Ring *self, PyObject *args) {
     npy_intp rows = -1;
     struct update update = {{&values, .n = (size_t)values.rows}, openings_too};
     update.pass.ids = array_data(ids, NPY_INT64, &rows, true);
-    bool ready = update.pass.ids && rows == values.rows && may_write(&self->base);
+    bool ready =
+        update.pass.ids && rows == values.rows && may_write(&self->base) && pause_if_asked(self);
     PyObject *result = ready ? update_rows(self, &update, insists, timeout) : unusual();
     values_release(&values);
     return result;
