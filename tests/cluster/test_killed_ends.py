@@ -85,6 +85,7 @@ def write_steps(far, count):
             writer.step(now, now + ENVS, [1] * ENVS, [t % 7 == 6] * ENVS, [False] * ENVS, note=now)
 
 
+@pytest.mark.timeout(450)  # the longer run writes eight million rows
 @pytest.mark.parametrize("kills", [40, exhaustive(1000)])
 @pytest.mark.parametrize("has_steps", [False, True], ids=["rows", "steps"])
 def test_random_kills_in_the_middle_of_writes(closing, start, has_steps, kills):

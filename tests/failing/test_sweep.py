@@ -118,6 +118,7 @@ UNDONE = {
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mistake", UNDONE)
 def test_the_sweep_catches_a_mend_that_is_undone(mistake, tmp_path):
     name, *edit = UNDONE[mistake]

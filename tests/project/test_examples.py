@@ -32,8 +32,8 @@ def run(example, *arguments, status=0, before=(), timeout=170):
 @pytest.mark.parametrize(
     "example",
     [
-        *("apex_cartpole", "her_bit_flip", "recurrent_burn_in", "sac_pendulum", "torchrl_sac"),
-        "action_chunks",
+        *("apex_cartpole", "her_bit_flip", "recurrent_burn_in", "sac_pendulum", "action_chunks"),
+        exhaustive("torchrl_sac"),  # the adapter's own tests train with TorchRL too
         *map(exhaustive, ["impala_cartpole", "ppo_cartpole"]),  # which learn under kills, below
     ],
 )

@@ -146,6 +146,7 @@ def test_a_soak_of_a_queue(mode, faults):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("edit", "violation"),
     [
@@ -183,14 +184,15 @@ def test_stress_catches_a_broken_queue(edit, violation, tmp_path):
 def test_stress_catches_a_core_without_its_stamp_check(tmp_path):
     edit = (
         "csrc/ring/ring.h",
-        "return same_count(load_relaxed(&row->stamp), stamp);",
-        "return true;",
+        "acquire);\n    return same_count(load_relaxed(&row->stamp), stamp);",
+        "acquire);\n    return true;",
     )
     faults = "--faults", "30", "--kills", "0", "--stops", "500"
     assert_caught("torn", *MODES["lapped"], *faults, env=build(tmp_path, edits=[edit]))
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("edit", "violation"),
     [
@@ -231,6 +233,7 @@ def test_stress_catches_broken_updates_and_checkpoints(edit, violation, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_stress_catches_a_save_that_falls_behind_early_eviction(tmp_path):
     edit = "_storage/saving.py", "return min(self._evicted, ", "return min(0, "
     env = build(tmp_path, edits=[edit])
@@ -238,6 +241,7 @@ def test_stress_catches_a_save_that_falls_behind_early_eviction(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_stress_catches_values_that_are_fetched_without_a_second_look(tmp_path):
     edit = "csrc/read/unpack.c", "row_unchanged(row, stamp);", "true;"
     options = "--ragged", "--capacity", "16", "--row-bytes", "60000", "--kills", "0"
@@ -260,6 +264,7 @@ def test_a_soak_of_a_channel(mode, faults):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("edit", "violation"),
     [

@@ -17,7 +17,7 @@ LEFT_OUT = [
     *("shm/test_exit.py", "shm/test_lifetime.py", "shm/test_room.py", "storage/test_lapped.py"),
     *("trajectory/test_environments.py", "values/test_other_libraries.py"),
     *("values/test_oversized.py", "shm/test_interrupts.py", "reading/test_first_rows.py"),
-    "cluster/test_killed_ends.py",
+    *("cluster/test_killed_ends.py", "cluster/test_cluster.py", "weak_memory"),
 ]
 
 
