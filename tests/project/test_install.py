@@ -49,7 +49,7 @@ class Installation:
         options = "install", "--no-compile", "--no-deps", "--ignore-installed"
         if form == "wheel":
             run(ROOT / ".ci" / "wheels", self.folder / "dist", self.version)
-            (wheel,) = (self.folder / "dist").iterdir()
+            (wheel,) = self.folder.glob("dist/shmreplay*")
             assert "manylinux_2_17" in wheel.name
             with zipfile.ZipFile(wheel) as files:  # see .ci/has_avx2.c
                 (core,) = (files.read(name) for name in files.namelist() if name.endswith(".so"))
@@ -91,7 +91,11 @@ def test_the_manual_lists_every_dependency_but_torch():
 def test_the_package_installs_and_runs_without_torch(form, version, numpy, source, tmp_path):
     installed = Installation(version, tmp_path)
     installed.install(form, source)
-    installed.run("pip", "install", "--no-compile", numpy, *ALL_BUT_TORCH)
+    others = "install", "--no-compile", numpy, *ALL_BUT_TORCH
+    if form == "wheel":  # and pip's cache may have one that a compiler made
+        installed.run("pip", *others, "--find-links", "dist", "--only-binary", ":all:")
+    else:
+        run(installed.programs / "pip", *others)
     (tmp_path / "readme.py").write_text(snippets(ROOT / "README.md"))
     installed.run("python", "readme.py")
     for mode in ([], ["--trajectories"]):
