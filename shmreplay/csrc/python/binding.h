@@ -30,3 +30,10 @@ struct numbers {
         double real;
     } scalar;
 };
+
+/* An OSError. It takes over `message`, which is NULL if making that failed. */
+static inline void raise_cannot_map(PyObject *message) {
+    PyObject *details = Py_BuildValue("iN", ENOMEM, message);
+    if (details) PyErr_SetObject(PyExc_OSError, details);
+    Py_XDECREF(details);
+}

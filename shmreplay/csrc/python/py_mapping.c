@@ -3,16 +3,6 @@
 
 #include "base/linux.h"
 
-static void refuse_for_address_space(Py_ssize_t size) {
-    PyObject *reason = Py_BuildValue(
-        "iN", ENOMEM,
-        PyUnicode_FromFormat(
-            "this process cannot map %zd more bytes; raise the limit on address space (ulimit -v)",
-            size));
-    if (reason) PyErr_SetObject(PyExc_OSError, reason);
-    Py_XDECREF(reason);
-}
-
 static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     int fd;
     Py_ssize_t size;
@@ -23,7 +13,10 @@ static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     if (!self) return NULL;
     self->size = (size_t)size;
     if ((self->base = memory_map(fd, start, self->size))) return (PyObject *)self;
-    if (errno == ENOMEM) refuse_for_address_space(size);
+    if (errno == ENOMEM)
+        raise_cannot_map(PyUnicode_FromFormat(
+            "this process cannot map %zd more bytes; raise the limit on address space (ulimit -v)",
+            size));
     else PyErr_SetFromErrno(PyExc_OSError);
     Py_DECREF(self);
     return NULL;

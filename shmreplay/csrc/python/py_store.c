@@ -71,13 +71,10 @@ bool stores_map_all(Ring *self) {
     if (store_size(store) >= size) return true;
     if (!stores_are_whole(self)) return false;
     if (store_map(store, size, false) == size) return store_size(store), true;
-    PyObject *details = Py_BuildValue(
-        "iN", ENOMEM,
+    raise_cannot_map(
         PyUnicode_FromFormat("this process cannot map the buffer's %llu bytes of values, so it "
                              "can only read them; raise its limit on address space (ulimit -v)",
                              size));
-    if (details) PyErr_SetObject(PyExc_OSError, details);
-    Py_XDECREF(details);
     return false;
 }
 
