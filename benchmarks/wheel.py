@@ -19,7 +19,7 @@ def wheel():
     with tempfile.TemporaryDirectory() as folder:
         version = f"3.{sys.version_info.minor}"
         subprocess.run([ROOT / ".ci" / "wheels", folder, version], check=True, capture_output=True)
-        zipfile.ZipFile(next(Path(folder).glob("*.whl"))).extractall(folder)
+        zipfile.ZipFile(next(Path(folder).glob("shmreplay*.whl"))).extractall(folder)
         yield from side_by_side({"the wheel": folder, "from source": ROOT})
 
 
@@ -35,7 +35,7 @@ def side_by_side(packages):
             _, calls = answer(process)
         for call in calls:
             turns = {name: Turn(process, call) for name, process in processes.items()}
-            ours, other, *_ = (times := race(turns, rounds=25)).values()
+            ours, other = (times := race(turns, rounds=25)).values()
             yield Row(call, times).note(f"{ours / other:.2f} of that from source")
 
 
