@@ -13,7 +13,8 @@ import sys
 import time
 from pathlib import Path
 
-os.environ.update(RAY_USAGE_STATS_ENABLED="0")
+# At Ray's usual low priority, an actor can take minutes to start beside another test's processes.
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
 
 import ray
 from support import PATIENCE, eventually
