@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from .. import _core
 from .._arguments import require_memory
 from .._ring.limiter import wait_to_sample
 from .._ring.plan import Arrays, Walk, only_ids
@@ -26,6 +27,7 @@ from .reasons import fall_short
 from .windows.window import Windows
 
 AnyWindow = TypeVar("AnyWindow")
+_MOST_ROUNDS, _MOST_AT_ONCE = 64, 1 << 16  # of trials, where nearly all rows open an episode
 
 
 def ids_within(result: Any) -> Ids:
@@ -186,9 +188,17 @@ class RingSource(Source[Planned]):
         """How many of so many rows, drawn by their mass, have this window. None is counted."""
         if not (trials and planned.plan.walk.stack):
             return trials
-        ids = self._draw_ids(Planned(only_ids(Walk())), trials, replace=True).ids
-        found = self.ring.read(planned.probe(), ids, gaps=planned.gaps)
-        return int(np.count_nonzero(found.ids >= 0))
+        found, left, size = 0, trials, trials
+        for _ in range(_MOST_ROUNDS):
+            ids = self._draw_ids(Planned(only_ids(Walk())), size, replace=True).ids
+            verdicts = self.ring.read(planned.probe(), ids, gaps=planned.gaps).ids
+            # A uniform ring also gives rows that open episodes, which have no mass.
+            steps = verdicts[verdicts != ~_core.NOT_A_STEP]
+            found += int(np.count_nonzero(steps[:left] >= 0))
+            if (left := left - len(steps)) <= 0 or not len(ids):
+                break
+            size = min(2 * left * size // (len(steps) + 1) + 8, max(trials, _MOST_AT_ONCE))
+        return found
 
     def drawable_share(self, planned: Planned) -> float:
         """The exact share of its mass that has this window, which costs a pass over the ring."""

@@ -14,6 +14,7 @@ from shmreplay import (
     SequenceBatch,
     TrajectoryBuffer,
 )
+from shmreplay._values.batch import first_of_pair
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])
@@ -219,6 +220,36 @@ def test_rows_with_no_obs_are_mixed_by_fields_and_empty_ones_give_a_partial_batc
             assert mixture.sample(2, fields=["x"], partial=True).size == 0
             with pytest.raises(EmptyError):
                 mixture.sample(2)
+
+
+@pytest.mark.parametrize("alpha", [None, 1])
+@pytest.mark.parametrize("stack", [1, 4])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {},
+        {"length": 2},
+        {"length": 2, "same_episode": False},
+        {"future": 0.9},
+        {"min_gap": 1, "max_gap": 1},
+    ],
+    ids=str,
+)
+def test_by_priority_short_episodes_count_by_their_windows_as_long_ones_do(
+    closing, alpha, stack, window
+):
+    buffers, options = [], {"frame_stack": stack, "alpha": alpha, "seed": 0}
+    for length in 2, 200:
+        buffer = closing(TrajectoryBuffer.create(Field(stack), Field(), 2000, **options))
+        for _ in range(400 // length):
+            zeros = np.zeros(length)
+            buffer.add_episode(np.zeros((length + 1, stack)), zeros, zeros, terminated=True)
+        buffers.append(buffer)
+    mixed, *alone = (
+        first_of_pair(source.sample(10_000, **window))
+        for source in (Mixture(buffers, by="priority"), *buffers)
+    )
+    assert_distributed(mixed.source, [len(set(batch.ids)) for batch in alone])
 
 
 def test_by_priority_pairs_have_the_gaps_and_steps_that_one_buffer_would_give(closing):
