@@ -24,8 +24,11 @@ PATIENCE = 5.0  # after this, a shard that has not answered is left out until it
 class Calls:
     """One handle's way to the shards: to its own node's directly, and to the others by Ray."""
 
-    def __init__(self, kind: Any, name: str, nodes: list[str], actors: list[Any]) -> None:
+    def __init__(
+        self, kind: Any, name: str, nodes: list[str], actors: list[Any], seed: int | None
+    ) -> None:
         self._kind, self._name, self.nodes, self.actors = kind, name, nodes, actors
+        self._seed = seed
         self._local: tuple[int, Any] | None = None
         self._is_closed = False
         self.late: dict[int, Any] = {}  # shards that have not answered, and what we wait for
@@ -38,7 +41,8 @@ class Calls:
         if self._local is None:
             node = ray.get_runtime_context().get_node_id()
             number = self.nodes.index(node) if node in self.nodes else -1
-            shard = self._kind.attach(f"{self._name}.{number}") if number >= 0 else None
+            name = f"{self._name}.{number}"
+            shard = self._kind.attach(name, seed=self._seed) if number >= 0 else None
             self._local = number, shard
         return self._local
 

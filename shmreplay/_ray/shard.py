@@ -11,6 +11,7 @@ import ray
 from .._errors import ClosedError, EmptyError
 from .._loading.opening import open_source
 from .._reading.at_random import Draws
+from .._reading.planned import Planned
 from .._reading.source import RingSource
 from .._reading.windows.window import Window
 from .._shm.names import Name
@@ -20,7 +21,8 @@ from .._values.batch import first_of_pair
 from . import folder
 
 START_PATIENCE = 600.0
-_TRIALS = 512
+_TRIALS, _TURNS = 512, 32
+_FEWEST = 32  # if fewer of all trials have the window, the shard goes through every row
 
 
 class Drawn(NamedTuple):
@@ -38,10 +40,17 @@ def draw(buffer: Any, window: Window, n: int, partial: bool) -> Drawn:
         return Drawn(error.with_traceback(None))
     if not first_of_pair(result).size:
         return Drawn(result)
-    for trials in _TRIALS, 32 * _TRIALS:
-        if (found := source.drawable_among(planned, trials)) >= 32:
-            return Drawn(result, source.mass(planned), found / trials)
-    return Drawn(result, source.mass(planned), source.drawable_share(planned))
+    return Drawn(result, source.mass(planned), _drawable(source, planned, n))
+
+
+def _drawable(source: RingSource, planned: Planned, n: int) -> float:
+    """Close enough that its error is small beside the chance in a draw of `n` rows."""
+    at_once, found = max(_TRIALS, 2 * n), 0
+    for turns in range(1, _TURNS + 1):
+        found += source.drawable_among(planned, at_once)
+        if found >= max(_FEWEST, 4 * n if turns < _TURNS else 0):
+            return found / (turns * at_once)
+    return source.drawable_share(planned)
 
 
 def _opened(

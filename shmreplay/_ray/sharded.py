@@ -55,7 +55,7 @@ class ShardedBuffer(Closing, SampledSteps[Batch, SequenceBatch]):
     ) -> None:
         """Use `create`, `create_trajectories` or `load`."""
         self._kind, self._name, self._nodes, self._actors = kind, name, nodes, actors
-        self._calls = Calls(kind, name, nodes, actors)
+        self._calls = Calls(kind, name, nodes, actors, seed)
         self._source = AllShards(self._calls, kind is TrajectoryBuffer, seed)
         self._end: Any = None
 
@@ -104,14 +104,15 @@ class ShardedBuffer(Closing, SampledSteps[Batch, SequenceBatch]):
         for option in options.keys() & {"limiter", "persist", "path"}:
             raise TypeError(f"a ShardedBuffer takes no {option}=")
         chosen, seed = options.pop("name", None), options.pop("seed", None)
+        seed = None if seed is None else integer("seed", seed, 0, 2**128)
         name = Name.automatic("ray-").name if chosen is None else Name.of(chosen).name
         here = ray.get_runtime_context().get_node_id()
         nodes = sorted(living_nodes(), key=lambda node: node != here)
-        actors, holders = [], []
+        actors, holders, seeds = [], [], np.random.SeedSequence(seed).generate_state(len(nodes))
         for i, node in enumerate(nodes):
             its_name = f"{name}.{i}" if chosen else AutomaticName(f"{name}.{i}")
             share = files[i :: len(nodes)] or files[:1], i >= len(files)
-            its_options = {**options, "name": its_name}
+            its_options = {**options, "name": its_name, "seed": int(seeds[i])}
             actors.append(_actor_on(node, shard.Shard, kind, arguments, its_options, *share))
             if not chosen and node != here:  # on our own node, we hold it
                 holders.append(_actor_on(node, shard.Holder, kind, its_name))

@@ -83,6 +83,19 @@ def test_shards_wait_for_their_first_sequences_and_take_a_batch_for_its_ids(clus
         assert buffer.stats()["updated"] == 4 and "2 shards" in repr(buffer)
 
 
+def test_a_seed_repeats_the_draws_of_every_shard(cluster):
+    def drawn(seed):
+        with ShardedBuffer.create(NUMBER, 1000, seed=seed) as sharded:
+            for number in range(2):
+                with type(sharded.local()).attach(f"{sharded._name}.{number}") as shard:
+                    shard.extend(np.arange(1000))
+            return sharded.sample(200).ids
+
+    first = drawn(1)
+    assert first.tolist() == drawn(1).tolist() != drawn(2).tolist()
+    assert len(set(first // 2)) > 160  # so the two shards did not draw alike
+
+
 @pytest.mark.parametrize("has_rows", [True, False], ids=["rows", "episodes"])
 def test_each_call_and_destination_gives_the_models_windows(cluster, has_rows):
     if has_rows:

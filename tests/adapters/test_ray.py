@@ -9,10 +9,14 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import ROOT, numbers, on_loopback, python, strike_at_line, with_tmpfs
+from support import NUMBER, ROOT, numbers, on_loopback, python, strike_at_line, with_tmpfs
 
+from shmreplay import TrajectoryBuffer
 from shmreplay._ray.folder import Save, files_in
+from shmreplay._ray.shard import draw
+from shmreplay._reading.windows.window import window_of
 
 
 @pytest.mark.slow
@@ -29,6 +33,19 @@ def test_shards_pass_their_cases_on_two_nodes():
     subprocess.run(
         command, check=True, timeout=550, env={**os.environ, "PYTHONPATH": str(ROOT / "tests")}
     )
+
+
+def test_a_shards_estimate_of_its_windows_errs_by_less_than_a_large_batch_varies():
+    with TrajectoryBuffer.create(NUMBER["x"], NUMBER["x"], 1000, seed=0) as buffer:
+        writer, n = buffer.writer(), 2000
+        for step in range(600):
+            if step % 3 == 0:
+                writer.reset(0)
+            writer.step(0, 0, 0, step % 3 == 2, False)
+        window = window_of({"length": 3}, True)
+        shards = [draw(buffer, window, n, False) for _ in range(100)]
+    errors = [shard.mass * shard.drawable / 200 - 1 for shard in shards]  # one window an episode
+    assert np.mean(np.square(errors)) < 0.5 / n
 
 
 def test_a_handle_on_another_machine_says_to_use_shards():
