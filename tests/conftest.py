@@ -87,7 +87,7 @@ def nothing_is_left_in_shared_memory(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def workers_start_without_torch(monkeypatch):
-    """Other test modules import it, so each `Collectors` would import it for its workers."""
+    """Test modules lead to it, so each `Collectors` would import it for its workers."""
     monkeypatch.setattr("shmreplay._collectors.setup._LIBRARIES", ())
 
 

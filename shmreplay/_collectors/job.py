@@ -11,7 +11,7 @@ import cloudpickle
 from .._arguments import brief
 from .other_globals import OtherGlobals
 from .packing import Packer, Unpacker, refusal_of, script_by_value
-from .script import Script
+from .script import MAIN, Script
 
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
@@ -46,6 +46,7 @@ class Job:
         self.needs_inherited = list(packer.inherited)  # the rest is only of other globals
         self.other_globals = OtherGlobals() if forks else OtherGlobals.of(script, packer)
         self.pickled, self.inherited = packer.file.getvalue(), packer.inherited
+        self.modules = packer.modules - {*MAIN} | {*(MAIN if script else ())}  # that a life imports
         self.needs_import = bool(packer.uncopied)  # so it may yet be refused, by the first life
         self.handles, self._classes = packer.handles, packer.classes  # alive, for the reports
         _sent_classes.update(packer.classes)

@@ -21,7 +21,15 @@ from .._arguments import brief
 from .._shm.handle import Handle
 from .pickling import Pickler, TrialPickler, is_of_multiprocessing, is_shared_tensor
 from .script import MAIN
-from .variables import find, globals_of, is_in_script, is_users_module, paths_in, variables_of
+from .variables import (
+    find,
+    globals_of,
+    homes_of,
+    is_in_script,
+    is_users_module,
+    paths_in,
+    variables_of,
+)
 
 _GLOBALS = "globals"  # stands for the script's namespace in a pickle
 _log = logging.getLogger("shmreplay")
@@ -90,6 +98,7 @@ class Packer(Pickler):
         self.inherited: list[object] = []
         self.classes: dict[int, type] = {}
         self.handles: list[Handle] = []
+        self.modules: set[str] = set()  # that unpickling imports
 
     def finish(self) -> None:
         while self._behind:
@@ -103,6 +112,7 @@ class Packer(Pickler):
         if id(part) not in self._positions:
             self._positions[id(part)] = len(self.inherited)
             self.inherited.append(part)
+            self.modules |= homes_of([type(part)])
         return self._positions[id(part)]
 
     def persistent_id(self, part: object) -> object:
@@ -132,6 +142,7 @@ class Packer(Pickler):
             self._behind += [inner] if getattr(inner, "__module__", None) in MAIN else []
 
     def reducer_override(self, part: Any) -> Any:
+        self.modules |= homes_of([part])
         if isinstance(part, Handle):
             self.handles.append(part)
         if id(part) in self._paths and _pickles_only_arguments(part):

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import signal
 import sys
-import types
 from typing import Any
 
 from .._shm.attachment import open_attachments
@@ -13,11 +12,12 @@ from .job import Job
 from .other_globals import OtherGlobals
 from .script import Script
 from .seeds import all_generators
-from .variables import globals_of, is_users_module
+from .variables import homes_of, namespace_of
 
 _THREAD_COUNTS = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR")
 # Slow to import, and safe to fork afterwards: they start nothing, and we reseed torch's generator.
 _LIBRARIES = ("torch", "gymnasium")
+_DEAD_ENDS = {*sys.stdlib_module_names, "numpy", "shmreplay", *_LIBRARIES}
 # What schedulers send to a whole job as a warning. If the owner dies of one, its workers end too.
 _WARNINGS = {signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU}
 
@@ -55,7 +55,7 @@ class Setup:
             job.other_globals,
             job.inherited,
             script,
-            _libraries_to_preload() if method == "forkserver" else [],
+            _libraries_behind(job.modules) if method == "forkserver" else [],
             all_generators() if method == "fork" else [],
             seed,
             _routes_to(job.names),
@@ -71,13 +71,14 @@ def environment_with(threads: int | None) -> dict[str, str]:
     return {**os.environ, **caps}
 
 
-def _libraries_to_preload() -> list[str]:
-    """Those that the user's modules import at their top. It only makes lives start sooner."""
-    modules = filter(is_users_module, list(sys.modules))
-    values = [value for module in modules for value in list(globals_of(module).values())]
-    names = [value.__name__ for value in values if type(value) is types.ModuleType]
-    names += [value.__module__ for value in values if issubclass(type(value), type)]
-    packages = {str(name).partition(".")[0] for name in names}
+def _libraries_behind(modules: set[str]) -> list[str]:
+    """Those that importing these modules leads to, by what their globals refer to."""
+    seen, new = set[str](), modules
+    while new:
+        seen |= new
+        onward = [sys.modules.get(n) for n in new if n.partition(".")[0] not in _DEAD_ENDS]
+        new = homes_of(v for module in onward for v in list(namespace_of(module).values())) - seen
+    packages = {name.partition(".")[0] for name in seen}
     if "isaacgym" in sys.modules:  # it refuses to be imported after torch
         packages.discard("torch")
     return [library for library in _LIBRARIES if library in packages]

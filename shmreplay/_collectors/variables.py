@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from .script import MAIN
@@ -34,6 +35,23 @@ def globals_of(module: str) -> dict[str, Any]:
         if type(value) is types.FunctionType and value.__globals__.get("__name__") == MAIN[1]:
             return value.__globals__
     return own
+
+
+def homes_of(values: Iterable[object]) -> set[str]:
+    """The names of the modules among these, and of those that define the classes and functions."""
+    names = []
+    for value in values:
+        if issubclass(type(value), types.ModuleType):
+            names.append(namespace_of(value).get("__name__"))
+        elif issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType):
+            names.append(getattr(value, "__module__", None))
+    return {name for name in names if isinstance(name, str)}
+
+
+def namespace_of(module: object) -> dict[str, object]:
+    """Without waking a lazy module. Anything but a module has none."""
+    is_module = issubclass(type(module), types.ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
 def variables_of(module: str) -> dict[str, object]:

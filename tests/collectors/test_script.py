@@ -327,7 +327,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_a_library_is_imported_once_and_only_if_the_script_has_it_at_its_top(output_of):
+def test_a_library_is_imported_once_and_only_if_workers_would(output_of):
     text = """
 HAD = [name in sys.modules for name in ("gymnasium", "torch")]
 import gymnasium
@@ -340,3 +340,31 @@ if __name__ == "__main__":
     main()
 """
     assert output_of(text) == [{"had": [True, False]}]
+
+
+@pytest.mark.parametrize(
+    ("top", "argument"),
+    [
+        ("", "gymnasium.spaces.Discrete(2)"),
+        ("", "gymnasium"),
+        ("from gymnasium import make", "None"),
+        ("import installed", "None"),
+    ],
+)
+def test_a_library_is_imported_once_however_the_job_leads_to_it(output_of, tmp_path, top, argument):
+    """Or each of hundreds of workers would have a copy of its own."""
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "installed.py").write_text("import gymnasium")
+    text = f"""
+HAD = "gymnasium" in sys.modules
+sys.path.append("site-packages")
+{top}
+def collect(worker, _):
+    worker.report(had=sys.modules["__main__"].HAD)
+def main():
+    import gymnasium
+    print(run(collect, args=({argument},)))
+if __name__ == "__main__":
+    main()
+"""
+    assert output_of(text) == [{"had": True}]
